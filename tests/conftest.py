@@ -12,6 +12,8 @@ settings.load_profile("seeded")
 
 # Short-lived JVMs on few cores are quicker without the optimising compiler.
 os.environ["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1"
+# The tests' processes outnumber the cores, so a thread that spins while it waits holds up the one that it waits for.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 # 211 and 53 are prime, so no batch, micro-batch or worker count divides them.
 COUNTS = {"train/ant": 70, "train/bee": 70, "train/cat": 71, "val/ant": 17, "val/bee": 18, "val/cat": 18}

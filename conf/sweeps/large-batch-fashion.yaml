@@ -1,10 +1,11 @@
-# The experiment of Goyal et al. (arXiv 1706.02677) on Fashion-MNIST. It has not been run here.
+# The experiment of Goyal et al. (arXiv 1706.02677) on Fashion-MNIST. docs/results.md has its outcome.
 base: small-images
-epochs: 6
+epochs: 12
 lr:
+  # The same rate for each image as in small-images.
   base: 0.025
   base_batch: 32
-  warmup_epochs: 1
+  warmup_epochs: 2
   decay_fractions: [0.6, 0.85]
 sweep:
   seeds: 3

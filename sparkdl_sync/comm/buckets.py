@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 
 import torch
@@ -13,7 +14,6 @@ from sparkdl_sync.comm.background import Background
 from sparkdl_sync.comm.collective import Collective, Pending
 from sparkdl_sync.comm.compression import Bucket, Compressor
 
-BUCKET_BYTES = 25 * 2**20
 _ALIGNMENT = 16
 
 
@@ -33,7 +33,7 @@ class GradientBuckets:
         extras: int,
         exact: bool,
         track_use: bool = False,
-        bucket_bytes: float = BUCKET_BYTES,
+        bucket_bytes: float = math.inf,
         compressor: Compressor | None = None,
     ) -> None:
         self._collective, self._compressor = collective, compressor

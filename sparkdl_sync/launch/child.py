@@ -6,6 +6,7 @@ import base64
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import http.client
 import os
 import pickle
@@ -17,6 +18,7 @@ import sys
 import threading
 import traceback
 import uuid
+from typing import Any
 
 import cloudpickle
 
@@ -54,7 +56,7 @@ def main() -> None:
                 except (OSError, http.client.HTTPException) as error:
                     raise WorkerLostError(f"Worker {place.seat.rank} lost touch with the driver: {error}") from None
 
-        result = pkgutil.resolve_name(entry)(pickle.loads(payload), place, emit)
+        result = _imported(entry)(pickle.loads(payload), place, emit)
         outcome: Event = {"kind": "returned", "value": base64.b64encode(cloudpickle.dumps(result)).decode()}
     except BaseException as error:
         outcome = _describe(error)
@@ -64,6 +66,16 @@ def main() -> None:
     channel.send(outcome)
     # Exit handlers would wait on peers that may be gone.
     os._exit(0 if outcome["kind"] == "returned" else 1)
+
+
+def _imported(entry: str) -> Any:
+    """Importing torch makes many lasting objects, and looking for garbage among them takes a seventh of its time."""
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(entry)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _describe(error: BaseException) -> Event:

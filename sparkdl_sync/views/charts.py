@@ -20,6 +20,7 @@ class Line(NamedTuple):
     colour: str
     dashed: bool = False
     dotted: bool = False  # a dot on every point, and not only the last
+    ranges: Sequence[tuple[float, float, float]] = ()  # upright strokes: where, from and to
 
 
 def ticks(low: float, high: float) -> list[float]:
@@ -80,7 +81,13 @@ def picture(title: str, lines: Sequence[Line], across: Axis, *, percent: bool = 
 
 def _drawable(lines: Sequence[Line], *, log: bool) -> list[Line]:
     if log:
-        lines = [line._replace(points=[(s, math.log10(v)) for s, v in line.points if v > 0]) for line in lines]
+        lines = [
+            line._replace(
+                points=[(at, math.log10(value)) for at, value in line.points if value > 0],
+                ranges=[(at, math.log10(low), math.log10(high)) for at, low, high in line.ranges if low > 0],
+            )
+            for line in lines
+        ]
     lines = [line._replace(points=[p for p in line.points if math.isfinite(p[1])]) for line in lines]
     return [line for line in lines if line.points]
 
@@ -95,7 +102,8 @@ def _levels(values: Sequence[float], *, percent: bool, log: bool) -> list[float]
 
 
 def _plot(lines: Sequence[Line], across: Axis, *, percent: bool, log: bool) -> str:
-    levels = _levels([value for line in lines for _, value in line.points], percent=percent, log=log)
+    values = [value for line in lines for _, *heights in (*line.points, *line.ranges) for value in heights]
+    levels = _levels(values, percent=percent, log=log)
 
     def x(at: float) -> float:
         return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * (at - across.low) / (across.high - across.low), 1)
@@ -115,6 +123,7 @@ def _plot(lines: Sequence[Line], across: Axis, *, percent: bool, log: bool) -> s
     for line in lines:
         points, dash = " ".join(f"{x(s)},{y(v)}" for s, v in line.points), ' stroke-dasharray="5 4"' * line.dashed
         parts.append(f'<polyline points="{points}" fill="none" stroke="{line.colour}" stroke-width="1.8"{dash}/>')
+        parts += [f'<path d="M{x(at)} {y(low)}V{y(high)}" stroke="{line.colour}"/>' for at, low, high in line.ranges]
         for at, value in line.points if line.dotted else line.points[-1:]:
             parts.append(f'<circle cx="{x(at)}" cy="{y(value)}" r="3" fill="{line.colour}"/>')
     return "".join(parts)

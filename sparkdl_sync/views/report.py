@@ -88,7 +88,8 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
 
 
 def _overview(runs: Sequence[Summary], folders: Sequence[RunFolder]) -> str:
-    settings = [folder.config().result_settings() for folder in folders]
+    configs = [folder.config() for folder in folders]
+    settings = [c.result_settings() | ({"batch_size": "auto"} if c.growth.enabled else {}) for c in configs]
     keys = [
         k
         for k in settings[0]

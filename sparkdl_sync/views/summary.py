@@ -93,7 +93,7 @@ def useful_batch(run: Summary) -> str:
     early, late = (float(f"{statistics.median(part):.2g}") for part in (noise[:third], noise[-third:]))
     return (
         f"By the gradient noise scale, the largest useful batch is about {early:,.0f} early in this run and "
-        f"{late:,.0f} late in it. Up to there, a larger batch needs nearly as many times fewer steps."
+        f"{late:,.0f} late in it. Well below that, twice the batch needs half the steps; far above it, no fewer."
     )
 
 

@@ -68,10 +68,10 @@ def _add(row: Row, folder: RunFolder) -> None:
     row.steps.append(folder.status()["step"])
     if not row.curve:
         for epoch, values in losses.items():
-            width = -(-len(values) // max(1, _POINTS // len(losses)))
-            for start in range(0, len(values), width):
-                some = values[start : start + width]
-                row.curve.append((epoch - 1 + (start + len(some) / 2) / len(values), statistics.fmean(some)))
+            parts = min(len(values), max(1, _POINTS // len(losses)))
+            for part in range(parts):
+                some = values[len(values) * part // parts : len(values) * (part + 1) // parts]
+                row.curve.append((epoch - 1 + (part + 0.5) / parts, statistics.fmean(some)))
 
 
 def cells(row: Row) -> list[str]:
@@ -117,19 +117,15 @@ def _by_batch_size(found: Sequence[Row]) -> str:
     sizes = {row.case.configs[0].batch_size for group in groups.values() for row in group}
     if len(sizes) < 2:
         return ""
-    lines = [
-        Line(
-            _shared_words(group),
-            sorted((math.log2(row.case.configs[0].batch_size), statistics.fmean(row.errors)) for row in group),
-            COLOURS[number % len(COLOURS)],
-            dotted=True,
-        )
-        for number, group in enumerate(groups.values())
-    ]
+    lines = []
+    for number, group in enumerate(groups.values()):
+        errors = sorted((math.log2(row.case.configs[0].batch_size), row.errors) for row in group)
+        means = [(at, statistics.fmean(values)) for at, values in errors]
+        ranges = [(at, min(values), max(values)) for at, values in errors]
+        lines.append(Line(_shared_words(group), means, COLOURS[number % len(COLOURS)], dotted=True, ranges=ranges))
     marks = {math.log2(size): f"{size:,}" for size in sizes}
-    return picture(
-        "Validation error", lines, Axis("batch size", min(marks) - 0.3, max(marks) + 0.3, marks), percent=True
-    )
+    across = Axis("batch size", min(marks) - 0.3, max(marks) + 0.3, marks)
+    return picture("Validation error: the mean and range of the seeds", lines, across, percent=True)
 
 
 def _shared_words(group: Sequence[Row]) -> str:
@@ -143,4 +139,4 @@ def _curves(found: Sequence[Row]) -> str:
         Line(row.case.name, row.curve, COLOURS[n % len(COLOURS)], n >= len(COLOURS)) for n, row in enumerate(drawn)
     ]
     epochs = math.ceil(max((row.curve[-1][0] for row in drawn), default=1))
-    return picture("Training loss", lines, counting("epoch", epochs), log=True)
+    return picture("Training loss of the first seed", lines, counting("epoch", epochs), log=True)
