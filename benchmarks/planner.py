@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import sparkdl_sync as sds
-from benchmarks.speed.contest import garment_files
+from benchmarks.speed.contest import garment_files, steps_a_second
 from benchmarks.speed.slow_network import SETTINGS
 from deploy.namespaces import Network, SpreadLauncher
 from sparkdl_sync.api import planning
@@ -41,8 +41,11 @@ def compare(data: Location, mbit: int | None, settings: dict[str, Any]) -> dict[
             launcher = SpreadLauncher(network, [2, 3])
         train(config, data, run, 2, lambda _: contextlib.nullcontext(launcher))
         times = [event["time"] for event in read_events(run / "events.jsonl")]
-    seconds = {"forecast": forecast.seconds, "measured": times[-1] - times[0]}
-    return {"mbit": mbit, "model": config.model, **seconds, "error": forecast.seconds / seconds["measured"] - 1}
+        step = 1 / steps_a_second(Path(run.path), 2)
+    pairs = {"run": (forecast.seconds, times[-1] - times[0]), "step": (forecast.step_seconds, step)}
+    return {"mbit": mbit, "model": config.model} | {
+        name: {"forecast": ours, "measured": real, "error": ours / real - 1} for name, (ours, real) in pairs.items()
+    }
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from sparkdl_sync.config.schema import Budget
 from sparkdl_sync.console import say
@@ -44,8 +44,7 @@ class StopConditions:
             return self.request() or f"budget.gpu_hours={budget.gpu_hours:g} is spent."
         return self.request()
 
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
+    def catching_signals(self) -> contextlib.AbstractContextManager[None]:
         """The first signal asks for a stop. Ctrl-C after that interrupts at once."""
 
         def note(number: int, _: object) -> None:
@@ -54,13 +53,19 @@ class StopConditions:
                 raise KeyboardInterrupt
             self.signal, self._signalled = self.signal or signal.Signals(number), time.monotonic()
 
-        caught = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        earlier = {number: signal.signal(number, note) for number in caught}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+        return on_signals(note)
+
+
+@contextlib.contextmanager
+def on_signals(note: Callable[[int, object], None]) -> Iterator[None]:
+    """Takes SIGTERM, and Ctrl-C from pyspark, which would cancel every job before it could checkpoint."""
+    caught = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, note) for number in caught}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def stop(run: Location) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import queue
-import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from sparkdl_sync.api.gangs import GangSource, on_spark
+from sparkdl_sync.api.gangs import GangSource
+from sparkdl_sync.api.stopping import on_signals
 from sparkdl_sync.api.training import TrainingPlan, plan_training, train
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.config.sweep import Case
@@ -22,6 +23,8 @@ from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
 from sparkdl_sync.views import sweep as view
+
+_POLL_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def unfinished(cases: Sequence[Case], dataset: Location, out: Location, workers:
 
 
 def sweep(
-    cases: Sequence[Case], dataset: Location, out: Location, workers: int, parallel: int | None, master: str | None
+    cases: Sequence[Case], dataset: Location, out: Location, workers: int, parallel: int | None, gangs: GangSource
 ) -> tuple[list[view.Row], BaseException | None]:
     """The table, and why it is incomplete if it is. A run that diverges is a result, and no failure."""
     errors: list[BaseException] = []
@@ -60,10 +63,10 @@ def sweep(
         whole = replace(
             members[0].plan.request, workers=most if parallel else None, most=most, least=workers, fill=True
         )
-        with on_spark(master)(whole) as launcher:
+        with gangs(whole) as launcher:
             bays = max(1, launcher.workers // workers)
             say(f"Training {count(len(members), 'run')}, {bays} at a time, on up to {count(workers, 'worker')} each.")
-            errors = _Bays(members, dataset, on_spark(master), bays).run()
+            errors = _Bays(members, dataset, gangs, bays).run(lambda: launcher.room() // workers)
     rows = view.rows(cases, out)
     (out / "sweep.json").write(json.dumps(view.facts(rows), indent=1).encode())
     for name, text in view.files(rows, out.name).items():
@@ -81,33 +84,39 @@ class _Bays:
             self._waiting.put(member)
         self._running: dict[int, Member] = {}
         self._errors: list[BaseException] = []
-        self._stopping = threading.Event()
+        self._stopping = False
 
-    def run(self) -> list[BaseException]:
-        with futures.ThreadPoolExecutor(self._bays, "sweep") as pool:
+    def run(self, room: Callable[[], int]) -> list[BaseException]:
+        """`room` says how many gangs fit now. A cluster's executors may come long after the first."""
+        with on_signals(self._note_signal), futures.ThreadPoolExecutor(max(1, self._waiting.qsize()), "sweep") as pool:
             threads = [pool.submit(self._work, bay) for bay in range(self._bays)]
+            while not self._stopping and futures.wait(threads, _POLL_SECONDS).not_done:
+                if not self._waiting.empty() and room() > len(threads):
+                    threads.append(pool.submit(self._work, len(threads)))
+                    say(f"There is now room for {len(threads)} runs at a time.")
+            if self._stopping:
+                say("Stopping each run at a checkpoint.")
+                self._errors.append(RunStoppedError("Stopped. Repeat the command to carry on."))
             while not all(thread.done() for thread in threads):
-                try:
-                    futures.wait(threads, timeout=0.3)
-                    if self._stopping.is_set():
-                        self._ask_to_stop()
-                except KeyboardInterrupt:
-                    say("Stopping each run at a checkpoint.")
-                    self._stopping.set()
-                    self._errors.append(RunStoppedError("Stopped. Repeat the command to carry on."))
+                self._ask_to_stop()
+                time.sleep(_POLL_SECONDS)
         return self._errors + [error for thread in threads if (error := thread.exception())]
+
+    def _note_signal(self, *_: object) -> None:
+        self._stopping = True
 
     def _ask_to_stop(self) -> None:
         for member in list(self._running.values()):
-            if member.folder.leases.exists() and (holder := lease.holder(member.folder.leases)):
-                lease.request_stop(member.folder.leases, holder)
+            with contextlib.suppress(OSError):  # It is asked again.
+                if member.folder.leases.exists() and (holder := lease.holder(member.folder.leases)):
+                    lease.request_stop(member.folder.leases, holder)
 
     def _work(self, bay: int) -> None:
         def gangs(request: Request) -> AbstractContextManager[Launcher]:
             return self._gangs(replace(request, bay=(bay, self._bays)))
 
         with contextlib.suppress(queue.Empty):
-            while not self._stopping.is_set():
+            while not self._stopping:
                 member = self._running[bay] = self._waiting.get_nowait()
                 speaker.set(f"[{member.name}] ")
                 try:

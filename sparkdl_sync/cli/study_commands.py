@@ -59,12 +59,14 @@ def cases_of(arguments: Namespace) -> Any:
 
 
 def sweep(arguments: Namespace) -> None:
+    from sparkdl_sync.api.gangs import on_spark
     from sparkdl_sync.api.sweeping import sweep
     from sparkdl_sync.views import sweep as view
 
     data, out, workers = locate(arguments.data), locate(arguments.out), arguments.workers or 1
-    rows, error = sweep(cases_of(arguments), data, out, workers, arguments.parallel, arguments.master)
-    text = f"{_aligned([view.HEADER, *map(view.cells, rows)])}\nThe plots are in {out}/sweep.html"
+    rows, error = sweep(cases_of(arguments), data, out, workers, arguments.parallel, on_spark(arguments.master))
+    text = _aligned([view.HEADER, *map(view.cells, rows)])
+    text += f"\nThe plots are in {out}/sweep.html" * any(row.errors for row in rows)
     print(json.dumps(view.facts(rows)) if arguments.json else printable(text), flush=True)
     if error:
         raise error

@@ -138,7 +138,9 @@ class _Job:
         if self._state == "ACCEPTED" and self._process.poll() is None:
             limit, queue = wait_seconds(self._settings), self._settings.get("spark.yarn.queue", "default")
             why = self._diagnostics()[:300]
-            why = "It has a container; a node's first job unpacks the environment." if "is launched" in why else why
+            # Spark repeats YARN's reason only when the state changes, so either of these may stand for the other.
+            if "is launched" in why or "is Activated" in why:
+                why = "It waits for a container, or for a node to unpack the environment, which a first job must."
             awaited = f"The application master has not started in the queue {queue}. {why}"
             if now - self._submitted > limit:
                 raise UsageError(f"Gave up after {limit:g} s: {awaited}\nWait longer with --wait ({WAIT}).")

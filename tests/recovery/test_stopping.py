@@ -10,8 +10,10 @@ import threading
 import pytest
 
 import sparkdl_sync as sds
+from sparkdl_sync.api.sweeping import sweep
 from sparkdl_sync.api.training import train
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.config.sweep import cases
 from sparkdl_sync.launch.local import LocalLauncher, local_allotments
 from sparkdl_sync.storage import locate
 from tests.support import ENDLESS, ROOT, command, status_of, train_locally, wait_until, weights_of
@@ -61,6 +63,25 @@ def test_ctrl_c_checkpoints_and_is_then_an_ordinary_interrupt(dataset, tmp_path)
         train_locally(dataset, tmp_path, 1, **ENDLESS)
     assert (tmp_path / "checkpoints" / f"step-{status_of(tmp_path)['step']:09d}.json").exists()
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_sweep_uses_room_that_comes_late_and_ctrl_c_checkpoints_each_run_that_has_begun(dataset, tmp_path):
+    runs = [tmp_path / f"mixup={value}" / "seed-0" for value in (0, 1)]
+
+    def press():
+        try:
+            wait_until(lambda: all(status_of(run).get("step") for run in runs))
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=press, daemon=True).start()
+    grid = cases("small-images", ENDLESS, ["mixup=0,1,2"], 1)
+    rows, error = sweep(
+        grid, locate(dataset), locate(tmp_path), 1, 2, lambda _: contextlib.nullcontext(Elastic(1, "cpu"))
+    )
+    assert ([row.states for row in rows], error.exit_code) == ([["stopped"], ["stopped"], ["waiting"]], 75)
+    for run in runs:
+        assert (run / "checkpoints" / f"step-{status_of(run)['step']:09d}.json").exists()
 
 
 def test_a_full_disk_is_named_and_loses_nothing_that_was_written(dataset, exact_settings, exact_run, tmp_path):
