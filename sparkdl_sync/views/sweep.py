@@ -125,7 +125,10 @@ def _by_batch_size(found: Sequence[Row]) -> str:
         lines.append(Line(_shared_words(group), means, COLOURS[number % len(COLOURS)], dotted=True, ranges=ranges))
     marks = {math.log2(size): f"{size:,}" for size in sizes}
     across = Axis("batch size", min(marks) - 0.3, max(marks) + 0.3, marks)
-    return picture("Validation error: the mean and range of the seeds", lines, across, percent=True)
+    # A case that has broken down would otherwise press the others flat.
+    heights = [value for line in lines for _, value in line.points]
+    log = 0 < 4 * min(heights) < max(heights)
+    return picture("Validation error: the mean and range of the seeds", lines, across, percent=True, log=log)
 
 
 def _shared_words(group: Sequence[Row]) -> str:
