@@ -54,7 +54,8 @@ class Driver:
             steps = self.job.run.checkpoints.steps()
             kept = f", with a checkpoint of step {steps[-1]:,}" if steps else ""
             message = f"Stopped{kept}. {reason} Repeat the command to carry on."
-            raise (KeyboardInterrupt if self.stops.signal == signal.SIGINT else RunStoppedError)(message) from None
+            is_ctrl_c = self.stops.signals.first == signal.SIGINT
+            raise (KeyboardInterrupt if is_ctrl_c else RunStoppedError)(message) from None
         except KeyboardInterrupt:
             self._finish("stopped", "It was interrupted.")
             raise
@@ -75,7 +76,7 @@ class Driver:
     def _train(self, gangs: GangSource, request: Request) -> None:
         """The outer loop turns again only if Spark itself was lost, which helps if it was our own."""
         while True:
-            with gangs(request) as launcher, self.stops.catching_signals():
+            with gangs(request) as launcher, self.stops.signals.caught():
                 while launcher.is_alive():
                     if self._attempt(launcher):
                         return

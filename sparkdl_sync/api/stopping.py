@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from sparkdl_sync.config.schema import Budget
 from sparkdl_sync.console import say
@@ -19,12 +19,37 @@ from sparkdl_sync.storage import Location
 GRACE_SECONDS = 120
 
 
+class Signals:
+    """The first SIGTERM or Ctrl-C asks for a stop. Ctrl-C after that interrupts at once."""
+
+    def __init__(self) -> None:
+        self.first: signal.Signals | None = None
+        self._latest = 0.0
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        """This takes Ctrl-C from pyspark, which would cancel every job before it could checkpoint."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        earlier = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _note(self, number: int, _: object) -> None:
+        # Wrappers such as timeout send one signal twice: to the process, and to its group.
+        if self.first and number == signal.SIGINT and time.monotonic() - self._latest > 0.5:
+            raise KeyboardInterrupt
+        self.first, self._latest = self.first or signal.Signals(number), time.monotonic()
+
+
 class StopConditions:
     def __init__(self, budget: Budget, held: lease.Lease, started: float) -> None:
         self._budget, self._held, self._started = budget, held, started
-        self._counted = self._signalled = time.monotonic()
+        self._counted = time.monotonic()
         self.gpu_hours = 0.0
-        self.signal: signal.Signals | None = None
+        self.signals = Signals()
 
     def count_gpus(self, gpus: int) -> None:
         """So many were held since the last call."""
@@ -32,8 +57,8 @@ class StopConditions:
         self.gpu_hours += gpus * (self._counted - earlier) / 3600
 
     def request(self) -> str | None:
-        if self.signal:
-            return f"It got {self.signal.name}."
+        if self.signals.first:
+            return f"It got {self.signals.first.name}."
         return "A stop was requested." if self._held.stop_requested else None
 
     def reason(self) -> str | None:
@@ -43,29 +68,6 @@ class StopConditions:
         if budget.gpu_hours and self.gpu_hours >= budget.gpu_hours:
             return self.request() or f"budget.gpu_hours={budget.gpu_hours:g} is spent."
         return self.request()
-
-    def catching_signals(self) -> contextlib.AbstractContextManager[None]:
-        """The first signal asks for a stop. Ctrl-C after that interrupts at once."""
-
-        def note(number: int, _: object) -> None:
-            # Wrappers such as timeout send one signal twice: to the process, and to its group.
-            if self.signal and number == signal.SIGINT and time.monotonic() - self._signalled > 0.5:
-                raise KeyboardInterrupt
-            self.signal, self._signalled = self.signal or signal.Signals(number), time.monotonic()
-
-        return on_signals(note)
-
-
-@contextlib.contextmanager
-def on_signals(note: Callable[[int, object], None]) -> Iterator[None]:
-    """Takes SIGTERM, and Ctrl-C from pyspark, which would cancel every job before it could checkpoint."""
-    caught = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, note) for number in caught}
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def stop(run: Location) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from sparkdl_sync.api.gangs import GangSource
-from sparkdl_sync.api.stopping import on_signals
+from sparkdl_sync.api.stopping import Signals
 from sparkdl_sync.api.training import TrainingPlan, plan_training, train
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.config.sweep import Case
@@ -84,26 +84,30 @@ class _Bays:
             self._waiting.put(member)
         self._running: dict[int, Member] = {}
         self._errors: list[BaseException] = []
-        self._stopping = False
+        self._signals = Signals()
 
     def run(self, room: Callable[[], int]) -> list[BaseException]:
         """`room` says how many gangs fit now. A cluster's executors may come long after the first."""
-        with on_signals(self._note_signal), futures.ThreadPoolExecutor(max(1, self._waiting.qsize()), "sweep") as pool:
-            threads = [pool.submit(self._work, bay) for bay in range(self._bays)]
-            while not self._stopping and futures.wait(threads, _POLL_SECONDS).not_done:
+        with self._signals.caught():
+            threads = list(map(self._open, range(self._bays)))
+            while not self._signals.first and any(thread.is_alive() for thread in threads):
                 if not self._waiting.empty() and room() > len(threads):
-                    threads.append(pool.submit(self._work, len(threads)))
+                    threads.append(self._open(len(threads)))
                     say(f"There is now room for {len(threads)} runs at a time.")
-            if self._stopping:
+                time.sleep(_POLL_SECONDS)
+            if self._signals.first:
                 say("Stopping each run at a checkpoint.")
                 self._errors.append(RunStoppedError("Stopped. Repeat the command to carry on."))
-            while not all(thread.done() for thread in threads):
+            while any(thread.is_alive() for thread in threads):
                 self._ask_to_stop()
                 time.sleep(_POLL_SECONDS)
-        return self._errors + [error for thread in threads if (error := thread.exception())]
+        return self._errors
 
-    def _note_signal(self, *_: object) -> None:
-        self._stopping = True
+    def _open(self, bay: int) -> threading.Thread:
+        """It is a daemon, so that a second Ctrl-C need not wait for it."""
+        thread = threading.Thread(target=self._work, args=[bay], name="sweep", daemon=True)
+        thread.start()
+        return thread
 
     def _ask_to_stop(self) -> None:
         for member in list(self._running.values()):
@@ -112,18 +116,27 @@ class _Bays:
                     lease.request_stop(member.folder.leases, holder)
 
     def _work(self, bay: int) -> None:
-        def gangs(request: Request) -> AbstractContextManager[Launcher]:
-            return self._gangs(replace(request, bay=(bay, self._bays)))
+        try:
+            while not self._signals.first:
+                self._train(self._waiting.get_nowait(), bay)
+        except queue.Empty:
+            pass
+        except Exception as error:
+            self._errors.append(error)
 
-        with contextlib.suppress(queue.Empty):
-            while not self._stopping:
-                member = self._running[bay] = self._waiting.get_nowait()
-                speaker.set(f"[{member.name}] ")
-                try:
-                    train(member.config, self._dataset, member.folder.root, member.plan.request.workers, gangs)
-                except SparkdlError as error:
-                    say(str(error))
-                    if not view.has_diverged(member.folder):
-                        self._errors.append(error)
-                finally:
-                    del self._running[bay]
+    def _train(self, member: Member, bay: int) -> None:
+        def gangs(request: Request) -> AbstractContextManager[Launcher]:
+            if self._signals.first:
+                raise RunStoppedError("The sweep was stopped.")
+            return self._gangs(replace(request, bay=(bay, max(bay + 1, self._bays))))
+
+        self._running[bay] = member
+        speaker.set(f"[{member.name}] ")
+        try:
+            train(member.config, self._dataset, member.folder.root, member.plan.request.workers, gangs)
+        except SparkdlError as error:
+            say(str(error))
+            if not view.has_diverged(member.folder):
+                self._errors.append(error)
+        finally:
+            del self._running[bay]

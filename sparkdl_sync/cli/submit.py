@@ -98,9 +98,7 @@ def _restated(
         request = replace(request, workers=arguments.workers)
     if name in ("train", "sweep", "plan") and in_cluster and _is_local_file(arguments.recipe):
         files, arguments.recipe = [arguments.recipe], f"./{os.path.basename(arguments.recipe)}"
-    return Program(
-        f"{name}.py", _words(arguments), files, run=locate(arguments.run) if name == "train" else None
-    ), request
+    return Program(f"{name}.py", _words(arguments), files), request
 
 
 def _request(name: str, arguments: argparse.Namespace, *, fetch: bool) -> Request:

@@ -55,8 +55,8 @@ class Location:
     def info(self) -> Info | None:
         return patiently(self, lambda: self._system.info(self.path))
 
-    def exists(self) -> bool:
-        return self.info() is not None
+    def exists(self, *, patient: bool = True) -> bool:
+        return (self.info() if patient else self._system.info(self.path)) is not None
 
     def is_dir(self) -> bool:
         info = self.info()

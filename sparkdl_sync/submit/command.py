@@ -32,7 +32,6 @@ class Program:
     arguments: Sequence[str]
     files: Sequence[str] = ()
     py_files: Sequence[str] = ()
-    run: Location | None = None  # the run that it trains, which can be asked to stop
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,6 @@ from pathlib import Path
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.resources import shipped
-from sparkdl_sync.runs import lease
-from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.spark.installation import encode_properties, spark_home
 from sparkdl_sync.spark.job_errors import set_up_problem
 from sparkdl_sync.spark.resources import WAIT, Settings, wait_seconds
@@ -44,6 +42,7 @@ def run(command: Command, site: Settings) -> int:
     variables |= {} if command.in_cluster else {report.VARIABLE: str(file)}
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(_discard, file)
+        cleanup.callback(_discard, report.stop_file(file))
         private = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="sparkdl-sync-"))
         # A properties file takes the place of spark-defaults.conf.
         private.write(encode_properties({**site, **command.secrets}))
@@ -58,7 +57,7 @@ def run(command: Command, site: Settings) -> int:
                 stderr=output,
                 start_new_session=True,
             )
-        code = _Job(process, log, report.Reader(file), settings, command).follow()
+        code = _Job(process, log, report.Reader(file), settings).follow()
     if code == 1:
         say(f"Spark's log is {log}")
     else:
@@ -72,16 +71,8 @@ def _discard(file: Location) -> None:
 
 
 class _Job:
-    def __init__(
-        self,
-        process: subprocess.Popen[bytes],
-        log: Path,
-        reader: report.Reader,
-        settings: Settings,
-        command: Command,
-    ) -> None:
-        self._process, self._log, self._reader = process, log, reader
-        self._settings, self._in_cluster, self._run = settings, command.in_cluster, command.program.run
+    def __init__(self, process: subprocess.Popen[bytes], log: Path, reader: report.Reader, settings: Settings) -> None:
+        self._process, self._log, self._reader, self._settings = process, log, reader, settings
         self._application: str | None = None
         self._state = ""
         self._submitted = self._said = 0.0
@@ -112,18 +103,9 @@ class _Job:
 
     def _ask_to_stop(self) -> bool:
         """Whether there is a driver that will stop by itself, with a checkpoint."""
-        if not self._in_cluster:
-            if self._reader.pid and self._state == "RUNNING":
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(self._reader.pid, signal.SIGTERM)
-                return True
-        elif self._run is not None:
-            leases = RunFolder(self._run).leases
-            if (holder := lease.holder(leases)) and self._application and holder["application"] == self._application:
-                lease.request_stop(leases, holder)
-                say("Asked the driver to checkpoint and stop. Press Ctrl-C to end it at once.")
-                return True
-        return False
+        if asked := self._state == "RUNNING" and self._reader.ask_to_stop():
+            say("Asked the driver to stop, with a checkpoint if it is training. Press Ctrl-C to end it at once.")
+        return asked
 
     def _watch_queue(self) -> None:
         if self._state not in ("", "NEW", "NEW_SAVING", "SUBMITTED", "ACCEPTED"):

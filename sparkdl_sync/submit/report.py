@@ -1,7 +1,8 @@
 """Carries a driver's output and exit code back to `submit`, through a file that both can reach.
 
 In cluster mode the output would stay in a container's log and every failure would exit with 1. In
-client mode spark-submit would merge the two streams.
+client mode spark-submit would merge the two streams. A file beside it stands for the signal that cannot
+be sent to a driver on another host.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextlib
 import io
 import itertools
 import os
+import signal
 import sys
 import threading
 import time
@@ -41,6 +43,11 @@ class _Copying(io.TextIOBase):
         return self._stream.fileno()
 
 
+def stop_file(report: Location) -> Location:
+    """Once this exists, the driver sends itself SIGTERM."""
+    return report.parent / f"{report.name}.stop"
+
+
 def reported(run: Callable[[], int]) -> int:
     """Call `run`, which gives an exit code. Under `submit`, copy that and its output to the report."""
     path = os.environ.pop(VARIABLE, None)
@@ -62,12 +69,17 @@ def reported(run: Callable[[], int]) -> int:
         if outcome or not is_sent:
             # The job matters more than its report; what was not sent is tried again.
             with contextlib.suppress(Exception):
-                file.write_json({"driver": driver, "pid": os.getpid(), "records": [r for _, r in recent], **outcome})
+                file.write_json({"driver": driver, "records": [r for _, r in recent], **outcome})
                 is_sent = True
 
     def keep_sending() -> None:
+        is_signalled = False
         while not done.wait(_SEND_SECONDS):
             send()
+            with contextlib.suppress(Exception):
+                if not is_signalled and stop_file(file).exists(patient=False) and not done.is_set():
+                    is_signalled = True
+                    os.kill(os.getpid(), signal.SIGTERM)
 
     sender = threading.Thread(target=keep_sending, name="report", daemon=True)
     sender.start()
@@ -88,8 +100,13 @@ def reported(run: Callable[[], int]) -> int:
 class Reader:
     def __init__(self, file: Location) -> None:
         self._file, self._driver, self._shown = file, "", -1
-        self.pid: int | None = None
         self.exit_code: int | None = None
+
+    def ask_to_stop(self) -> bool:
+        """Whether there is a driver to ask."""
+        if self._driver:
+            stop_file(self._file).write(b"")
+        return bool(self._driver)
 
     def show_new(self) -> None:
         try:
@@ -98,7 +115,7 @@ class Reader:
             return  # It is empty until the driver starts, and storage may be down for a while.
         if report["driver"] != self._driver:  # YARN's next attempt
             self._driver, self._shown = report["driver"], -1
-        self.pid, self.exit_code = report["pid"], report.get("exit_code")
+        self.exit_code = report.get("exit_code")
         for record in report["records"]:
             if record["number"] > self._shown:
                 self._shown = record["number"]
