@@ -66,6 +66,7 @@ class Cluster:
         settings.write_hdfs(self.root, more)
         if yarn:
             settings.write_yarn(self.root)
+            jars.compile_into(self.root / "classes", Path(__file__).with_name("ChmodlessLocalFs.java"))
             self.start_daemon("resourcemanager")
         self.run(_CLASSES["namenode"], "-format", "-nonInteractive")
         for name in ("namenode", "datanode", *(settings.NODES if yarn else ())):
@@ -115,10 +116,8 @@ class Cluster:
             return json.load(reply)
 
     def java_command(self, main: str, conf: Path | None = None, options: Sequence[str] = ()) -> list[str]:
-        path = os.pathsep.join(map(str, [conf or self.root / "conf", *jars.hadoop()]))
+        path = os.pathsep.join(map(str, [conf or self.root / "conf", self.root / "classes", *jars.hadoop()]))
         fixed = ["-Xmx400m", "-Dlevel=INFO", "-XX:TieredStopAtLevel=1", "--add-opens=java.base/java.lang=ALL-UNNAMED"]
-        # Without Hadoop's native library, a NodeManager runs chmod once for each file of an archive.
-        fixed.append("-Djdk.lang.Process.launchMechanism=VFORK")
         return [java(), *fixed, *self._java_options, *options, "-cp", path, main]
 
     def run(self, main: str, *arguments: object, env: Mapping[str, str] | None = None) -> str:

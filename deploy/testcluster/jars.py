@@ -1,4 +1,4 @@
-"""Fetches jars from Maven, through the Ivy that pyspark ships, so that no other tool is needed."""
+"""Fetches jars and compiles Java, with the Ivy and the Janino that pyspark ships, so that no other tool is needed."""
 
 from __future__ import annotations
 
@@ -55,6 +55,14 @@ def hadoop() -> list[Path]:
         "org.slf4j:slf4j-reload4j:2.0.17",
     ]
     return client + fetch(more)
+
+
+def compile_into(folder: Path, source: Path) -> None:
+    own = spark_home() / "jars"
+    compiler = os.pathsep.join(map(str, [*own.glob("janino-*.jar"), *own.glob("commons-compiler-*.jar")]))
+    main = "org.codehaus.commons.compiler.samples.CompilerDemo"
+    options = ["-d", str(folder), "-classpath", os.pathsep.join(map(str, hadoop()))]
+    subprocess.run([java(), "-cp", compiler, main, *options, source], check=True)
 
 
 def _dependency(coordinate: str) -> str:

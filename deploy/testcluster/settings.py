@@ -96,7 +96,8 @@ def _write_node(folder: Path, conf: Path, yarn: Mapping[str, object]) -> None:
         "env-whitelist": "JAVA_HOME,LANG,SPARK_LOCAL_IP",
         "admin-env": f"MALLOC_ARENA_MAX=4,PATH={folder}/devices:/usr/bin:/bin,STAND_IN_DEVICES={folder}/devices",
     }
-    write_xml(folder / "conf" / "yarn-site.xml", dict(yarn) | {f"yarn.nodemanager.{k}": v for k, v in own.items()})
+    site = {**yarn, "fs.AbstractFileSystem.file.impl": "org.apache.hadoop.fs.local.ChmodlessLocalFs"}
+    write_xml(folder / "conf" / "yarn-site.xml", site | {f"yarn.nodemanager.{k}": v for k, v in own.items()})
     write_xml(folder / "conf" / "node-resources.xml", {"yarn.nodemanager.resource-type.yarn.io/gpu": GPUS_ON_A_NODE})
     (folder / "devices").mkdir()
     shutil.copy(Path(__file__).with_name("nvidia-smi"), folder / "devices")
