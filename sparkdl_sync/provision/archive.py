@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import tarfile
 import zlib
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from sparkdl_sync.console import Progress, say
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.resources import cache_folder
+from sparkdl_sync.provision.memo import remembered, stamp
 from sparkdl_sync.storage import Location
 
 # Each name in the archive, and the file or the bytes that it holds.
@@ -23,19 +22,16 @@ def digest(members: Members) -> str:
     """A hash of names and contents. It is remembered for as long as no file's size or times change."""
     # Bytecode follows from its source, and comes and goes as modules are imported.
     counted = [(name, member) for name, member in sorted(members.items()) if "__pycache__" not in name]
-    stamps = [(name, member if isinstance(member, bytes) else _stamp(member)) for name, member in counted]
-    memo = cache_folder() / "digests" / hashlib.sha256(ascii(stamps).encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        if known := memo.read_text():
-            return known
+    stamps = [(name, member if isinstance(member, bytes) else stamp(member)) for name, member in counted]
+    return remembered("digests", stamps, lambda: _hash(counted))
+
+
+def _hash(members: Iterable[tuple[str, Path | bytes]]) -> str:
     total = hashlib.sha256()
-    for name, member in counted:
+    for name, member in members:
         total.update(ascii((name, _size(member))).encode())
         for chunk in _content(member):
             total.update(chunk)
-    with contextlib.suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(total.hexdigest()[:16])
     return total.hexdigest()[:16]
 
 
@@ -98,8 +94,3 @@ def _content(member: Path | bytes) -> Iterator[bytes]:
 
 def _size(member: Path | bytes) -> int:
     return len(member) if isinstance(member, bytes) else member.stat().st_size
-
-
-def _stamp(file: Path) -> tuple[str, int, int, int]:
-    status = file.stat()
-    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns

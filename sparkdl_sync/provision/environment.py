@@ -22,6 +22,7 @@ from packaging.utils import canonicalize_name
 
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.provision.memo import remembered, stamp
 from sparkdl_sync.resources import PACKAGE, shipped
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -52,6 +53,7 @@ _packages = os.path.join(sys.prefix, "{_PACKAGES}")
 if _packages not in sys.path:
     site.addsitedir(_packages)
 """
+_TORCH_LIBRARY = re.compile(r"(torch|torchvision|nvidia)[/.].*\.so")
 _MAPPED = "import torch, torchvision; print(open('/proc/self/maps').read())"
 
 
@@ -63,7 +65,9 @@ def members(*, gpu: bool, exclude: Sequence[str] = ()) -> dict[str, Path | bytes
         raise UsageError("This is a conda environment. Pack it with conda-pack, and give the result as --archive.")
     packages = dict(_packages(exclude))
     if not gpu and any(name.startswith("nvidia/") for name in packages):
-        mapped = _mapped_libraries()
+        libraries = sorted(stamp(file) for name, file in packages.items() if _TORCH_LIBRARY.match(name))
+        key = libraries, os.environ.get("LD_LIBRARY_PATH")
+        mapped = remembered("libraries", key, _mapped_libraries).splitlines()
         packages = {n: f for n, f in packages.items() if not n.startswith("nvidia/") or f.name in mapped}
     return _interpreter() | {f"{_PACKAGES}/{name}": file for name, file in packages.items()}
 
@@ -122,11 +126,12 @@ def _needs(distribution: metadata.Distribution) -> Iterator[str]:
             yield canonicalize_name(requirement.name)
 
 
-def _mapped_libraries() -> set[str]:
+def _mapped_libraries() -> str:
+    """The names of the files that importing torch loads, one on each line."""
     done = subprocess.run([sys.executable, "-c", _MAPPED], capture_output=True, text=True, check=False)
     if done.returncode:
         raise UsageError(f"torch does not import here, so it would not on the cluster:\n{done.stderr[-1000:]}")
-    return {line.rpartition("/")[2] for line in done.stdout.splitlines()}
+    return "\n".join({line.rpartition("/")[2] for line in done.stdout.splitlines() if "/" in line})
 
 
 def _walk(root: Path, unused: re.Pattern[str]) -> Iterator[tuple[str, Path]]:
