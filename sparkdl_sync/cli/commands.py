@@ -173,7 +173,7 @@ def pack(arguments: Namespace) -> None:
 def install_horovod(arguments: Namespace) -> None:
     from sparkdl_sync.provision import horovod_build
 
-    horovod_build.install(say, force=arguments.force)
+    horovod_build.install(say, force=arguments.force, nccl=arguments.nccl)
 
 
 def _print(arguments: Namespace, facts: Mapping[str, Any], text: str) -> None:

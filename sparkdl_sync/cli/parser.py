@@ -83,6 +83,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     _pack_options(command("pack", commands.pack, "pack this Python environment for a cluster"))
     horovod = command("install-horovod", commands.install_horovod, "build Horovod for the installed torch", json=False)
     horovod.add_argument("--force", action="store_true", help="build again, even if a build is cached")
+    horovod.add_argument("--nccl", action="store_true", help="build for GPUs, fetching a CUDA compiler if need be")
     return parser, subparsers.choices
 
 

@@ -17,12 +17,13 @@ import sysconfig
 import tarfile
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from packaging.version import Version
-
 from sparkdl_sync.errors import SparkdlError, UsageError
+from sparkdl_sync.provision import cuda_toolkit, horovod_patches
+from sparkdl_sync.provision.cuda_toolkit import TorchCuda
 from sparkdl_sync.resources import cache_folder
 
 VERSION = "0.28.1"
@@ -30,14 +31,26 @@ _SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67e
 # Raise this when a patch or a build flag changes, so that cached wheels are built again.
 _REVISION = 2
 _BUILD_TOOLS = ("setuptools>=70.1", "cmake>=3.18,<5")
-_CHECK = "import horovod.torch as hvd; assert hvd.gloo_built()"
 
 
-def install(say: Callable[[str], None], *, force: bool = False) -> None:
+@dataclass(frozen=True)
+class Nccl:
+    """Describes an NCCL build: the CUDA that it must match, and the toolkit that compiles it."""
+
+    cuda: TorchCuda
+    toolkit: Path | None  # None if NVIDIA's packaged compiler is to be fetched
+
+
+def install(say: Callable[[str], None], *, force: bool = False, nccl: bool = False) -> None:
     """Make `horovod.torch` importable in this environment, building it only when needed."""
-    tag = build_tag(metadata.version("torch"), cuda=_cuda_home() is not None)
-    if not force and _installed_version() == f"{VERSION}+{tag}":
-        say(f"Horovod {VERSION} is already built for this torch.")
+    torch = metadata.distribution("torch")
+    cuda = cuda_toolkit.torch_cuda(Path(str(torch.locate_file(""))))
+    installed = _installed_version()
+    with_nccl = choose_nccl(cuda, installed, say, asked=nccl)
+    tag = build_tag(torch.version, with_nccl.cuda.version if with_nccl else None)
+    name = f"Horovod {VERSION} with NCCL" if with_nccl else f"Horovod {VERSION}"
+    if not force and installed == f"{VERSION}+{tag}":
+        say(f"{name} is already built for this torch.")
         return
     if importlib.util.find_spec("pip") is None:
         raise UsageError(f"This environment has no pip. Add it with: {sys.executable} -m ensurepip")
@@ -47,64 +60,78 @@ def install(say: Callable[[str], None], *, force: bool = False) -> None:
     wheel = None if force else next(folder.glob("horovod-*.whl"), None)
     if wheel is None:
         _require_toolchain()
-        say(f"Building Horovod {VERSION}; this takes a few minutes, once. Log: {log}")
+        say(f"Building {name}; this takes a few minutes, once. Log: {log}")
         log.unlink(missing_ok=True)
-        wheel = _build(folder, tag, log)
+        wheel = _build(folder, tag, with_nccl, log)
     _pip(["install", "--no-deps", "--force-reinstall", str(wheel)], log)
-    _run([sys.executable, "-c", _CHECK], log)
-    say(f"Installed Horovod {VERSION} from {wheel}")
+    built = "nccl_built" if with_nccl else "gloo_built"
+    _run([sys.executable, "-c", f"import horovod.torch as hvd; assert hvd.{built}()"], log)
+    say(f"Installed {name} from {wheel}")
 
 
-def build_tag(torch_version: str, *, cuda: bool) -> str:
-    """The wheel's local version: it names everything in the environment that the binary depends on."""
-    return f"torch{torch_version.replace('+', '.')}.{'nccl' if cuda else 'gloo'}.r{_REVISION}".lower()
+def choose_nccl(
+    cuda: TorchCuda | None, installed: str | None, say: Callable[[str], None], *, asked: bool
+) -> Nccl | None:
+    """Decide whether to build with NCCL, and with which toolkit. Return None for a Gloo build.
+
+    NCCL is chosen if it is asked for, if the `installed` version of Horovod has it, or if this machine has
+    a toolkit that suits torch.
+    """
+    if cuda is None and asked:
+        raise UsageError("--nccl needs a torch that was built with CUDA, and this one was not. Install one that was.")
+    if cuda is None:
+        return None
+    wanted = asked or ".nccl." in (installed or "")
+    toolkit = cuda_toolkit.system_home()
+    if toolkit is None:
+        return Nccl(cuda, None) if wanted else None
+    problem = cuda_toolkit.mismatch(toolkit, cuda)
+    if problem is None:
+        return Nccl(cuda, toolkit)
+    if wanted:
+        say(f"{problem}, so it is not used.")
+        return Nccl(cuda, None)
+    say(f"Warning: {problem}, so Horovod gets no NCCL. For NCCL, run: sparkdl-sync install-horovod --nccl")
+    return None
 
 
-def patches(torch_version: str) -> list[tuple[str, str, str]]:
-    """The (file, old text, new text) replacements that make the source release build and work."""
-    standard = 20 if Version(torch_version).release >= (2, 14) else 17
-    cxx = ("set(CMAKE_CXX_STANDARD 14)", f"set(CMAKE_CXX_STANDARD {standard})")
-    return [
-        # Both files must agree, or linking fails on a symbol that Gloo then defines twice.
-        ("CMakeLists.txt", *cxx),
-        ("horovod/torch/CMakeLists.txt", *cxx),
-        # Python 3.12 has no distutils.
-        (
-            "horovod/torch/CMakeLists.txt",
-            "from distutils.sysconfig import get_python_inc; print(get_python_inc())",
-            "import sysconfig; print(sysconfig.get_path('include'))",
-        ),
-        # A process set, the global one too, ignores HOROVOD_GLOO_IFACE and binds whatever the host's name
-        # resolves to, which is often loopback.
-        (
-            "horovod/common/gloo/gloo_context.cc",
-            "  global_ctx = global_context.ctx;",
-            "  device_attr.iface = global_context.gloo_iface_;\n  dev = CreateDevice(device_attr);\n"
-            "  global_ctx = global_context.ctx;",
-        ),
-        # Debug symbols slow the build and make up most of the library's size.
-        ("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
-        # The torch extension uses none of these, and setuptools would fetch them past pip's settings.
-        ("setup.py", "setup_requires=require_list if is_build_action() else []", "setup_requires=[]"),
-        ("setup.py", "require_list.append('cffi>=1.4.0')", "pass"),
-    ]
+def build_tag(torch_version: str, cuda_version: str | None) -> str:
+    """Return the wheel's local version, which names everything in the environment that the binary depends on.
+
+    A Gloo build has no `cuda_version`.
+    """
+    kind = f"nccl.cuda{cuda_version}" if cuda_version else "gloo"
+    return f"torch{torch_version.replace('+', '.')}.{kind}.r{_REVISION}".lower()
 
 
-def _build(folder: Path, tag: str, log: Path) -> Path:
+def _build(folder: Path, tag: str, nccl: Nccl | None, log: Path) -> Path:
+    """Build a wheel in a temporary folder, and put it in `folder` once it is whole."""
     with tempfile.TemporaryDirectory(prefix="horovod-build-") as scratch_name:
         scratch = Path(scratch_name)
         tools = scratch / "tools"
+        env = _build_environment(tools)
+        patches = horovod_patches.for_every_build(metadata.version("torch"))
+        if nccl:
+            toolkit = nccl.toolkit or _fetch_toolkit(nccl.cuda, scratch, log)
+            env |= nccl_environment(nccl.cuda, toolkit, scratch)
+            patches += horovod_patches.for_nccl(_library_folders(nccl.cuda))
+        else:
+            patches += horovod_patches.for_gloo()
         _pip(["install", "--target", str(tools), *_BUILD_TOOLS], log)
-        env = _build_environment(tools) | _cuda_environment(scratch)
         source = _fetch_source(scratch, env, log)
-        for name, old, new in patches(metadata.version("torch")):
-            (source / name).write_text((source / name).read_text().replace(old, new))
+        horovod_patches.apply(patches, source)
         env["HOROVOD_LOCAL_VERSION"] = tag
         _pip(["wheel", "-v", "--no-deps", "--no-build-isolation", "-w", scratch_name, str(source)], log, env)
         built = next(scratch.glob("horovod-*.whl"))
         partial = folder / f".{os.getpid()}.partial"
         shutil.copyfile(built, partial)
         return partial.replace(folder / built.name)
+
+
+def _fetch_toolkit(cuda: TorchCuda, scratch: Path, log: Path) -> Path:
+    target = scratch / "cuda"
+    _pip(["install", "--target", str(target), cuda_toolkit.requirement(cuda)], log)
+    return cuda_toolkit.complete_packaged(target, cuda)
 
 
 def _fetch_source(scratch: Path, env: Mapping[str, str], log: Path) -> Path:
@@ -135,29 +162,34 @@ def _build_environment(tools: Path) -> dict[str, str]:
     }
 
 
-def _cuda_environment(scratch: Path) -> dict[str, str]:
-    """Settings for an NCCL build, where a CUDA toolkit exists; pip's NCCL serves unless one is named."""
-    cuda = _cuda_home()
-    if cuda is None:
-        return {}
+def nccl_environment(cuda: TorchCuda, toolkit: Path, scratch: Path) -> dict[str, str]:
+    """Return the variables for an NCCL build. It uses torch's own NCCL, unless HOROVOD_NCCL_HOME names another."""
     env = {
-        "CUDA_HOME": str(cuda),
-        "HOROVOD_CUDA_HOME": str(cuda),
+        "CUDA_HOME": str(toolkit),
+        "HOROVOD_CUDA_HOME": str(toolkit),
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
     }
-    nccl = Path(sysconfig.get_path("platlib")) / "nvidia" / "nccl"
-    if "HOROVOD_NCCL_HOME" not in os.environ and (nccl / "lib" / "libnccl.so.2").exists():
+    if cuda.architectures and "HOROVOD_BUILD_CUDA_CC_LIST" not in os.environ:
+        # Horovod would otherwise compile for every GPU that nvcc knows, also those on which torch cannot run.
+        env["HOROVOD_BUILD_CUDA_CC_LIST"] = ",".join(map(str, cuda.architectures))
+    nccl = cuda.packages / "nvidia/nccl"
+    if "HOROVOD_NCCL_HOME" not in os.environ and (nccl / "lib/libnccl.so.2").exists():
         # pip's NCCL lacks the unversioned name that the linker looks for.
-        (scratch / "libnccl.so").symlink_to(nccl / "lib" / "libnccl.so.2")
-        env |= {"HOROVOD_NCCL_INCLUDE": str(nccl / "include"), "HOROVOD_NCCL_LIB": str(scratch)}
+        (scratch / "libnccl.so").symlink_to(nccl / "lib/libnccl.so.2")
+        env["HOROVOD_NCCL_INCLUDE"] = str(nccl / "include")
+        env["HOROVOD_NCCL_LIB"] = str(scratch)
     return env
 
 
-def _cuda_home() -> Path | None:
-    on_path = shutil.which("nvcc")
-    homes = [os.environ.get("CUDA_HOME"), on_path and Path(on_path).resolve().parents[1], "/usr/local/cuda"]
-    return next((Path(home) for home in homes if home and Path(home, "bin", "nvcc").exists()), None)
+def _library_folders(cuda: TorchCuda) -> list[str]:
+    """List where the built library finds torch, NCCL and the CUDA runtime, wherever the environment is moved."""
+    runtime = f"cu{cuda.major}" if cuda.major >= 13 else "cuda_runtime"
+    packages = ["torch", "nvidia/nccl", f"nvidia/{runtime}"]
+    folders = [f"$ORIGIN/../../{package}/lib" for package in packages]
+    if own_nccl := os.environ.get("HOROVOD_NCCL_HOME"):
+        folders.append(f"{own_nccl}/lib")
+    return folders
 
 
 def _require_toolchain() -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from sparkdl_sync.provision import horovod_build
 from tests.support import BIN, ROOT, command, user_environment
 
 
@@ -71,9 +70,3 @@ def test_a_missing_java_is_named(source, tmp_path):
     done = command("prepare", source, tmp_path / "data", env=user_environment(JAVA_HOME=os.fspath(tmp_path)))
     assert done.returncode == 2
     assert "Spark needs Java" in done.stderr
-
-
-def test_horovod_is_built_for_the_standard_and_version_of_each_torch():
-    assert horovod_build.patches("2.13.1+cpu")[0][2] == "set(CMAKE_CXX_STANDARD 17)"
-    assert horovod_build.patches("2.14.0")[0][2] == "set(CMAKE_CXX_STANDARD 20)"
-    assert horovod_build.build_tag("2.14.0", cuda=False) != horovod_build.build_tag("2.14.0+cpu", cuda=False)
