@@ -22,18 +22,24 @@ from packaging.utils import canonicalize_name
 
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.provision import headers
 from sparkdl_sync.provision.memo import remembered, stamp
 from sparkdl_sync.resources import PACKAGE, shipped
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _PACKAGES = f"lib/{_PYTHON}/site-packages"
-# Spark ships its own pyspark, triton serves only torch.compile, and the rest are tools for a desk.
+# Spark ships its own pyspark, and the rest are tools for a desk.
 _LEFT_OUT = (
-    "pyspark py4j triton pip uv ruff mypy librt ast-serialize pytest pytest-* execnet hypothesis import-linter grimp "
+    "pyspark py4j pip uv ruff mypy librt ast-serialize pytest pytest-* execnet hypothesis import-linter grimp "
     "types-* cmake jupyter* notebook ipykernel ipython jedi debugpy"
 ).split()
+# torch.compile needs triton only for GPUs.
+_LEFT_OUT_FOR_CPUS = [*_LEFT_OUT, "triton"]
 _UNUSED_FILES = re.compile(
-    r"\.(a|bc|pyi)$|^(torch|pyarrow|nvidia/[^/]+)/include/|^(pandas|numpy|scipy|sympy|pyarrow|networkx)/(.*/)?tests/"
+    r"\.(a|pyi)$|^nvidia/.*\.bc$"
+    r"|^(torch|pyarrow|nvidia/[^/]+)/include/"  # Those of torch's headers that its compiler needs are added back.
+    r"|^(pandas|numpy|scipy|sympy|pyarrow|networkx)/(.*/)?tests/"
+    r"|^triton/backends/(amd/lib|nvidia/lib/cupti[^/]*)/"  # These serve AMD's GPUs and triton's own profiler.
 )
 _UNUSED_STDLIB = re.compile(
     r"^((site|dist)-packages|test|idlelib|tkinter|turtledemo|ensurepip|lib2to3|config-[^/]*)/"
@@ -45,6 +51,8 @@ _LAUNCHER = f"""#!/bin/sh
 root=$(cd "$(dirname "$0")/.." && pwd -P)
 export LD_LIBRARY_PATH="$root/lib/native${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}" PYTHONNOUSERSITE=1
 unset PYTHONHOME
+# triton keeps its cache in the home folder, which a YARN container often cannot write.
+[ -w "$HOME" ] || export TRITON_HOME="${{TRITON_HOME:-$PWD}}"
 exec "$root/bin/{_PYTHON}" "$@"
 """
 # A distribution's Python may look for packages in another folder.
@@ -58,12 +66,18 @@ _MAPPED = "import torch, torchvision; print(open('/proc/self/maps').read())"
 
 
 def members(*, gpu: bool, exclude: Sequence[str] = ()) -> dict[str, Path | bytes]:
-    """Without `gpu`, only those NVIDIA libraries are kept that torch cannot be imported without."""
+    """Return the archive's files by name.
+
+    Without `gpu`, triton is left out, and only those NVIDIA libraries are kept that torch cannot be imported without.
+    """
     if sys.platform != "linux":
         raise UsageError("An environment for a Linux cluster must be packed on Linux, such as on an edge node.")
     if Path(sys.prefix, "conda-meta").exists():
         raise UsageError("This is a conda environment. Pack it with conda-pack, and give the result as --archive.")
-    packages = dict(_packages(exclude))
+    packages = dict(_packages(_LEFT_OUT if gpu else _LEFT_OUT_FOR_CPUS, exclude))
+    if "torch/version.py" in packages:
+        torch = packages["torch/version.py"].parent
+        packages |= {f"torch/include/{name}": file for name, file in headers.of_torch(torch).items()}
     if not gpu and any(name.startswith("nvidia/") for name in packages):
         libraries = sorted(stamp(file) for name, file in packages.items() if _TORCH_LIBRARY.match(name))
         key = libraries, os.environ.get("LD_LIBRARY_PATH")
@@ -79,6 +93,9 @@ def _interpreter() -> dict[str, Path | bytes]:
     binaries = [executable, *(file for file in library.values() if file.suffix == ".so")]
     found: dict[str, Path | bytes] = {f"bin/{_PYTHON}": executable, "bin/python": _LAUNCHER.encode(), **library}
     found[f"{home}/sitecustomize.py"] = _SITE.encode()
+    # Both of torch.compile's back ends build extension modules, and ask sysconfig where these headers are.
+    python_headers = headers.of_python(Path(sysconfig.get_path("include")), sysconfig.get_config_var("MULTIARCH"))
+    found |= {f"include/{_PYTHON}{sys.abiflags}/{name}": file for name, file in python_headers.items()}
     return found | {f"lib/native/{name}": file for name, file in _linked(binaries)}
 
 
@@ -89,10 +106,10 @@ def _linked(binaries: Iterable[Path]) -> Iterator[tuple[str, Path]]:
             yield name, Path(path)
 
 
-def _packages(exclude: Sequence[str]) -> Iterator[tuple[str, Path]]:
+def _packages(left_out: Sequence[str], exclude: Sequence[str]) -> Iterator[tuple[str, Path]]:
     known = [*site.getsitepackages(), site.getusersitepackages()]
     roots = [folder for folder in dict.fromkeys(sys.path) if folder in known]
-    dropped = set(_dropped_files(list(metadata.distributions(path=roots)), exclude))
+    dropped = set(_dropped_files(list(metadata.distributions(path=roots)), left_out, exclude))
     for root in reversed(roots):  # The earlier folder wins, as it does on import.
         for name, file in _walk(Path(root), _UNUSED_FILES):
             if re.sub(r"__pycache__/([^/.]+)\..*", r"\1.py", name) not in dropped:
@@ -102,9 +119,11 @@ def _packages(exclude: Sequence[str]) -> Iterator[tuple[str, Path]]:
         yield from ((f"sparkdl_sync/{name}{inner}", file) for inner, file in _walk(folder, _UNUSED_FILES))
 
 
-def _dropped_files(distributions: Sequence[metadata.Distribution], exclude: Sequence[str]) -> Iterator[str]:
+def _dropped_files(
+    distributions: Sequence[metadata.Distribution], left_out: Sequence[str], exclude: Sequence[str]
+) -> Iterator[str]:
     by_name = {canonicalize_name(d.name or ""): d for d in distributions}
-    usual = {name for name in by_name if any(fnmatch.fnmatch(name, pattern) for pattern in _LEFT_OUT)}
+    usual = {name for name in by_name if any(fnmatch.fnmatch(name, pattern) for pattern in left_out)}
     # A tool stays if one of the user's own packages needs it.
     needed = {need for name in by_name.keys() - usual - {"sparkdl-sync", "torch"} for need in _needs(by_name[name])}
     for name, distribution in by_name.items():
