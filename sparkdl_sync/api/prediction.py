@@ -21,6 +21,8 @@ from sparkdl_sync.text import storable
 
 NAMES = ("prediction", "probability", "error")
 _FILES_IN_A_TASK = 2048
+# Several of the model's batches, so that a GPU has one while the next is decoded.
+_FILES_AT_ONCE = 256
 
 
 def score_rows(exported: Exported, rows: Sequence[Any], device: str, threads: int) -> Sequence[Any]:
@@ -138,7 +140,7 @@ def _score_files(exported: Exported, root: Location, files: Sequence[Any]) -> li
     from sparkdl_sync.spark.scoring import task_processor
 
     contents, rows, processor = read_files(files, root), {}, task_processor()
-    while some := list(islice(contents, 64)):
+    while some := list(islice(contents, _FILES_AT_ONCE)):
         for (index, _), (values, error) in zip(
             some, score_rows(exported, [raw for _, raw in some], *processor), strict=True
         ):

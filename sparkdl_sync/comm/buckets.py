@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,19 @@ from sparkdl_sync.comm.collective import Collective, Pending
 from sparkdl_sync.comm.compression import Bucket, Compressor
 
 _ALIGNMENT = 16
+# It is told, during a backward pass, that the first so many buckets have all their gradients.
+OnComplete = Callable[[int], None]
+
+
+def aligned(length: int) -> int:
+    """Round a number of elements up, so that whatever follows them in a flat tensor suits vectorised kernels."""
+    return math.ceil(length / _ALIGNMENT) * _ALIGNMENT
 
 
 class GradientBuckets:
     """Each parameter's `.grad` is a view of one flat tensor, in which micro-batches accumulate.
 
-    `extras` is further room in the last bucket. What is added to it before a backward pass is summed
+    `extras` is further room in the last bucket. What is added to it with a micro-batch is summed
     like a gradient, at no cost of another exchange. With `track_use`, a parameter that no worker used in
     a step has no `.grad` after it, as in plain torch, so that neither decay nor momentum moves it.
     """
@@ -45,7 +52,7 @@ class GradientBuckets:
             if (end - edges[-1]) * 4 >= bucket_bytes:
                 edges.append(end)
             places.append((len(edges) - 1, end))
-            end += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
+            end += aligned(parameter.numel())
         total = end + extras + len(trained) * track_use
         device = next(iter(trained.values())).device
         sums = collective.zeros(total, torch.float64 if exact else torch.float32, device)
@@ -65,7 +72,9 @@ class GradientBuckets:
         self._views = [(parameter, parameter.grad) for parameter in trained.values()] if track_use else []
         self._background = Background(cuda=self._flat.is_cuda)
         self._used: set[int] = set()
-        self._awaited: list[int] | None = None
+        self._on_complete: OnComplete | None = None
+        self._awaited: list[int] = []  # how many gradients each bucket still lacks
+        self._complete = 0
         self._started: list[Pending] = []
 
     def zero(self) -> None:
@@ -76,20 +85,31 @@ class GradientBuckets:
         if self._exact is not None:
             self._exact.zero_()
 
-    def backward(self, loss: Tensor, *, last: bool) -> None:
-        """Add one micro-batch's gradients. During the worker's last, complete buckets start to travel."""
-        self._awaited = [len(bucket.matrices) for bucket in self._buckets] if last else None
-        if loss.requires_grad:
-            loss.backward()
-        self._awaited = None
-        if not last:
-            self._fold(slice(None))
+    def backward(self, loss: Tensor, on_complete: OnComplete | None = None) -> None:
+        """Add one micro-batch's gradients. The last bucket never counts as complete, because it holds `extras`."""
+        self._on_complete = on_complete
+        self._awaited = [len(bucket.matrices) for bucket in self._buckets]
+        self._complete = 0
+        try:
+            # The hooks then run in this thread, which alone may end a CUDA graph's capture.
+            with torch.autograd.set_multithreading_enabled(False):
+                if loss.requires_grad:
+                    loss.backward()
+        finally:
+            self._on_complete = None
+
+    def send(self, count: int) -> None:
+        """Start the sums of the first `count` buckets. This is the `on_complete` of a worker's last micro-batch."""
+        while len(self._started) < count:
+            self._start_next()
+
+    def make_room(self) -> None:
+        """Call this between two micro-batches. An exact run rounds each one's gradients by themselves."""
+        self._fold(slice(None))
 
     def reduce(self) -> None:
         """Leave the sums over all workers in every `.grad` and in `extras`."""
-        # Unused parameters, or a step with no micro-batch for this worker, leave buckets unstarted.
-        while len(self._started) < len(self._spans):
-            self._start_next()
+        self.send(len(self._spans))
         for pending in self._started:
             pending.wait()
         self._started.clear()
@@ -103,11 +123,14 @@ class GradientBuckets:
 
     def _arrived(self, bucket: int, number: int, _: Tensor) -> None:
         self._used.add(number)
-        if self._awaited is None:
+        if self._on_complete is None:
             return
         self._awaited[bucket] -= 1
-        while len(self._started) < len(self._spans) and self._awaited[len(self._started)] == 0:
-            self._start_next()
+        before = self._complete
+        while self._complete < len(self._spans) - 1 and self._awaited[self._complete] == 0:
+            self._complete += 1
+        if self._complete > before:
+            self._on_complete(self._complete)
 
     def _start_next(self) -> None:
         number = len(self._started)

@@ -111,7 +111,8 @@ class PowerSgd:
         workers = self._collective.size
         if self._exact:
             sent.div_(_FACTOR_UNITS**2).round_()
-            error.sub_((sent + self._collective.rank).div_(workers).floor_())
+            # CUDA's plain division multiplies by the reciprocal, which can fall just short of a whole number.
+            error.sub_((sent + self._collective.rank).div_(workers, rounding_mode="floor"))
         else:
             error.sub_(sent, alpha=1 / workers)
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from sparkdl_sync.comm.collective import Done, Pending, Ring
 from sparkdl_sync.comm.place import EXCHANGE_SECONDS, Place
 
-_POLL_SECONDS = 0.0003
+# A GPU is idle from the end of a sum until the host notices, so it is asked more often.
+_POLL_SECONDS = {"cpu": 0.0003, "cuda": 0.00002}
 
 
 def has_nccl() -> bool:
@@ -23,12 +24,12 @@ def has_nccl() -> bool:
 @dataclass(frozen=True)
 class _Handle:
     number: int
-    poll: bool
+    device: str
 
     def wait(self) -> None:
-        # hvd.synchronize spins, which on a CPU takes the core from the thread doing the reduction.
-        while self.poll and not hvd.poll(self.number):
-            time.sleep(_POLL_SECONDS)
+        # hvd.synchronize spins, which takes a core, and the GIL, from the threads that have work to do.
+        while not hvd.poll(self.number):
+            time.sleep(_POLL_SECONDS[self.device])
         hvd.synchronize(self.number)
 
 
@@ -55,10 +56,7 @@ class HorovodRing(Ring):
         }
         os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(EXCHANGE_SECONDS))
-        if place.cuda:
-            # The stream waits for a sum, and not the host.
-            os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
-        else:
+        if not place.cuda:
             # The background thread negotiates every cycle, on the same cores that compute. With one
             # leader, the ring carries nothing but the starting state.
             os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if len(leaders) == 1 else "5")
@@ -68,14 +66,14 @@ class HorovodRing(Ring):
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
         if self.size == 1:
             return Done()
-        return _Handle(hvd.allreduce_async_(tensor, name=name, op=hvd.Sum), poll=not tensor.is_cuda)
+        return _Handle(hvd.allreduce_async_(tensor, name=name, op=hvd.Sum), tensor.device.type)
 
     def start_leaders_sum(self, tensor: Tensor, name: str) -> Pending:
-        return _Handle(hvd.allreduce_async_(tensor, name=name, op=hvd.Sum, process_set=self._leaders), poll=True)
+        return _Handle(hvd.allreduce_async_(tensor, name=name, op=hvd.Sum, process_set=self._leaders), "cpu")
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         if self.size > 1:
-            _Handle(hvd.broadcast_async_(tensor, root_rank=0, name=name), poll=not tensor.is_cuda).wait()
+            _Handle(hvd.broadcast_async_(tensor, root_rank=0, name=name), tensor.device.type).wait()
 
     def close(self) -> None:
         hvd.shutdown()

@@ -43,6 +43,7 @@ PLACEMENT = frozenset(
     {
         "backend",
         "device",
+        "cuda_graph",
         "max_steps",
         "checkpoint",
         "loader",
@@ -135,6 +136,7 @@ class Exchange(Section):
 
 
 class Loader(Section):
+    processes: Annotated[Natural, Field(le=256)] | None = None
     threads: Annotated[Count, Field(le=256)] | None = None
     prefetch_mb: Count = 256
     memory_mb: Count = 1024
@@ -188,6 +190,7 @@ class RunConfig(Section):
 
     backend: Backend = "auto"
     device: Device = "auto"
+    cuda_graph: bool = True
     max_steps: Count | None = None
     noise_every: Natural = 5
     checkpoint: Checkpoint = Checkpoint()
@@ -214,6 +217,13 @@ class RunConfig(Section):
     @property
     def can_measure_noise(self) -> bool:
         return self.batch_size > self.micro_batch and not self.needs_plain_gradients
+
+    @property
+    def noise_interval(self) -> int:
+        """The noise scale is measured every so many steps, or never if this is 0."""
+        if not self.can_measure_noise:
+            return 0
+        return 1 if self.growth.enabled else self.noise_every
 
     @property
     def is_custom(self) -> bool:

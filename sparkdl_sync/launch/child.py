@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import http.client
@@ -25,9 +24,9 @@ import cloudpickle
 from sparkdl_sync.comm.place import EXCHANGE_SECONDS, RECEIPTS
 from sparkdl_sync.errors import SparkdlError, WorkerLostError
 from sparkdl_sync.launch.channel import Channel
+from sparkdl_sync.orphans import die_with_parent
 from sparkdl_sync.runs.events import Event
 
-_PR_SET_PDEATHSIG = 1
 _LAUNCH_MODULES = (__name__, "sparkdl_sync.train.worker")
 
 
@@ -90,13 +89,12 @@ def _describe(error: BaseException) -> Event:
         "traceback": "".join(traceback.format_exception(type(error), error, trace)),
         "exit_code": error.exit_code if isinstance(error, SparkdlError) else None,
         "lost": isinstance(error, WorkerLostError),
+        "crashed": isinstance(error, WorkerLostError) and error.crashed,
     }
 
 
 def _die_with_parent(channel: Channel) -> None:
-    if sys.platform == "linux":
-        # This works even if the process is stopped, or stuck while holding the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
 
     def wait_for_end() -> None:
         for _ in channel:

@@ -21,15 +21,15 @@ _FIRST_WORD_SECONDS, _WORD_SECONDS = 5, 30
 
 
 @dataclass(eq=False)
-class _Operation:
+class Operation:
     where: object
     started: float = field(default_factory=time.monotonic)
-    error: OSError | None = None
+    error: str | None = None
 
 
 # For the whole process, because loaders and checkpoints use storage from threads of their own.
 _limits: list[float] = []
-_in_flight: list[_Operation] = []
+_in_flight: list[Operation] = []
 
 
 def is_full(error: OSError) -> bool:
@@ -40,6 +40,11 @@ def is_full(error: OSError) -> bool:
 
 def is_patient() -> bool:
     return bool(_limits)
+
+
+def limit() -> float | None:
+    """Give the seconds for which a failing operation is repeated now, or None outside `patience`."""
+    return max(_limits, default=None)
 
 
 @contextlib.contextmanager
@@ -62,12 +67,28 @@ def patience(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
         _limits.remove(seconds)
 
 
+def oldest_operation() -> Operation | None:
+    return next(iter(_in_flight[:1]), None)
+
+
+@contextlib.contextmanager
+def in_flight(operation: Operation | None) -> Iterator[None]:
+    """Count an operation as awaited within the block. It may be another process's."""
+    if operation is not None:
+        _in_flight.append(operation)
+    try:
+        yield
+    finally:
+        if operation is not None:
+            _in_flight.remove(operation)
+
+
 def awaited(at_least: float) -> str | None:
     """A sentence on the oldest operation in flight, if it has lasted so many seconds."""
-    for operation in _in_flight[:1]:
-        if (age := time.monotonic() - operation.started) >= at_least:
-            reason = f": {str(operation.error)[:200]}" if operation.error else "."
-            return f"Waiting for {operation.where}, for {age:.0f} s so far{reason}"
+    operation = oldest_operation()
+    if operation and (age := time.monotonic() - operation.started) >= at_least:
+        reason = f": {operation.error[:200]}" if operation.error else "."
+        return f"Waiting for {operation.where}, for {age:.0f} s so far{reason}"
     return None
 
 
@@ -75,18 +96,15 @@ def patiently(where: object, action: Callable[[], T]) -> T:
     """`action` must be safe to repeat."""
     if not _limits:
         return action()
-    operation, pause = _Operation(where), 0.1
-    _in_flight.append(operation)
-    try:
+    operation, pause = Operation(where), 0.1
+    with in_flight(operation):
         while True:
             try:
                 return action()
             except OSError as error:
                 lasting = isinstance(error, _ANSWERS) or error.errno in _LASTING or "ACCESS_DENIED" in str(error)
-                if lasting or is_full(error) or time.monotonic() - operation.started >= max(_limits, default=0):
+                if lasting or is_full(error) or time.monotonic() - operation.started >= (limit() or 0):
                     raise
-                operation.error = error
+                operation.error = str(error)
             time.sleep(pause)
             pause = min(2 * pause, 5)
-    finally:
-        _in_flight.remove(operation)

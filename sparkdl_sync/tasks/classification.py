@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.data.processes.messages import Decoding
 from sparkdl_sync.data.reader import Columns
 from sparkdl_sync.plan.order import MicroBatch
 from sparkdl_sync.runs.model_card import WEIGHTS
@@ -26,6 +27,7 @@ class ImageClassification:
     """`label_map` turns a dataset's labels into indices of the subject's classes, where the two differ."""
 
     may_skip_parameters = False
+    is_static = True
 
     def __init__(
         self, config: RunConfig, subject: Subject, device: torch.device, label_map: Sequence[int] = ()
@@ -52,11 +54,21 @@ class ImageClassification:
 
     def collate(self, samples: int, *, training: bool) -> Collate:
         load = self.inputs.loader(samples, training=training)
+        return lambda batch, rows: self.assemble(batch, load(batch, rows[self.inputs.column]), rows)
 
-        def collate(batch: MicroBatch, rows: Columns) -> Batch:
-            return load(batch, rows[self.inputs.column]), self.labels(rows["label"]), self.inputs.seed_of(batch)
+    def decoding(self, *, training: bool) -> Decoding | None:
+        return self.inputs.decoding(training=training)
 
-        return collate
+    def assemble(self, batch: MicroBatch, inputs: Any, rows: Columns) -> Batch:
+        return inputs, self.labels(rows["label"]), self.inputs.seed_of(batch)
+
+    def stage(self, batch: Batch) -> Batch:
+        """With mixup, the batch gains the share of each blend that is the sample's own."""
+        staged = (self.inputs.cut(batch[0]), *batch[1:])
+        if not self.config.mixup:
+            return staged
+        own = np.random.RandomState(batch[2]).beta(self.config.mixup, self.config.mixup)
+        return (*staged, torch.full((), own, device=batch[1].device))
 
     def labels(self, stored: list[Any]) -> Tensor:
         return torch.tensor([self._label_map[label] for label in stored])
@@ -79,7 +91,7 @@ class ImageClassification:
         if not self.config.mixup:
             return self._training_loss(self.forward(model, inputs), labels)
         # Mixup (Zhang et al., arXiv 1710.09412). A micro-batch is in random order, so neighbours are random pairs.
-        own = np.random.RandomState(batch[2]).beta(self.config.mixup, self.config.mixup)
+        own: Tensor = batch[3]
         outputs = self.forward(model, inputs.lerp(inputs.roll(1, 0), 1 - own))
         return own * self._training_loss(outputs, labels) + (1 - own) * self._training_loss(outputs, labels.roll(1, 0))
 

@@ -15,6 +15,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.tasks import optimizers
 from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.tasks.inputs import full_precision
 from sparkdl_sync.tasks.subject import Subject
 from sparkdl_sync.tasks.task import Batch
 
@@ -35,6 +36,7 @@ def name_of(thing: object) -> str:
 
 class CustomTask(ImageClassification):
     may_skip_parameters = True
+    is_static = False
 
     def __init__(
         self, config: RunConfig, subject: Subject, device: torch.device, label_map: Sequence[int] = ()
@@ -102,7 +104,10 @@ class CustomTask(ImageClassification):
         else:
             sums["top1"] = (probabilities.argmax(1) == batch[1]).sum()
         for name, metric in self._parts.metrics.items():
-            sums[name] = torch.as_tensor(metric(outputs, targets), device=outputs.device).double().mean() * rows
+            # On the CPU, as in the driver's trial: a metric may use numpy, or tensors of its own.
+            with full_precision("cpu"):
+                value = metric(outputs.cpu(), targets.cpu())
+            sums[name] = torch.as_tensor(value, device=outputs.device).double().mean() * rows
         return torch.stack([sums[name].double() for name in self.metrics]), probabilities
 
     def describe(self) -> dict[str, Any]:
@@ -115,7 +120,9 @@ class CustomTask(ImageClassification):
     def _summed_loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
         targets, kind = self._targets(outputs, labels), self._parts.kind
         if self._loss is not None:
-            value: Tensor = self._loss(outputs, targets)
+            # CUDA's autocast refuses BCELoss, and would round the products in any other.
+            with full_precision(outputs.device.type):
+                value: Tensor = self._loss(outputs, targets)
             return value if getattr(self._loss, "reduction", "") == "sum" else value.mean() * len(outputs)
         if kind == "classes":
             return functional.cross_entropy(outputs, targets, weights, reduction="sum")

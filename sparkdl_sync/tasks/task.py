@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from sparkdl_sync.data.processes.messages import Decoding
 from sparkdl_sync.data.reader import Columns
 from sparkdl_sync.plan.order import MicroBatch
 
@@ -21,6 +22,7 @@ class Task(Protocol):
     sample_bytes: int  # of one collated sample
     head: str  # the name of the model's last layer, if that is known
     may_skip_parameters: bool  # whether a forward pass may leave some unused
+    is_static: bool  # whether `loss` runs the same kernels for every full micro-batch, and so suits a CUDA graph
 
     def build_model(self) -> nn.Module:
         """A new model, initialised from torch's global generator."""
@@ -31,8 +33,17 @@ class Task(Protocol):
     def collate(self, samples: int, *, training: bool) -> Collate:
         """A function from stored rows to a batch on the CPU, for a split of this size. Threads call it."""
 
+    def decoding(self, *, training: bool) -> Decoding | None:
+        """The part of collation that other processes can do, if there is one."""
+
+    def assemble(self, batch: MicroBatch, inputs: Any, rows: Columns) -> Batch:
+        """The rest of collation: make a batch of its decoded inputs and its other columns."""
+
+    def stage(self, batch: Batch) -> Batch:
+        """Do the work on a training batch that differs from one to the next, and so cannot be in a CUDA graph."""
+
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The loss, summed over the batch."""
+        """The loss, summed over a staged batch."""
 
     def measure(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Each of `metrics`, summed over the batch; and for classes, each sample's probabilities."""

@@ -84,7 +84,8 @@ def tried(config: RunConfig, parts: Parts, dataset: Location, manifest: Manifest
         _attempt(
             "The loss or a metric fails", lambda: task.measure(model, task.collate(0, training=False)(first, rows))
         )
-        _attempt("Training fails", lambda: task.loss(model.train(), task.collate(0, training=True)(first, rows)))
+        collate = task.collate(0, training=True)
+        _attempt("Training fails", lambda: task.loss(model.train(), task.stage(collate(first, rows))))
     return subject
 
 

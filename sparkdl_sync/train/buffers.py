@@ -9,6 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from sparkdl_sync.comm.buckets import aligned
+
 
 class RunningBuffers:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -43,8 +45,8 @@ class RunningBuffers:
 
 def _flatten(buffers: list[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Move the buffers into one tensor, so that one operation handles them all."""
-    sizes = [buffer.numel() for buffer in buffers]
-    flat = torch.empty(sum(sizes), dtype=dtype, device=device)
+    sizes = [aligned(buffer.numel()) for buffer in buffers]
+    flat = torch.zeros(sum(sizes), dtype=dtype, device=device)
     for buffer, view in zip(buffers, flat.split(sizes) if sizes else (), strict=True):
-        buffer.data = view.view(buffer.shape).copy_(buffer)
+        buffer.data = view[: buffer.numel()].view(buffer.shape).copy_(buffer)
     return flat

@@ -9,7 +9,9 @@ import torch
 
 from sparkdl_sync.comm.place import Place
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.data.processes.client import LoaderProcesses
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.plan.loading import decoding_processes
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Processor:
     device: torch.device
     precision: torch.dtype
     loader_threads: int
+    loader_processes: LoaderProcesses | None = None
+    uses_graphs: bool = False
 
     @property
     def is_cuda(self) -> bool:
@@ -33,17 +37,32 @@ class Processor:
 
 def claim(config: RunConfig, place: Place) -> Processor:
     """Set this process up for its GPU or its cores."""
-    cuda = place.cuda
+    require_gpu(place)
+    return set_up(config, place.cores, cuda=place.cuda)
+
+
+def set_up(config: RunConfig, cores: int, *, cuda: bool) -> Processor:
+    """Apply the settings that hold for a whole process, before its first kernel runs."""
     if config.exact:
-        # cuBLAS reads this when it starts. The number of threads decides the order of a kernel's sums.
+        # cuBLAS reads this when it starts.
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        # The compiler would otherwise choose the order of a reduction by timing, in each process.
+        os.environ["TORCHINDUCTOR_DETERMINISTIC"] = "1"
         torch.set_deterministic_debug_mode("error")  # use_deterministic_algorithms would import the compiler.
-    torch.set_num_threads(1 if config.exact or cuda else place.cores)
+    # The number of threads decides the order of a kernel's sums.
+    torch.set_num_threads(1 if config.exact or cuda else cores)
     if cuda:
-        require_gpu(place)
         torch.backends.cudnn.benchmark = not config.exact
-    threads = config.loader.threads or (place.cores if cuda else max(1, place.cores // 2))
-    return Processor(torch.device("cuda:0" if cuda else "cpu"), _precision(config, cuda=cuda), threads)
+        # By default cuDNN rounds a float32 convolution's inputs to three digits.
+        torch.backends.cudnn.allow_tf32 = False
+    processes = decoding_processes(config.loader, cores, cuda=cuda)
+    return Processor(
+        device=torch.device("cuda:0" if cuda else "cpu"),
+        precision=_precision(config, cuda=cuda),
+        loader_threads=config.loader.threads or (cores if cuda else max(1, cores // 2)),
+        loader_processes=LoaderProcesses(processes) if processes else None,
+        uses_graphs=cuda and config.cuda_graph,
+    )
 
 
 def require_gpu(place: Place) -> None:
@@ -58,7 +77,8 @@ def require_gpu(place: Place) -> None:
 def _precision(config: RunConfig, *, cuda: bool) -> torch.dtype:
     if config.precision != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[config.precision]
-    if not cuda or config.exact:
+    # A user's model may take or give raw numbers, of which bfloat16 keeps under three digits: 2019 becomes 2016.
+    if not cuda or config.exact or config.is_custom:
         return torch.float32
     # Tensor cores came with compute capability 7, and bfloat16 with 8.
     major = torch.cuda.get_device_capability()[0]

@@ -21,6 +21,7 @@ from sparkdl_sync.plan.order import MicroBatch, evaluation_share
 from sparkdl_sync.runs.events import Emit
 from sparkdl_sync.tasks import optimizers
 from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.tasks.inputs import full_precision
 from sparkdl_sync.tasks.task import Batch
 from sparkdl_sync.train.device import Processor
 from sparkdl_sync.train.feed import Feed
@@ -72,7 +73,7 @@ class HeadTask(ImageClassification):
         return features
 
     def forward(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        with torch.autocast(inputs.device.type, enabled=False):
+        with full_precision(inputs.device.type):
             logits: Tensor = model(inputs)
         return logits
 

@@ -6,7 +6,7 @@ The optimizer's state is averaged too, so that a checkpoint taken then is whole.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -31,10 +31,11 @@ class LocalStepper:
         collective: Collective,
         processor: Processor,
         pulse: Pulse,
+        say: Callable[[str], None],
     ) -> None:
         self._config, self._state, self._collective, self._pulse = config, state, collective, pulse
         # The mean of the workers' gradients is then the whole step's, however uneven their shares are.
-        self._alone = Stepper(config, task, state, Alone(), processor, pulse, gain=collective.size)
+        self._alone = Stepper(config, task, state, Alone(), processor, pulse, say, gain=collective.size)
         self._outcomes: list[Outcome] = []
         self.is_settled, self.settle_seconds = True, 0.0
 

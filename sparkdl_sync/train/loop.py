@@ -47,19 +47,16 @@ class Trainer:
         self._emit: Emit = emit if self._leads else lambda _: None
         self._device = processor.device
         self._state = new_state(config, task, processor)
+
+        def say(text: str) -> None:
+            emit({"kind": "notice", "text": text})
+
         pulse.reach_exchange()
-        start_alike(
-            self._state,
-            job,
-            task.head,
-            collective,
-            processor.device,
-            lambda text: emit({"kind": "notice", "text": text}),
-        )
+        start_alike(self._state, job, task.head, collective, processor.device, say)
         self._geometry = Geometry.of(config, splits["train"].rows).grown(self._state.growth)
         self._total = self._geometry.total_steps(config.epochs, config.max_steps)
         self._stepper = (LocalStepper if config.local_steps > 1 else Stepper)(
-            config, task, self._state, collective, processor, pulse
+            config, task, self._state, collective, processor, pulse, say
         )
         self._feed, held_out = feeds
         self._evaluator = Evaluator(task, held_out, config.micro_batch, collective, processor, emit)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,17 +34,18 @@ class Score(NamedTuple):
 
 
 def scorer(exported: Exported, device: str, threads: int) -> Scorer:
-    with _building:
-        torch.set_num_threads(threads)
+    """On a CPU the threads compute, and beside a GPU they decode."""
+    with _building, _without_tf32():
+        torch.set_num_threads(threads if device == "cpu" else 1)
         if (exported.key, device) not in _scorers:
             while len(_scorers) >= _MODELS_KEPT:
                 del _scorers[next(iter(_scorers))]
-            _scorers[exported.key, device] = Scorer(exported, torch.device(device))
+            _scorers[exported.key, device] = Scorer(exported, torch.device(device), 0 if device == "cpu" else threads)
         return _scorers[exported.key, device]
 
 
 class Scorer:
-    def __init__(self, exported: Exported, device: torch.device) -> None:
+    def __init__(self, exported: Exported, device: torch.device, decoding_threads: int = 0) -> None:
         subject, model = subject_of(exported), build_model(exported).to(device)
         self._task, self._device, self._table = task_for(config_of(exported), subject, device), device, subject.table
         self._model, self._at_once = model, _ROWS_AT_ONCE
@@ -51,21 +55,29 @@ class Scorer:
         if not subject.parts:
             example = torch.linspace(-2, 2, size * size * 3, device=device).view(1, size, size, 3).permute(0, 3, 1, 2)
             self._model = streamlined(model, example)
+        self._decoders = ThreadPoolExecutor(decoding_threads) if decoding_threads and not subject.table else None
         self._load = self._task.inputs.loader(0, training=False)
 
     def score(self, rows: Sequence[Any]) -> list[Score]:
         """A row is an image's bytes or an array of features. One that cannot be used gets a reason."""
-        size = self._at_once
-        return [score for start in range(0, len(rows), size) for score in self._some(rows[start : start + size])]
+        parts = [rows[start : start + self._at_once] for start in range(0, len(rows), self._at_once)]
+        with _without_tf32():
+            return [score for loaded in self._loaded(parts) for score in self._some(loaded)]
 
-    def _some(self, rows: Sequence[Any]) -> list[Score]:
-        loaded = list(map(self._one, rows))
+    def _loaded(self, parts: list[Sequence[Any]]) -> Iterator[list[Any]]:
+        """Any decoding threads work on the next part while the model has this one."""
+        apply = self._decoders.map if self._decoders else map
+        started = (apply(self._one, part) for part in [*parts, []])
+        for current, _ in itertools.pairwise(started):
+            yield list(current)
+
+    def _some(self, loaded: list[Any]) -> list[Score]:
         good = [row for row in loaded if not isinstance(row, Unreadable)]
         values: list[list[float]] = []
         if good:
-            joined = (
-                Pictures(row[0] for row in good) if isinstance(good[0], Pictures) else torch.cat(good).to(self._device)
-            )
+            joined: Any = Pictures(row[0] for row in good) if isinstance(good[0], Pictures) else torch.cat(good)
+            if self._table:
+                joined = self._task.inputs.of_numbers(joined, training=False)
             with torch.no_grad():
                 outputs = self._task.outputs(self._model, (joined, None, 0))
             probabilities = self._task.probabilities(outputs)
@@ -89,3 +101,14 @@ class Scorer:
             return self._load(MicroBatch(0, 0, 0, np.zeros(1, np.int64), ()), [bytes(row)])
         except UnreadableImageError as error:
             return Unreadable(str(error))
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Keep cuDNN from rounding float32 to three digits. The process is Spark's, so the setting is put back."""
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before

@@ -12,6 +12,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.plan import draws
 from sparkdl_sync.plan.noise import NoiseScale
 from sparkdl_sync.tasks.task import Task
+from sparkdl_sync.train.compiling import compile_by_block
 from sparkdl_sync.train.device import Processor
 
 _PLAIN = ("step", "samples_seen", "epoch_loss", "metrics", "validated_step")
@@ -61,17 +62,14 @@ class TrainState:
         self.model.load_state_dict({name: tensors[f"model/{name}"] for name in self.model.state_dict()})
         parameters = dict(self.model.named_parameters())
         device = next(iter(parameters.values())).device
-        fused = {p for group in self.optimizer.param_groups if group.get("fused") for p in group["params"]}
+        groups = {parameter: group for group in self.optimizer.param_groups for parameter in group["params"]}
         for path, tensor in tensors.items():
             if path.startswith("compression/"):
                 self.compression[path.removeprefix("compression/")] = tensor.to(device, copy=True)
             elif path.startswith("optimizer/"):
                 name, _, key = path.removeprefix("optimizer/").rpartition("/")
                 parameter = parameters[name]
-                # Another memory layout would run other kernels, which can round differently.
-                if tensor.shape == parameter.shape:
-                    tensor = torch.empty_like(parameter).copy_(tensor)
-                self.optimizer.state[parameter][key] = tensor.to(device) if parameter in fused else tensor
+                self.optimizer.state[parameter][key] = _placed(tensor, key, parameter, groups[parameter])
         for path, number in values["optimizer"].items():
             name, _, key = path.rpartition("/")
             self.optimizer.state[parameters[name]][key] = number
@@ -86,9 +84,19 @@ def new_state(config: RunConfig, task: Task, processor: Processor) -> TrainState
     processor.seed(draws.stream_seed(config.seed, "weights"))
     model = task.build_model().to(processor.device)
     if config.compile:
-        model.compile()
+        compile_by_block(model, config.micro_batch)
     scaler = torch.amp.GradScaler(processor.device.type, enabled=processor.precision == torch.float16)
     return TrainState(model, task.build_optimizer(model), scaler)
+
+
+def _placed(state: Tensor, key: str, parameter: Tensor, group: dict[str, Any]) -> Tensor:
+    """Put an optimizer's tensor where torch keeps it: with its parameter, apart from a step that the host counts."""
+    if key == "step" and not (group.get("fused") or group.get("capturable")):
+        return state
+    if state.shape == parameter.shape:
+        # Another memory layout would run other kernels, which can round differently.
+        return torch.empty_like(parameter, dtype=state.dtype).copy_(state)
+    return state.to(parameter.device)
 
 
 def _snapshot(tensor: Tensor) -> Tensor:

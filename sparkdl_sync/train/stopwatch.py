@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +18,7 @@ from sparkdl_sync.train.pulse import Pulse
 class _Lap:
     micro_batches: int
     marks: list[Any] = field(default_factory=list)
-    waited: float = 0.0
+    waits: list[tuple[Any, Any]] = field(default_factory=list)
 
 
 class Stopwatch:
@@ -30,19 +32,30 @@ class Stopwatch:
         self._laps.append(_Lap(micro_batches))
         self.mark()
 
-    def add_wait(self, seconds: float) -> None:
-        """For data."""
-        self._laps[-1].waited += seconds
+    @contextlib.contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        """On a GPU this counts only the time that it is idle. The host may wait for data while the GPU has work."""
+        started = self._now()
+        yield
+        self._laps[-1].waits.append((started, self._now()))
 
     def mark(self) -> None:
-        mark = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)) if self._cuda else None
-        self._laps[-1].marks.append(time.monotonic() if mark is None else mark)
+        self._laps[-1].marks.append(self._now())
 
     def stop(self) -> None:
         self.mark()
         while self._laps and (not self._cuda or self._laps[0].marks[-1].query()):
             lap = self._laps.popleft()
             first, *later = lap.marks
-            computed, summed, whole = (first.elapsed_time(m) / 1000 if self._cuda else m - first for m in later)
+            computed, summed, whole = (self._seconds(first, mark) for mark in later)
+            waited = sum(self._seconds(started, ended) for started, ended in lap.waits)
             self._pulse.add_work(computed, lap.micro_batches)
-            self._pulse.add_times(min(lap.waited, computed), summed - computed, whole)
+            self._pulse.add_times(min(waited, computed), summed - computed, whole)
+
+    def _now(self) -> Any:
+        if self._cuda:
+            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        return time.monotonic()
+
+    def _seconds(self, earlier: Any, later: Any) -> float:
+        return float(earlier.elapsed_time(later) / 1000 if self._cuda else later - earlier)

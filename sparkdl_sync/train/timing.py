@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +28,7 @@ from sparkdl_sync.train.jobs import TimingJob
 from sparkdl_sync.train.pulse import Pulse
 from sparkdl_sync.train.state import new_state
 from sparkdl_sync.train.step import Stepper
-from sparkdl_sync.train.worker import joined
+from sparkdl_sync.train.worker import joined, tune_horovod
 
 _SECONDS, _PROBE_FLOATS = 1.5, 2**21
 
@@ -67,6 +69,7 @@ def message_sizes(config: RunConfig, classes: int) -> list[int]:
 
 def measure(job: TimingJob, place: Place, emit: Emit) -> dict[str, Any]:
     config, processor = job.config, device.claim(job.config, place)
+    tune_horovod()
     with joined(place, config.backend, emit, shared_memory=config.exchange.shared_memory) as collective:
         task = ImageClassification(config, Subject.of(job.manifest), processor.device)
         exchange = _exchange(collective, processor.device)
@@ -77,6 +80,7 @@ def measure(job: TimingJob, place: Place, emit: Emit) -> dict[str, Any]:
         update = statistics.median(_times(bench.step, 0.2))
         compute = max(statistics.fmean(steps) - update, 1e-6)
         bench.state.model.eval()
+        batch = task.stage(batch)
         with torch.no_grad(), processor.autocast():
             evaluate = statistics.fmean(_times(lambda: task.measure(bench.state.model, batch), 0.3, 1))
         collective.start_sum(torch.zeros(1, device=processor.device), "all done").wait()
@@ -87,15 +91,21 @@ def measure(job: TimingJob, place: Place, emit: Emit) -> dict[str, Any]:
 
 
 def _loading(job: TimingJob, task: ImageClassification, processor: device.Processor) -> tuple[Batch, float]:
-    """On a GPU, how often the threads deliver. On CPUs, the time that they take from the computing cores."""
+    """On a GPU, how often the loader delivers. On CPUs, the time that they take from the computing cores."""
     config, split = job.config, job.manifest.splits["train"]
     geometry = Geometry.of(config, split.rows)
     plan = order.EpochOrder(geometry, split.group_rows, config.seed, 0, whole=order.shuffled_whole(split.group_bytes))
     numbers = geometry.share(range(geometry.micro_batches), 0, geometry.lanes)[: max(8, 4 * processor.loader_threads)]
     feed = Feed(job.dataset, job.manifest, "train", task, processor, config.loader, training=True)
     # The first pass reads row groups and fills the cache of small images, as a first epoch does.
-    first, *_ = feed.batches(map(plan.micro_batch, numbers))
-    clock = time.monotonic if processor.is_cuda else lambda: time.process_time() / torch.get_num_threads()
+    batches = feed.batches(map(plan.micro_batch, numbers))
+    first = copy.deepcopy(next(batches))
+    deque(batches, maxlen=0)
+    clock = (
+        time.monotonic
+        if processor.is_cuda or feed.uses_processes
+        else lambda: time.process_time() / torch.get_num_threads()
+    )
     started = clock()
     count = sum(1 for _ in feed.batches(map(plan.micro_batch, numbers)))
     return first, (clock() - started) / count

@@ -32,8 +32,7 @@ from sparkdl_sync.train.pulse import Pulse
 
 
 def train(job: TrainingJob, place: Place, emit: Emit) -> dict[str, float]:
-    # The buckets are flat already; Horovod's fusion would only copy them.
-    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+    tune_horovod()
     warnings.filterwarnings("ignore", module="PIL")
     pulse = Pulse()
     pulse.start(place, emit)
@@ -59,11 +58,28 @@ def train(job: TrainingJob, place: Place, emit: Emit) -> dict[str, float]:
                     Feed, job.dataset, job.manifest, task=task, processor=processor, loader=job.config.loader
                 )
                 feeds = feed("train", training=True), feed("val", training=False)
+            if _is_slow_by_default(job, processor):
+                say("Your model computes in float32. On a GPU, precision=bfloat16 is usually much faster for images.")
             metrics = Trainer(job, task, feeds, collective, processor, pulse, emit).run()
             emit(pulse.event())
             return metrics
         except OSError as error:
             raise job.run.explain(error) from error
+
+
+def _is_slow_by_default(job: TrainingJob, processor: device.Processor) -> bool:
+    config = job.config
+    is_own_image_model = config.is_custom and not job.manifest.table
+    return processor.is_cuda and is_own_image_model and config.precision == "auto" and not config.exact
+
+
+def tune_horovod() -> None:
+    """Choose Horovod's settings for our own sums. A user's function keeps Horovod's defaults."""
+    # The buckets are flat already; Horovod's fusion would only copy them.
+    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+    # With this on, a sum counts as done before NCCL has written it, and only the default stream waits.
+    # Compression would read it too early from its own stream, and the backward pass would queue behind it.
+    os.environ["HOROVOD_ENABLE_ASYNC_COMPLETION"] = "0"
 
 
 def evaluate(job: EvaluationJob, place: Place, emit: Emit) -> dict[str, float] | None:

@@ -5,15 +5,7 @@ from torch import nn
 
 from sparkdl_sync.comm.buckets import GradientBuckets
 from sparkdl_sync.comm.collective import Alone
-
-
-class Noting(Alone):
-    def __init__(self, log):
-        self.log = log
-
-    def start_sum(self, tensor, name):
-        self.log.append(name)
-        return super().start_sum(tensor, name)
+from tests.steps import Noting
 
 
 def test_buckets_travel_in_order_while_the_last_backward_pass_is_still_running():
@@ -22,7 +14,7 @@ def test_buckets_travel_in_order_while_the_last_backward_pass_is_still_running()
     for last in (False, True):
         hidden = model[0](torch.ones(8))
         hidden.register_hook(lambda _: log.append("first layer"))
-        buckets.backward(model[1:](hidden).sum(), last=last)
+        buckets.backward(model[1:](hidden).sum(), buckets.send if last else None)
     buckets.reduce()
     assert log == ["first layer", "bucket.0", "bucket.1", "first layer", "bucket.2"]
 
@@ -32,7 +24,7 @@ def test_frozen_and_unused_parameters_hold_nothing_up():
     buckets = GradientBuckets(
         zip("abc", [used, unused, frozen], strict=True), Noting(log), extras=1, exact=False, bucket_bytes=1
     )
-    buckets.backward((3 * used * frozen).sum(), last=True)
+    buckets.backward((3 * used * frozen).sum(), buckets.send)
     buckets.reduce()
     assert log == ["bucket.0", "bucket.1"]
     assert (used.grad.tolist(), unused.grad.tolist(), frozen.grad) == ([3, 3], [0, 0], None)
@@ -43,8 +35,9 @@ def test_exact_sums_do_not_depend_on_the_order_of_micro_batches(terms, random):
     def total(order):
         parameter = nn.Parameter(torch.ones(()))
         buckets = GradientBuckets([("p", parameter)], Alone(), extras=0, exact=True)
-        for index, term in enumerate(order):
-            buckets.backward(parameter * term, last=index == len(order) - 1)
+        for term in order:
+            buckets.make_room()
+            buckets.backward(parameter * term)
         buckets.reduce()
         return parameter.grad.item()
 

@@ -52,8 +52,10 @@ def exchanged(steps, workers, *, method="powersgd", exact=False, carried=None):
         for step in steps:
             buckets.zero()
             for terms in (mine := step[rank::workers]):
+                buckets.make_room()
                 buckets.extras += 1.0001
-                buckets.backward(sum((parameters[n] * terms[n]).sum() for n in SHAPES), last=terms is mine[-1])
+                loss = sum((parameters[n] * terms[n]).sum() for n in SHAPES)
+                buckets.backward(loss, buckets.send if terms is mine[-1] else None)
             buckets.reduce()
             assert buckets.extras.item() == pytest.approx(1.0001 * len(step), rel=1e-6)
             sums.append({name: parameter.grad.clone() for name, parameter in parameters.items()})

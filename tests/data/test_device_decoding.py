@@ -21,7 +21,7 @@ def test_decoding_on_the_device_gives_the_crops_that_threads_give(device):
         config = resolve("imagenet-1h", {"image": {"decoder": decoder, "size": 48}})
         inputs = Inputs(config, Subject(["a"]), torch.device(where))
         loaded = inputs.loader(6, training=True)(MicroBatch(0, 0, 0, np.arange(6), ()), rows)
-        return inputs.finish(loaded, 0, training=True)
+        return inputs.finish(inputs.cut(loaded), 0, training=True)
 
     ours = batch("device", device)
     assert ours.is_contiguous(memory_format=torch.channels_last)

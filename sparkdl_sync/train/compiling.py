@@ -1,0 +1,42 @@
+"""Applies torch.compile to a model, one block at a time.
+
+The gradients of a compiled graph all appear at the end of its backward pass. Were the model one graph, no bucket
+could travel before the whole pass was done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+# Blocks of one class share this limit, and each shape of theirs counts against it.
+_MOST_VARIANTS = 128
+
+
+def compile_by_block(model: nn.Module, micro_batch: int) -> None:
+    """Only full training micro-batches run compiled, so nothing more is compiled after the first step."""
+    from torch import _dynamo  # Slow to import.
+
+    def choose_stance(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        is_usual = module.training and len(inputs[0]) == micro_batch
+        torch.compiler.set_stance("default" if is_usual else "force_eager")
+
+    _dynamo.config.cache_size_limit = _MOST_VARIANTS
+    model.register_forward_pre_hook(choose_stance)
+    for block in list(_blocks(model)) or [model]:
+        # With dynamic shapes, the kernels would depend on which shapes this worker happened to see before.
+        block.forward = torch.compile(block.forward, dynamic=False)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost modules that stand in a sequence and have layers of their own, such as residual blocks."""
+    for child in module.children():
+        has_layers = next(child.children(), None) is not None
+        if isinstance(module, _CONTAINERS) and has_layers and not isinstance(child, _CONTAINERS):
+            yield child
+        else:
+            yield from _blocks(child)

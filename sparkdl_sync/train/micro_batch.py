@@ -1,0 +1,65 @@
+"""The forward and backward pass of one micro-batch, which adds to the sums of its step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparkdl_sync.comm.buckets import GradientBuckets, OnComplete
+from sparkdl_sync.tasks.task import Batch, Task
+from sparkdl_sync.train.buffers import RunningBuffers
+from sparkdl_sync.train.device import Processor
+from sparkdl_sync.train.gradient_norms import adding_squares
+from sparkdl_sync.train.state import TrainState
+
+SCALAR_SUMS = 3
+
+
+class Sums(NamedTuple):
+    """Views of all that a step adds up over its micro-batches and its workers."""
+
+    gradients: Tensor
+    loss: Tensor
+    asked_to_settle: Tensor
+    squared_norms: Tensor  # of the micro-batches' gradients
+    buffer_changes: Tensor
+
+
+class EagerPass:
+    """`gain` multiplies the gradients and the changes to running statistics."""
+
+    def __init__(
+        self,
+        task: Task,
+        state: TrainState,
+        processor: Processor,
+        buckets: GradientBuckets,
+        buffers: RunningBuffers,
+        gain: int,
+    ) -> None:
+        self._task = task
+        self._state = state
+        self._processor = processor
+        self._buckets = buckets
+        self._buffers = buffers
+        self._gain = gain
+        loss, asked_to_settle, squared_norms = buckets.extras[:SCALAR_SUMS]
+        self.sums = Sums(buckets.gradients, loss, asked_to_settle, squared_norms, buckets.extras[SCALAR_SUMS:])
+
+    def run(self, batch: Batch, batch_size: int, on_complete: OnComplete | None, *, measure_noise: bool) -> None:
+        """Add one staged micro-batch to the sums of a step of `batch_size` samples."""
+        model = self._state.model
+        with self._processor.autocast():
+            # Dividing by the nominal size makes a short last step weigh less, never more.
+            loss = self._task.loss(model, batch) / (batch_size / self._gain)
+        self.sums.loss.add_(loss.detach())
+        self._buffers.add_change(self.sums.buffer_changes, self._gain * len(batch[0]) / batch_size)
+        with adding_squares(model.parameters() if measure_noise else (), self.sums.squared_norms):
+            self._buckets.backward(self._state.scaler.scale(loss), on_complete)
+        self._buffers.rewind()
+
+    def discard(self) -> None:
+        """Undo all that passes have done since the step began."""
+        self._buckets.zero()
+        self._buffers.rewind()

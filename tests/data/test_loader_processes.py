@@ -1,0 +1,191 @@
+"""Photographs that are decoded in other processes."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.data.manifest import read_manifest
+from sparkdl_sync.data.processes.client import LoaderProcesses
+from sparkdl_sync.errors import SparkdlError, WorkerLostError
+from sparkdl_sync.plan.loading import BATCHES_IN_TRANSIT, decoding_processes
+from sparkdl_sync.plan.order import EpochOrder
+from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.storage import locate, patience
+from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.train.device import Processor
+from sparkdl_sync.train.feed import Feed
+from tests.support import ROOT, copied, has_ended, wait_until
+
+# A ring of eight slots, which an epoch goes round three times.
+CONFIG = resolve("imagenet-1h", {"image.size": 80, "batch_size": 8, "micro_batch": 8, "loader.prefetch_mb": 1})
+THREADS = Processor(torch.device("cpu"), torch.float32, 2)
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with contextlib.closing(LoaderProcesses(3)) as processes:
+        yield dataclasses.replace(THREADS, loader_processes=processes)
+
+
+def feed_of(dataset, processor, *, training=True):
+    manifest = read_manifest(locate(dataset))
+    task = ImageClassification(CONFIG, Subject.of(manifest), THREADS.device)
+    return Feed(locate(dataset), manifest, "train", task, processor, CONFIG.loader, training=training)
+
+
+def epoch_of(feed, epoch=0):
+    order = EpochOrder(Geometry(211, 8, 8, 1), feed.split.group_rows, 0, epoch, whole=False)
+    return [order.micro_batch(number) for number in range(27)]
+
+
+def copies(batches):
+    return [(images.clone(), labels, seed) for images, labels, seed in batches]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_batches_equal_those_from_threads_wherever_a_pass_begins_and_is_left(dataset, processes, training):
+    ours, threads = (feed_of(dataset, processor, training=training) for processor in (processes, THREADS))
+    assert (ours.uses_processes, threads.uses_processes) == (True, False)
+    order = epoch_of(ours) + epoch_of(ours, 1)
+    expected = list(threads.batches(order))
+
+    @settings(max_examples=10)
+    @given(st.integers(0, 54), st.integers(0, 54))
+    def check(start, count):
+        taken = copies(itertools.islice(ours.batches(order[start:]), count))
+        torch.testing.assert_close(taken, expected[start : start + count], rtol=0, atol=0)
+
+    check()
+
+
+class LateGpu:
+    """A GPU that makes each copy as late as CUDA allows: when the host waits for it."""
+
+    def __init__(self):
+        self.queued, self.done = [], 0
+
+    def copy(self, tensor):
+        self.queued.append((tensor, torch.empty_like(tensor)))
+        return self.queued[-1][1]
+
+    def run(self, end=None):
+        for source, target in self.queued[self.done : end]:
+            target.copy_(source)
+            self.done += 1
+
+    def record_event(self, _):
+        end = len(self.queued)
+        return mock.Mock(synchronize=lambda: self.run(end))
+
+
+def test_a_slot_is_not_reused_before_the_gpu_has_copied_it(dataset, processes, monkeypatch):
+    gpu, runtime = LateGpu(), mock.Mock(**{"cudaHostRegister.return_value": 0})
+    stream = mock.Mock(record_event=gpu.record_event, synchronize=gpu.run)
+    for name, value in {"Stream": stream, "current_stream": stream, "cudart": runtime, "Event": None}.items():
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=value))
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, non_blocking: gpu.copy(tensor))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    feed = feed_of(dataset, dataclasses.replace(processes, device=torch.device("cuda:0")))
+    order, taken = epoch_of(feed), []
+    for batch in itertools.chain(feed.batches(order[:20]), feed.batches(order[20:])):
+        taken.append(batch)
+        assert len(gpu.queued) - gpu.done <= 2 * BATCHES_IN_TRANSIT
+        threading.Event().wait(0.02)  # The decoders fill every slot that they have been given.
+    gpu.run()
+    torch.testing.assert_close(taken, list(feed_of(dataset, THREADS).batches(order)), rtol=0, atol=0)
+    address, size, _ = runtime.cudaHostRegister.call_args.args
+    assert all(address <= images.data_ptr() <= address + size - images.nbytes for images, _ in gpu.queued[::2])
+
+
+def test_a_read_that_fails_is_reported_in_the_training_process(dataset, processes, tmp_path):
+    copied(dataset, locate(tmp_path))
+    feed = feed_of(tmp_path, processes)
+    next(tmp_path.glob("train/*.parquet")).write_bytes(b"damaged")
+    for _ in range(2):
+        with pytest.raises(SparkdlError, match=r"Cannot read row group \d+ of .*parquet"):
+            list(feed.batches(epoch_of(feed)))
+
+
+def test_a_failing_store_is_waited_for_and_the_watchdog_hears_of_it(dataset, processes, tmp_path):
+    copied(dataset, locate(tmp_path))
+    folder, heard = tmp_path / "train", []
+    folder.rename(tmp_path / "away")
+    folder.symlink_to(tmp_path / "socket")
+    (tmp_path / "socket").mkdir()
+    for file in (tmp_path / "away").iterdir():
+        os.mknod(tmp_path / "socket" / file.name, 0o140600)  # Opening a socket is an error that may pass.
+
+    def recover():
+        try:
+            heard.append(wait_until(lambda: patience.awaited(0.5), 30))
+        finally:
+            (tmp_path / "link").symlink_to(tmp_path / "away")
+            (tmp_path / "link").replace(folder)
+
+    with patience.patience(60, print):
+        feed = feed_of(tmp_path, processes)
+        threading.Thread(target=recover).start()
+        assert sum(len(labels) for _, labels, _ in feed.batches(epoch_of(feed))) == 211
+    assert f"Waiting for {folder}" in heard[0]
+    assert patience.awaited(0) is None
+
+
+def test_the_loss_of_a_decoder_or_of_the_reader_is_named_and_can_be_retried(dataset):
+    with contextlib.closing(LoaderProcesses(1)) as own:
+        first, second = (feed_of(dataset, dataclasses.replace(THREADS, loader_processes=own)) for _ in range(2))
+        batches = first.batches(epoch_of(first))
+        next(batches)
+        reader = psutil.Process(own._server.pid)
+        reader.children()[0].send_signal(signal.SIGABRT)
+        with pytest.raises(WorkerLostError, match=r"A decoding process of the loader was killed \(Abort") as decoder:
+            list(batches)
+        reader.kill()
+        with pytest.raises(WorkerLostError, match=r"The reading process of the loader was killed \(Kill") as server:
+            next(second.batches(epoch_of(second)))
+    assert (decoder.value.crashed, server.value.crashed) == (True, False)
+
+
+WORKER = """
+import dataclasses, sys
+from tests.data.test_loader_processes import THREADS, LoaderProcesses, epoch_of, feed_of
+feed = feed_of(sys.argv[1], dataclasses.replace(THREADS, loader_processes=LoaderProcesses(2)))
+next(feed.batches(epoch_of(feed)))
+print(flush=True)
+input()
+"""
+
+
+def test_no_process_outlives_a_killed_worker_even_if_it_is_frozen(dataset):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", WORKER, dataset], cwd=ROOT, **pipes) as worker:
+        worker.stdout.readline()
+        started = psutil.Process(worker.pid).children(recursive=True)
+        for process in started:
+            process.suspend()
+        worker.kill()
+    assert len(started) == 3
+    wait_until(lambda: all(has_ended(process.pid) for process in started), 10)
+
+
+@pytest.mark.parametrize(
+    ("loader", "cores", "cuda", "expected"),
+    [({}, 8, True, 7), ({}, 1, True, 1), ({}, 128, True, 16), ({}, 8, False, 0), ({"threads": 3}, 8, True, 0)],
+)
+def test_by_default_only_a_gpus_worker_decodes_in_processes(loader, cores, cuda, expected):
+    assert decoding_processes(resolve("imagenet-1h", {"loader": loader}).loader, cores, cuda=cuda) == expected

@@ -1,0 +1,71 @@
+"""Takes training steps in the test's own process, on made-up images."""
+
+import torch
+
+from sparkdl_sync.comm.collective import Alone
+from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.train.pulse import Pulse
+from sparkdl_sync.train.state import new_state
+from sparkdl_sync.train.step import Stepper
+
+SMALL = {"image.size": 8, "batch_size": 8, "micro_batch": 4, "exchange.bucket_mb": 0.02, "noise_every": 2}
+
+
+class Noting(Alone):
+    """One worker, which notes the name of each sum that it starts."""
+
+    def __init__(self, log):
+        self.log = log
+
+    def start_sum(self, tensor, name):
+        self.log.append(name)
+        return super().start_sum(tensor, name)
+
+
+class Steps:
+    """An epoch has 22 samples, so by default its third step ends on a short micro-batch."""
+
+    def __init__(self, processor, settings=None, recipe="small-images", task=ImageClassification, growth=()):
+        self.config = config = resolve(recipe, SMALL | (settings or {}))
+        self.device, self.notices, self.log = processor.device, [], []
+        self.geometry = Geometry.of(config, 22).grown(growth)
+        task = task(config, Subject("abc"), processor.device)
+        self.state = new_state(config, task, processor)
+        self.stepper = Stepper(config, task, self.state, Noting(self.log), processor, Pulse(), self.notices.append)
+
+    def take(self, count, rate=0.05):
+        """Give each step's loss and, where they were measured, its squared norms."""
+        numbers = []
+        for step in self.geometry.steps(self.state.step, self.state.step + count):
+            batches = [self.batch(step.epoch, number) for number in step.micro_batches]
+            numbers.append(self.stepper.take(step, step.micro_batches, iter(batches), rate)[0].numbers)
+        return numbers
+
+    def batch(self, epoch, number):
+        seed, micro, side = 100 * epoch + number, self.config.micro_batch, self.config.image.size
+        size, generator = min(micro, 22 - number * micro), torch.Generator().manual_seed(seed)
+        images = torch.randint(256, (size, side, side, 3), generator=generator, dtype=torch.uint8)
+        labels = torch.randint(3, (size,), generator=generator)
+        return images.to(self.device, non_blocking=True), labels.to(self.device, non_blocking=True), seed
+
+
+def with_layer(layer):
+    """The task of the built-in model, with one more layer after it."""
+
+    class Task(ImageClassification):
+        def build_model(self):
+            return torch.nn.Sequential(super().build_model(), layer)
+
+    return Task
+
+
+class Applying(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
