@@ -41,6 +41,8 @@ class Driver:
         self._earlier_gpu_hours = self.recorder.status["gpu_hours"]
         self.live = LiveView(self.recorder.status) if in_notebook() else None
         self._retries = Retries(job.config.recovery.retries)
+        self.has_trained = False  # in any of this driver's attempts
+        self.said_once: set[str] = set()
 
     def run(self, gangs: GangSource, request: Request) -> None:
         """Record how the run ends, and raise unless it succeeded."""
@@ -165,7 +167,7 @@ class _Attempt:
         paths = [job.dataset, job.run.root, *([job.start_weights.file] if job.start_weights else [])]
         # What is remote was seen before, and is waited for if it is down now.
         paths = [path for path in paths if path.is_local or not self._driver.recorder.has_begun]
-        oversight = Oversight(job.config.recovery.stall_seconds, self._on_tick)
+        oversight = Oversight(job.config.recovery.stall_seconds, self._on_tick, lambda: self._driver.has_trained)
         try:
             results = run_gang(self._launcher, "sparkdl_sync.train.worker:train", job, self._on_event, paths, oversight)
         finally:
@@ -175,6 +177,10 @@ class _Attempt:
 
     def _on_event(self, event: Event) -> None:
         driver, job, kind = self._driver, self._job, event["kind"]
+        if kind == "notice" and event.get("once"):
+            if event["text"] in driver.said_once:
+                return
+            driver.said_once.add(event["text"])
         self._display.show(event)
         driver.recorder.record(event)
         if kind == "cleared":
@@ -190,6 +196,7 @@ class _Attempt:
             driver.recorder.flush()
         elif kind == "step":
             self._has_stepped = True
+            driver.has_trained = True
         elif kind == "pulse":
             self._has_stepped |= event["moves"] > 0
             self._note_pace(event)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import json
 import pickle
 import queue
 import threading
@@ -16,10 +17,10 @@ import cloudpickle
 
 from sparkdl_sync.comm.place import PAUSE
 from sparkdl_sync.errors import UsageError, WorkerError, WorkerLostError
-from sparkdl_sync.launch import failures, preflight
+from sparkdl_sync.launch import failures, peer_access, preflight
 from sparkdl_sync.launch.hub import Hub
 from sparkdl_sync.launch.launcher import Launcher
-from sparkdl_sync.launch.supervisor import CLEARED, Ticket
+from sparkdl_sync.launch.supervisor import CLEARED, USER_ENTRY, Ticket
 from sparkdl_sync.launch.watchdog import Stall, Watchdog
 from sparkdl_sync.runs.events import Emit, Event
 from sparkdl_sync.storage import Location
@@ -33,10 +34,15 @@ _TICK_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Oversight:
-    """For a gang whose workers send pulses. `on_tick` says whether rank 0 should checkpoint and pause."""
+    """For a gang whose workers send pulses.
+
+    `on_tick` says whether rank 0 should checkpoint and pause.
+    `has_trained` says whether this gang or an earlier one has taken a step.
+    """
 
     stall_seconds: float
     on_tick: Callable[[], bool]
+    has_trained: Callable[[], bool] = lambda: False
 
 
 def run_gang(
@@ -73,7 +79,7 @@ def run_gang(
     thread.start()
     try:
         try:
-            return _Follower(hub, launcher, on_event, oversight).follow()
+            return _Follower(hub, launcher, on_event, oversight, own_loop=entry == USER_ENTRY).follow()
         finally:
             hub.close()
             thread.join(_END_SECONDS)
@@ -86,9 +92,12 @@ def run_gang(
 
 
 class _Follower:
-    def __init__(self, hub: Hub, launcher: Launcher, on_event: Emit, oversight: Oversight | None) -> None:
+    def __init__(
+        self, hub: Hub, launcher: Launcher, on_event: Emit, oversight: Oversight | None, *, own_loop: bool
+    ) -> None:
         self._hub, self._launcher, self._workers = hub, launcher, launcher.workers
         self._on_event, self._oversight = on_event, oversight
+        self._own_loop = own_loop
         self._watchdog: Watchdog | None = None
         self._findings: dict[int, Event] = {}
         self._hosts: dict[int, str] = {}
@@ -109,7 +118,9 @@ class _Follower:
                 continue
             self._take(event)
         if self._failed:
-            raise failures.cause(list(self._failed.values()), self._hosts)
+            failed = list(self._failed.values())
+            has_trained = self._oversight is not None and self._oversight.has_trained()
+            raise failures.cause(failed, self._hosts, has_trained=has_trained, own_loop=self._own_loop)
         return [_unpickled(self._results[rank], rank) for rank in range(self._workers)]
 
     def _tick(self) -> None:
@@ -150,7 +161,11 @@ class _Follower:
             if problems := preflight.problems(by_rank):
                 raise UsageError("\n".join(problems))
             self._on_event({"kind": "cleared", "findings": by_rank})
-            self._hub.values[CLEARED] = b""
+            defaults = {}
+            if peer_access.must_disable(by_rank):
+                defaults[peer_access.DISABLE_P2P] = "1"
+                self._on_event({"kind": "notice", "text": peer_access.NOTICE, "once": True})
+            self._hub.values[CLEARED] = json.dumps(defaults).encode()
             if self._oversight:
                 self._watchdog = Watchdog(self._workers, self._oversight.stall_seconds, time.monotonic())
 

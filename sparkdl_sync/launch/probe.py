@@ -1,11 +1,11 @@
-"""What a task finds out about its host before its worker starts. It takes well under a second."""
+"""What a task finds out about its host before its worker starts. Without a GPU it takes under a second."""
 
 from __future__ import annotations
 
 import contextlib
 import platform
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
@@ -13,6 +13,7 @@ from sparkdl_sync import __version__
 from sparkdl_sync.comm import network
 from sparkdl_sync.comm.place import Place
 from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.launch import gpu_probe
 from sparkdl_sync.runs.events import Event
 from sparkdl_sync.storage import Location
 
@@ -44,8 +45,11 @@ def unseen(paths: Sequence[Location]) -> list[str]:
 
 
 @contextlib.contextmanager
-def probe(place: Place, paths: Sequence[Location]) -> Iterator[Event]:
-    """Give this task's findings. Other hosts can test their way to this one until the block ends."""
+def probe(place: Place, paths: Sequence[Location], environment: Mapping[str, str]) -> Iterator[Event]:
+    """Give this task's findings, for a worker with `environment`.
+
+    Other hosts can test their way to this one until the block ends.
+    """
     seat = place.seat
     # Any port, whatever range is set, because this stands for Gloo's and NCCL's sockets, which take no range.
     with network.listen(place.address, network.ANY_PORT, backlog=seat.size) as listener:
@@ -62,6 +66,7 @@ def probe(place: Place, paths: Sequence[Location]) -> Iterator[Event]:
             "interface": place.interface,
             "cores": place.cores,
             "gpus": list(place.gpus),
+            "cuda": gpu_probe.findings(place.gpus, environment) if place.cuda else None,
             "versions": versions(),
             "unseen": unseen(paths),
             "unreachable": unreachable,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import http.client
+import json
 import os
 import pickle
 import signal
@@ -25,13 +26,14 @@ from typing import IO
 from sparkdl_sync.comm import network
 from sparkdl_sync.comm.place import Place, Rendezvous
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.launch import vitals
+from sparkdl_sync.launch import nccl_errors, vitals
 from sparkdl_sync.launch.channel import Channel
 from sparkdl_sync.launch.hub import keep_alive
 from sparkdl_sync.launch.probe import probe
 from sparkdl_sync.plan.ranks import Seat
 from sparkdl_sync.storage import Location
 
+# The driver sets this key once the preflight has passed. Its value is JSON: defaults for the workers' environment.
 CLEARED = "cleared"
 _TAIL_LINES = 30
 _LINE_BYTES = 8192
@@ -75,6 +77,7 @@ def supervise(ticket: Ticket, allotment: Allotment) -> None:
     place = Place(seat, rendezvous, address, interface, ticket.ports, allotment.cores, allotment.gpus, allotment.cuda)
     ours, theirs = socket.socketpair()
     tuned = not place.cuda and ticket.entry != USER_ENTRY
+    environment = (KEEP_MEMORY if tuned else {}) | _environment(place, allotment.import_paths)
     with (
         contextlib.closing(Channel(connection)) as driver,
         contextlib.closing(Channel(ours)) as worker,
@@ -82,11 +85,12 @@ def supervise(ticket: Ticket, allotment: Allotment) -> None:
     ):
         descriptors = [theirs.fileno(), stacks.fileno()]
         with theirs:
-            if not _is_cleared(place, ticket, driver):
+            gang_defaults = _await_clearance(place, ticket, environment, driver)
+            if gang_defaults is None:
                 return
             process = subprocess.Popen(
                 [sys.executable, "-c", "from sparkdl_sync.launch.child import main; main()", *map(str, descriptors)],
-                env=(KEEP_MEMORY if tuned else {}) | _environment(place, allotment.import_paths),
+                env=gang_defaults | environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -98,19 +102,25 @@ def supervise(ticket: Ticket, allotment: Allotment) -> None:
             _watch(process, vitals.Vitals(process.pid, stacks), worker, driver)
 
 
-def _is_cleared(place: Place, ticket: Ticket, driver: Channel) -> bool:
-    """Report on this host, and wait until the driver has judged the whole gang."""
+def _await_clearance(
+    place: Place, ticket: Ticket, environment: dict[str, str], driver: Channel
+) -> dict[str, str] | None:
+    """Report on this host, and wait until the driver has judged the whole gang.
+
+    Give the driver's defaults for the worker's environment, or None if no worker is to start.
+    """
     try:
-        with probe(place, ticket.paths) as findings:
+        with probe(place, ticket.paths, environment) as findings:
             driver.send(findings)
-            place.rendezvous.get(CLEARED)
+            return dict(json.loads(place.rendezvous.get(CLEARED)))
     except (ConnectionError, http.client.HTTPException):
-        return False  # The driver has ended the attempt, and says why.
-    return True
+        return None  # The driver has ended the attempt, and says why.
 
 
 def _watch(process: subprocess.Popen[bytes], signs: vitals.Vitals, worker: Channel, driver: Channel) -> None:
     tail: deque[str] = deque(maxlen=_TAIL_LINES)
+    # Kept apart from the tail, which an abort fills with the stacks of all threads.
+    nccl_aborts: deque[str] = deque(maxlen=1)
     ended = threading.Event()
 
     def relay_events() -> None:
@@ -120,6 +130,8 @@ def _watch(process: subprocess.Popen[bytes], signs: vitals.Vitals, worker: Chann
     def relay_output(output: IO[bytes]) -> None:
         while line := output.readline(_LINE_BYTES):
             tail.append(line.decode(errors="replace").rstrip())
+            if nccl_errors.announces_abort(tail[-1]):
+                nccl_aborts.append(tail[-1])
             driver.send({"kind": "output", "text": tail[-1]})
 
     def end_worker() -> None:
@@ -149,7 +161,10 @@ def _watch(process: subprocess.Popen[bytes], signs: vitals.Vitals, worker: Chann
     out_of_memory = code == -signal.SIGKILL and signs.kernel_ran_out()
     for relay in relays:
         relay.join(timeout=None if relay is relays[0] else 5)
-    driver.send({"kind": "exited", "code": code, "out_of_memory": out_of_memory, "tail": "\n".join(tail)})
+    exited = {"kind": "exited", "code": code, "out_of_memory": out_of_memory, "tail": "\n".join(tail)}
+    if code == -signal.SIGABRT and nccl_aborts:
+        exited["nccl_abort"] = nccl_aborts[0]
+    driver.send(exited)
 
 
 def _link(rendezvous: Rendezvous, seat: Seat) -> socket.socket:
@@ -181,6 +196,8 @@ def _environment(place: Place, import_paths: tuple[str, ...]) -> dict[str, str]:
         "LOCAL_RANK": seat.local_rank,
         "LOCAL_WORLD_SIZE": seat.local_size,
     }
+    if place.cuda:
+        defaults["NCCL_DEBUG"] = "WARN"  # Otherwise NCCL gives no reason for its errors.
     if "CONTAINER_ID" in os.environ and os.path.isdir("tmp"):
         # A YARN container's own folder is on the node's data disks, and is cleared when it ends.
         defaults["TMPDIR"] = os.path.abspath("tmp")

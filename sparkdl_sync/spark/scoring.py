@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,11 +30,7 @@ def task_processor() -> tuple[str, int]:
     cores = min(int(context.cpus()) if context else 1, hardware.host_cores())
     if resource is None:
         return "cpu", cores
-    # This decides CUDA's numbering only in a Python worker's first task, so all that it may ever get are named.
-    present = hardware.host_gpus()
-    visible = os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(present)).split(",")
-    own = hardware.identify_gpus(resource.addresses)[0]
-    return f"cuda:{visible.index(own) if own in visible else 0}", cores
+    return f"cuda:{hardware.cuda_index(resource.addresses[0])}", cores
 
 
 def with_scores(

@@ -1,5 +1,7 @@
 """Which failures are worth another attempt."""
 
+import re
+
 import pytest
 
 from sparkdl_sync.errors import RunStoppedError, WorkerError, WorkerLostError
@@ -7,15 +9,7 @@ from sparkdl_sync.launch.failures import cause, with_launchers_reason
 from sparkdl_sync.launch.gang import run_gang
 from sparkdl_sync.launch.local import LocalLauncher
 from sparkdl_sync.spark.job_errors import explain_gang
-
-
-def raised(summary, rank=0):
-    return {"kind": "raised", "from": rank, "summary": summary, "traceback": summary, "exit_code": None, "lost": False}
-
-
-def exited(code, out_of_memory=False):
-    return {"kind": "exited", "from": 1, "code": code, "tail": "", "out_of_memory": out_of_memory}
-
+from tests.launch.events import exited, raised
 
 PEER = raised("HorovodInternalError: Connection closed by peer")
 
@@ -27,7 +21,7 @@ PEER = raised("HorovodInternalError: Connection closed by peer")
         (
             raised("OutOfMemoryError: CUDA out of memory. Tried to", 1),
             WorkerError,
-            "GPU memory. Start a run with a smaller",
+            "ran out of GPU memory",
         ),
         (raised("RuntimeError: DefaultCPUAllocator: can't allocate memory", 1), WorkerError, "--memory-per-worker"),
         (exited(-9, out_of_memory=True), WorkerError, "out of host memory, and the kernel killed it"),
@@ -69,3 +63,29 @@ def test_a_job_that_someone_cancelled_is_not_launched_again():
 def test_a_worker_that_really_runs_out_of_memory_is_told_so():
     with pytest.raises(WorkerError, match=r"ran out of host memory\. Raise --memory-per-worker"):
         run_gang(LocalLauncher(1, "cpu"), "tests.launch.workers:allocate", 2**60, print)
+
+
+def test_an_operation_that_cannot_be_exact_is_named_with_the_fixes():
+    failure = raised(
+        "RuntimeError: put_ does not have a deterministic implementation, but you set "
+        "'torch.use_deterministic_algorithms(True)'. You can turn off determinism just for this operation"
+    )
+    assert re.search(r"called put_, .* Replace the layer .* drop exact=true.* device=cpu", str(cause([failure], {})))
+    assert "exact=true" not in str(cause([failure], {}, own_loop=True))
+
+
+def test_tensors_on_two_devices_are_explained():
+    failure = raised("RuntimeError: Expected all tensors to be on the same device, but found at least two devices, ")
+    assert re.search(r"register_buffer.*\.to\(outputs\.device\)", str(cause([failure], {})))
+
+
+def test_advice_on_gpu_memory_says_what_changes_the_result_and_only_to_a_run():
+    failure = raised("OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.")
+    assert re.search("cuda_graph=false.*micro_batch.*new run folder.*init_from", str(cause([failure], {})))
+    assert not re.search("cuda_graph|micro_batch", str(cause([failure], {}, own_loop=True)))
+
+
+@pytest.mark.parametrize(("said", "crashed"), [({"crashed": True}, True), ({"crashed": False}, False), ({}, False)])
+def test_a_worker_may_report_a_loss_as_a_crash(said, crashed):
+    failure = raised("WorkerLostError: A decoder died.") | {"lost": True, "message": "A decoder died."} | said
+    assert cause([failure], {}).crashed is crashed

@@ -1,8 +1,10 @@
 """Entry points for gangs. They import no torch, and so start quickly."""
 
 import os
+import resource
 import signal
 import subprocess
+import threading
 import time
 
 from sparkdl_sync.train.pulse import Pulse
@@ -52,3 +54,23 @@ def misbehave(job, place, emit):
         print("last words")
         os.kill(os.getpid(), signal.SIGKILL)
     raise KeyError("the real cause")
+
+
+def read_environment(names, place, emit):
+    return [os.environ.get(name) for name in names]
+
+
+def abort_after_saying(line, place, emit):
+    """Abort with many threads, whose stacks are then printed after the line."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for _ in range(20):
+        threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+    print(line)
+    os.abort()
+
+
+def step_and_raise(job, place, emit):
+    steps, message = job
+    for step in range(1, steps + 1):
+        emit({"kind": "step", "step": step, "epoch": 1, "train_loss": 1.0})
+    raise RuntimeError(message)
