@@ -1,7 +1,9 @@
 # `make demo` and `make test` work from a fresh clone. Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
+# gpu-check builds nothing. It uses .venv if that has been built, and otherwise the machine's own Python.
+CHECK_PYTHON = $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/stamp)),.venv/bin/python,$(PYTHON))
 
-.PHONY: demo env test test-gpu check lock cluster cluster-stop
+.PHONY: demo env test test-gpu gpu-check gpu-wheels check lock cluster cluster-stop
 
 demo: env
 	@.venv/bin/sparkdl-sync demo
@@ -14,6 +16,12 @@ test: check
 
 test-gpu: env
 	.venv/bin/pytest -m gpu $(ARGS)
+
+gpu-check:
+	@$(CHECK_PYTHON) -m benchmarks.gpu_check --device $(or $(DEVICE),cuda) --out "$(or $(OUT),.)"
+
+gpu-wheels:
+	@$(CHECK_PYTHON) -m benchmarks.gpu_check.wheels --python $(or $(GPU_PYTHON),3.12)
 
 check: env
 	.venv/bin/ruff check .

@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import math
 import os
 import pkgutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,35 +29,62 @@ BENCHMARKS = {
     "ingest": "ingest:contest",
     "predict": "predict:contest",
     "slow-network": "slow_network:contest",
-    "gpu": "training:gpu",
+    "feeding": "feeding:contest",
+    "gpu": "gpu:on_gpu",
+    "gpu-rehearsal": "gpu:rehearsal",
 }
 
 
-def measure(name: str, rounds: int | None, *, others: bool) -> dict[str, Any]:
+def measure(name: str, rounds: int | None, seconds: float, *, others: bool) -> dict[str, Any]:
+    deadline = time.monotonic() + seconds
     with (
         tempfile.TemporaryDirectory(prefix="sparkdl-benchmark-") as folder,
         pkgutil.resolve_name(f"benchmarks.speed.{BENCHMARKS[name]}")(Path(folder)) as contest,
     ):
-        sides = {side: run for side, run in contest.sides.items() if others or side in ("ours", "baseline")}
-        taken: dict[str, list[float]] = {side: [] for side in sides}
-        for number in range(rounds or contest.rounds):
-            for side in list(sides)[:: -1 if number % 2 else 1]:
-                taken[side].append(sides[side]())
-                print(f"{name}: {side}: {taken[side][-1]:.4g} {contest.unit}", file=sys.stderr, flush=True)
+        sides = [side for side in contest.sides if others or side in ("ours", "baseline")]
+        taken, errors = take_turns(name, contest, sides, rounds or contest.rounds, deadline)
     medians = {side: statistics.median(values) for side, values in taken.items()}
 
-    def ratio(ours: str, theirs: str) -> float:
+    def ratio(ours: str, theirs: str) -> float | None:
+        if not {ours, theirs} <= medians.keys():
+            return None
         return float(round((medians[ours] / medians[theirs]) ** (1 if contest.unit.endswith("/s") else -1), 3))
 
-    result = {
+    return {
         "name": name,
-        "ours": medians["ours"],
-        "baseline": medians["baseline"],
+        "ours": medians.get("ours"),
+        "baseline": medians.get("baseline"),
         "ratio": ratio("ours", "baseline"),
+        "unit": contest.unit,
+        "medians": medians,
+        "ratios": {f"{ours} / {theirs}": ratio(ours, theirs) for ours, theirs in (contest.pairs if others else ())},
+        "rounds": taken,
+        "errors": errors,
+        "details": contest.details,
     }
-    pairs = contest.pairs if others else ()
-    ratios = {f"{ours} / {theirs}": ratio(ours, theirs) for ours, theirs in pairs}
-    return result | {"unit": contest.unit, "medians": medians, "ratios": ratios, "rounds": taken}
+
+
+def take_turns(
+    name: str, contest: Any, sides: list[str], rounds: int, deadline: float
+) -> tuple[dict[str, list[float]], dict[str, str]]:
+    """Give each side's measurements, and why any has too few. A side that fails does not cost the others theirs."""
+    taken: dict[str, list[float]] = {}
+    errors: dict[str, str] = {}
+    repeated = [side for side in sides if side not in contest.once]
+    turns = sides + [side for number in range(1, rounds) for side in repeated[:: -1 if number % 2 else 1]]
+    with contextlib.suppress(KeyboardInterrupt):
+        for side in turns:
+            if side in errors or time.monotonic() > deadline:
+                continue
+            try:
+                value = contest.sides[side]()
+            except Exception as error:
+                traceback.print_exc()
+                errors[side] = f"{type(error).__name__}: {error}"
+            else:
+                taken.setdefault(side, []).append(value)
+                print(f"{name}: {side}: {value:.4g} {contest.unit}", file=sys.stderr, flush=True)
+    return taken, {side: "There was no time for it." for side in sides if side not in taken} | errors
 
 
 @contextlib.contextmanager
@@ -75,6 +105,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--only-baseline", action="store_true", help="leave out the further peers and settings")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="begin no measurement after so long")
     options = parser.parse_args()
     sys.path[0] = str(ROOT)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -84,14 +115,18 @@ def main() -> None:
         # Petastorm needs an old pyarrow and Spark, so both sides run with those.
         raise SystemExit(subprocess.call([other_python("petastorm"), *sys.argv]))
     with output_to_errors():
-        result = measure(options.name, options.rounds, others=not options.only_baseline)
-    if options.json:
-        print(json.dumps(result))
-        return
-    for side, value in result["medians"].items():
-        print(f"{side:<32}{value:>10.4g} {result['unit']}")
-    for pair, value in ({"ours / baseline": result["ratio"]} | result["ratios"]).items():
-        print(f"{pair}: {value:.2f} times as fast")
+        result = measure(options.name, options.rounds, options.seconds, others=not options.only_baseline)
+    print(json.dumps(result) if options.json else "\n".join(table(result)))
+    raise SystemExit(1 if result["errors"] else 0)
+
+
+def table(result: dict[str, Any]) -> list[str]:
+    ratios = {"ours / baseline": result["ratio"]} | result["ratios"]
+    return [
+        *(f"{side:<32}{value:>10.4g} {result['unit']}" for side, value in result["medians"].items()),
+        *(f"{pair}: {value:.2f} times as fast" for pair, value in ratios.items() if value is not None),
+        *(f"{side}: {error}" for side, error in result["errors"].items()),
+    ]
 
 
 if __name__ == "__main__":

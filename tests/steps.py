@@ -28,20 +28,24 @@ class Noting(Alone):
 class Steps:
     """An epoch has 22 samples, so by default its third step ends on a short micro-batch."""
 
-    def __init__(self, processor, settings=None, recipe="small-images", task=ImageClassification, growth=()):
+    def __init__(
+        self, processor, settings=None, recipe="small-images", task=ImageClassification, growth=(), collective=None
+    ):
         self.config = config = resolve(recipe, SMALL | (settings or {}))
         self.device, self.notices, self.log = processor.device, [], []
         self.geometry = Geometry.of(config, 22).grown(growth)
         task = task(config, Subject("abc"), processor.device)
         self.state = new_state(config, task, processor)
-        self.stepper = Stepper(config, task, self.state, Noting(self.log), processor, Pulse(), self.notices.append)
+        self.collective = collective or Noting(self.log)
+        self.stepper = Stepper(config, task, self.state, self.collective, processor, Pulse(), self.notices.append)
 
     def take(self, count, rate=0.05):
         """Give each step's loss and, where they were measured, its squared norms."""
         numbers = []
         for step in self.geometry.steps(self.state.step, self.state.step + count):
-            batches = [self.batch(step.epoch, number) for number in step.micro_batches]
-            numbers.append(self.stepper.take(step, step.micro_batches, iter(batches), rate)[0].numbers)
+            share = self.geometry.share(step.micro_batches, self.collective.rank, self.collective.size)
+            batches = [self.batch(step.epoch, number) for number in share]
+            numbers.append(self.stepper.take(step, share, iter(batches), rate)[0].numbers)
         return numbers
 
     def batch(self, epoch, number):

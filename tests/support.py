@@ -1,6 +1,5 @@
 """Runs the product the ways that tests need: without Spark, and as a user's command."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -9,20 +8,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from sparkdl_sync.api.training import train
-from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data import preparation, sources, staging
-from sparkdl_sync.data.index.tree import Tree
-from sparkdl_sync.data.sources import given
-from sparkdl_sync.data.sources.found import Hints
-from sparkdl_sync.launch.local import LocalLauncher
+from deploy.sparkless import in_this_process, plain_processes, train_locally, write_dataset  # noqa: F401
 from sparkdl_sync.storage import locate
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -54,37 +46,12 @@ def require(*programs, root=False):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}; see .ci/run")
 
 
-def in_this_process(title, unit, function, items, weight):
-    return list(map(function, items))
-
-
-def write_dataset(source, dataset, mapper=in_this_process, **options):
-    """The steps of `prepare`, without Spark."""
-    hints = Hints(**{name: options.pop(name) for name in asdict(Hints()) if name in options})
-    root, files = given.resolve(locate(source))
-    with staging.staged(locate(dataset), overwrite=True) as stage:
-        tree = Tree(root, stage.work, mapper)
-        preparation.write_dataset(
-            tree, sources.detect(tree, files, hints), stage, preparation.Options(**options), mapper
-        )
-    return dataset
-
-
 def manifest_of(dataset):
     return json.loads((dataset / "_manifest.json").read_text())
 
 
 def stored_rows(dataset, split):
     return [row for file in sorted((dataset / split).glob("*.parquet")) for row in pq.read_table(file).to_pylist()]
-
-
-def plain_processes(request):
-    return contextlib.nullcontext(LocalLauncher(request.workers, request.device))
-
-
-def train_locally(dataset, run, workers, recipe="small-images", **settings):
-    config = resolve(recipe, {"device": "cpu"} | settings)
-    return train(config, locate(dataset), locate(run), workers, plain_processes)
 
 
 def words_of(settings):

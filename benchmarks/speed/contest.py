@@ -8,17 +8,22 @@ import itertools
 import struct
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pyspark.sql import SparkSession
 
+from sparkdl_sync.api.gangs import show_output
+from sparkdl_sync.launch.gang import run_gang
+from sparkdl_sync.launch.local import LocalLauncher
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.runs.events import read_events
-from sparkdl_sync.spark.session import _environment, spark_context
 from sparkdl_sync.storage import locate
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 
 @dataclass(frozen=True)
@@ -29,13 +34,25 @@ class Contest:
     sides: Mapping[str, Callable[[], float]]
     pairs: Sequence[tuple[str, str]] = ()
     rounds: int = 3
+    once: Sequence[str] = ()  # the sides that take part in the first round alone
+    details: Mapping[str, Any] = field(default_factory=dict)  # what the sides have noted for the JSON
 
 
 @contextlib.contextmanager
 def spark(slots: int = 2) -> Iterator[SparkSession]:
     """With the JVM's usual options, as a user's session has them."""
+    from pyspark.sql import SparkSession
+
+    from sparkdl_sync.spark.session import _environment, spark_context
+
     with _environment({"SPARK_SUBMIT_OPTS": ""}), spark_context(f"local[{slots}]") as context:
         yield SparkSession(context)
+
+
+def in_worker(function: Callable[..., float], job: object, device: str = "cpu") -> float:
+    """Call a function of (job, place, emit) in a fresh process, with the environment that our workers have."""
+    entry = f"{function.__module__}:{function.__name__}"
+    return float(run_gang(LocalLauncher(1, device), entry, job, show_output)[0])
 
 
 def rate(count: int, work: Callable[[], object]) -> float:

@@ -21,6 +21,7 @@ from torchvision.transforms import v2
 import sparkdl_sync as sds
 from benchmarks.speed import peers
 from benchmarks.speed.contest import Contest, flowers
+from benchmarks.speed.plain_loop import MEAN, STD
 from deploy.environments import other_python
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.data.manifest import read_manifest
@@ -58,7 +59,7 @@ def image_folder(_: str) -> Iterator[torch.Tensor]:
 
 def torchvision_v2(_: str) -> Iterator[torch.Tensor]:
     steps = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
-    transform = v2.Compose([*steps, v2.Normalize(peers.MEAN, peers.STD, inplace=True)])
+    transform = v2.Compose([*steps, v2.Normalize(MEAN, STD, inplace=True)])
     folder = flowers() / "train"
     return _epochs(
         torchvision.datasets.ImageFolder(folder, transform, loader=lambda p: torchvision.io.decode_image(p, "RGB"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,9 +17,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision import transforms
 
 from benchmarks.speed.contest import garments
+from benchmarks.speed.plain_loop import MEAN, STD
 from sparkdl_sync.tasks.small_resnet import SmallResNet
-
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def photo_transform() -> Any:
@@ -51,18 +49,11 @@ class Job:
     batch_size: int
     warm_up: int
     steps: int
-    device: str = "cpu"
-    loaders: int = 0  # processes for each worker
-    synthetic: bool = False  # repeat one batch that is on the device already
 
 
 def with_ddp(job: Job) -> float:
-    cuda = job.device == "cuda"
-    if cuda:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        torch.backends.cudnn.benchmark = True
-    dist.init_process_group("nccl" if cuda else "gloo")
-    model = _model(job).to(job.device, memory_format=torch.channels_last)
+    dist.init_process_group("gloo")
+    model = _model(job).to(memory_format=torch.channels_last)
     model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
     speed = _train(job, model, _optimizer(model), dist.get_rank(), dist.get_world_size(), torch.channels_last)
     dist.destroy_process_group()
@@ -73,7 +64,7 @@ def with_horovod(job: Job) -> float:
     """DistributedOptimizer fails on channels_last."""
     import horovod.torch as hvd
 
-    model = _model(job).to(job.device)
+    model = _model(job)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = hvd.DistributedOptimizer(_optimizer(model), model.named_parameters())
     return _train(job, model, optimizer, hvd.rank(), hvd.size(), torch.contiguous_format)
@@ -89,14 +80,12 @@ def _optimizer(model: nn.Module) -> torch.optim.SGD:
 
 def _train(job: Job, model: nn.Module, optimizer: Any, rank: int, size: int, layout: torch.memory_format) -> float:
     """Images a second, over all workers."""
-    cuda, batches = job.device == "cuda", _batches(job, rank, size, layout)
-    batches = itertools.repeat(next(batches)) if job.synthetic else batches
+    batches = _batches(job, rank, size, layout)
 
     def take(steps: int) -> float:
         for images, labels in itertools.islice(batches, steps):
             optimizer.zero_grad()
-            with torch.autocast(job.device, torch.bfloat16, enabled=cuda):
-                loss = nn.functional.cross_entropy(model(images), labels)
+            loss = nn.functional.cross_entropy(model(images), labels)
             loss.backward()
             optimizer.step()
         loss.item()
@@ -113,16 +102,8 @@ def _batches(job: Job, rank: int, size: int, layout: torch.memory_format) -> Ite
         else torchvision.datasets.ImageFolder(job.data, photo_transform())
     )
     sampler: DistributedSampler[Any] = DistributedSampler(data, size, rank)
-    loader = DataLoader(
-        data,
-        job.batch_size // size,
-        sampler=sampler,
-        num_workers=job.loaders,
-        persistent_workers=job.loaders > 0,
-        pin_memory=job.device == "cuda",
-    )
+    loader = DataLoader(data, job.batch_size // size, sampler=sampler)
     for epoch in itertools.count():
         sampler.set_epoch(epoch)
         for images, labels in loader:
-            on_device = images.to(job.device, non_blocking=True, memory_format=layout)
-            yield on_device, labels.to(job.device, non_blocking=True)
+            yield images.to(memory_format=layout), labels

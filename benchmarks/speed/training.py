@@ -18,7 +18,6 @@ from benchmarks.speed import peers
 from benchmarks.speed.contest import Contest, garment_files, photographs, spark, steps_a_second
 from sparkdl_sync.api.training import train
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.launch import hardware
 from sparkdl_sync.launch.local import LocalLauncher
 from sparkdl_sync.storage import locate
 
@@ -28,19 +27,18 @@ _SMALL = peers.Job(GARMENTS, batch_size=128, warm_up=20, steps=400)
 
 def ours(recipe: str, data: sds.Dataset, job: peers.Job, workers: int = 2, **settings: Any) -> float:
     with tempfile.TemporaryDirectory() as run:
-        settings |= {"batch_size": job.batch_size, "max_steps": job.steps, "device": job.device}
+        settings |= {"batch_size": job.batch_size, "max_steps": job.steps, "device": "cpu"}
         sds.fit(recipe, data=data, run=run, workers=workers, **settings)
         return job.batch_size * steps_a_second(Path(run), job.warm_up)
 
 
 def distributor(job: peers.Job, workers: int = 2) -> float:
-    cuda = job.device == "cuda"
-    speed: Any = TorchDistributor(workers, local_mode=cuda, use_gpu=False).run(peers.with_ddp, job)
+    speed: Any = TorchDistributor(workers, local_mode=False, use_gpu=False).run(peers.with_ddp, job)
     return float(speed)
 
 
 def horovod(job: peers.Job) -> float:
-    return sds.run(peers.with_horovod, args=[job], workers=2, backend="horovod", device=job.device)[0]
+    return sds.run(peers.with_horovod, args=[job], workers=2, backend="horovod", device="cpu")[0]
 
 
 def _on_cpus(recipe: str, data: sds.Dataset, job: peers.Job) -> Contest:
@@ -64,27 +62,6 @@ def resnet50(folder: Path) -> Iterator[Contest]:
     with spark():
         job = peers.Job(str(source / "train"), batch_size=64, warm_up=1, steps=3)
         yield _on_cpus("imagenet-1h", sds.prepare(source, folder / "data"), job)
-
-
-@contextlib.contextmanager
-def gpu(folder: Path) -> Iterator[Contest]:
-    """On every GPU of this machine."""
-    if not (workers := len(hardware.host_gpus())):
-        raise SystemExit("This benchmark needs an NVIDIA GPU, and nvidia-smi shows none.")
-    source, each = photographs(folder / "photos", 12_800), 128
-    job = peers.Job(str(source / "train"), each * workers, 30, 230, "cuda", hardware.host_cores() // workers)
-    with spark(hardware.host_cores()):
-        data = sds.prepare(source, folder / "data")
-        mine = functools.partial(ours, "imagenet-1h", data, job, workers, micro_batch=each, epochs=1000)
-        sides = {
-            "ours": mine,
-            "baseline": functools.partial(distributor, job, workers),
-            "synthetic": functools.partial(distributor, replace(job, synthetic=True, loaders=0), workers),
-            "ours, decoding on the GPU": functools.partial(mine, image={"decoder": "device"}),
-            "ours, compiled": functools.partial(mine, compile=True),
-        }
-        pairs = [("ours", "synthetic"), ("ours, decoding on the GPU", "baseline"), ("ours, compiled", "baseline")]
-        yield Contest("images/s", sides, pairs)
 
 
 @contextlib.contextmanager

@@ -39,6 +39,16 @@
     <value>false</value>
   </property>
 
+  <!-- The ResourceManager needs these two. YARN's defaults, 4 cores and 8 GB, are too few to feed a GPU. -->
+  <property>
+    <name>yarn.scheduler.maximum-allocation-vcores</name>
+    <value>96</value>
+  </property>
+  <property>
+    <name>yarn.scheduler.maximum-allocation-mb</name>
+    <value>131072</value>
+  </property>
+
   <!-- Room to keep a few packed environments between jobs. -->
   <property>
     <name>yarn.nodemanager.localizer.cache.target-size-mb</name>

@@ -53,7 +53,11 @@ def plan_evaluation(
         exported = model_card.Exported(card, (folder.model / model_card.WEIGHTS).read())
     job = EvaluationJob(config, dataset, manifest, split, exported, label_map)
     most = -(-rows.rows // config.micro_batch)
-    return job, Request(workers, most, device, lambda _, cuda: memory.base_mb(cuda=cuda) + config.loader.prefetch_mb)
+
+    def memory_mb(cores: int, cuda: bool) -> int:
+        return memory.base_mb(cuda=cuda) + memory.loader_mb(config, cores, cuda=cuda)
+
+    return job, Request(workers, most, device, memory_mb)
 
 
 def evaluate(

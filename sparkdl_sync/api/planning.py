@@ -46,8 +46,8 @@ def prepare_timing(config: RunConfig, dataset: Location | None, workers: int | N
     dataset, manifest = open_dataset(dataset, config.data)
     config, split = completed_config(config, manifest), manifest.splits["train"]
 
-    def memory_mb(workers: int, cuda: bool) -> int:
-        return memory.worker_mb(config, split.group_bytes, split.rows, config.lane_count, cuda=cuda)
+    def memory_mb(cores: int, cuda: bool) -> int:
+        return memory.worker_mb(config, split.group_bytes, split.rows, config.lane_count, cores, cuda=cuda)
 
     return TimingJob(config, dataset, manifest), Request(workers, 2, config.device, memory_mb)
 

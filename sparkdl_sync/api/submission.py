@@ -9,14 +9,14 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.launch.launcher import Request
 from sparkdl_sync.provision import archive, environment
 from sparkdl_sync.resources import cache_folder
-from sparkdl_sync.spark import preflight
+from sparkdl_sync.spark import preflight, yarn
 from sparkdl_sync.spark.installation import java, site_settings
-from sparkdl_sync.spark.resources import STAND_INS, Executor, Settings, is_on
+from sparkdl_sync.spark.resources import STAND_INS, Executor, Settings, is_on, task_cores
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.hadoop_settings import settings_folder
 from sparkdl_sync.storage.location import default_file_system
 from sparkdl_sync.submit import command, follow
-from sparkdl_sync.submit.shape import Shape, read_profile, sized
+from sparkdl_sync.submit.shape import Shape, built_in_profiles, read_profile, sized, with_cores_that_fit
 
 _FIXED = {
     "spark.master": "yarn",
@@ -68,9 +68,13 @@ def plan(submission: Submission, *, check: bool) -> command.Command:
         submission.shape,
         submission.request,
     )
-    real_gpus = not is_on({**site, **profile, **submission.settings}, STAND_INS)
+    known = {**site, **profile, **submission.settings}
+    real_gpus = not is_on(known, STAND_INS)
     has_gpus = Executor.of(sized(profile, shape, 0)).gpus > 0
-    need = request.memory_mb(shape.workers, has_gpus and real_gpus and request.device != "cpu") if request else 0
+    if check and has_gpus and submission.profile in built_in_profiles() and not shape.cores_per_worker:
+        shape = with_cores_that_fit(profile, shape, yarn.read_capacity(preflight.job_hadoop_settings(known)))
+    cores = task_cores({**sized(profile, shape, 0), **submission.settings})
+    need = request.memory_mb(cores, has_gpus and real_gpus and request.device != "cpu") if request else 0
     own = {**_FIXED, **sized(profile, shape, round(need * _MEMORY_MARGIN)), **submission.settings}
     own.setdefault("spark.executor.maxNumFailures", str(max(20, 4 * int(own["spark.executor.instances"]))))
     if not has_gpus:

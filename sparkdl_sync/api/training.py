@@ -69,9 +69,9 @@ def plan_training(
         name = hashlib.sha256(ascii((config.model, config.finetune.weights)).encode()).hexdigest()[:16]
         weights = start_weights.StartWeights(folder.data / f"pretrained-{name}.safetensors", ())
 
-    def memory_mb(workers: int, cuda: bool) -> int:
+    def memory_mb(cores: int, cuda: bool) -> int:
         """The fewer the workers, the more row groups each holds."""
-        return memory.worker_mb(config, split.group_bytes, split.rows, min_workers or 1, cuda=cuda)
+        return memory.worker_mb(config, split.group_bytes, split.rows, min_workers or 1, cores, cuda=cuda)
 
     request = Request(workers, geometry.lanes, config.device, memory_mb, min_workers)
     return TrainingPlan(config, dataset, manifest, geometry, request, finished, weights)

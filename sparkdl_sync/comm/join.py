@@ -11,8 +11,6 @@ from sparkdl_sync.comm.place import Place
 from sparkdl_sync.comm.three_phase import ThreePhase
 from sparkdl_sync.errors import UsageError
 
-_FIX = "Run `sparkdl-sync install-horovod` in the workers' environment"
-
 
 def join(place: Place, backend: str, say: Callable[[str], None], *, shared_memory: bool = False) -> Collective:
     """Without `shared_memory` all sums go over the back end, which a user's own code may then call too."""
@@ -35,7 +33,7 @@ def _choose(place: Place, backend: str, say: Callable[[str], None]) -> Callable[
         if place.seat.rank == 0:
             obstacle = _horovod_obstacle(place)
             if obstacle:
-                say(f"Using torch.distributed, because {obstacle}. {_FIX} to use Horovod.")
+                say(f"Using torch.distributed, because {obstacle}. {_fix(place)} to use Horovod.")
             place.rendezvous.put("backend", b"torch" if obstacle else b"horovod")
         backend = place.rendezvous.get("backend").decode()
     if backend == "torch":
@@ -43,10 +41,15 @@ def _choose(place: Place, backend: str, say: Callable[[str], None]) -> Callable[
 
         return TorchGroup
     if obstacle := _horovod_obstacle(place):
-        raise UsageError(f"Cannot use Horovod on {place.seat.host}: {obstacle}. {_FIX}, or set backend=torch.")
+        raise UsageError(f"Cannot use Horovod on {place.seat.host}: {obstacle}. {_fix(place)}, or set backend=torch.")
     from sparkdl_sync.comm.horovod_ring import HorovodRing
 
     return HorovodRing
+
+
+def _fix(place: Place) -> str:
+    command = "install-horovod --nccl" if place.cuda else "install-horovod"
+    return f"Run `sparkdl-sync {command}` in the workers' environment"
 
 
 def _horovod_obstacle(place: Place) -> str | None:

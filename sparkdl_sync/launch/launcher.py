@@ -16,8 +16,8 @@ class Request:
     workers: int | None
     most: int
     device: str
-    # A worker's host memory, given the number of workers and whether they use GPUs.
-    memory_mb: Callable[[int, bool], int] = lambda workers, cuda: 0
+    # A worker's host memory, given its cores and whether it uses a GPU.
+    memory_mb: Callable[[int, bool], int] = lambda cores, cuda: 0
     # With None, the first gang must be whole, and a later one may be a single worker.
     least: int | None = None
     # Called while waiting for room. It may raise, to give up.

@@ -9,7 +9,7 @@ from sparkdl_sync.console import count, say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.launch.launcher import Request
 from sparkdl_sync.spark import yarn
-from sparkdl_sync.spark.resources import Executor, Settings, computes_on_gpus, is_local, is_on, number
+from sparkdl_sync.spark.resources import Executor, Settings, computes_on_gpus, is_local, is_on, number, task_cores
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 
 _TASK_GPUS, _EXECUTOR_GPUS = "spark.task.resource.gpu.amount", "spark.executor.resource.gpu.amount"
@@ -105,10 +105,8 @@ def _sizes(settings: Settings, request: Request) -> Iterator[str]:
             f"{workers} workers must run at once, and the job's executors have {count(_slots(settings), 'slot')}. "
             f"Set spark.executor.instances={-(-workers // executor.tasks)} (--num-executors)."
         )
-    each, together = (
-        request.memory_mb(workers, computes_on_gpus(settings, request.device)),
-        min(executor.tasks, planned_workers(settings, request)),
-    )
+    each = request.memory_mb(task_cores(settings), computes_on_gpus(settings, request.device))
+    together = min(executor.tasks, planned_workers(settings, request))
     if executor.overhead_mb < each * together:
         yield (
             f"A worker needs about {each:,} MB outside the JVM, and an executor has {executor.overhead_mb:,} MB for "

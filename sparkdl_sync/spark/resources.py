@@ -59,6 +59,10 @@ def computes_on_gpus(settings: Settings, device: str) -> bool:
     return device == "cuda" or (device == "auto" and asked and not is_on(settings, STAND_INS))
 
 
+def task_cores(settings: Settings) -> int:
+    return int(number(settings, "spark.task.cpus", 1))
+
+
 def wait_seconds(settings: Settings) -> float:
     return number(settings, WAIT, 600)
 

@@ -40,6 +40,12 @@ class Capacity:
     free: Sequence[Amount]
     # The most that one user gets in each leaf queue, by name and by path. None where it is not known.
     queues: Mapping[str, Amount | None]
+    container_cores: int | None = None  # the most that one container may have, if that is known
+
+    def cores_for(self, gpus: int) -> int | None:
+        """Give the most cores that an executor with so many GPUs can take, and leave enough for the other GPUs."""
+        shares = [node.cores * gpus // node.gpus for node in self.nodes if node.gpus >= gpus]
+        return min(filter(None, [*shares, self.container_cores]), default=None)
 
 
 def read_capacity(hadoop: Settings) -> Capacity | None:
@@ -49,7 +55,7 @@ def read_capacity(hadoop: Settings) -> Capacity | None:
             nodes = (_get(address, "nodes?states=RUNNING")["nodes"] or {}).get("node", [])
             scheduler = _get(address, "scheduler")["scheduler"]["schedulerInfo"]
             sizes = [[_amount(node[key]) for node in nodes] for key in ("totalResource", "availableResource")]
-            return Capacity(sizes[0], sizes[1], dict(_leaf_queues(scheduler)))
+            return Capacity(sizes[0], sizes[1], dict(_leaf_queues(scheduler)), _container_cores(scheduler))
         except (OSError, http.client.HTTPException, ValueError, KeyError):
             continue
     return None
@@ -115,6 +121,11 @@ def _amount(resource: Mapping[str, Any]) -> Amount:
     others = resource.get("resourceInformations", {}).get("resourceInformation", [])
     gpus = next((other["value"] for other in others if other["name"] == GPU), 0)
     return Amount(gpus, resource["vCores"], resource["memory"])
+
+
+def _container_cores(scheduler: Mapping[str, Any]) -> int | None:
+    """Read yarn.scheduler.maximum-allocation-vcores, which the capacity scheduler shows for its root queue."""
+    return scheduler.get("maximumAllocation", {}).get("vCores") or None
 
 
 def _leaf_queues(queue: Mapping[str, Any]) -> Iterator[tuple[str, Amount | None]]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparkdl_sync.console import count, say
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.resources import shipped
 from sparkdl_sync.spark.installation import read_properties
-from sparkdl_sync.spark.resources import Executor, Settings, megabytes, number
+from sparkdl_sync.spark.resources import Executor, Settings, megabytes, number, task_cores
+from sparkdl_sync.spark.yarn import Capacity
 
 DISCOVERY_SCRIPT = "discover-gpus.sh"
 
@@ -24,8 +26,12 @@ class Shape:
     memory_per_worker: str | None = None
 
 
+def built_in_profiles() -> dict[str, Path]:
+    return {file.stem: file for file in sorted((shipped("conf") / "profiles").glob("*.conf"))}
+
+
 def read_profile(name: str) -> dict[str, str]:
-    built_in = {file.stem: file for file in sorted((shipped("conf") / "profiles").glob("*.conf"))}
+    built_in = built_in_profiles()
     file = built_in.get(name, Path(name).expanduser())
     if not file.is_file():
         raise UsageError(
@@ -42,7 +48,7 @@ def sized(profile: Settings, shape: Shape, least_memory_mb: int) -> dict[str, st
     executor = Executor.of(profile)
     tasks = max(1, executor.tasks)
     together = shape.workers_per_executor or tasks
-    cores = shape.cores_per_worker or int(number(profile, "spark.task.cpus", 1))
+    cores = shape.cores_per_worker or task_cores(profile)
     gpus = shape.gpus_per_worker
     if gpus is None:
         gpus = int(number(profile, "spark.task.resource.gpu.amount", 0))
@@ -60,3 +66,17 @@ def sized(profile: Settings, shape: Shape, least_memory_mb: int) -> dict[str, st
     settings["spark.executor.resource.gpu.amount"] = str(gpus * together)
     settings["spark.task.resource.gpu.amount"] = str(gpus)
     return settings
+
+
+def with_cores_that_fit(profile: Settings, shape: Shape, capacity: Capacity | None) -> Shape:
+    """Lower the profile's cores where the nodes have fewer for each GPU, and say so."""
+    executor = Executor.of(sized(profile, shape, 0))
+    most = capacity.cores_for(executor.gpus) if capacity else None
+    if most is None or most >= executor.cores:
+        return shape
+    cores = max(most // executor.tasks, 1)
+    say(
+        f"Each worker gets {count(cores, 'core')}, because YARN offers no more for its GPU. A fast GPU needs "
+        f"{task_cores(profile)} to decode its photographs; the run's report shows if it waits for data."
+    )
+    return replace(shape, cores_per_worker=cores)

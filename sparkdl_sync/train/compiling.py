@@ -6,11 +6,18 @@ could travel before the whole pass was done.
 
 from __future__ import annotations
 
+import os
+import shutil
+import socket
+import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+
+from sparkdl_sync.errors import UsageError
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 # Blocks of one class share this limit, and each shape of theirs counts against it.
@@ -25,11 +32,28 @@ def compile_by_block(model: nn.Module, micro_batch: int) -> None:
         is_usual = module.training and len(inputs[0]) == micro_batch
         torch.compiler.set_stance("default" if is_usual else "force_eager")
 
+    _require_tools(cuda=next(model.parameters()).is_cuda)
     _dynamo.config.cache_size_limit = _MOST_VARIANTS
     model.register_forward_pre_hook(choose_stance)
     for block in list(_blocks(model)) or [model]:
         # With dynamic shapes, the kernels would depend on which shapes this worker happened to see before.
         block.forward = torch.compile(block.forward, dynamic=False)
+
+
+def _require_tools(*, cuda: bool) -> None:
+    """On a GPU, triton builds a small C module. On a CPU, the kernels themselves are C++."""
+    variable, usual = ("CC", ["gcc", "clang"]) if cuda else ("CXX", ["g++"])
+    compilers = [os.environ[variable]] if variable in os.environ else usual
+    missing = []
+    if not any(map(shutil.which, compilers)):
+        missing.append(f"the compiler {compilers[0]}")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        missing.append("Python's headers (the package python3-dev, where the environment is built or packed)")
+    if missing:
+        raise UsageError(
+            f"compile=true needs {' and '.join(missing)}, which {socket.gethostname()} lacks. "
+            "Install what is missing, or leave compile out."
+        )
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 
@@ -10,8 +9,11 @@ from sparkdl_sync.tasks.subject import Subject
 from tests.images import encoded, pixels
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_decoding_on_the_device_gives_the_crops_that_threads_give(device):
+def test_decoding_on_the_device_gives_the_crops_that_threads_give():
+    check_crops("cpu")
+
+
+def check_crops(device):
     turned, image = Image.Exif(), Image.fromarray(pixels(0, 6, 8)).resize((120, 90), Image.BICUBIC)
     turned[0x0112] = 6
     rows = [encoded(image), encoded(image, "JPEG", exif=turned)]

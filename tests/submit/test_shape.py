@@ -2,11 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.launch.launcher import Request
+from sparkdl_sync.plan import memory
 from sparkdl_sync.spark import preflight
 from sparkdl_sync.spark.installation import encode_properties, read_properties
+from sparkdl_sync.spark.yarn import Amount, Capacity
 from sparkdl_sync.submit.command import with_discovery
-from sparkdl_sync.submit.shape import Shape, read_profile, sized
+from sparkdl_sync.submit.shape import Shape, read_profile, sized, with_cores_that_fit
 
 HADOOP = {"yarn.resource-types": "other, yarn.io/gpu"}
 small = st.none() | st.integers(1, 8)
@@ -46,3 +49,25 @@ def test_written_properties_are_read_back(tmp_path_factory, values):
     )
     file.write_bytes(encode_properties(settings))
     assert read_properties(file) == settings
+
+
+@pytest.mark.parametrize(("profile", "images_a_second"), [("gpu", 2600), ("gpu-node-8", 4500)])
+def test_a_gpu_profile_has_the_cores_and_memory_to_feed_its_gpu_imagenet(profile, images_a_second):
+    """The rates are an A100's and an H100's, and a core loads 425 images a second. One core trains."""
+    settings = with_discovery(sized(read_profile(profile), Shape(8), 0), {}) | {"spark.master": "yarn"}
+    assert (int(settings["spark.task.cpus"]) - 1) * 425 >= images_a_second
+
+    def memory_mb(cores, cuda):
+        return memory.worker_mb(resolve("imagenet-1h", {}), [2**24] * 9000, 1_281_167, 1, cores, cuda=cuda)
+
+    assert preflight.problems(settings, HADOOP, Request(8, 8, "auto", memory_mb)) == []
+
+
+@pytest.mark.parametrize(
+    ("profile", "node_cores", "container_cores", "expected"),
+    [("gpu", 96, 96, None), ("gpu", 32, None, 4), ("gpu", 96, 4, 4), ("gpu-node-8", 48, 48, 6)],
+)
+def test_a_profile_asks_for_no_more_cores_than_a_gpu_can_have(profile, node_cores, container_cores, expected, capsys):
+    capacity = Capacity([Amount(8, node_cores, 2**19), Amount(0, 2, 2**13)], [], {}, container_cores)
+    assert with_cores_that_fit(read_profile(profile), Shape(8), capacity).cores_per_worker == expected
+    assert ("YARN offers no more" in capsys.readouterr().err) == (expected is not None)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.train.device import Processor
 from tests.steps import Steps
 
@@ -40,3 +41,10 @@ def test_a_compiled_model_learns_the_same_sends_during_its_backward_pass_and_com
     assert compiler.frame_count == 2
     eager.take(3)
     torch.testing.assert_close(compiled.state.tensors(), eager.state.tensors())
+
+
+def test_a_node_without_a_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(UsageError, match=r"compile=true needs the compiler g\+\+, which \S+ lacks"):
+        Steps(CPU, {"compile": True})

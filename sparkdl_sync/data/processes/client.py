@@ -8,6 +8,7 @@ import math
 import mmap
 import multiprocessing
 import os
+import select
 import subprocess
 import sys
 from collections import deque
@@ -25,7 +26,7 @@ from sparkdl_sync.plan.order import MicroBatch
 from sparkdl_sync.storage import patience
 
 _SERVER = "from sparkdl_sync.data.processes.server import main; main()"
-_POLL_SECONDS = 0.5
+_POLL_MILLISECONDS = 500
 
 
 class LoaderProcesses:
@@ -102,6 +103,8 @@ class Ring:
         self.pixels = pixels
         self._processes = processes
         self._channel = channel
+        self._replies = select.poll()  # The connection's own poll makes a new selector at every call.
+        self._replies.register(channel, select.POLLIN)
         self._start = start
         self._slots = itertools.cycle(range(len(pixels)))
         self._asked: deque[tuple[MicroBatch, int]] = deque()
@@ -115,26 +118,32 @@ class Ring:
             self._take()
         remaining = iter(order)
         ahead = len(self.pixels) - kept
+        # Asking for several batches in one message costs this process less.
+        at_once = max(ahead // 8, 1)
         while True:
-            for batch in itertools.islice(remaining, ahead - len(self._asked)):
-                self._ask(batch)
+            if (free := ahead - len(self._asked)) >= at_once:
+                self._ask(itertools.islice(remaining, free))
             if not self._asked:
                 return
             yield self._take()
 
-    def _ask(self, batch: MicroBatch) -> None:
-        slot = next(self._slots)
-        with self._processes.noticing_loss():
-            self._channel.send(Request(batch, self._start + slot * self.pixels.strides[0]))
-        self._asked.append((batch, slot))
+    def _ask(self, batches: Iterable[MicroBatch]) -> None:
+        requests = []
+        for batch in batches:
+            slot = next(self._slots)
+            requests.append(Request(batch, self._start + slot * self.pixels.strides[0]))
+            self._asked.append((batch, slot))
+        if requests:
+            with self._processes.noticing_loss():
+                self._channel.send(requests)
 
     def _take(self) -> tuple[MicroBatch, Pixels, Columns]:
         with self._processes.noticing_loss():
-            is_ready = self._channel.poll(_POLL_SECONDS)
+            is_ready = self._replies.poll(_POLL_MILLISECONDS)
             while not is_ready:
                 # The watchdog excuses a wait for storage, and the user is told of it.
                 with patience.in_flight(self._processes.awaited()):
-                    is_ready = self._channel.poll(_POLL_SECONDS)
+                    is_ready = self._replies.poll(_POLL_MILLISECONDS)
             reply = self._channel.recv()
         if isinstance(reply, Exception):
             raise reply

@@ -70,7 +70,8 @@ def _requests(channel: Connection) -> Iterator[Request]:
     def receive() -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                received.put(channel.recv())
+                for request in channel.recv():
+                    received.put(request)
         received.put(None)
 
     threading.Thread(target=receive, daemon=True).start()

@@ -1,0 +1,67 @@
+"""The CPU time that the training process spends, in all its threads, on each photograph that it is fed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed import plain_loop
+from benchmarks.speed.contest import Contest, in_worker
+from benchmarks.speed.made_up_photos import write_photographs
+from sparkdl_sync.comm.place import Place
+from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.data.manifest import read_manifest
+from sparkdl_sync.plan.order import EpochOrder
+from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.storage import locate
+from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.train import device
+from sparkdl_sync.train.feed import Feed
+
+IMAGES, BATCH = 3200, 32
+_WARM_UP, _TIMED = 64, 160
+
+
+@contextlib.contextmanager
+def contest(folder: Path) -> Iterator[Contest]:
+    photos, dataset = write_photographs(folder, IMAGES, 10)
+    sides = {
+        "ours": functools.partial(in_worker, ours, (dataset, True)),
+        "baseline": functools.partial(in_worker, data_loader, photos),
+        "threads": functools.partial(in_worker, ours, (dataset, False)),
+    }
+    yield Contest("microseconds an image", sides, [("ours", "threads")], rounds=5)
+
+
+def ours(job: tuple[Path, bool], place: Place, emit: Emit) -> float:
+    dataset, in_processes = locate(job[0]), job[1]
+    loader = {"processes": place.cores if in_processes else 0, "threads": place.cores}
+    config = resolve("imagenet-1h", {"batch_size": BATCH, "loader": loader, "exact": True})  # One thread a kernel.
+    processor = device.claim(config, place)
+    manifest = read_manifest(dataset)
+    task = ImageClassification(config, Subject.of(manifest), processor.device)
+    feed = Feed(dataset, manifest, "train", task, processor, config.loader, training=True)
+    geometry = Geometry.of(config, IMAGES)
+    orders = (EpochOrder(geometry, feed.split.group_rows, 0, epoch, whole=False) for epoch in itertools.count())
+    return _microseconds(feed.batches(order.micro_batch(j) for order in orders for j in range(geometry.micro_batches)))
+
+
+def data_loader(photos: Path, place: Place, emit: Emit) -> float:
+    return _microseconds(plain_loop.batches(photos, 224, BATCH, place.cores, pinned=False))
+
+
+def _microseconds(batches: Iterator[Sequence[Any]]) -> float:
+    def take(count: int) -> int:
+        return sum(len(batch[0]) for batch in itertools.islice(batches, count))
+
+    take(_WARM_UP)
+    started = time.process_time()
+    images = take(_TIMED)
+    return 1e6 * (time.process_time() - started) / images

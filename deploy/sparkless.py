@@ -1,0 +1,45 @@
+"""Prepares and trains without Spark, for tests and for benchmarks on a machine that has no Java."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from sparkdl_sync.api.results import Run
+from sparkdl_sync.api.training import train
+from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.data import preparation, sources, staging
+from sparkdl_sync.data.index.tree import Tree
+from sparkdl_sync.data.sources import given
+from sparkdl_sync.data.sources.found import Hints
+from sparkdl_sync.launch.launcher import Launcher, Request
+from sparkdl_sync.launch.local import LocalLauncher
+from sparkdl_sync.storage import PathLike, locate
+
+
+def in_this_process(title: str, unit: str, function: Callable[[Any], Any], items: Sequence[Any], weight: Any) -> Any:
+    return list(map(function, items))
+
+
+def write_dataset(source: PathLike, dataset: Path, mapper: Any = in_this_process, **options: Any) -> Path:
+    """Take the steps of `prepare`. `mapper` does the executors' work."""
+    hints = Hints(**{name: options.pop(name) for name in asdict(Hints()) if name in options})
+    root, files = given.resolve(locate(source))
+    with staging.staged(locate(dataset), overwrite=True) as stage:
+        tree = Tree(root, stage.work, mapper)
+        found = sources.detect(tree, files, hints)
+        preparation.write_dataset(tree, found, stage, preparation.Options(**options), mapper)
+    return dataset
+
+
+def plain_processes(request: Request) -> contextlib.AbstractContextManager[Launcher]:
+    return contextlib.nullcontext(LocalLauncher(request.workers or 1, request.device))
+
+
+def train_locally(dataset: PathLike, run: PathLike, workers: int, recipe: str = "small-images", **settings: Any) -> Run:
+    """Train on a gang of plain processes, on CPUs unless `device` says otherwise."""
+    config = resolve(recipe, {"device": "cpu"} | settings)
+    return train(config, locate(dataset), locate(run), workers, plain_processes)

@@ -1,0 +1,60 @@
+"""Whole runs of a user's model, on rows of numbers."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from sparkdl_sync.storage import locate
+from sparkdl_sync.train.export import read_exported
+from sparkdl_sync.train.scoring import scorer
+from tests.support import weights_of
+from tests.tables import fit_locally, write_table
+
+pytestmark = pytest.mark.gpu
+X = torch.randn(256, 3, generator=torch.Generator().manual_seed(0))
+
+
+def test_bce_on_probabilities_learns_in_bfloat16_with_a_transform_and_a_metric_that_need_the_cpu(tmp_path, device):
+    table, mean = write_table(tmp_path / "data", X + 5, X[:, 0] > 0), torch.full((3,), 5.0)
+    parts = {
+        "loss": nn.BCELoss(),
+        "transform": lambda x: x - mean,
+        "metrics": {"right": lambda outputs, labels: (outputs.numpy().round() == labels.numpy()).mean()},
+    }
+    settings = {"device": device, "precision": "bfloat16", "lr": 0.1, "batch_size": 32}
+    run = fit_locally(lambda: nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), table, tmp_path / "run", parts, **settings)
+    assert run.metrics["val_right"] == pytest.approx(run.metrics["val_top1"])
+    assert run.metrics["val_top1"] > 0.95
+
+
+def test_a_regression_on_raw_numbers_keeps_their_digits_in_validation_and_scoring(tmp_path, device):
+    years = torch.arange(1950.0, 2030)[:, None]
+    prices = 100 * years + 48_300
+    model = nn.Sequential(nn.Unflatten(1, (1, 1)), nn.Conv1d(1, 1, 1), nn.Flatten())
+    model[1].load_state_dict({"weight": torch.tensor([[[100.0]]]), "bias": torch.tensor([48_300.0])})
+    table = write_table(tmp_path / "data", years, prices)
+    run = fit_locally(model, table, tmp_path / "run", device=device, lr=1e-9, epochs=1)
+    assert run.metrics["val_mae"] < 0.1
+    exported = read_exported(locate(run) / "model", {"model": model})
+    scores = scorer(exported, device, 2).score([[2019], [2020]])
+    assert [score.values[0] for score in scores] == pytest.approx([250_200, 250_300], abs=0.1)
+
+
+def test_adafactor_resumes_to_identical_weights(tmp_path, device):
+    table = write_table(tmp_path / "data", X, X.sum(1))
+    fit = functools.partial(
+        fit_locally,
+        lambda: nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)),
+        table,
+        parts={"optimizer": torch.optim.Adafactor},
+        device=device,
+        exact=True,
+        batch_size=32,
+        epochs=3,
+    )
+    early = fit(tmp_path / "resumed", max_steps=5).metrics["val_mse"]
+    resumed = fit(tmp_path / "resumed")
+    assert weights_of(resumed) == weights_of(fit(tmp_path / "whole"))
+    assert resumed.metrics["val_mse"] < early

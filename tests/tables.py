@@ -1,0 +1,37 @@
+"""Trains a user's model on rows of numbers, without Spark."""
+
+import pyarrow as pa
+
+from deploy.sparkless import plain_processes
+from sparkdl_sync.api import fitting
+from sparkdl_sync.api.training import train
+from sparkdl_sync.data.manifest import DataFile, Manifest, Split, Table
+from sparkdl_sync.data.table_writer import write_files
+from sparkdl_sync.storage import locate
+
+
+def write_table(folder, features, labels):
+    """Both splits hold all the rows."""
+    labels, splits = labels.double().reshape(len(labels), -1), {}
+    for name in ("train", "val"):
+        paths = [f"{name}/part-00000.parquet"] * len(labels)
+        rows = pa.RecordBatch.from_pydict({"file": paths, "features": features.tolist(), "label": labels.tolist()})
+        (written,) = write_files(locate(folder), (), [rows])
+        file = DataFile.model_validate_json(written["file"][0].as_py())
+        splits[name] = Split(rows=len(labels), class_rows=(), files=(file,))
+    table = Table(
+        features=("x",),
+        width=features.shape[1],
+        label="y",
+        label_width=labels.shape[1],
+        label_range=(labels.min().item(), labels.max().item()),
+        whole_labels=bool((labels == labels.round()).all()),
+    )
+    facts = {"fingerprint": folder.name, "seed": 0, "classes": (), "source": "a table", "skipped": 0}
+    Manifest(**facts, typical_side=0, side_range=(0, 0), table=table, splits=splits).write(locate(folder))
+    return folder
+
+
+def fit_locally(model, table, run, parts=None, workers=1, **settings):
+    config, parts = fitting._for_own_model(model, dict(parts or {}), fitting._spelt_out({"device": "cpu"} | settings))
+    return train(config, locate(table), locate(run), workers, plain_processes, parts=parts)
