@@ -24,6 +24,7 @@ from sparkdl_sync.launch.launcher import Launcher, Request
 from sparkdl_sync.launch.retry import Retries
 from sparkdl_sync.launch.watchdog import Pace
 from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.events import Event
 from sparkdl_sync.runs.lease import Lease
 from sparkdl_sync.runs.recorder import Recorder
@@ -42,7 +43,7 @@ class Driver:
         self.live = LiveView(self.recorder.status) if in_notebook() else None
         self._retries = Retries(job.config.recovery.retries)
         self.has_trained = False  # in any of this driver's attempts
-        self.said_once: set[str] = set()
+        self.notices: set[str] = set()
 
     def run(self, gangs: GangSource, request: Request) -> None:
         """Record how the run ends, and raise unless it succeeded."""
@@ -178,9 +179,10 @@ class _Attempt:
     def _on_event(self, event: Event) -> None:
         driver, job, kind = self._driver, self._job, event["kind"]
         if kind == "notice" and event.get("once"):
-            if event["text"] in driver.said_once:
+            # Every worker, in every attempt, may have the same to say.
+            if event["text"] in driver.notices:
                 return
-            driver.said_once.add(event["text"])
+            driver.notices.add(event["text"])
         self._display.show(event)
         driver.recorder.record(event)
         if kind == "cleared":
@@ -188,7 +190,7 @@ class _Attempt:
             self._gpus = sum(len(found["gpus"]) for found in event["findings"])
             driver.held.check(now=True)
             # Until the preflight has passed, nothing in the run is changed.
-            job.run.describe(job.config, job.dataset, job.manifest.fingerprint)
+            identity.record(job.run, job.config, job.dataset, job.manifest.fingerprint)
             driver.recorder.begin(job.checkpoint)
         elif kind == "may write":
             # Rank 0 writes only on a receipt, so one whose driver has lost the run cannot.

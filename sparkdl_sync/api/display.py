@@ -27,13 +27,8 @@ class TrainingDisplay:
         self._done, self._workers, self._absent = 0, workers, workers
         self._progress: Progress | None = None
         self._started = time.monotonic()
-        self._notices: set[str] = set()
 
     def show(self, event: Event) -> None:
-        if event["kind"] == "notice":
-            if event["text"] in self._notices:  # Every worker may have the same to say.
-                return
-            self._notices.add(event["text"])
         show_output(event)
         kind, geometry, steps = event["kind"], self._recorder.geometry, self._recorder.status["total_steps"]
         epochs = math.ceil(geometry.epochs_after(steps))

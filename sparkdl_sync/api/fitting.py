@@ -107,6 +107,7 @@ def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _for_own_model(model: Any, given: dict[str, Any], settings: dict[str, Any]) -> tuple[RunConfig, Parts]:
     from sparkdl_sync.tasks import trial
+    from sparkdl_sync.tasks.signature import signature
 
     batch = settings.get("batch_size")
     if isinstance(batch, int) and batch > 0 and "micro_batch" not in settings:
@@ -120,7 +121,7 @@ def _for_own_model(model: Any, given: dict[str, Any], settings: dict[str, Any]) 
         settings["lr.base"] = rate
     if settings.get("balance") and parts.loss is not None:
         raise UsageError("balance weighs only the default loss. Give your own loss its weights instead.")
-    return resolve(CUSTOM, settings | {"model": f"{CUSTOM}-{trial.signature(parts)}"}), parts
+    return resolve(CUSTOM, settings | {"model": f"{CUSTOM}-{signature(parts)}"}), parts
 
 
 def _with_objects(folder: RunFolder, parts: Parts) -> Run:

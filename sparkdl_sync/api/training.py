@@ -7,6 +7,7 @@ import numbers
 import time
 from dataclasses import dataclass
 
+from sparkdl_sync.api.announcement import announce
 from sparkdl_sync.api.attempts import Driver
 from sparkdl_sync.api.gangs import GangSource, check_request
 from sparkdl_sync.api.results import Run
@@ -17,9 +18,9 @@ from sparkdl_sync.data.manifest import Manifest, require_files
 from sparkdl_sync.data.opening import open_dataset
 from sparkdl_sync.errors import RequirementError, UsageError
 from sparkdl_sync.launch.launcher import Request
-from sparkdl_sync.plan import memory, order, schedule
+from sparkdl_sync.plan import memory
 from sparkdl_sync.plan.steps import Geometry
-from sparkdl_sync.runs import events, lease, model_card, start_weights
+from sparkdl_sync.runs import events, identity, lease, model_card, start_weights
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.patience import patience
@@ -101,7 +102,7 @@ def train(
                 job = TrainingJob(
                     config, plan.dataset, manifest, subject, folder, folder.checkpoints.newest(say), plan.start_weights
                 )
-                _announce(job, geometry, workers)
+                announce(job, geometry, workers)
                 Driver(job, geometry, held, started).run(gangs, plan.request)
                 return Run(str(run))
     say(f"{run} is already finished; nothing to do.")
@@ -173,7 +174,7 @@ def _is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, geome
         return False  # Nothing is lost by starting again with other settings.
     if config.growth.enabled:
         geometry = geometry.grown(events.growth(folder.events_file, step))
-    folder.require_same_result(config, manifest.fingerprint, geometry.epochs_after(step))
+    identity.require_same_result(folder, config, manifest.fingerprint, geometry.epochs_after(step))
     total = geometry.total_steps(config.epochs, config.max_steps)
     if step > total:
         raise UsageError(
@@ -184,31 +185,3 @@ def _is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, geome
     if finished and (unmet := config.require.unmet(status["metrics"])):
         raise RequirementError(f"{folder.root} is finished, but {'; '.join(unmet)}.")
     return finished
-
-
-def _announce(job: TrainingJob, geometry: Geometry, workers: int | None) -> None:
-    config, total = job.config, geometry.total_steps(job.config.epochs, job.config.max_steps)
-    what = (
-        count(geometry.samples, "row")
-        if job.manifest.table
-        else f"{count(geometry.samples, 'image')} at {config.image.size} pixels"
-    )
-    model = "your model" if config.is_custom else config.model
-    if job.manifest.foreign:
-        say(f"The data is {job.manifest.source}; {count(job.manifest.splits['val'].rows, 'row')} of it validate.")
-    say(
-        f"Training {'the last layer of ' * (config.finetune.mode == 'head')}{model} on {what}: "
-        f"{count(total, 'step')} of {config.batch_size}, peak learning rate {schedule.peak_rate(config):.4g}"
-        + (", until the batch grows." if config.growth.enabled else ".")
-    )
-    if config.batch_size > geometry.samples:
-        say("Warning: batch_size is larger than the training split, so an epoch is one short step. Lower it.")
-    if config.local_steps > 1:
-        say("With local_steps, the result depends on the number of workers.")
-    if job.checkpoint:
-        say(f"Resuming from the checkpoint of step {job.checkpoint.step:,}.")
-    window_mb = order.window_bytes(job.manifest.splits["train"].group_bytes, geometry.lanes, workers or 1) / 2**20
-    if window_mb >= 256:
-        budget = config.loader.memory_mb
-        spill = f"; past loader.memory_mb={budget}, on local disk" if window_mb > budget else ""
-        say(f"Each worker holds up to {window_mb:,.0f} MB of row groups{spill}.")

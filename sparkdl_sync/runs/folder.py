@@ -1,4 +1,4 @@
-"""The files of a run, and whether a command may continue it."""
+"""The files of a run."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from sparkdl_sync.config import yaml_text
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.errors import SparkdlError, UsageError
-from sparkdl_sync.plan import schedule
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.patience import is_full
@@ -102,27 +99,3 @@ class RunFolder:
         if not isinstance(tree, dict):
             raise UsageError(f"{file} is damaged: it holds no settings. Restore it from a copy.")
         return validate(flatten(tree))
-
-    def describe(self, config: RunConfig, dataset: Location, fingerprint: str) -> None:
-        identity = {"format_version": FORMAT_VERSION, "dataset": str(dataset), "fingerprint": fingerprint}
-        (self.root / "run.json").write_json(identity)
-        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-        (self.root / "config.yaml").write(text.encode())
-
-    def require_same_result(self, config: RunConfig, fingerprint: str, epochs_done: float) -> None:
-        """Refuse to continue unless the work done so far is what `config` would have done on this data."""
-        old = self.config()
-        before, after = old.result_settings(), config.result_settings()
-        changes = [f"{k}: {before[k]} -> {after[k]}" for k in after if before[k] != after[k] and k != "epochs"]
-        if not schedule.same_so_far(old, config, epochs_done) and old.epochs != config.epochs:
-            moved = "lr.decay_fractions" if old.lr.decay == "steps" else f"the {old.lr.decay} decay"
-            changes.append(f"epochs: {old.epochs} -> {config.epochs}, which moves {moved}")
-        identity = read_versioned(self.root / "run.json", FORMAT_VERSION)
-        if identity["fingerprint"] != fingerprint:
-            changes.append(f"the dataset: its rows differ from those that {identity['dataset']} had")
-        if changes:
-            listed = "".join(f"\n  {change}" for change in changes)
-            raise UsageError(
-                f"{self.root} holds a run with other settings or data:{listed}\n"
-                "Repeat the first command to resume it, or give a new run folder."
-            )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,14 +39,6 @@ def built(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
         )
     module.zero_grad()
     return module.cpu()
-
-
-def signature(parts: Parts) -> str:
-    """Of what can be seen of the parts. A change within a function goes unnoticed."""
-    optimizer = parts.optimizer and parts.optimizer(copy.deepcopy(parts.model).parameters())
-    frozen = [name for name, parameter in parts.model.named_parameters() if not parameter.requires_grad]
-    seen = [parts.model, frozen, name_of(parts.loss), optimizer, parts.transform]
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(seen)).encode()).hexdigest()[:8]
 
 
 def own_rate(parts: Parts) -> float | None:

@@ -49,7 +49,7 @@ class Trainer:
         self._state = new_state(config, task, processor)
 
         def say(text: str) -> None:
-            emit({"kind": "notice", "text": text})
+            emit({"kind": "notice", "text": text, "once": True})
 
         pulse.reach_exchange()
         start_alike(self._state, job, task.head, collective, processor.device, say)

@@ -30,6 +30,8 @@ from sparkdl_sync.train.jobs import EvaluationJob, FunctionJob, TrainingJob
 from sparkdl_sync.train.loop import Trainer
 from sparkdl_sync.train.pulse import Pulse
 
+_FLOAT32_NOTICE = "Your model computes in float32. On a GPU, precision=bfloat16 is usually much faster for images."
+
 
 def train(job: TrainingJob, place: Place, emit: Emit) -> dict[str, float]:
     tune_horovod()
@@ -59,7 +61,7 @@ def train(job: TrainingJob, place: Place, emit: Emit) -> dict[str, float]:
                 )
                 feeds = feed("train", training=True), feed("val", training=False)
             if _is_slow_by_default(job, processor):
-                say("Your model computes in float32. On a GPU, precision=bfloat16 is usually much faster for images.")
+                emit({"kind": "notice", "text": _FLOAT32_NOTICE, "once": True})
             metrics = Trainer(job, task, feeds, collective, processor, pulse, emit).run()
             emit(pulse.event())
             return metrics
