@@ -3,7 +3,7 @@ PYTHON ?= python3
 # gpu-check builds nothing. It uses .venv if that has been built, and otherwise the machine's own Python.
 CHECK_PYTHON = $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/stamp)),.venv/bin/python,$(PYTHON))
 
-.PHONY: demo env test test-gpu gpu-check gpu-wheels check lock cluster cluster-stop
+.PHONY: demo env test test-gpu gpu-check gpu-wheels check lock release-fixtures cluster cluster-stop
 
 demo: env
 	@.venv/bin/sparkdl-sync demo
@@ -34,6 +34,10 @@ lock:
 	.venv/bin/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate pyproject.toml --group dev -o requirements/main.txt
 	.venv/bin/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate requirements/petastorm.in -o requirements/petastorm.txt
 	.venv/bin/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate requirements/notebook.in -c requirements/main.txt -o requirements/notebook.txt
+
+# Run once for each release. The tests then hold every later commit to what that one stored and offered.
+release-fixtures: env
+	.venv/bin/python -m tests.release.make "$(or $(COMMIT),$(error Give the release's commit, as COMMIT=v1.0))"
 
 cluster: env
 	@.venv/bin/python -m deploy.testcluster start

@@ -11,7 +11,9 @@ from types import TracebackType
 
 from tqdm import tqdm
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+NAMES_SHOWN = 5
+# Beside the control characters: Unicode's line breaks, the marks that reverse text, and undecodable bytes.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LOG_SECONDS = 15.0
 # Where threads work side by side, each sets this. Its lines then begin with it, and it draws no bars.
 speaker: ContextVar[str] = ContextVar("speaker", default="")
@@ -20,6 +22,11 @@ speaker: ContextVar[str] = ContextVar("speaker", default="")
 def printable(text: str) -> str:
     """Escape control characters, so that a file or class name cannot drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """Escape line breaks and tabs too, for a user's text that stands in a sentence or a table."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def say(message: str) -> None:
@@ -31,8 +38,10 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def some(names: Sequence[str], most: int = NAMES_SHOWN) -> str:
+    """List the first few names on one line, and count the rest."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return one_line(", ".join(names[:most])) + rest
 
 
 class Progress:

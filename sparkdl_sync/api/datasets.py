@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
+from urllib.parse import unquote
 
 from sparkdl_sync.api.petastorm import require_petastorm
 from sparkdl_sync.console import count, say
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.storage import Location, PathLike, locate
+from sparkdl_sync.storage.replacing import require_outside
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -71,7 +74,8 @@ def prepare(
         label_column: Likewise.
         image_root: Where the relative paths of a list or a DataFrame start.
         writer: "petastorm" has Petastorm's own `materialize_dataset` write the metadata.
-        overwrite: Replace a dataset that is already there, once the new one is complete.
+        overwrite: Replace a dataset that is already there, once the new one is complete. One that holds
+            other files too is refused.
         master: A Spark master, used if no Spark is running. By default Spark runs embedded.
     """
     from sparkdl_sync.data.preparation import Options
@@ -97,7 +101,8 @@ def prepare_with(
 
     target, frame = locate(dataset), cast("DataFrame", source) if hasattr(type(source), "mapInArrow") else None
     place = locate(cast(PathLike, source)) if frame is None else None
-    root, given = check_prepare(place, target, options, hints, writer, overwrite=overwrite)
+    read = _folders_read_by(frame) if frame is not None and target.exists() else []
+    root, given = check_prepare(place, target, options, hints, writer, overwrite=overwrite, inputs=read)
 
     from sparkdl_sync.spark import ingest
 
@@ -123,9 +128,19 @@ def prepare_with(
 
 
 def check_prepare(
-    source: Location | None, target: Location, options: Options, hints: Hints, writer: str, *, overwrite: bool
+    source: Location | None,
+    target: Location,
+    options: Options,
+    hints: Hints,
+    writer: str,
+    *,
+    overwrite: bool,
+    inputs: Sequence[Location] = (),
 ) -> tuple[Location, list[File]]:
-    """All that can be known at once. It gives the source's folder, and the files in it that were named."""
+    """Make every check that needs no Spark. It gives the source's folder, and the files in it that were named.
+
+    `inputs` are what the command reads beside `source`.
+    """
     from sparkdl_sync.data import staging
     from sparkdl_sync.data.sources import LAYOUTS, given
 
@@ -138,12 +153,30 @@ def check_prepare(
     if hints.image_root and not (images := locate(hints.image_root)).is_dir():
         raise UsageError(f"--image-root {images} is not a folder.{images.suggestion()}")
     root, files = given.resolve(source) if source else (locate(hints.image_root or "."), [])
-    # Inside the source, a dataset could be taken for a class the next time.
-    if source and (target.contains(source) or source.contains(target)):
-        raise UsageError(f"The dataset {target} and the source {source} overlap. Write the dataset elsewhere.")
-    staging.require_free(target, overwrite=overwrite)
+    read = list(inputs)
+    if source:
+        # Inside the source, a dataset could be taken for a class the next time.
+        require_outside(target, source)
+        read += places_read(source, root, files)
+    if hints.image_root:
+        read.append(locate(hints.image_root))
+    staging.require_free(target, overwrite=overwrite, inputs=read)
     target.require_writable()
     return root, files
+
+
+def places_read(source: Location, root: Location, files: Sequence[File]) -> list[Location]:
+    """Give a source, and the files that it names if it is a pattern."""
+    return [source, *(root / file.path for file in files)]
+
+
+def _folders_read_by(frame: DataFrame) -> list[Location]:
+    """Give the folders of the files behind a DataFrame, as far as Spark knows them."""
+    folders = []
+    for uri in {file.rpartition("/")[0] for file in frame.inputFiles()}:
+        with contextlib.suppress(UsageError):  # We cannot write to a store whose scheme we do not know.
+            folders.append(locate(unquote(uri)))
+    return folders
 
 
 def _check_options(options: Options) -> None:

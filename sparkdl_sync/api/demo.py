@@ -8,7 +8,8 @@ from sparkdl_sync.api.datasets import prepare
 from sparkdl_sync.api.fitting import fit
 from sparkdl_sync.api.results import Run
 from sparkdl_sync.console import say
-from sparkdl_sync.data.manifest import is_dataset
+from sparkdl_sync.data import staging
+from sparkdl_sync.data.manifest import is_dataset, read_manifest
 from sparkdl_sync.launch.hardware import host_gpus
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.spark.session import spark_context
@@ -23,6 +24,10 @@ def demo(folder: Location, master: str | None) -> Run:
     names = itertools.chain(["run"], (f"run-{number}" for number in itertools.count(2)))
     run = next(folder / name for name in names if not (folder / name).exists())
     folder.require_writable()
+    if is_dataset(dataset):
+        read_manifest(dataset)
+    else:
+        staging.require_free(dataset, overwrite=False)
     say("Starting Spark.")
     with spark_context(master, _WORKERS):
         if not is_dataset(dataset):

@@ -114,7 +114,7 @@ def _for_own_model(model: Any, given: dict[str, Any], settings: dict[str, Any]) 
         settings["micro_batch"] = max(size for size in range(1, min(batch, 32) + 1) if batch % size == 0)
     if isinstance(given.get("metrics"), (list, tuple)):
         given["metrics"] = {metric.__name__: metric for metric in given["metrics"]}
-    parts = Parts(trial.built(model, resolve(CUSTOM, settings).seed), **given)
+    parts = Parts(trial.built(model, resolve(CUSTOM, settings).seed), origin=model, **given)
     if (rate := trial.own_rate(parts)) is not None:
         if "lr.base" in settings:
             raise UsageError("The optimizer has its own learning rate. Set it there, and leave lr out.")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sparkdl_sync.api.datasets import prepare
+from sparkdl_sync.api.datasets import check_prepare, prepare
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say
-from sparkdl_sync.data.manifest import is_dataset
+from sparkdl_sync.data.manifest import is_dataset, read_manifest
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
@@ -34,22 +34,35 @@ def resolved(
     master: str | None,
     workers: int | None,
 ) -> tuple[RunConfig, Location]:
-    """Any Spark that this starts lasts as long as `stack`, so that training need not start another."""
+    """Give the dataset to train on, and the settings with its columns named.
+
+    Any Spark that this starts lasts as long as `stack`, so that training need not start another.
+    """
     is_frame = hasattr(type(data), "mapInArrow")
     if not is_frame:
         source = locate(data)
-        if is_dataset(source) or not source.exists() or not (config.is_pretrained or config.is_custom):
+        if source.parent == run.data and is_dataset(source) and run.is_started():
+            return _with_columns_of_run(config, run), source
+        if not source.exists():
+            return _without_source(config, source, val_data, columns, run)
+        if is_dataset(source) or not (config.is_pretrained or config.is_custom):
             return _with_columns(config, columns, val_data), source
     run.require_usable()
     run.root.require_writable()
     lease.require_free(run.leases)
 
+    from sparkdl_sync.data.foreign import listed
+    from sparkdl_sync.data.sources.parquet import data_files
     from sparkdl_sync.spark.ingest import Executors
 
     executors = Executors(stack, master, [], workers or 1)
-    if not is_frame and not _has_parquet(source):
-        return _with_columns(config, Columns(), val_data), _from_source(source, columns, config, run, executors)
-    frame = data if is_frame else executors.read_parquet(source)
+    if is_frame:
+        frame = data
+    else:
+        tree = listed(source)
+        if len(data_files(tree)) <= len(tree.images()):
+            return _with_columns(config, Columns(), val_data), _from_source(source, columns, config, run, executors)
+        frame = executors.read_parquet(source, tree)
     features = columns.features or (["features"] if "features" in frame.columns else None)
     if features is None or (len(features) == 1 and _holds_images(frame, features[0])):
         config = _with_columns(config, columns, val_data)
@@ -64,7 +77,8 @@ def resolved(
         if val_data is None or hasattr(type(val_data), "mapInArrow")
         else executors.read_parquet(locate(val_data))
     )
-    return config, write_table(frame, held_out, features, columns.label or "label", config.seed, run.data)
+    recorded = _record_of(run).get("fingerprint")
+    return config, write_table(frame, held_out, features, columns.label or "label", config.seed, run.data, recorded)
 
 
 def _with_columns(config: RunConfig, columns: Columns, val_data: Any) -> RunConfig:
@@ -74,12 +88,35 @@ def _with_columns(config: RunConfig, columns: Columns, val_data: Any) -> RunConf
     return validate(flatten(config.model_dump(exclude_unset=True)) | {k: v for k, v in named.items() if v})
 
 
-def _has_parquet(source: Location) -> bool:
-    from sparkdl_sync.data.foreign import listed
-    from sparkdl_sync.data.sources.parquet import data_files
+def _with_columns_of_run(config: RunConfig, run: RunFolder) -> RunConfig:
+    """The run's own copy has had its columns chosen already, so the arguments that chose them may stay."""
+    chosen = run.config().data
+    named = {"data.image_column": chosen.image_column, "data.label_column": chosen.label_column}
+    return validate(flatten(config.model_dump(exclude_unset=True)) | named)
 
-    tree = listed(source)
-    return len(data_files(tree)) > len(tree.images())
+
+def _record_of(run: RunFolder) -> dict[str, Any]:
+    """Give the `dataset` and the `fingerprint` that a run was started with, or nothing for a new run."""
+    file = run.root / "run.json"
+    return file.read_json() if run.is_started() and file.exists() else {}
+
+
+def _without_source(
+    config: RunConfig, source: Location, val_data: Any, columns: Columns, run: RunFolder
+) -> tuple[RunConfig, Location]:
+    """Go on with the run's copy of a source that has vanished, or name a copy that may be of it."""
+    copy = _copy_of(source, columns, run)
+    if is_dataset(copy):
+        say(f"{source} is gone, so this run uses the copy of its images that it made when it was first started.")
+        return _with_columns(config, Columns(), val_data), copy
+    recorded = _record_of(run).get("dataset")
+    if recorded and locate(recorded).parent == run.data:
+        raise UsageError(f"There is nothing at {source}.{source.suggestion()} {_way_to_finish(locate(recorded))}")
+    return _with_columns(config, columns, val_data), source
+
+
+def _way_to_finish(copy: Location) -> str:
+    return f"To go on with the rows that the run began with, give its own copy as the data: {copy}"
 
 
 def _holds_images(frame: Any, name: str) -> bool:
@@ -90,17 +127,62 @@ def _holds_images(frame: Any, name: str) -> bool:
     return holds_images(kind) or (str(kind).endswith("string") and name.lower() in PATH_COLUMNS)
 
 
+def _copy_of(source: Location, columns: Columns, run: RunFolder) -> Location:
+    """Give the place of a run's copy of a source. Stored runs depend on this name, and so on the repr of Columns."""
+    return run.data / f"images-{hashlib.sha256(ascii((str(source), columns)).encode()).hexdigest()[:16]}"
+
+
 def _from_source(source: Location, columns: Columns, config: RunConfig, run: RunFolder, executors: Any) -> Location:
-    """Once for a run, so that a resume has the same rows whatever has happened to the source since."""
-    dataset = run.data / f"images-{hashlib.sha256(ascii((str(source), columns)).encode()).hexdigest()[:16]}"
-    if is_dataset(dataset):
-        say(f"Using the images of {source} as they were when this run was first started.")
-    else:
+    """Prepare a source once for a run. Later, refuse to go on if it has changed since the run trained on it."""
+    from sparkdl_sync.data import source_changes
+    from sparkdl_sync.data.preparation import Options
+    from sparkdl_sync.data.sources.found import Hints
+
+    dataset = _copy_of(source, columns, run)
+    listing_file = run.data / f"{dataset.name}.source.json"
+    image = columns.features[0] if columns.features else config.data.image_column
+    label = columns.label or config.data.label_column
+    hints = Hints(image_column=image, label_column=label)
+    is_in_use = is_dataset(dataset) and _has_trained(run)
+    if not is_in_use:
+        check_prepare(source, dataset, Options(), hints, "pyarrow", overwrite=True)
+    with _scratch(run) as work:
+        try:
+            # It is taken before the images are read, so that a change in between is seen the next time.
+            listing = {"listing": source_changes.listing_digest(source, hints, work, executors.map)}
+            if is_dataset(dataset) and listing_file.exists() and listing_file.read_json() == listing:
+                return dataset
+            change = None
+            if is_in_use:
+                say(f"Comparing {source} with the images that this run began with.")
+                change = source_changes.change_in(source, hints, read_manifest(dataset), work, executors.map)
+        except UsageError as error:
+            if not is_in_use:
+                raise
+            raise UsageError(f"{error}\n{_way_to_finish(dataset)}") from None
+    if change:
+        raise UsageError(
+            f"{source} has changed since {run.root} was started: {change}.\n"
+            f"To train on it as it is now, give a new run folder.\n{_way_to_finish(dataset)}"
+        )
+    if not is_in_use:
         executors.keep_running()
-        image = columns.features[0] if columns.features else config.data.image_column
-        label = columns.label or config.data.label_column
-        prepare(str(source), str(dataset), image_column=image, label_column=label)
+        prepare(str(source), str(dataset), image_column=image, label_column=label, overwrite=True)
+    listing_file.write_json(listing)
     return dataset
+
+
+def _has_trained(run: RunFolder) -> bool:
+    return run.is_started() and (bool(run.checkpoints.steps()) or run.status()["state"] == "succeeded")
+
+
+@contextlib.contextmanager
+def _scratch(run: RunFolder) -> Iterator[Location]:
+    folder = run.data / f"check-{uuid.uuid4().hex[:8]}"
+    try:
+        yield folder
+    finally:
+        folder.remove()
 
 
 def _from_images(frame: Any, config: RunConfig, run: RunFolder) -> Location:

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import csv
 import functools
-import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sparkdl_sync.api.datasets import places_read
+from sparkdl_sync.api.prediction_output import NAMES, PREDICTIONS, WORK, WORK_MARKER, WORK_PATH, as_csv, as_parquet
 from sparkdl_sync.console import count, say
 from sparkdl_sync.data.manifest import is_dataset
-from sparkdl_sync.errors import UsageError
+from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.runs import model_card
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.replacing import discard, remove_own, require_outside, require_replaceable
 from sparkdl_sync.text import storable
 
-NAMES = ("prediction", "probability", "error")
+if TYPE_CHECKING:
+    from sparkdl_sync.data.index.tree import Tree
+
 _FILES_IN_A_TASK = 2048
 # Several of the model's batches, so that a GPU has one while the next is decoded.
 _FILES_AT_ONCE = 256
+
+
+class _Counts(NamedTuple):
+    rows: int
+    errors: int
+    model_error: str | None  # One of the model's own, looked for only if no row has a prediction.
 
 
 def score_rows(exported: Exported, rows: Sequence[Any], device: str, threads: int) -> Sequence[Any]:
@@ -51,70 +60,106 @@ def transform(
 
 
 def check_prediction(run: Location, source: Location, out: Location, *, overwrite: bool) -> None:
+    """Make every check that needs no Spark. Nothing is written."""
     from sparkdl_sync.data.sources import given
 
     RunFolder(run).require_started()
     model_card.read_card(RunFolder(run).model)
-    if not is_dataset(source):
-        given.resolve(source)
-    if out.contains(source) or out.contains(run):
-        raise UsageError(f"{out} holds the source or the run. Write the predictions elsewhere.")
-    if out.exists() and not overwrite:
-        raise UsageError(f"{out} exists. Choose another path, or add --overwrite.")
-    if out.is_dir() and any(not (e.name.endswith(".parquet") or e.name.startswith(("_", "."))) for e in out.list()):
-        raise UsageError(f"{out} is a folder of other files, so it is never replaced. Choose another path.")
-    out.parent.require_writable()
+    scored = _scored_part(source)
+    inputs = [run, scored] if is_dataset(source) else [run, *places_read(source, *given.resolve(source))]
+    # Among images, predictions do no harm. Within a table, they would be read as a part of it.
+    if scored.contains(out) and _table_listing(scored):
+        require_outside(out, scored)
+    place = require_replaceable(out, PREDICTIONS, inputs=inputs, overwrite=overwrite)
+    require_replaceable(_work_folder(place), WORK, inputs=inputs)
+    place.parent.require_writable()
 
 
 def predict(run: Location, source: Location, out: Location, master: str | None, *, overwrite: bool) -> dict[str, Any]:
+    """Score a source, and write the predictions to `out` once they are complete."""
     check_prediction(run, source, out, overwrite=overwrite)
 
-    from sparkdl_sync.data.foreign import listed
-    from sparkdl_sync.data.sources.parquet import data_files
     from sparkdl_sync.spark.ingest import Executors
     from sparkdl_sync.train.export import read_exported
 
-    exported, source = read_exported(RunFolder(run).model), source / "val" if is_dataset(source) else source
-    tree = listed(source) if source.exists() else None
-    is_table = tree is not None and len(data_files(tree)) > len(tree.images())
-    if not is_table and "table" in exported.card["preprocessing"]:
+    exported = read_exported(RunFolder(run).model)
+    source = _scored_part(source)
+    table = _table_listing(source)
+    if table is None and "table" in exported.card["preprocessing"]:
         raise UsageError(f"This model takes rows of numbers, and {source} has no Parquet. Give a Parquet table.")
-    partial = out.parent / f".{out.name}.partial"
-    with contextlib.ExitStack() as stack:
-        stack.callback(partial.remove)
-        partial.remove()
-        (partial / "begun").write(b"")
-        executors = Executors(stack, master, [partial])
-        if is_table:
-            rows, failed = _of_table(executors, source, exported, partial / "out", as_csv=_is_csv(out))
+    is_csv = out.name.lower().endswith(".csv")
+    with _working_beside(out.resolved()) as work, contextlib.ExitStack() as stack:
+        executors = Executors(stack, master, [work])
+        if table is None:
+            counts = _write_for_files(executors, source, exported, work / "out", is_csv=is_csv)
         else:
-            scored = _of_files(executors, source, exported, partial)
-            rows, failed = len(scored), sum(row[-1] is not None for row in scored)
-            (partial / "out").write(_csv(["id", *NAMES], scored) if _is_csv(out) else _parquet(scored))
-        out.remove()
-        (partial / "out").rename(out)
-    say(
-        f"Wrote {out}: {count(rows, 'row')}"
-        + (f", {failed:,} of them with an error in place of a prediction." if failed else ".")
-    )
-    return {"out": str(out), "rows": rows, "errors": failed}
+            frame = executors.read_parquet(source, table)
+            counts = _write_for_table(executors, frame, exported, work / "out", is_csv=is_csv)
+        if counts.model_error:
+            raise SparkdlError(f"No row of {source} could be scored, so nothing was written. {counts.model_error}")
+        # A file may have been put there meanwhile.
+        place = require_replaceable(out, PREDICTIONS, overwrite=overwrite)
+        place.remove()
+        (work / "out").rename(place)
+    errors = f", {counts.errors:,} of them with an error in place of a prediction" if counts.errors else ""
+    say(f"Wrote {out}: {count(counts.rows, 'row')}{errors}.")
+    return {"out": str(out), "rows": counts.rows, "errors": counts.errors}
 
 
-def _is_csv(out: Location) -> bool:
-    return out.name.lower().endswith(".csv")
+def _scored_part(source: Location) -> Location:
+    return source / "val" if is_dataset(source) else source
 
 
-def _of_table(executors: Any, source: Location, exported: Exported, out: Location, *, as_csv: bool) -> tuple[int, int]:
-    from sparkdl_sync.spark.ingest import spark_uri
+def _table_listing(source: Location) -> Tree | None:
+    """List a source that is a table. One of images gives None."""
+    from sparkdl_sync.data.foreign import listed
+    from sparkdl_sync.data.sources.parquet import data_files
+
+    if not source.exists():
+        return None
+    tree = listed(source)
+    return tree if len(data_files(tree)) > len(tree.images()) else None
+
+
+def _work_folder(out: Location) -> Location:
+    return out.parent / f".{out.name}.partial"
+
+
+@contextlib.contextmanager
+def _working_beside(out: Location) -> Iterator[Location]:
+    """Give a hidden folder that lasts for the block, cleared of what a killed `predict` left in it."""
+    work = require_replaceable(_work_folder(out), WORK)
+    remove_own(work, WORK_PATH.fullmatch)
+    try:
+        (work / WORK_MARKER).write(b"")
+        yield work
+    finally:
+        discard(work, WORK_PATH.fullmatch)
+
+
+def _write_for_table(executors: Any, frame: Any, exported: Exported, out: Location, *, is_csv: bool) -> _Counts:
+    from sparkdl_sync.spark.scoring import write_parquet
 
     # Written first in any case, so that the model runs once, and on all executors at a time.
-    written = out.parent / "scored" if as_csv else out
-    transform(executors.read_parquet(source), exported, top=True).write.parquet(spark_uri(written))
+    written = out.parent / "scored" if is_csv else out
+    write_parquet(transform(frame, exported, top=True), written)
     scored = executors.read_parquet(written)
-    if as_csv:
+    if is_csv:
         plain = [name for name, kind in scored.dtypes if kind != "binary" and not kind.startswith("struct")]
-        out.write(_csv(plain, scored.select(*(scored[f"`{name}`"] for name in plain)).toLocalIterator()))
-    return scored.count(), scored.where("error IS NOT NULL").count()
+        out.write(as_csv(plain, scored.select(*(scored[f"`{name}`"] for name in plain)).toLocalIterator()))
+    rows = scored.count()
+    errors = scored.where("error IS NOT NULL").count()
+    raised = scored.select("error").where(scored["error"].startswith(model_card.MODEL_RAISED))
+    example = raised.first() if errors == rows else None
+    return _Counts(rows, errors, example["error"] if example else None)
+
+
+def _write_for_files(executors: Any, source: Location, exported: Exported, out: Location, *, is_csv: bool) -> _Counts:
+    scored = _of_files(executors, source, exported, out.parent)
+    out.write(as_csv(["id", *NAMES], scored) if is_csv else as_parquet(scored))
+    errors = [row[-1] for row in scored if row[-1] is not None]
+    raised = (error for error in errors if error.startswith(model_card.MODEL_RAISED))
+    return _Counts(len(scored), len(errors), next(raised, None) if len(errors) == len(scored) else None)
 
 
 def _of_files(executors: Any, source: Location, exported: Exported, work: Location) -> list[tuple[Any, ...]]:
@@ -147,26 +192,3 @@ def _score_files(exported: Exported, root: Location, files: Sequence[Any]) -> li
             name = values and exported.card["classes"][values.index(max(values))]
             rows[index] = (storable(files[index].path), name, values and max(values), error and storable(error))
     return [rows[index] for index in sorted(rows)]
-
-
-def _parquet(rows: Sequence[tuple[Any, ...]]) -> bytes:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    schema = pa.schema(zip(["id", *NAMES], [pa.string(), pa.string(), pa.float64(), pa.string()], strict=True))
-    buffer = io.BytesIO()
-    pq.write_table(pa.table(list(map(list, zip(*rows, strict=True))), schema=schema), buffer)
-    return buffer.getvalue()
-
-
-def _csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
-    def text(cell: Any) -> Any:
-        """A spreadsheet would run a cell that starts like a formula."""
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-    remaining, some = iter(rows), [header]
-    while some:
-        buffer = io.StringIO()
-        csv.writer(buffer).writerows(map(text, row) for row in some)
-        yield buffer.getvalue().encode()
-        some = list(islice(remaining, 4096))

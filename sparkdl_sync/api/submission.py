@@ -15,6 +15,7 @@ from sparkdl_sync.spark.resources import STAND_INS, Executor, Settings, is_on, t
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.hadoop_settings import settings_folder
 from sparkdl_sync.storage.location import default_file_system
+from sparkdl_sync.storage.replacing import require_replaceable
 from sparkdl_sync.submit import command, follow
 from sparkdl_sync.submit.shape import Shape, built_in_profiles, read_profile, sized, with_cores_that_fit
 
@@ -47,11 +48,14 @@ def pack(out: Location | None, *, gpu: bool, exclude: Sequence[str]) -> Location
         out = (command.home_folder(site_settings()) if on_cluster else locate(cache_folder())) / "archives"
     if out.name.endswith(".zip"):
         raise UsageError(f"{out} would be a zip file, which loses what may be run. Name it .tar or .tar.gz.")
-    out.parent.require_writable()
-    members = environment.members(gpu=gpu, exclude=exclude)
     if out.name.endswith((".tar", ".tar.gz", ".tgz")):
-        archive.write(members, out)
+        place = require_replaceable(out, environment.PACKED)
+        place.parent.require_writable()
+        archive.write(environment.members(gpu=gpu, exclude=exclude), place)
         return out
+    if not out.is_dir():
+        out.require_writable()
+    members = environment.members(gpu=gpu, exclude=exclude)
     target = archive.cached_path(members, out, "environment")
     archive.store_once(members, target)
     return target

@@ -16,12 +16,13 @@ from sparkdl_sync.api.stopping import Signals
 from sparkdl_sync.api.training import TrainingPlan, plan_training, train
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.config.sweep import Case
-from sparkdl_sync.console import count, say, speaker
+from sparkdl_sync.console import count, one_line, say, speaker
 from sparkdl_sync.errors import RunStoppedError, SparkdlError, UsageError
 from sparkdl_sync.launch.launcher import Launcher, Request
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.replacing import require_replaceable
 from sparkdl_sync.views import sweep as view
 
 _POLL_SECONDS = 0.3
@@ -39,10 +40,12 @@ def unfinished(cases: Sequence[Case], dataset: Location, out: Location, workers:
     """Every run is checked before any starts. First seeds come first, so that a part of a sweep shows every case."""
     if out.exists() and (not out.is_dir() or RunFolder(out).is_started()):
         raise UsageError(f"{out} is a file or a single run. Give a folder for the sweep's runs.")
+    for name, output in view.OUTPUTS.items():
+        require_replaceable(out / name, output)
     members = []
     for configs in zip(*(case.configs for case in cases), strict=True):
         for case, config in zip(cases, configs, strict=True):
-            folder, name = view.folder_of(out, case, config), f"{case.name}, seed {config.seed}"
+            folder, name = view.folder_of(out, case, config), f"{one_line(case.name)}, seed {config.seed}"
             try:
                 plan = plan_training(config, dataset, folder.root, min(workers, config.lane_count), None)
             except UsageError as error:
@@ -68,9 +71,9 @@ def sweep(
             say(f"Training {count(len(members), 'run')}, {bays} at a time, on up to {count(workers, 'worker')} each.")
             errors = _Bays(members, dataset, gangs, bays).run(lambda: launcher.room() // workers)
     rows = view.rows(cases, out)
-    (out / "sweep.json").write(json.dumps(view.facts(rows), indent=1).encode())
-    for name, text in view.files(rows, out.name).items():
-        (out / name).write(text.encode(errors="replace"))
+    files = {"sweep.json": json.dumps(view.facts(rows), indent=1)} | view.files(rows, out.name)
+    for name, text in files.items():
+        require_replaceable(out / name, view.OUTPUTS[name]).write(text.encode(errors="replace"))
     return rows, min(errors, key=lambda error: isinstance(error, RunStoppedError), default=None)
 
 

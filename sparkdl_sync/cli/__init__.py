@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from sparkdl_sync.cli.parser import parse
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import RunStoppedError, SparkdlError
+from sparkdl_sync.storage.full_disk import full_disk_message, is_full
 from sparkdl_sync.submit.report import reported
 
 
@@ -56,7 +57,8 @@ def _exit_code(work: Callable[[], int | None]) -> int:
         say(str(stop) or "Stopped. Repeat the command to carry on.")
         return RunStoppedError.exit_code
     except (SparkdlError, OSError) as error:
-        say("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+        message = full_disk_message(error) if isinstance(error, OSError) and is_full(error) else error
+        say("\n".join([f"error: {message}", *getattr(error, "__notes__", [])]))
         return error.exit_code if isinstance(error, SparkdlError) else 2 if isinstance(error, PermissionError) else 1
 
 

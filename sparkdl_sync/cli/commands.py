@@ -8,10 +8,9 @@ import shlex
 import time
 from argparse import Namespace
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from sparkdl_sync.console import count, printable, say
+from sparkdl_sync.console import count, one_line, printable, say
 from sparkdl_sync.errors import RequirementError, RunStoppedError, UsageError, WorkerError
 from sparkdl_sync.storage import locate
 
@@ -71,7 +70,7 @@ def status(arguments: Namespace) -> None:
     rows = {
         "state": state,
         "step": f"{facts['step']:,} of {facts['total_steps']:,} ({count(facts['epoch'], 'epoch')} done)",
-        "metrics": metrics_line(facts["metrics"]),
+        "metrics": one_line(metrics_line(facts["metrics"])),
         "best": facts["best_step"] and f"the checkpoint of step {facts['best_step']:,}",
         "attempts": f"{facts['attempts']}"
         + (f"; last interrupted so: {facts['interruption']}" if facts["interruption"] else ""),
@@ -124,21 +123,20 @@ def report(arguments: Namespace) -> None:
     for package in ("tensorboard", "mlflow"):
         if getattr(arguments, package):
             trackers.require(package)
-    out = (
-        locate(arguments.out)
-        if arguments.out
-        else (folders[0].root if len(folders) == 1 else locate(".")) / "report.html"
-    )
-    out = out / "report.html" if out.is_dir() else out
-    out.write(report.page(folders).encode(errors="replace"))
+    default = (folders[0].root if len(folders) == 1 else locate(".")) / "report.html"
+    out = locate(arguments.out) if arguments.out else default
+    if arguments.out and out.is_dir():
+        out = out / "report.html"
     names = [folder.root.name for folder in folders]
-    for number, (folder, name) in enumerate(zip(folders, names, strict=True), 1):
-        if arguments.tensorboard:
-            trackers.to_tensorboard(
-                folder, Path(arguments.tensorboard, name if names.count(name) == 1 else f"{name}-{number}")
-            )
-        if arguments.mlflow:
-            trackers.to_mlflow(folder, arguments.mlflow)
+    distinct = [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
+    logs = [locate(arguments.tensorboard) / name for name in distinct] if arguments.tensorboard else []
+    for place in logs:
+        trackers.require_log_folder(place)
+    report.write(folders, out)
+    for folder, place in zip(folders, logs, strict=False):
+        trackers.to_tensorboard(folder, place)
+    for folder in folders if arguments.mlflow else ():
+        trackers.to_mlflow(folder, arguments.mlflow)
     _print(arguments, {"report": str(out)}, str(out))
 
 

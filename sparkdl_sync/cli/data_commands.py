@@ -7,9 +7,10 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from sparkdl_sync.console import count, printable, say
+from sparkdl_sync.console import count, one_line, say
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.storage import locate
+from sparkdl_sync.storage import Location, locate
+from sparkdl_sync.storage.replacing import require_replaceable
 
 _CLASSES_SHOWN, _NAME_WIDTH, _BAR_WIDTH = 20, 40, 20
 _PASSED_ON = (
@@ -52,28 +53,35 @@ def inspect(arguments: Namespace) -> None:
 
     if arguments.sheet and not arguments.sheet.lower().endswith((".png", ".jpg", ".jpeg")):
         raise UsageError(f"--sheet {arguments.sheet} is not a picture's name. Give a .png or .jpg file.")
+    sheet = _place_for_sheet(arguments) if arguments.sheet else None
     columns = Data(image_column=arguments.image_column, label_column=arguments.label_column)
     dataset, manifest = open_dataset(locate(arguments.dataset), columns)
     facts = inspection.describe(dataset, manifest)
     if arguments.verify:
         facts["verified_files"] = inspection.verify(dataset, manifest)
-    if arguments.sheet:
+    if sheet:
         from sparkdl_sync.data.sheet import draw_sheet
 
-        locate(arguments.sheet).write(
-            draw_sheet(dataset, manifest, "PNG" if arguments.sheet.lower().endswith("png") else "JPEG")
-        )
+        sheet.write(draw_sheet(dataset, manifest, "PNG" if arguments.sheet.lower().endswith("png") else "JPEG"))
         say(f"Drew {locate(arguments.sheet)}")
     size = f"{count(len(facts['classes']), 'class', 'classes')}, {facts['bytes'] / 1e6:,.1f} MB"
     lines = [f"{locate(arguments.dataset)}: {size}", "", *_table(facts), "", *_notes(facts)]
-    print(json.dumps(facts) if arguments.json else printable("\n".join(lines)))
+    print(json.dumps(facts) if arguments.json else "\n".join(map(one_line, lines)))
+
+
+def _place_for_sheet(arguments: Namespace) -> Location:
+    from sparkdl_sync.data.sheet import SHEET
+
+    place = require_replaceable(locate(arguments.sheet), SHEET, inputs=[locate(arguments.dataset)])
+    place.parent.require_writable()
+    return place
 
 
 def _table(facts: Mapping[str, Any]) -> list[str]:
     """With many classes, the largest and the smallest."""
     rows, trained = facts["class_rows"], facts["class_rows"]["train"]
     names = [
-        key if key == name else f"{key} {name}"[:_NAME_WIDTH]
+        one_line(key if key == name else f"{key} {name}"[:_NAME_WIDTH])
         for key, name in zip(facts["classes"], facts["class_names"], strict=True)
     ]
     shown: list[int | None] = list(range(len(names)))

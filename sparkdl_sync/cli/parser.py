@@ -98,7 +98,7 @@ def _predict_options(parser: _Parser) -> None:
     add("run", metavar="RUN")
     add("source", metavar="SOURCE", help="an image, a folder or an archive of them, or Parquet")
     add("out", metavar="OUT", help="Parquet, or CSV if it ends in .csv")
-    add("--overwrite", action="store_true", help="replace OUT once the new one is complete")
+    add("--overwrite", action="store_true", help="replace earlier predictions once the new ones are complete")
 
 
 def _report_options(parser: _Parser) -> None:

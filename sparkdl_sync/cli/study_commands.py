@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparkdl_sync.cli.option_types import amount, at_least
-from sparkdl_sync.console import count, printable
+from sparkdl_sync.console import count, one_line, printable
 from sparkdl_sync.storage import locate
 
 _ADVICE = {
@@ -127,5 +127,6 @@ def _duration(seconds: float) -> str:
 
 
 def _aligned(table: Sequence[Sequence[str]]) -> str:
+    table = [list(map(one_line, row)) for row in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in table)

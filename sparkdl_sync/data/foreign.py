@@ -9,13 +9,13 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkdl_sync.data import tables
+from sparkdl_sync.data import integrity, table_formats, tables
 from sparkdl_sync.data.decode import Picture, UnreadableImageError
 from sparkdl_sync.data.index import walk
 from sparkdl_sync.data.index.file import File
@@ -28,7 +28,10 @@ from sparkdl_sync.plan import mixing, order, shards
 from sparkdl_sync.storage import Location
 
 _OPTIONS = ("data.image_column=NAME", "data.label_column=NAME")
-_VAL_FRACTION, _SAMPLED_IMAGES = 0.1, 16
+_VAL_FRACTION = 0.1
+_SAMPLED_IMAGES = 16
+_SAMPLED_BYTES = 2**16
+_MOST_WITHOUT_PARQUET = 2000
 
 
 class _Group(NamedTuple):
@@ -36,26 +39,33 @@ class _Group(NamedTuple):
     bytes: int
     labels: list[str | None]
     splits: list[str | None]  # None for a row that is not used
+    sha256: str | None  # of its whole file, in a small dataset
+    sample: str | None  # a digest of some of its images' bytes, in a large one
 
 
 def describe(dataset: Location, image_column: str | None, label_column: str | None) -> tuple[Location, Manifest] | None:
     """The folder that the files are named from, and their manifest. None if there is no Parquet."""
     tree = listed(dataset)
-    files = parquet.data_files(tree)
-    if not files:
+    if not parquet.data_files(tree):
         return None
-    columns, names = parquet.describe(tree, files, Hints(None, image_column, label_column), _OPTIONS)
+    files, schema = parquet.current_files(tree)
+    columns, names = parquet.describe(tree, files, Hints(None, image_column, label_column), _OPTIONS, schema)
+    is_small = sum(file.size for file in files) <= integrity.SMALL_BYTES
     with ThreadPoolExecutor(16) as pool:
-        groups = [group for some in pool.map(lambda file: _groups(tree.root, file, columns), files) for group in some]
+        by_file = pool.map(lambda file: _groups(tree.root, file, columns, hash_whole=is_small), files)
+        groups = [group for some in by_file for group in some]
     _complete_splits(groups, dataset)
     classes = class_order({label for g in groups for label in g.labels if label is not None}, distinct(names), dataset)
     labels = {label: index for index, label in enumerate(classes)}
     present = [name for name in ("train", "val", "test") if any(name in group.splits for group in groups)]
-    splits = {name: _split(name, groups, labels) for name in present}
+    splits = {name: _split(name, groups, labels, tree.root) for name in present}
     sides = _sides(tree.root, next(group.file for group in groups if "train" in group.splits), columns, dataset)
     identity = [columns.names(), [(g.file.path, g.file.size, g.bytes, g.labels, g.splits) for g in groups]]
+    former = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    content = [former, classes, [group.sha256 or group.sample for group in groups]]
     manifest = Manifest(
-        fingerprint=hashlib.sha256(json.dumps(identity).encode()).hexdigest(),
+        fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
+        former_fingerprint=former,
         seed=0,
         classes=tuple(classes.values()),
         typical_side=statistics.median_low(sides),
@@ -94,17 +104,22 @@ def canonical(table: pa.Table, file: DataFile, group: RowGroup, foreign: Foreign
 
 
 def listed(dataset: Location) -> Tree:
+    """List a path on the driver. A table's earlier versions are listed too; see `parquet.current_files`."""
     info = dataset.info()
     if info is not None and not info.is_dir:
         tree = Tree(dataset.parent, dataset, _never)
-        tree.files = [File(dataset.name, info.size)]
+        tree.files = [File(dataset.name, info.size, info.modified)]
+        tree.is_chosen_files = True
         return tree
     # A folder of images is told at once, without listing them all.
     tree = Tree(dataset, dataset, _never)
+    seen = 0
     for file in walk.walk(dataset, walk.Folder("")):
-        if len(tree.files) == 2000 and not parquet.data_files(tree):
-            break
         tree.files.append(file)
+        if not table_formats.is_log(file.path):
+            seen += 1
+            if seen == _MOST_WITHOUT_PARQUET and not parquet.data_files(tree):
+                break
     return tree
 
 
@@ -112,9 +127,10 @@ def _never(*_: Any, **__: Any) -> list[Any]:
     raise AssertionError("Describing a dataset needs no executors.")
 
 
-def _groups(root: Location, file: File, columns: tables.Columns) -> list[_Group]:
+def _groups(root: Location, file: File, columns: tables.Columns, *, hash_whole: bool) -> list[_Group]:
     groups = []
-    with (root / file.path).open() as stream, parquet.readable(file):
+    with file.home(root).open() as stream, parquet.readable(file):
+        sha256 = integrity.sha256_of(stream) if hash_whole else None
         stored = pq.ParquetFile(stream)
         tables.require_column(columns.image, stored.schema_arrow.names, file.path)
         small = [name for name in (columns.label, columns.split) if name in stored.schema_arrow.names]
@@ -124,8 +140,20 @@ def _groups(root: Location, file: File, columns: tables.Columns) -> list[_Group]
             named = _values(table, file, columns.split, split_of_row)
             usual = split_in(file.path) or "train"
             splits = [None if label is None else name or usual for label, name in zip(labels, named, strict=True)]
-            groups.append(_Group(file, metadata.total_byte_size, labels, splits))
+            sample = None if hash_whole else _sample(stream, metadata, columns.image)
+            groups.append(_Group(file, metadata.total_byte_size, labels, splits, sha256, sample))
     return groups
+
+
+def _sample(stream: BinaryIO, group: pq.RowGroupMetaData, image_column: str) -> str:
+    """Digest the stored size of a row group's images, and some of their bytes."""
+    chunks = [group.column(index) for index in range(group.num_columns)]
+    images = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{image_column}.")]
+    largest = max(images, key=lambda chunk: chunk.total_compressed_size)
+    size = largest.total_compressed_size
+    start = largest.dictionary_page_offset or largest.data_page_offset
+    stream.seek(start + max(0, size - _SAMPLED_BYTES) // 2)
+    return f"{size} {hashlib.sha256(stream.read(min(size, _SAMPLED_BYTES))).hexdigest()}"
 
 
 def _values(table: pa.Table, file: File, column: str | None, meaning: Callable[[Any], str | None]) -> list[str | None]:
@@ -155,7 +183,7 @@ def _complete_splits(groups: Sequence[_Group], dataset: Location) -> None:
         group.splits[i] = "val" if is_held else source
 
 
-def _split(name: str, groups: Sequence[_Group], labels: dict[str, int]) -> Split:
+def _split(name: str, groups: Sequence[_Group], labels: dict[str, int], root: Location) -> Split:
     files: dict[File, list[RowGroup]] = {}
     counts: Counter[str | None] = Counter()
     for group in groups:
@@ -164,10 +192,14 @@ def _split(name: str, groups: Sequence[_Group], labels: dict[str, int]) -> Split
         taken = None if mask.all() else base64.b64encode(np.packbits(mask).tobytes()).decode()
         size = group.bytes * int(mask.sum()) // max(1, len(mask))
         files.setdefault(group.file, []).append(RowGroup(rows=int(mask.sum()), bytes=size, taken=taken))
+    checksums = {group.file: group.sha256 for group in groups}
     kept = [
         DataFile(
             name=file.path,
             size=file.size,
+            sha256=checksums[file],
+            stamp=integrity.stamp(root, file.stamp),
+            uri=file.container or None,
             row_groups=tuple(g.model_copy(update={"number": n}) for n, g in enumerate(own) if g.rows),
         )
         for file, own in files.items()
@@ -183,7 +215,7 @@ def _clumping(groups: Sequence[_Group]) -> float:
 
 
 def _sides(root: Location, file: File, columns: tables.Columns, dataset: Location) -> list[int]:
-    with (root / file.path).open() as stream, parquet.readable(file):
+    with file.home(root).open() as stream, parquet.readable(file):
         batches = pq.ParquetFile(stream, buffer_size=2**20).iter_batches(_SAMPLED_IMAGES, columns=[columns.image])
         contents = [tables.image_in(value)[0] for value in next(batches).column(0).to_pylist()]
     fix = f"`sparkdl-sync prepare {dataset} DATASET` reads paths, and skips what is unreadable"

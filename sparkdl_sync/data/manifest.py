@@ -30,7 +30,11 @@ class DataFile(_Record):
     name: str
     size: int
     sha256: str | None = None
+    rows_digest: str | None = None  # The file's footer holds it too. The first release wrote none.
     row_groups: tuple[RowGroup, ...]
+    # These two are never stored. The driver fills them in when it opens a dataset.
+    stamp: float | None = None  # the time of its last change
+    uri: str | None = None  # where it lies, if its name does not say
 
 
 class Split(_Record):
@@ -70,6 +74,7 @@ class Table(_Record):
 class Manifest(_Record):
     format_version: int = FORMAT_VERSION
     fingerprint: str
+    former_fingerprint: str | None = None  # of a foreign dataset, as the first release's runs recorded it
     seed: int
     classes: tuple[str, ...]
     typical_side: int  # the median of the training images' shorter sides, in pixels

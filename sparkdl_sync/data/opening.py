@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from sparkdl_sync.config.schema import Data
+from sparkdl_sync.data import integrity
 from sparkdl_sync.data.manifest import Manifest, is_dataset, read_manifest
 from sparkdl_sync.storage import Location
 
 
 def open_dataset(dataset: Location, columns: Data | None = None) -> tuple[Location, Manifest]:
-    """The folder that holds it, and its manifest."""
+    """Give the folder that holds a dataset, and a manifest by which readers can tell that a file has changed."""
     if not is_dataset(dataset) and dataset.exists() and not is_dataset(dataset.parent):
         from sparkdl_sync.data import foreign  # Slow to import.
 
         columns = columns or Data()
         if described := foreign.describe(dataset, columns.image_column, columns.label_column):
             return described
-    return dataset, read_manifest(dataset)
+    manifest = read_manifest(dataset)
+    return dataset, integrity.stamped(dataset, manifest)

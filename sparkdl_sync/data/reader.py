@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkdl_sync.data import page_checksums
+from sparkdl_sync.data import integrity, page_checksums
 from sparkdl_sync.data.disk_cache import DiskCache, spilled
 from sparkdl_sync.data.foreign import canonical
-from sparkdl_sync.data.manifest import Foreign, Split
+from sparkdl_sync.data.manifest import DataFile, Foreign, Split
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.plan.order import MicroBatch
-from sparkdl_sync.storage import Location
+from sparkdl_sync.storage import Location, locate
 
 Columns = dict[str, list[Any]]
 
@@ -45,6 +45,7 @@ class SplitReader:
         self._held: dict[int, _Group] = {}
         self._windows: dict[int, range | tuple[int, ...]] = {}
         self._cache = DiskCache(cache_bytes)
+        self._guard = integrity.Guard()
         self.memory_bytes = 0
 
     def rows(self, batch: MicroBatch) -> Columns:
@@ -73,18 +74,26 @@ class SplitReader:
 
     def _read(self, group: int) -> pa.RecordBatch:
         stored, index, row_group = self._places[group]
-        name, index, foreign = stored.name, index if row_group.number is None else row_group.number, self._foreign
+        if row_group.number is not None:
+            index = row_group.number
+        place = locate(stored.uri) if stored.uri else self._folder / stored.name
         try:
-            with (self._folder / name).open() as file:
-                parquet = pq.ParquetFile(file, **page_checksums.VERIFY)
-                wanted = [foreign.image_column, foreign.label_column] if foreign else self._columns
-                columns = [column for column in wanted if not foreign or column in parquet.schema_arrow.names]
-                table = parquet.read_row_group(index, columns=columns, use_threads=False)
+            table = self._guard.read(place, stored, lambda: self._read_row_group(place, stored, index))
         except (OSError, pa.ArrowException) as error:
             raise SparkdlError(
-                f"Cannot read row group {index} of {self._folder / name}: {error}\n"
+                f"Cannot read row group {index} of {place}: {error}\n"
                 "Check that every executor can reach it. If it is damaged, prepare the dataset again."
             ) from error
-        if foreign:
-            table = canonical(table, stored, row_group, foreign)
+        if self._foreign:
+            table = canonical(table, stored, row_group, self._foreign)
         return table.combine_chunks().to_batches()[0]
+
+    def _read_row_group(self, place: Location, stored: DataFile, index: int) -> pa.Table:
+        with place.open() as file:
+            parquet = pq.ParquetFile(file, **page_checksums.VERIFY)
+            integrity.require_digest(place, stored, parquet.metadata.metadata)
+            columns = self._columns
+            if self._foreign:
+                wanted = [self._foreign.image_column, self._foreign.label_column]
+                columns = [column for column in wanted if column in parquet.schema_arrow.names]
+            return parquet.read_row_group(index, columns=columns, use_threads=False)

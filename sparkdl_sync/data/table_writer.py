@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkdl_sync.data import page_checksums
+from sparkdl_sync.data import integrity, page_checksums
 from sparkdl_sync.data.manifest import DataFile, RowGroup
 from sparkdl_sync.plan import shards
 from sparkdl_sync.storage import Location
@@ -28,10 +29,10 @@ def write_files(
             if classes
             else table["label"].combine_chunks().flatten().to_numpy()
         )
-        stored, sink = (
-            pa.table({"features": features, "label": _as_bytes(values, np.float64, len(table))}),
-            pa.BufferOutputStream(),
-        )
+        labels = _as_bytes(values, np.float64, len(table))
+        digest = _digest(features, labels)
+        stored = pa.table({"features": features, "label": labels}, metadata={integrity.DIGEST_KEY: digest})
+        sink = pa.BufferOutputStream()
         width = stored.nbytes // len(stored)
         runs = shards.row_groups([width] * len(stored))
         with pq.ParquetWriter(
@@ -42,7 +43,7 @@ def write_files(
         content = sink.getvalue().to_pybytes()
         (dataset / path).write(content)
         groups = tuple(RowGroup(rows=len(run), bytes=len(run) * width) for run in runs)
-        file = DataFile(name=path.rpartition("/")[2], size=len(content), row_groups=groups)
+        file = DataFile(name=path.rpartition("/")[2], size=len(content), rows_digest=digest, row_groups=groups)
         yield pa.RecordBatch.from_pydict({"path": [path], "file": [file.model_dump_json()]})
 
 
@@ -53,6 +54,13 @@ def _pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             rows = sum(1 for _ in run)
             yield batch.slice(start, rows)
             start += rows
+
+
+def _digest(*columns: pa.Array) -> str:
+    digest = hashlib.sha256()
+    for column in columns:
+        digest.update(column.buffers()[1])
+    return digest.hexdigest()
 
 
 def _as_bytes(values: object, kind: type[np.generic], rows: int) -> pa.Array:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, ValidationError
 
-from sparkdl_sync.data import encode, page_checksums
+from sparkdl_sync.data import encode, integrity, page_checksums
 from sparkdl_sync.data.decode import UnreadableImageError
 from sparkdl_sync.data.index import spool
 from sparkdl_sync.data.index.file import File, Unreadable, read_files
@@ -70,7 +70,7 @@ class Writer:
             files = spool.decode(plan.read(shard.length))
         written, rows = self._rows(shard, files)
         if rows:
-            written.file = _write_parquet(self.dataset / shard.split / shard.name, rows)
+            written.file = _write_parquet(self.dataset / shard.split / shard.name, rows, written.digest)
         self._receipt(shard).write(written.model_dump_json().encode())
         return written
 
@@ -138,7 +138,7 @@ class _Sink(io.RawIOBase):
         return taken
 
 
-def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]]) -> DataFile:
+def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]], digest: str) -> DataFile:
     """A row group at a time, and in small pages, because memory that is used again is far quicker than new."""
     sizes, sink = [len(image) for _, image, _ in rows], _Sink()
     runs = shards.row_groups(sizes)
@@ -146,7 +146,7 @@ def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]]) -> DataFi
     def content() -> Iterator[bytes]:
         with pq.ParquetWriter(
             sink,
-            SCHEMA,
+            SCHEMA.with_metadata({integrity.DIGEST_KEY: digest}),
             # Images are compressed already, and their minimum and maximum would only bloat the footer.
             compression={"id": "snappy", "image": "none", "label": "snappy"},
             use_dictionary=False,
@@ -163,4 +163,5 @@ def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]]) -> DataFi
     # Only a whole write can be repeated when a remote store fails.
     file.write(content() if file.is_local else b"".join(content()))
     groups = tuple(RowGroup(rows=len(run), bytes=sum(sizes[run.start : run.stop])) for run in runs)
-    return DataFile(name=file.name, size=sink.size, sha256=sink.digest.hexdigest(), row_groups=groups)
+    sha256 = sink.digest.hexdigest()
+    return DataFile(name=file.name, size=sink.size, sha256=sha256, rows_digest=digest, row_groups=groups)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
@@ -9,18 +10,36 @@ from pyspark.sql import SparkSession
 
 from sparkdl_sync.runs import model_card
 from sparkdl_sync.storage import Location, locate
+from sparkdl_sync.storage.hadoop_settings import hadoop_user
 from sparkdl_sync.storage.location import default_file_system
+from sparkdl_sync.storage.replacing import Output, remove_own, require_replaceable
 from sparkdl_sync.storage.versions import read_versioned
 from sparkdl_sync.tasks import stored_objects
 from sparkdl_sync.train.export import read_exported
 
 FORMAT_VERSION = 1
+_OWN_FOLDER = "sparkdl-sync"
+# Every path in a saved stage. Spark 3 and Spark 4 name the metadata's file differently.
+_STAGE_PATH = re.compile(
+    r"metadata/(_SUCCESS|part-\d+(-[0-9a-f-]{36}-c\d+\.txt)?)?"
+    rf"|{_OWN_FOLDER}/(stage\.json|model\.json|model\.safetensors|module\.pt)?"
+)
+_STAGE = Output(
+    "a saved stage", own_paths=lambda folder: _STAGE_PATH.fullmatch if (folder / _OWN_FOLDER).is_dir() else None
+)
 
 
-def _folder(path: str) -> Location:
-    """Spark takes a path without a scheme to be on Hadoop's default file system."""
+def _located(path: str) -> Location:
+    """Find a path as Spark does: without a scheme it is on Hadoop's default file system, from the user's home."""
     root = None if ":/" in path else default_file_system()
-    return (locate(path) if root is None else root / path) / "sparkdl-sync"
+    return locate(path) if root is None else locate(str(root / "user" / hadoop_user() / path))
+
+
+def _saved_folder(path: str) -> Location:
+    """Find our files of a saved stage. Release 0.1.0 took a relative path from the file system's root."""
+    folder = _located(path) / _OWN_FOLDER
+    root = None if ":/" in path else default_file_system()
+    return folder if root is None or folder.exists() else root / path / _OWN_FOLDER
 
 
 def _spark() -> Any:
@@ -39,13 +58,26 @@ class Writer(MLWriter):
         super().__init__()
         self._stage = stage
 
+    def save(self, path: str) -> None:
+        """Save the stage. Spark's own method would delete whatever is at the path, given `overwrite()`."""
+        self.saveImpl(path)
+
     def saveImpl(self, path: str) -> None:
-        stage, folder = self._stage, _folder(path)
+        stage = self._stage
+        place = _located(path)
+        folder = place / _OWN_FOLDER
+        # Without overwrite(), Spark lets a stage be saved beside other files.
+        replaces = self.shouldOverwrite or folder.exists() or (place / "metadata").exists()
+        if replaces:
+            require_replaceable(place, _STAGE, overwrite=self.shouldOverwrite, overwrite_option=".write().overwrite()")
+        place.require_writable()
         given = {param.name: value for param, value in stage._paramMap.items()}
         plain = {name: value for name, value in given.items() if _is_plain(value)}
         exported = getattr(stage, "exported", None)
         objects = exported.objects if exported else {name: value for name, value in given.items() if name not in plain}
         files = {model_card.OBJECTS: stored_objects.dumps(objects)} if objects else {}
+        if replaces:
+            remove_own(place, _STAGE_PATH.fullmatch)
         # With no parameters given, Spark would write them all, objects too.
         DefaultParamsWriter.saveMetadata(stage, path, _spark(), paramMap=plain | {"errorCol": stage._given("errorCol")})
         for name, content in (files | ({model_card.WEIGHTS: exported.weights} if exported else {})).items():
@@ -61,7 +93,7 @@ class Reader(MLReader[Any]):
         self._kind = kind
 
     def load(self, path: str) -> Any:
-        folder, stage = _folder(path), self._kind()
+        folder, stage = _saved_folder(path), self._kind()
         metadata = DefaultParamsReader.loadMetadata(path, _spark(), f"{self._kind.__module__}.{self._kind.__name__}")
         read_versioned(folder / "stage.json", FORMAT_VERSION)
         stage._resetUid(metadata["uid"])

@@ -54,6 +54,18 @@ def write(members: Members, target: Location) -> None:
         target.write(stream if target.name.endswith(".tar") else _gzipped(stream))
 
 
+def start_of_first_member(file: Location, size: int) -> bytes:
+    """Read the first bytes of the first file in an archive. Anything that is not a tar gives none."""
+    with file.open() as stream:
+        try:
+            with tarfile.open(fileobj=stream, mode="r|*") as archive:
+                member = archive.next()
+                content = archive.extractfile(member) if member and member.isfile() else None
+                return content.read(size) if content else b""
+        except (tarfile.TarError, EOFError, zlib.error):
+            return b""
+
+
 def _tar(members: Members, progress: Progress) -> Iterator[bytes]:
     pending, done = bytearray(), 0
     for name, member in sorted(members.items()):

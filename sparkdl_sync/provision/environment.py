@@ -22,9 +22,10 @@ from packaging.utils import canonicalize_name
 
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.provision import headers
+from sparkdl_sync.provision import archive, headers
 from sparkdl_sync.provision.memo import remembered, stamp
 from sparkdl_sync.resources import PACKAGE, shipped
+from sparkdl_sync.storage.replacing import Output
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _PACKAGES = f"lib/{_PYTHON}/site-packages"
@@ -63,6 +64,11 @@ if _packages not in sys.path:
 """
 _TORCH_LIBRARY = re.compile(r"(torch|torchvision|nvidia)[/.].*\.so")
 _MAPPED = "import torch, torchvision; print(open('/proc/self/maps').read())"
+# An archive's first file is the launcher, bin/python. Every release's has begun with these words.
+_LAUNCHER_START = _LAUNCHER[: _LAUNCHER.index("lib/native")].encode()
+PACKED = Output(
+    "a packed environment", lambda file: archive.start_of_first_member(file, len(_LAUNCHER_START)) == _LAUNCHER_START
+)
 
 
 def members(*, gpu: bool, exclude: Sequence[str] = ()) -> dict[str, Path | bytes]:

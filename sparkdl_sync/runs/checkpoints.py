@@ -11,11 +11,11 @@ from typing import Any
 
 from sparkdl_sync.errors import UsageError, WorkerLostError
 from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.filesystem import completed_name
 from sparkdl_sync.storage.versions import read_versioned
 
-FORMAT_VERSION = 1
-_MARKER = re.compile(r"step-(\d+)\.json")
-_ANY_FILE = re.compile(r"\.?step-(\d+)\.")
+FORMAT_VERSION = 2
+_FILE = re.compile(r"step-(?P<step>\d{9}|[1-9]\d{9,})\.(?P<extension>json|safetensors)")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Checkpoints:
     folder: Location
 
     def steps(self) -> list[int]:
-        return sorted(int(match[1]) for file in self.folder.list() if (match := _MARKER.fullmatch(file.name)))
+        matches = (_FILE.fullmatch(file.name) for file in self.folder.list() if not file.is_dir)
+        return sorted(int(match["step"]) for match in matches if match and match["extension"] == "json")
 
     def write(self, step: int, tensors: bytes, values: dict[str, Any], keep: int) -> int | None:
         """Then delete all but the newest `keep` and the one that validated best, and give that one's step."""
@@ -53,12 +54,19 @@ class Checkpoints:
         steps = [known for known in self.steps() if known <= step]
         scores = {known: score for known in steps if (score := self._score(known))}
         best = max(scores, key=lambda known: scores[known], default=None)
+        self._prune(step, kept={best, *steps[-keep:]})
+        return best
+
+    def _prune(self, newest: int, kept: set[int | None]) -> None:
+        """Delete the other checkpoints up to a step, and writes that were cut short. A user's files stay."""
         # Sorted names put a marker before its tensors, so no marker outlives them.
         for file in self.folder.list():
-            match = _ANY_FILE.match(file.name)
-            if match and int(match[1]) <= step and (int(match[1]) not in (best, *steps[-keep:]) or file.name[0] == "."):
+            match = _FILE.fullmatch(completed_name(file.name))
+            if match is None or file.is_dir or int(match["step"]) > newest:
+                continue
+            is_partial = file.name != match[0]
+            if is_partial or int(match["step"]) not in kept:
                 (self.folder / file.name).remove()
-        return best
 
     def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest checkpoint that is whole. A storage error raises: it is never taken for damage."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.patience import patiently
+from sparkdl_sync.storage.replacing import discard
 
 Event = dict[str, Any]
 Emit = Callable[[Event], None]
@@ -83,9 +84,9 @@ class EventLog:
             self.merge()
 
     def merge(self) -> None:
-        if _segments(self._file).exists():
+        if _segments(self._file).is_dir():
             self._replace(lambda: _chunks(self._file))
-            _segments(self._file).remove()
+            discard(_segments(self._file), str.isdecimal)
         self._segments = 0
 
     def _write_at_end(self, data: bytes) -> None:
@@ -111,7 +112,7 @@ def _chunks(file: Location) -> Iterator[bytes]:
             while chunk := stored.read(2**20):
                 size += len(chunk)
                 yield chunk
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         while chunk := (_segments(file) / str(size)).read():
             size += len(chunk)
             yield chunk

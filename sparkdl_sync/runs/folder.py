@@ -10,13 +10,22 @@ from typing import Any
 from sparkdl_sync.config import yaml_text
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
+from sparkdl_sync.console import some
 from sparkdl_sync.errors import SparkdlError, UsageError
+from sparkdl_sync.runs import lease, model_card
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.patience import is_full
+from sparkdl_sync.storage.full_disk import is_full
+from sparkdl_sync.storage.replacing import Output, json_with, require_replaceable
 from sparkdl_sync.storage.versions import read_versioned
 
 FORMAT_VERSION = 1
+_is_run_file = json_with("fingerprint")
+_IDENTITY = Output("a record of the run", json_with())
+_STATUS = Output("a status", json_with("attempts"))
+_REVIEW = Output("a review", json_with("confusion"))
+_CARD = Output("a model card", json_with("architecture"))
+_MODEL_FILES = (model_card.WEIGHTS, "small_resnet.py")
 
 
 @dataclass(frozen=True)
@@ -62,12 +71,44 @@ class RunFolder:
             raise UsageError(f"{self.root} has no status.json. Give the folder that was train's --run.")
 
     def require_usable(self) -> None:
-        """Refuse a path that holds something other than a run."""
+        """Refuse a path at which training would replace anything that it did not write.
+
+        A user may keep other files in a run, and hidden ones in the folder for a new run. Those are left alone.
+        """
         if self.root.exists() and not self.root.is_dir():
             raise UsageError(f"{self.root} is a file. Give a new folder for the run.")
-        ours = (self.root / "run.json").exists()
-        if not ours and any(not entry.name.startswith(".") for entry in self.root.list()):
-            raise UsageError(f"{self.root} holds other files and is not a run. Give a new or empty folder.")
+        entries = {entry.name: entry for entry in self.root.list()}
+        is_run = "run.json" in entries and not entries["run.json"].is_dir and _is_run_file(self.root / "run.json")
+        if is_run:
+            self._require_own_results()
+        elif others := [name for name in entries if not name.startswith(".") or name == ".events"]:
+            self._require_undamaged()
+            raise UsageError(
+                f"{self.root} holds other files ({some(others)}) and is not a run. Give a new or empty folder."
+            )
+        elif self.leases.name in entries:
+            require_replaceable(self.leases, lease.LEASES)
+        for folder in (self.leases, self.data, self.model, self.checkpoints.folder):
+            if folder.name in entries and not entries[folder.name].is_dir:
+                raise UsageError(f"{folder} is a file, and the run needs a folder of that name. Move it away.")
+
+    def _require_undamaged(self) -> None:
+        """Tell a run whose run.json is damaged from a folder that never was a run."""
+        if (self.root / "run.json").exists() and self.is_started() and json_with("total_steps")(self.status_file):
+            read_versioned(self.root / "run.json", FORMAT_VERSION)
+
+    def _require_own_results(self) -> None:
+        """Check the files that the rest of the run would write."""
+        status = self.status() if self.is_started() else {}
+        require_replaceable(self.root / "identity.json", _IDENTITY)
+        require_replaceable(self.status_file, _STATUS)
+        require_replaceable(self.review_file, _REVIEW)
+        require_replaceable(self.model / model_card.CARD, _CARD)
+        # The card is written last, so an export that was cut short has none.
+        has_ended = bool(status) and status["step"] >= status["total_steps"]
+        has_exported = has_ended or self.review_file.exists() or (self.model / model_card.CARD).exists()
+        for name in _MODEL_FILES:
+            require_replaceable(self.model / name, Output("a model", lambda _: has_exported))
 
     @contextlib.contextmanager
     def removed_if_unused(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ import re
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,29 +21,45 @@ import psutil
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import RunBusyError, UsageError
 from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.filesystem import completed_name
+from sparkdl_sync.storage.replacing import Output, OwnPaths, head
 
 BEAT_SECONDS = 3.0
 EXPIRY_SECONDS = 60.0
 # Silence is believed at once only past any likely difference between two hosts' clocks.
 _CLOCK_SECONDS = 3600
+FILE_NAME = re.compile(r"(?P<number>\d+)\.(?P<kind>json|stop|released)")
 Holder = dict[str, Any]
+# The leases that this process holds. It knows that better than storage does, which may have failed at the release.
+_held_tokens: set[str] = set()
 
 
 class Lease:
     def __init__(self, folder: Location) -> None:
-        self._folder, self._lost, self.stop_requested = folder, False, False
+        self._folder = folder
+        self._lost = False
+        self.stop_requested = False
         self._beating = threading.Lock()
-        earlier = [file.name for file in folder.list()]
+        self._token = uuid.uuid4().hex
+        earlier = [file.name for file in folder.list() if FILE_NAME.fullmatch(completed_name(file.name))]
         self._number = max(_numbers(earlier), default=0) + 1
         _wait_until_free(folder)
+        _held_tokens.add(self._token)
+        try:
+            self._take(earlier)
+        except BaseException:
+            _held_tokens.discard(self._token)
+            raise
+
+    def _take(self, earlier: list[str]) -> None:
         try:
             self._write(exclusive=True)
         except FileExistsError:
-            raise RunBusyError(f"Another driver has just taken {folder.parent}.") from None
+            raise RunBusyError(f"Another driver has just taken {self._folder.parent}.") from None
         self._look()
         self.check()
         for name in earlier:
-            (folder / name).remove()
+            (self._folder / name).remove()
 
     def check(self, *, now: bool = False) -> None:
         """Raise if the run is another driver's. After a silence, or with `now`, storage is asked."""
@@ -51,11 +68,25 @@ class Lease:
         if self._lost:
             raise RunBusyError(f"Another driver took over {self._folder.parent} while this one was silent.")
 
-    def beat(self, *, released: bool = False) -> None:
+    def beat(self) -> None:
+        """Look for a newer driver and a request to stop, and renew the heartbeat if that is due."""
         with self._beating:
             self._look()
-            if not self._lost and (released or time.time() - self._written >= BEAT_SECONDS):
-                self._write(released=released)
+            if self._token in _held_tokens and not self._lost and time.time() - self._written >= BEAT_SECONDS:
+                self._write()
+
+    def release(self) -> None:
+        """Let go of the run. If storage cannot be told, other processes wait until the lease expires."""
+        with self._beating, contextlib.suppress(OSError):
+            _held_tokens.discard(self._token)
+            self._look()
+            if self._lost:
+                return
+            try:
+                self._write(released=True)
+            except OSError:
+                # A full disk still lets a file be renamed.
+                (self._folder / f"{self._number}.json").rename(self._folder / f"{self._number}.released")
 
     def _look(self) -> None:
         started, names = time.time(), [file.name for file in self._folder.list()]
@@ -64,7 +95,7 @@ class Lease:
 
     def _write(self, *, exclusive: bool = False, released: bool = False) -> None:
         self._written = time.time()
-        content = _identity() | {"heartbeat": self._written, "released": released}
+        content = _identity() | {"heartbeat": self._written, "released": released, "token": self._token}
         (self._folder / f"{self._number}.json").write_json(content, exclusive=exclusive)
 
 
@@ -82,13 +113,14 @@ def hold(folder: Location) -> Iterator[Lease]:
         yield lease
     finally:
         done.set()
-        with contextlib.suppress(OSError):  # An unreleased lease expires.
-            lease.beat(released=True)
+        lease.release()
 
 
 def holder(folder: Location) -> Holder | None:
     """The driver that may hold the run: it has not let go, and is not known to have died."""
-    while numbers := _numbers([file.name for file in folder.list()]):
+    while numbers := _numbers(names := [file.name for file in folder.list()]):
+        if f"{max(numbers)}.json" not in names:
+            return None  # It was released by renaming.
         try:
             found = (folder / f"{max(numbers)}.json").read_json() | {"number": max(numbers)}
         except FileNotFoundError:
@@ -163,6 +195,8 @@ def _is_dead(found: Holder) -> bool:
         return True
     if not _is_here(found):
         return False
+    if found["pid"] == own["pid"]:
+        return found.get("token") not in _held_tokens
     try:
         process = psutil.Process(found["pid"])
         # A process that started after the last heartbeat only has the same id.
@@ -174,4 +208,21 @@ def _is_dead(found: Holder) -> bool:
 
 
 def _numbers(names: list[str]) -> list[int]:
-    return [int(stem) for name in names if (stem := name.removesuffix(".json")).isdecimal()]
+    matches = map(FILE_NAME.fullmatch, names)
+    return [int(match["number"]) for match in matches if match and match["kind"] != "stop"]
+
+
+def _own_paths(folder: Location) -> OwnPaths:
+    def is_own(path: str) -> bool:
+        match = FILE_NAME.fullmatch(path)
+        if match is None or match["kind"] != "json":
+            return match is not None
+        try:
+            return b'{\n "host"'.startswith(head(folder / path, 9))
+        except FileNotFoundError:
+            return True  # A new driver has just cleared it.
+
+    return is_own
+
+
+LEASES = Output("a folder of leases", own_paths=_own_paths)

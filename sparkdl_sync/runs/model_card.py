@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
 OBJECTS = "module.pt"
+# How the `error` of a scored row begins if the fault arose in a user's model or transform.
+MODEL_RAISED = "The model or its transform raised "
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,14 @@ from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
 from sparkdl_sync.console import Progress
+from sparkdl_sync.data import delta, table_formats
+from sparkdl_sync.data.foreign import listed
+from sparkdl_sync.data.index.tree import Tree
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.launch.probe import unseen
 from sparkdl_sync.spark import preflight
 from sparkdl_sync.spark.connect import connect_session, map_through
+from sparkdl_sync.spark.delta import read_delta
 from sparkdl_sync.spark.mapping import map_on_executors
 from sparkdl_sync.spark.session import spark_context
 from sparkdl_sync.spark.slots import wait_for_slots
@@ -50,9 +54,14 @@ class Executors:
         if not connect_session():
             self.start()
 
-    def read_parquet(self, source: Location) -> Any:
+    def read_parquet(self, source: Location, tree: Tree | None = None) -> Any:
+        """Give a DataFrame of the current rows at a path. `tree` is the path's listing, if there is one already."""
+        tree = tree or listed(source)
+        snapshot = delta.read_snapshot(tree) if table_formats.identify(tree) is table_formats.DELTA else None
         session = connect_session() or SparkSession.getActiveSession() or SparkSession(self.start())
-        return session.read.parquet(spark_uri(source))
+        if snapshot is None:
+            return session.read.parquet(spark_uri(source))
+        return read_delta(session, spark_uri(source), snapshot)
 
     def materialized(
         self, folder: Location, shape: tuple[int | None, ...]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from sparkdl_sync.errors import RunStoppedError, SparkdlError, UsageError, WorkerLostError
+from sparkdl_sync.storage import full_disk
 
 _OURS = re.compile(r"^sparkdl_sync\.[\w.]+\.(UsageError|\w+Error): (.*)", re.MULTILINE | re.DOTALL)
 _SHIP = "Ship the environment with `sparkdl-sync submit`, or set PYSPARK_PYTHON to a Python that has sparkdl-sync."
@@ -42,10 +43,14 @@ def explain_gang(error: Exception) -> SparkdlError:
 
 
 def explain(error: Exception) -> SparkdlError:
+    """Give the error to show for a Spark job that failed."""
     text = re.sub(r"\s*SQLSTATE: \w+$", "", str(error).partition("\n\tat ")[0].strip())
     if match := _OURS.search(text):
         return (UsageError if match[1] == "UsageError" else SparkdlError)(match[2].strip())
     if problem := set_up_problem(text):
         return problem
+    # The JVM gives this as a cause, far down its stack.
+    if cause := full_disk.reason_in(str(error)):
+        return SparkdlError(full_disk.full_disk_message(cause))
     reason = text.partition("org.apache.spark.SparkException: ")[2] or text
     return SparkdlError(f"A Spark job failed: {reason}\nSpark's log has more.")

@@ -15,8 +15,10 @@ from sparkdl_sync.data.index.file import MAX_IMAGE_BYTES, Unreadable
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.launch import hardware
 from sparkdl_sync.spark.dataframes import arrow_schema
+from sparkdl_sync.spark.ingest import spark_uri
+from sparkdl_sync.spark.job_errors import explain
 from sparkdl_sync.spark.tables import column, numbers
-from sparkdl_sync.storage import locate
+from sparkdl_sync.storage import Location, locate
 
 _AT_ONCE, _RESULT = 256, "_sparkdl_scores"
 # Given rows, a device and a number of threads, it gives each row's values and error.
@@ -56,6 +58,14 @@ def with_scores(
     added = zip(names, [result["prediction"], probability if card["classes"] else None, result["error"]], strict=True)
     frame = frame.withColumn(_RESULT, _scored(frame, card, inputs, score))
     return frame.withColumns({name: value for name, value in added if name and value is not None}).drop(_RESULT)
+
+
+def write_parquet(frame: DataFrame, folder: Location) -> None:
+    """Compute and write a DataFrame. A failure is given without Spark's pages of Java stack."""
+    try:
+        frame.write.parquet(spark_uri(folder))
+    except Exception as error:
+        raise explain(error) from None
 
 
 def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None, score: ScoreRows) -> Column:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import posixpath
+import re
 import uuid
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple, Protocol
 
 Content = bytes | Iterable[bytes]
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 
 
 class Info(NamedTuple):
@@ -55,3 +57,9 @@ def partial_path(path: str) -> str:
     """A hidden name beside a file, to write it under."""
     folder, name = posixpath.split(path)
     return posixpath.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def completed_name(name: str) -> str:
+    """Give the name that a file from `partial_path` was to have, and any other name as it is."""
+    match = _PARTIAL.fullmatch(name)
+    return match[1] if match else name

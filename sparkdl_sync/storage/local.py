@@ -38,6 +38,10 @@ class LocalFileSystem:
                 file.flush()
                 os.fsync(file.fileno())
             (_publish_once if exclusive else os.replace)(partial, target)
+        except OSError as error:
+            if error.errno and error.filename is None:
+                error.filename = path  # An error from writing does not say which disk is full.
+            raise
         finally:
             partial.unlink(missing_ok=True)
 

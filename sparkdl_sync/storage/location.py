@@ -9,6 +9,7 @@ import os
 import posixpath
 import re
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
@@ -20,6 +21,7 @@ from sparkdl_sync.storage.patience import is_patient, patiently
 from sparkdl_sync.storage.ranged import PatientFile
 
 _SCHEMES = ("file", "hdfs", "webhdfs", "s3", "s3a", "gs")
+_SAME_STORE = {"s3a": "s3", "webhdfs": "hdfs"}
 PathLike = str | os.PathLike[str]
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)", re.DOTALL)
 
@@ -102,7 +104,19 @@ class Location:
         return replace(self, path=self._system.resolve(self.path))
 
     def contains(self, other: Location) -> bool:
-        return f"{other.resolved()}/".startswith(f"{str(self.resolved()).rstrip('/')}/")
+        """Tell whether `other` is this path or lies within it, however the two are spelt."""
+        outer = self.resolved()
+        inner = other.resolved()
+        store = _SAME_STORE.get(outer.scheme, outer.scheme)
+        if store != _SAME_STORE.get(inner.scheme, inner.scheme):
+            return False
+        if not f"{inner.path}/".startswith(f"{outer.path.rstrip('/')}/"):
+            return outer.is_local and _is_mounted_above(outer.path, inner.path)
+        if outer.authority == inner.authority:
+            return True
+        # One HDFS has several addresses. Two clusters would not agree on a time of change, to the millisecond.
+        info = outer.info() if store == "hdfs" else None
+        return info is not None and info == replace(inner, path=outer.path).info()
 
     def nearest_existing(self) -> Location:
         """This path, or else the closest one above it that exists."""
@@ -139,6 +153,13 @@ class Location:
             return ""
         hint = did_you_mean(missing, names)
         return hint.replace("mean ", f"mean {str(folder).rstrip('/')}/", 1)
+
+
+def _is_mounted_above(outer: str, inner: str) -> bool:
+    """Tell whether a folder is `inner` or above it under another name, as with a bind mount or another letter case."""
+    if not os.path.isdir(outer):
+        return False
+    return any(os.path.isdir(above) and os.path.samefile(above, outer) for above in (inner, *PurePath(inner).parents))
 
 
 def locate(where: PathLike | Location) -> Location:

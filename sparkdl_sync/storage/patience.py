@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
+
+from sparkdl_sync.storage.full_disk import is_full
 
 T = TypeVar("T")
 _ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
@@ -30,12 +31,6 @@ class Operation:
 # For the whole process, because loaders and checkpoints use storage from threads of their own.
 _limits: list[float] = []
 _in_flight: list[Operation] = []
-
-
-def is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or bool(
-        re.search(r"quota.*exceeded", str(error), re.I)
-    )
 
 
 def is_patient() -> bool:

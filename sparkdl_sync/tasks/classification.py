@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from sparkdl_sync.runs.model_card import WEIGHTS
 from sparkdl_sync.tasks import models, optimizers, small_resnet
 from sparkdl_sync.tasks.inputs import Inputs, class_weights
 from sparkdl_sync.tasks.subject import Subject
-from sparkdl_sync.tasks.task import Batch, Collate
+from sparkdl_sync.tasks.task import Batch, Collate, Loss, Measurement
 
 
 class ImageClassification:
@@ -28,6 +28,7 @@ class ImageClassification:
 
     may_skip_parameters = False
     is_static = True
+    weighs_rows = False
 
     def __init__(
         self, config: RunConfig, subject: Subject, device: torch.device, label_map: Sequence[int] = ()
@@ -37,6 +38,7 @@ class ImageClassification:
         self._weights = class_weights(subject.class_rows, device) if config.balance and subject.class_rows else None
         self.columns = [self.inputs.column, "label"]
         self.metrics = ["loss", "top1", "top5"]
+        self.whole_metrics: Mapping[str, Callable[..., Any]] = {}
         self.sample_bytes = self.inputs.sample_bytes + 8
         self.head = "fc"
 
@@ -76,35 +78,41 @@ class ImageClassification:
     def model_inputs(self, batch: Batch, *, training: bool) -> Tensor:
         return self.inputs.finish(batch[0], batch[2], training=training)
 
-    def forward(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        logits: Tensor = model(inputs)
-        return logits.float()
+    def forward(self, model: nn.Module, inputs: Tensor) -> Any:
+        """Apply the model, and give what the loss takes."""
+        return model(inputs).float()
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.forward(model, self.model_inputs(batch, training=model.training))
+        outputs: Tensor = self.forward(model, self.model_inputs(batch, training=model.training))
+        return outputs
 
     def probabilities(self, outputs: Tensor) -> Tensor | None:
         return outputs.softmax(1)
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
         inputs, labels = self.model_inputs(batch, training=True), batch[1]
         if not self.config.mixup:
             return self._training_loss(self.forward(model, inputs), labels)
         # Mixup (Zhang et al., arXiv 1710.09412). A micro-batch is in random order, so neighbours are random pairs.
         own: Tensor = batch[3]
         outputs = self.forward(model, inputs.lerp(inputs.roll(1, 0), 1 - own))
-        return own * self._training_loss(outputs, labels) + (1 - own) * self._training_loss(outputs, labels.roll(1, 0))
+        first = self._training_loss(outputs, labels)
+        second = self._training_loss(outputs, labels.roll(1, 0))
+        return Loss(own * first.total + (1 - own) * second.total, first.weight)
 
-    def _training_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def _training_loss(self, returned: Any, labels: Tensor) -> Loss:
         smoothing = self.config.label_smoothing
-        return functional.cross_entropy(outputs, labels, self._weights, reduction="sum", label_smoothing=smoothing)
+        total = functional.cross_entropy(returned, labels, self._weights, reduction="sum", label_smoothing=smoothing)
+        return Loss(total)
 
-    def measure(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def measure(self, model: nn.Module, batch: Batch) -> Measurement:
         logits, labels = self.outputs(model, batch), batch[1]
         top1 = logits.argmax(1) == labels
         top5 = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         loss = functional.cross_entropy(logits, labels, reduction="sum")
-        return torch.stack([total.double() for total in (loss, top1.sum(), top5.sum())]), self.probabilities(logits)
+        sums = torch.stack([total.double() for total in (loss, top1.sum(), top5.sum())])
+        counts = torch.full_like(sums, len(labels))
+        return Measurement(sums, counts, labels, self.probabilities(logits), logits, labels)
 
     def describe(self) -> dict[str, Any]:
         subject = self.subject

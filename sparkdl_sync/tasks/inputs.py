@@ -89,8 +89,7 @@ class Inputs:
     def finish(self, loaded: Any, seed: int, *, training: bool) -> Tensor:
         if self._subject.parts:
             # A user's code draws from the global generators, which is why it runs here and not in a thread.
-            for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                set_seed(seed)
+            seed_generators(seed)
         if transform := self._transform(training):
             with full_precision("cpu"):
                 return _transformed(loaded, transform).to(self._device)
@@ -136,6 +135,13 @@ def _transformed(loaded: Pictures | HostRows, transform: Callable[..., Any]) -> 
 def full_precision(device_type: str) -> torch.autocast:
     """Leave mixed precision within the block. Of a user's code, only the model runs in it."""
     return torch.autocast(device_type, enabled=False)
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the global generators that a user's code draws from on the CPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ Biases and the scales of norms take plain steps, as does a layer whose weights o
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,15 +12,12 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.tasks import foreach
+from sparkdl_sync.tasks.light_optimizer import LightOptimizer
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-6
 
 
-class _Layerwise:
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        self.param_groups = groups
-        self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
-
+class _Layerwise(LightOptimizer):
     def _alike(self) -> Iterator[tuple[dict[str, Any], list[Any], bool]]:
         """Yield lists of parameters that take the same kind of step, with their group and whether it is scaled."""
         for group in self.param_groups:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.sgd import sgd
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.tasks.layerwise import Lamb, Lars
+from sparkdl_sync.tasks.light_optimizer import LightOptimizer
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -37,19 +35,11 @@ def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | L
     return Sgd([group | momentum for group in listed])
 
 
-class Sgd:
-    """torch's own fused update, with as much of an Optimizer as GradScaler and checkpoints use.
-
-    torch.optim.Optimizer imports the compiler when it is made, which doubles the time that a worker takes
-    to start, and so the cost of every fault.
-    """
+class Sgd(LightOptimizer):
+    """Takes torch's own fused update."""
 
     # GradScaler then sets `grad_scale` and `found_inf` for the kernel, where it would wait to read them.
     _step_supports_amp_scaling = True
-
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        self.param_groups = groups
-        self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
 
     @torch.no_grad()
     def step(self) -> None:

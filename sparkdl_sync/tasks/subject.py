@@ -15,8 +15,17 @@ Kind = Literal["classes", "binary", "regression"]
 
 
 @dataclass(frozen=True)
+class LossUse:
+    """How a user's loss is to be called."""
+
+    takes_all_outputs: bool = False  # or else it gets the model's main output alone
+    weighs_rows: bool = False  # whether its mean divides by a weight, and not by the number of rows
+    ignored_label: int | None = None
+
+
+@dataclass(frozen=True)
 class Parts:
-    """What is None has a default. `loss` and `metrics` take (outputs, labels), and give the batch's mean."""
+    """What a user gave. What is None has a default. `loss` and `metrics` take (outputs, labels)."""
 
     model: nn.Module
     loss: Callable[..., Any] | None = None
@@ -24,7 +33,11 @@ class Parts:
     metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     transform: Callable[..., Any] | None = None
     val_transform: Callable[..., Any] | None = None
+    origin: Any = None  # the module or factory as the user gave it, which only the driver has
+    # The driver's trial finds these out.
     kind: Kind = "classes"
+    loss_use: LossUse = LossUse()
+    whole_metrics: bool = True  # or else the validation split is too large, and they are averaged over batches
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,8 @@ class Subject:
     table: Table | None = None
     named_labels: bool = True  # or else a label is its class's number
     parts: Parts | None = None
+    input_shape: Sequence[int] = ()  # of one row, as a user's transform leaves it
+    warnings: Sequence[str] = ()  # on a user's parts
 
     @classmethod
     def of(cls, manifest: Manifest) -> Subject:

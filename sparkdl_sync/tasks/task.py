@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -14,11 +14,31 @@ from sparkdl_sync.plan.order import MicroBatch
 # Inputs and labels first. Its tensors are moved to the device, and anything else is left as it is.
 Batch = tuple[Any, ...]
 Collate = Callable[[MicroBatch, Columns], Batch]
+# In a measurement, this is the label of a row that the loss ignores.
+IGNORED = -1
+
+
+class Loss(NamedTuple):
+    total: Tensor  # over a batch
+    weight: Tensor | None = None  # what the total is divided by, where that is not the number of rows
+
+
+class Measurement(NamedTuple):
+    """What a model gave for one batch of a validation."""
+
+    sums: Tensor  # of each of the task's `metrics`
+    counts: Tensor  # what each sum is divided by
+    labels: Tensor
+    probabilities: Tensor | None  # of each sample's classes
+    outputs: Tensor
+    targets: Tensor  # the labels, as a loss or a metric takes them
 
 
 class Task(Protocol):
     columns: list[str]
-    metrics: list[str]
+    metrics: list[str]  # those that are means over the rows
+    whole_metrics: Mapping[str, Callable[..., Any]]  # functions of a whole split's outputs and targets
+    weighs_rows: bool  # whether `loss` may give a weight
     sample_bytes: int  # of one collated sample
     head: str  # the name of the model's last layer, if that is known
     may_skip_parameters: bool  # whether a forward pass may leave some unused
@@ -42,11 +62,11 @@ class Task(Protocol):
     def stage(self, batch: Batch) -> Batch:
         """Do the work on a training batch that differs from one to the next, and so cannot be in a CUDA graph."""
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The loss, summed over a staged batch."""
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        """Sum the loss over a staged batch."""
 
-    def measure(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Each of `metrics`, summed over the batch; and for classes, each sample's probabilities."""
+    def measure(self, model: nn.Module, batch: Batch) -> Measurement:
+        """Apply the model to a batch of a validation."""
 
     def describe(self) -> dict[str, Any]:
         """What someone needs to use the exported weights."""

@@ -58,10 +58,11 @@ class CheckpointWriter:
             return
         self.wait()
         self._saved_at, self._saved = time.monotonic(), (state.step, state.validated_step)
-        tensors = state.tensors()
-        self._masks = {f"model/{name}" for name, buffer in state.model.named_buffers() if not buffer.isnan().any()}
+        tensors, values = state.save()
+        masks = [name for name, b in state.model.named_buffers() if name in state.unbounded or not b.isnan().any()]
+        self._masks = {f"{part}/{name}" for name in masks for part in ("model", "buffers")}
         spent += time.monotonic() - self._saved_at
-        self._writing = self._pool.submit(self._write, tensors, state.values(), spent)
+        self._writing = self._pool.submit(self._write, tensors, values, spent)
 
     def wait(self) -> None:
         if self._writing is not None:

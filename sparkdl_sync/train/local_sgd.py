@@ -36,6 +36,7 @@ class LocalStepper:
         self._config, self._state, self._collective, self._pulse = config, state, collective, pulse
         # The mean of the workers' gradients is then the whole step's, however uneven their shares are.
         self._alone = Stepper(config, task, state, Alone(), processor, pulse, say, gain=collective.size)
+        self._is_static = task.is_static
         self._outcomes: list[Outcome] = []
         self.is_settled, self.settle_seconds = True, 0.0
 
@@ -57,9 +58,23 @@ class LocalStepper:
     def _average(self, losses: list[Tensor]) -> None:
         model, kept = self._state.model, self._state.optimizer.state
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        moments = [m for p in trained for m in kept[p].values() if isinstance(m, Tensor) and m.shape == p.shape]
+        moments = [value for p in trained for value in kept.get(p, {}).values() if _is_moment(value, p)]
         tensors = [t for t in (*trained, *model.buffers(), *moments, *losses) if t.dtype == torch.float32]
         self._pulse.reach_exchange()
         sum_together(tensors, self._collective, "average")
         for tensor in tensors:
             tensor.div_(self._collective.size)
+        if not self._is_static:
+            self._adopt_first_workers([t for t in (*model.buffers(), *moments) if t.dtype != torch.float32])
+
+    def _adopt_first_workers(self, tensors: list[Tensor]) -> None:
+        """Give every worker rank 0's values, which are those that a checkpoint holds."""
+        for number, tensor in enumerate(tensors):
+            values = tensor.contiguous()
+            self._collective.broadcast(values.view(-1).view(torch.uint8), f"not averaged {number}")
+            tensor.copy_(values)
+
+
+def _is_moment(value: object, parameter: Tensor) -> bool:
+    """Say whether a part of an optimizer's state follows from the gradients, unlike a count of steps."""
+    return isinstance(value, Tensor) and (value.ndim > 0 or parameter.ndim == 0) and value.device == parameter.device

@@ -52,7 +52,7 @@ class Trainer:
             emit({"kind": "notice", "text": text, "once": True})
 
         pulse.reach_exchange()
-        start_alike(self._state, job, task.head, collective, processor.device, say)
+        start_alike(self._state, job, task, collective, processor.device, say)
         self._geometry = Geometry.of(config, splits["train"].rows).grown(self._state.growth)
         self._total = self._geometry.total_steps(config.epochs, config.max_steps)
         self._stepper = (LocalStepper if config.local_steps > 1 else Stepper)(

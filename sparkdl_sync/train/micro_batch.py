@@ -13,7 +13,7 @@ from sparkdl_sync.train.device import Processor
 from sparkdl_sync.train.gradient_norms import adding_squares
 from sparkdl_sync.train.state import TrainState
 
-SCALAR_SUMS = 3
+SCALAR_SUMS = 5
 
 
 class Sums(NamedTuple):
@@ -23,6 +23,9 @@ class Sums(NamedTuple):
     loss: Tensor
     asked_to_settle: Tensor
     squared_norms: Tensor  # of the micro-batches' gradients
+    # Where the loss weighs its rows, these two are counted, as parts of the nominal batch.
+    rows: Tensor
+    weight: Tensor
     buffer_changes: Tensor
 
 
@@ -44,19 +47,24 @@ class EagerPass:
         self._buckets = buckets
         self._buffers = buffers
         self._gain = gain
-        loss, asked_to_settle, squared_norms = buckets.extras[:SCALAR_SUMS]
-        self.sums = Sums(buckets.gradients, loss, asked_to_settle, squared_norms, buckets.extras[SCALAR_SUMS:])
+        self.sums = Sums._make([buckets.gradients, *buckets.extras[:SCALAR_SUMS], buckets.extras[SCALAR_SUMS:]])
 
     def run(self, batch: Batch, batch_size: int, on_complete: OnComplete | None, *, measure_noise: bool) -> None:
         """Add one staged micro-batch to the sums of a step of `batch_size` samples."""
         model = self._state.model
+        rows = len(batch[0])
         with self._processor.autocast():
-            # Dividing by the nominal size makes a short last step weigh less, never more.
-            loss = self._task.loss(model, batch) / (batch_size / self._gain)
+            total, weight = self._task.loss(model, batch)
+        # Dividing by the nominal size makes a short last step weigh less, never more.
+        loss = total / (batch_size / self._gain)
         self.sums.loss.add_(loss.detach())
-        self._buffers.add_change(self.sums.buffer_changes, self._gain * len(batch[0]) / batch_size)
+        if self._task.weighs_rows:
+            self.sums.rows.add_(rows / batch_size)
+            self.sums.weight.add_((rows if weight is None else weight) / batch_size)
         with adding_squares(model.parameters() if measure_noise else (), self.sums.squared_norms):
             self._buckets.backward(self._state.scaler.scale(loss), on_complete)
+        # The backward pass may need the buffers as the forward pass left them.
+        self._buffers.add_change(self.sums.buffer_changes, self._gain * rows / batch_size)
         self._buffers.rewind()
 
     def discard(self) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from sparkdl_sync.data.decode import decode_image
 from sparkdl_sync.data.reader import SplitReader
 from sparkdl_sync.plan.order import MicroBatch
+from sparkdl_sync.tasks.task import IGNORED
 from sparkdl_sync.train.jobs import TrainingJob
 
 FORMAT_VERSION = 1
@@ -22,8 +23,9 @@ _WORST, _SIDE = 18, 160
 
 def review(job: TrainingJob, verdicts: Tensor, step: int) -> dict[str, Any]:
     labels, predictions, probabilities = verdicts.cpu().numpy().T
-    pairs = Counter(zip(labels.astype(int).tolist(), predictions.astype(int).tolist(), strict=True))
-    wrong = np.flatnonzero(labels != predictions)
+    counts = labels != IGNORED
+    pairs = Counter(zip(labels[counts].astype(int).tolist(), predictions[counts].astype(int).tolist(), strict=True))
+    wrong = np.flatnonzero(counts & (labels != predictions))
     worst = wrong[np.argsort(-probabilities[wrong], kind="stable")[: 0 if job.manifest.table else _WORST]].tolist()
     pictures = _pictures(job, sorted(worst))
     return {

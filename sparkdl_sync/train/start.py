@@ -11,6 +11,7 @@ from torch import nn
 from sparkdl_sync.comm.collective import Collective
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.start_weights import StartWeights
+from sparkdl_sync.tasks.task import Task
 from sparkdl_sync.train.jobs import TrainingJob
 from sparkdl_sync.train.state import TrainState
 
@@ -18,7 +19,7 @@ from sparkdl_sync.train.state import TrainState
 def start_alike(
     state: TrainState,
     job: TrainingJob,
-    head: str,
+    task: Task,
     collective: Collective,
     device: torch.device,
     say: Callable[[str], None],
@@ -27,16 +28,21 @@ def start_alike(
     data, checkpoint = b"", job.checkpoint
     if collective.rank == 0:
         if checkpoint is None and job.start_weights and job.config.finetune.mode != "head":
-            is_new = adopt(state.model, job.start_weights, job.subject.classes, head)
+            is_new = adopt(state.model, job.start_weights, job.subject.classes, task.head)
             if job.config.init_from:
                 say(f"Starting from {job.start_weights.file}" + (", with a new last layer." if is_new else "."))
-        data = checkpoint.read() if checkpoint else safetensors.torch.save(state.tensors())
+        data = checkpoint.read() if checkpoint else safetensors.torch.save(state.model_tensors())
     size = torch.tensor([len(data)], device=device)
     collective.broadcast(size, "state size")
     buffer = torch.frombuffer(bytearray(data or int(size)), dtype=torch.uint8).to(device)
     collective.broadcast(buffer, "state")
     tensors = safetensors.torch.load(buffer.cpu().numpy().tobytes())
-    state.restore(tensors, checkpoint.values if checkpoint else state.values())
+    if checkpoint:
+        state.restore(tensors, checkpoint.values)
+    else:
+        state.load_model(tensors)
+        # An optimizer may copy the weights when it is made.
+        state.optimizer = task.build_optimizer(state.model)
 
 
 def adopt(model: nn.Module, weights: StartWeights, classes: Sequence[str], head: str) -> bool:

@@ -15,6 +15,7 @@ from sparkdl_sync.comm.compression import Compressor, Float16, PowerSgd
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.plan import draws
 from sparkdl_sync.plan.steps import Step
+from sparkdl_sync.tasks.inputs import seed_generators
 from sparkdl_sync.tasks.task import Batch, Task
 from sparkdl_sync.train.buffers import RunningBuffers
 from sparkdl_sync.train.device import Processor
@@ -44,9 +45,10 @@ class Stepper:
         gain: int = 1,
     ) -> None:
         self._gain = gain
+        self._collective = collective
         self._pulse, self._watch = pulse, Stopwatch(pulse, cuda=processor.is_cuda)
         self._config, self._task, self._state, self._processor = config, task, state, processor
-        self._buffers = RunningBuffers(state.model, processor.device)
+        self._buffers = RunningBuffers(state.model, processor.device, state.unbounded, is_static=task.is_static)
         self._compressor = _compressor(config, state, collective)
         self._buckets = GradientBuckets(
             state.model.named_parameters(),
@@ -81,11 +83,12 @@ class Stepper:
         self._buckets.reduce()
         self._settle(sums.asked_to_settle)
         self._watch.mark()
-        numbers = [sums.loss * (step.batch_size / step.samples)]
-        if self._measures_noise(step):
-            numbers += self._squares(step, sums.squared_norms)
-        self._buffers.apply(sums.buffer_changes, max(1, len(share)) if self._gain > 1 else len(step.micro_batches))
-        self._update(rate)
+        squares = self._squares(step, sums.squared_norms) if self._measures_noise(step) else []
+        if self._task.weighs_rows:
+            self._divide_by_weight()
+        numbers = [sums.loss * (step.batch_size / step.samples), *squares]
+        self._update_buffers(step, share)
+        self._update(step, rate)
         self._watch.stop()
         state.step, state.samples_seen = step.number, step.samples_before + step.samples
         return [Outcome(step, rate, torch.stack(numbers))]
@@ -105,6 +108,7 @@ class Stepper:
                 self._replayer.run(batch, on_complete)
             else:
                 self._eager.run(batch, step.batch_size, on_complete, measure_noise=self._measures_noise(step))
+            self._buffers.collect_irregular(self._eager.sums.buffer_changes, number)
             self._pulse.move()
 
     def _measures_noise(self, step: Step) -> bool:
@@ -125,8 +129,31 @@ class Stepper:
                     self._compressor.settle()
                 self.settle_seconds = time.monotonic() - started
 
-    def _update(self, rate: float) -> None:
+    def _divide_by_weight(self) -> None:
+        """Turn the sums into means over the whole step's weight. A step whose rows are all ignored has no gradient."""
+        sums = self._eager.sums
+        ratio = torch.where(sums.weight > 0, sums.rows / sums.weight, 0)
+        sums.gradients.mul_(ratio)
+        sums.loss.mul_(ratio)
+
+    def _update_buffers(self, step: Step, share: Sequence[int]) -> None:
+        changes = self._eager.sums.buffer_changes
+        # With a gain, this worker steps alone.
+        summed = share if self._gain > 1 else step.micro_batches
+        self._buffers.apply(changes, max(1, len(summed)))
+        if not self._task.is_static:
+            micro = self._config.micro_batch
+            rows = {n: min(micro, step.samples - (n - step.micro_batches[0]) * micro) for n in summed}
+            weights = {number: self._gain * count / step.batch_size for number, count in rows.items()}
+            self._buffers.combine_irregular(changes, weights, share, self._collective)
+
+    def _update(self, step: Step, rate: float) -> None:
         state = self._state
+        if not self._task.is_static:
+            # A user's optimizer may draw random numbers, and every worker must draw the same.
+            seed = draws.stream_seed(self._config.seed, "update", step.number)
+            seed_generators(seed)
+            self._processor.seed(seed)
         for group in state.optimizer.param_groups:
             group["lr"] = rate * (group["initial_lr"] / self._config.lr.base)
         state.scaler.step(state.optimizer)

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+from sparkdl_sync.storage.replacing import Output, head
 from sparkdl_sync.views.summary import Series
 
 # Told apart by people with any common colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 250, 56, 18, 12, 38
+# How a file from `picture` begins.
+_PICTURE_START = re.compile(rb'<svg xmlns="[^"]+" viewBox="0 -22 \d+ \d+" role="img" font-size="11" ')
+PICTURE = Output("a plot", lambda file: bool(_PICTURE_START.match(head(file, 200))))
 
 
 class Line(NamedTuple):

@@ -9,8 +9,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from sparkdl_sync.console import say
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.replacing import Output, head, require_replaceable
 from sparkdl_sync.storage.versions import read_versioned
 from sparkdl_sync.views.charts import COLOURS, Line, chart
 from sparkdl_sync.views.summary import PHASES, Summary, bottleneck, summarise, useful_batch
@@ -18,10 +22,34 @@ from sparkdl_sync.views.summary import PHASES, Summary, bottleneck, summarise, u
 _REVIEW_VERSION = 1
 _MOST_CLASSES = 20
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# Our pages are recognised by this, so a release that changes it must still know the old one.
+_PAGE_START = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+)
+PAGE = Output("a report", lambda file: head(file, len(_PAGE_START)) == _PAGE_START.encode())
 
 
 def shown(name: str, value: float) -> str:
     return f"{value:,}" if name.endswith("_count") else f"{value:.2%}" if "_top" in name else f"{value:.4f}"
+
+
+def write(folders: Sequence[RunFolder], out: Location) -> None:
+    """Write the page about some runs. It replaces only an earlier page of ours."""
+    place = require_replaceable(out, PAGE)
+    place.parent.require_writable()
+    place.write(page(folders).encode(errors="replace"))
+
+
+def write_in_run(folder: RunFolder) -> None:
+    """Write a run's own report.html. A user's file of that name is no reason for the run to fail."""
+    out = folder.root / "report.html"
+    try:
+        require_replaceable(out, PAGE)
+    except UsageError:
+        say(f"Left {out} alone, because sparkdl-sync did not write it. `report --out FILE` writes the page elsewhere.")
+    else:
+        write([folder], out)
 
 
 def page(folders: Sequence[RunFolder]) -> str:
@@ -42,11 +70,7 @@ def page(folders: Sequence[RunFolder]) -> str:
 
 def framed(title: str, body: Iterable[str]) -> str:
     style, title = (PACKAGE / "views" / "report.css").read_text(), escape(title)
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{title}</title><style>{style}</style><h1>{title}</h1>{''.join(body)}</html>\n"
-    )
+    return f"{_PAGE_START}<title>{title}</title><style>{style}</style><h1>{title}</h1>{''.join(body)}</html>\n"
 
 
 def charts(runs: Sequence[Summary], most: int | None = None) -> list[str]:

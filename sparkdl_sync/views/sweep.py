@@ -14,8 +14,9 @@ from sparkdl_sync.config.sweep import Case
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.replacing import Output, json_with
 from sparkdl_sync.views import report
-from sparkdl_sync.views.charts import COLOURS, Axis, Line, counting, picture
+from sparkdl_sync.views.charts import COLOURS, PICTURE, Axis, Line, counting, picture
 from sparkdl_sync.views.summary import Series
 
 FORMAT_VERSION = 1
@@ -23,6 +24,13 @@ _LAST_EPOCHS, _POINTS = 5, 60
 _DIVERGED = re.compile("The loss became|The weights are not finite")
 HEADER = ("case", "batch", "steps", "runs", "error, %", "at the end, %")
 _METHOD = "An error is the median of a run's last five epochs: the mean and standard deviation over the seeds."
+# What a sweep writes beside its runs.
+OUTPUTS = {
+    "sweep.json": Output("a sweep's table", json_with("cases")),
+    "sweep.html": report.PAGE,
+    "batch-size.svg": PICTURE,
+    "curves.svg": PICTURE,
+}
 
 
 @dataclass

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.replacing import remove_own
 
 _SUFFIX, _TAG = ".sparkdl-sync", "sparkdl-sync.run"
+_OWN_LOG = re.compile(rf"events\.out\.tfevents\.\d+\.[^/]+{re.escape(_SUFFIX)}")
 
 
 def require(package: str) -> None:
@@ -19,11 +22,18 @@ def require(package: str) -> None:
         raise UsageError(f"This needs {package}. Run: pip install {package}")
 
 
-def to_tensorboard(folder: RunFolder, logs: Path) -> None:
+def require_log_folder(logs: Location) -> None:
+    """Refuse a place at which TensorBoard's logs cannot be written."""
+    if not logs.is_local:
+        raise UsageError(f"--tensorboard takes a local folder, and {logs} is remote. Copy the logs there afterwards.")
+    logs.require_writable()
+
+
+def to_tensorboard(folder: RunFolder, logs: Location) -> None:
+    """Write a run's events in place of our earlier logs. Other files in the folder stay."""
     from torch.utils.tensorboard import SummaryWriter
 
-    for earlier in logs.glob(f"events.out.tfevents.*{_SUFFIX}"):
-        earlier.unlink()
+    remove_own(logs, _OWN_LOG.fullmatch)
     with SummaryWriter(str(logs), filename_suffix=_SUFFIX) as writer:
         for name, value, step, when in _scalars(folder):
             writer.add_scalar(name, value, step, when)

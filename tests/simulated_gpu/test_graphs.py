@@ -34,7 +34,7 @@ def graphs():
 def test_replayed_steps_are_identical_to_eager_ones(graphs, options):
     replayed, eager = Steps(GRAPHED, **options), Steps(EAGER, **options)
     torch.testing.assert_close(replayed.take(5), eager.take(5), rtol=0, atol=0)
-    torch.testing.assert_close(replayed.state.tensors(), eager.state.tensors(), rtol=0, atol=0)
+    torch.testing.assert_close(replayed.state.save().tensors, eager.state.save().tensors, rtol=0, atol=0)
     assert replayed.notices == []
 
 
@@ -64,7 +64,7 @@ def test_only_an_epochs_short_micro_batch_runs_python_and_buckets_travel_during_
 def test_a_model_that_cannot_be_replayed_trains_eagerly_with_one_notice(graphs, function, reason):
     tried, eager = (Steps(processor, task=with_layer(Applying(function))) for processor in (GRAPHED, EAGER))
     torch.testing.assert_close(tried.take(4), eager.take(4), rtol=0, atol=0)
-    torch.testing.assert_close(tried.state.tensors(), eager.state.tensors(), rtol=0, atol=0)
+    torch.testing.assert_close(tried.state.save().tensors, eager.state.save().tensors, rtol=0, atol=0)
     assert [reason in notice for notice in tried.notices] == [True]
     assert graphs.capturing is None
 
@@ -85,4 +85,4 @@ def test_a_replay_scales_its_loss_by_the_current_scale(graphs):
         steps.state.scaler.update(64.0)
         steps.take(1)
     assert replayed.notices == []
-    torch.testing.assert_close(replayed.state.tensors(), eager.state.tensors(), rtol=0, atol=0)
+    torch.testing.assert_close(replayed.state.save().tensors, eager.state.save().tensors, rtol=0, atol=0)

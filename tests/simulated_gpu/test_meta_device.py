@@ -68,7 +68,7 @@ def test_a_resume_puts_optimizer_state_where_torch_itself_does(optimizer):
     (trained.model(torch.ones(3)).sum() * trained.model.scalar).backward()
     trained.optimizer.step()
     with pytest.warns(UserWarning, match="meta"):
-        ours.restore(trained.tensors(), trained.values())
+        ours.restore(*trained.save())
     theirs.optimizer.load_state_dict(trained.optimizer.state_dict())
 
     def devices(state):
@@ -81,6 +81,6 @@ def test_a_resume_puts_optimizer_state_where_torch_itself_does(optimizer):
 
 def test_running_statistics_of_an_odd_size_start_at_aligned_addresses():
     model = nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(7))
-    RunningBuffers(model, CPU.device)
+    RunningBuffers(model, CPU.device, {}, is_static=True)
     assert [buffer.data_ptr() % 64 for buffer in model.buffers()] == [0] * 6
     assert (model[1].running_var.tolist(), model[1].running_mean.tolist()) == ([1] * 7, [0] * 7)

@@ -83,7 +83,7 @@ def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, 
     model.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs))
     batch = torch.ones(4, 2, device=fake_gpu.device), torch.ones(4, dtype=torch.int64, device=fake_gpu.device), 0
     with fake_gpu.autocast():
-        assert task.loss(model, batch).dtype == torch.float32
+        assert task.loss(model, batch).total.dtype == torch.float32
         task.measure(model, batch)
     assert [(t.device.type, t.dtype) for t in seen] == 2 * [("cuda", torch.bfloat16)] + 2 * [("cpu", torch.float32)]
 

@@ -40,7 +40,7 @@ def test_a_compiled_model_learns_the_same_sends_during_its_backward_pass_and_com
     compiled.state.model.eval()(torch.ones(4, 3, 8, 8))
     assert compiler.frame_count == 2
     eager.take(3)
-    torch.testing.assert_close(compiled.state.tensors(), eager.state.tensors())
+    torch.testing.assert_close(compiled.state.save().tensors, eager.state.save().tensors)
 
 
 def test_a_node_without_a_compiler_is_named(monkeypatch, tmp_path):

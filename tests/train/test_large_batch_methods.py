@@ -69,7 +69,7 @@ def test_mixup_and_smoothing_give_the_cross_entropy_of_mixed_soft_labels():
     shares = []
     for seed in range(400):
         mixed = []
-        loss = task.loss(lambda x, mixed=mixed: mixed.append(x) or x @ weights, task.stage((inputs, labels, seed)))
+        loss, _ = task.loss(lambda x, mixed=mixed: mixed.append(x) or x @ weights, task.stage((inputs, labels, seed)))
         # With inputs that are one-hot, what the model saw is the mixing matrix itself.
         targets = mixed[0] @ (0.9 * torch.eye(3)[labels] + 0.1 / 3)
         assert loss.item() == pytest.approx(-(targets * (mixed[0] @ weights).log_softmax(1)).sum().item(), rel=1e-5)

@@ -53,7 +53,9 @@ class Unreadable(NamedTuple):
 
 
 def is_hidden(path: str) -> bool:
-    return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in path.split("/"))
+    """Tell whether listings pass a path over. They keep .hoodie, which is the only sign of a Hudi table."""
+    parts = [part for part in path.split("/") if part != ".hoodie"]
+    return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in parts)
 
 
 @contextlib.contextmanager

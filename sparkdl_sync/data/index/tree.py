@@ -42,6 +42,7 @@ class Tree:
         self.files: list[File] = []
         self.consulted: set[str] = set()
         self.archives: set[str] = set()  # the folders that are really archives
+        self.is_chosen_files = False  # whether the source named some files of the root, and not all of it
 
     def walk(self) -> None:
         level = [walk.Folder("")]

@@ -41,6 +41,7 @@ def detect(tree: Tree, given: Sequence[File], hints: Hints) -> Found:
     """`given` are the files in the tree's root that the source names; none means the whole root."""
     if given:
         tree.files += given
+        tree.is_chosen_files = True
         # Only the names of classes are taken from beside them.
         beside = [info for info in tree.root.list() if info.name in ("classes.txt", "synset_words.txt", "synsets.txt")]
         tree.files += [File(info.name, info.size, info.modified) for info in beside if info.name != given[0].path]

@@ -8,12 +8,12 @@ import hashlib
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkdl_sync.data import petastorm_schema, tables
+from sparkdl_sync.data import delta, petastorm_schema, table_formats, tables
 from sparkdl_sync.data.index.archives import require_no_bomb
 from sparkdl_sync.data.index.file import File, opened
 from sparkdl_sync.data.index.spool import Spool
@@ -23,19 +23,17 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
 
 OPTIONS = ("--image-column", "--label-column")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
-    files = data_files(tree)
-    if not files:
+    if not data_files(tree) or _is_about_images_beside_it(tree, hints):
         return None
-    try:
-        columns, names = describe(tree, files, hints, OPTIONS)
-    except UsageError:
-        if hints.layout is None and len(tree.images()) > len(files):
-            return None  # A table about the images that lie beside it.
-        raise
-    tree.consulted.update(file.path for file in tree.files if file.name.startswith("_"))
+    files, schema = current_files(tree)
+    columns, names = describe(tree, files, hints, OPTIONS, schema)
+    # A table's log and the files of its earlier versions are not reported as left out.
+    tree.consulted.update(file.path for file in tree.files if _is_metadata(file))
+    tree.consulted.update(file.path for file in data_files(tree))
     contents = zip(files, tree.open_all(files, functools.partial(_rows, columns, tree.root)), strict=True)
     splits = by_split((row.split or split_in(file.path), row) for file, rows in contents for row in rows)
     found = Found(f"Parquet, with images in {columns.image} and labels in {columns.label}", splits)
@@ -44,13 +42,53 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
 
 def data_files(tree: Tree) -> list[File]:
     files = [file for file in tree.files if file.path.lower().endswith((".parquet", ".parq"))]
-    return sorted(file for file in files if not any(part.startswith("_") for part in file.path.split("/")))
+    return sorted(file for file in files if not _is_metadata(file))
+
+
+def current_files(tree: Tree) -> tuple[list[File], pa.Schema | None]:
+    """Give the files that hold the current rows, and the schema if a table's log has one."""
+    table = table_formats.identify(tree)
+    if table is table_formats.DELTA:
+        snapshot = delta.read_snapshot(tree)
+        return sorted(_named_by_partition(tree.root, added) for added in snapshot.files), snapshot.schema
+    if table is table_formats.STREAM:
+        committed = table_formats.committed_names(tree.root)
+        if files := [file for file in data_files(tree) if file.name in committed]:
+            return files, None
+        raise UsageError(f"The stream that writes {tree.root} has committed no rows. Wait for its first batch.")
+    return data_files(tree), None
+
+
+def _named_by_partition(root: Location, added: delta.AddedFile) -> File:
+    """Name a file by its partition's values, as Spark would. Delta keeps them in its log, and may use any folders."""
+    file = added.file
+    folders = file.path.split("/")[:-1]
+    if len(folders) == len(added.partition) and partition_values(file) == added.partition:
+        return file
+    folders = [f"{name}={_NULL if value is None else quote(value, safe='')}" for name, value in added.partition.items()]
+    return file._replace(path="/".join([*folders, file.name]), container=str(root / file.path))
+
+
+def _is_metadata(file: File) -> bool:
+    return any(part.startswith("_") for part in file.path.split("/"))
+
+
+def _is_about_images_beside_it(tree: Tree, hints: Hints) -> bool:
+    """Tell whether the Parquet is only a stray among images, with no images and labels of its own."""
+    files = data_files(tree)
+    if hints.layout is not None or len(tree.images()) <= len(files):
+        return False
+    try:
+        describe(tree, files, hints, OPTIONS)
+    except UsageError:
+        return True
+    return False
 
 
 def describe(
-    tree: Tree, files: Sequence[File], hints: Hints, options: tuple[str, str]
+    tree: Tree, files: Sequence[File], hints: Hints, options: tuple[str, str], table_schema: pa.Schema | None = None
 ) -> tuple[tables.Columns, Mapping[int, str]]:
-    """The columns, and the names of the classes if the files have them."""
+    """Give the columns, and the names of the classes if the files have them."""
     # Hugging Face keeps versions of a dataset, such as other sizes, in folders side by side.
     folders = [posixpath.dirname(file.path).split("/") for file in files]
     versions = sorted({"/".join(p for p in parts if "=" not in p and not split_in(p)) for parts in folders})
@@ -61,6 +99,9 @@ def describe(
         schema = pq.ParquetFile(stream).schema_arrow
     for name in partition_values(first).keys() - set(schema.names):
         schema = schema.append(pa.field(name, pa.string()))
+    for field in table_schema or ():
+        if field.name not in schema.names:  # It was added after the first file was written.
+            schema = schema.append(field)
     coded: Sequence[str] = ()
     if hints.image_column is None and (metadata := tree.named("_common_metadata")):
         content = tree.read(metadata[0], petastorm_schema.MAX_BYTES)
@@ -72,7 +113,7 @@ def describe(
 def partition_values(file: File) -> dict[str, str | None]:
     """Spark keeps a column that it partitions by in folder names, such as label=cat."""
     pairs = (part.split("=", 1) for part in file.path.split("/")[:-1] if "=" in part)
-    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for name, value in pairs}
+    return {name: None if value == _NULL else unquote(value) for name, value in pairs}
 
 
 @contextlib.contextmanager

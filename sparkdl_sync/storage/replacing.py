@@ -1,0 +1,226 @@
+"""Decides whether a path may be replaced. Every command asks here before it writes to a path that a user chose.
+
+We delete or replace only what we can show that we wrote, and never an input of the same command.
+Each format says, in an `Output`, how its files are recognised. That goes by their content, so that what an
+earlier release wrote is recognised too.
+"""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sparkdl_sync.console import NAMES_SHOWN, some
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.storage.filesystem import completed_name
+from sparkdl_sync.storage.location import Location
+
+# Tells whether we wrote a path, which is given from its output's folder. A folder's path ends in a slash.
+OwnPaths = Callable[[str], object]
+
+_HADOOP_CHECKSUM = re.compile(r"\.(.+)\.crc")
+_DEEPEST_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Output:
+    """A kind of output, which may be a file, a folder or either.
+
+    Attributes:
+        noun: What messages call it, such as "a dataset".
+        is_own_file: Tells whether a file is one.
+        own_paths: Gives the test for a folder's paths, or None if the folder is not one.
+    """
+
+    noun: str
+    is_own_file: Callable[[Location], bool] | None = None
+    own_paths: Callable[[Location], OwnPaths | None] | None = None
+
+
+class _Entry(NamedTuple):
+    path: str  # A folder's ends in a slash.
+    is_plain: bool = True  # We never write a symbolic link, a pipe or a device.
+
+
+def require_replaceable(
+    target: Location,
+    output: Output,
+    *,
+    inputs: Iterable[Location] = (),
+    overwrite: bool = True,
+    overwrite_option: str = "--overwrite",
+) -> Location:
+    """Raise UsageError unless `target` may be written, and give the place to write.
+
+    A symbolic link is followed and kept. An empty file or folder holds nothing to lose, and counts as free.
+
+    Args:
+        target: The path that the user chose.
+        output: What will be written there.
+        inputs: What the same command reads. It is gone through only if `target` exists.
+        overwrite: Whether our own earlier output may go.
+        overwrite_option: How the user says so. It is suggested only where it would work.
+    """
+    place = target.resolved()
+    info = place.info()
+    if info is None:
+        return place
+    for source in _with_linked(inputs, target):
+        if place.contains(source):
+            relation = "is" if source.contains(place) else f"holds {source},"
+            raise UsageError(f"{target} {relation} an input of this command. Choose another path.")
+    if info.is_dir and output.own_paths:
+        is_empty = not _entries(place)
+        if not is_empty:
+            _require_own_folder(target, output, output.own_paths(place))
+    elif output.is_own_file and _is_plain_file(place, info.is_dir):
+        is_empty = info.size == 0
+        if not is_empty and not output.is_own_file(place):
+            raise _not_ours(target, output)
+    else:
+        raise _not_ours(target, output)
+    if not is_empty and not overwrite:
+        raise UsageError(f"{target} already holds {output.noun}. Choose another path, or add {overwrite_option}.")
+    return place
+
+
+def require_outside(target: Location, source: Location) -> None:
+    """Refuse an output that overlaps a source which is read whole, because the next reading would take it in."""
+    if source.contains(target) or target.contains(source):
+        raise UsageError(f"The output {target} and the source {source} overlap. Write the output elsewhere.")
+
+
+def remove_own(folder: Location, own: OwnPaths) -> None:
+    """Delete what we wrote in a folder, and leave the rest. Hidden names go last, because they vouch for others."""
+    strangers = list(_strangers(folder, own))
+
+    def remove_within(inner: str) -> None:
+        for entry in sorted(_entries(folder, inner), reverse=True):
+            if entry.path in strangers:
+                continue
+            if entry.path.endswith("/") and any(path.startswith(entry.path) for path in strangers):
+                remove_within(entry.path)
+            else:
+                _within(folder, entry.path).remove()
+
+    remove_within("")
+
+
+def discard(folder: Location, own: OwnPaths) -> None:
+    """Delete what we wrote in a folder, and the folder too if that leaves it empty."""
+    remove_own(folder, own)
+    if not _entries(folder):
+        folder.remove()
+
+
+def head(file: Location, size: int) -> bytes:
+    """Read the first bytes of a file, by which most formats are recognised."""
+    with file.open() as stream:
+        return stream.read(size)
+
+
+def json_with(*keys: str) -> Callable[[Location], bool]:
+    """Give a test for one of our JSON files, which has a format version and these keys."""
+
+    def is_own(file: Location) -> bool:
+        try:
+            return file.read_json().keys() >= {"format_version", *keys}
+        except UsageError:
+            return False
+
+    return is_own
+
+
+def _require_own_folder(target: Location, output: Output, own: OwnPaths | None) -> None:
+    if own is None:
+        held = _named(target, [entry.path for entry in _entries(target)])
+        raise UsageError(
+            f"{target} holds {held}, and is not {output.noun} that sparkdl-sync wrote, so it is never replaced. "
+            "Choose another path."
+        )
+    if strangers := list(_strangers(target, own)):
+        raise UsageError(
+            f"Replacing {target} would also delete {_named(target, strangers)}, which sparkdl-sync did not write. "
+            f"Move {'that' if len(strangers) == 1 else 'those'} out first, or choose another path."
+        )
+
+
+def _not_ours(target: Location, output: Output) -> UsageError:
+    return UsageError(
+        f"{target} is not {output.noun} that sparkdl-sync wrote, so it is never replaced. "
+        "Move it away, or choose another path."
+    )
+
+
+def _strangers(folder: Location, own: OwnPaths, inner: str = "") -> Iterator[str]:
+    """Give the paths that we did not write. It takes one listing for each folder of ours, and none for others."""
+    for entry in _entries(folder, inner):
+        if not entry.is_plain or not (own(entry.path) or own(_served_path(entry.path))):
+            yield entry.path
+        elif entry.path.endswith("/"):
+            yield from _strangers(folder, own, entry.path)
+
+
+def _served_path(path: str) -> str:
+    """Give the file that an unfinished write or Hadoop's checksum belongs to, and any other path as it is."""
+    folder, name = posixpath.split(path)
+    checksum = _HADOOP_CHECKSUM.fullmatch(name)
+    return posixpath.join(folder, checksum[1] if checksum else completed_name(name))
+
+
+def _entries(folder: Location, inner: str = "") -> list[_Entry]:
+    """List a folder within `folder`. Location.list would follow local links, and leave out pipes."""
+    place = _within(folder, inner)
+    if not place.is_local:
+        return [_Entry(inner + info.name + ("/" if info.is_dir else "")) for info in place.list()]
+    if not place.is_dir():
+        return []
+    entries = []
+    with os.scandir(place.path) as found:
+        for entry in found:
+            if entry.is_dir(follow_symlinks=False):
+                entries.append(_Entry(f"{inner}{entry.name}/"))
+            else:
+                entries.append(_Entry(inner + entry.name, entry.is_file(follow_symlinks=False)))
+    return sorted(entries)
+
+
+def _within(folder: Location, path: str) -> Location:
+    return folder / path.rstrip("/") if path else folder
+
+
+def _is_plain_file(place: Location, is_dir: bool) -> bool:
+    return os.path.isfile(place.path) if place.is_local else not is_dir
+
+
+def _with_linked(inputs: Iterable[Location], target: Location) -> Iterator[Location]:
+    """Give each input, and the symbolic links directly in it, as when a source's splits are links.
+
+    The link by which the user names the output is no input.
+    """
+    for source in inputs:
+        yield source
+        if source.is_local and os.access(source.path, os.R_OK):
+            links = (source / entry.path for entry in _entries(source) if not entry.is_plain)
+            yield from (link for link in links if link != target)
+
+
+def _named(folder: Location, paths: list[str]) -> str:
+    """Name some paths for a message. A folder that holds only one thing is named by that thing."""
+
+    def innermost(path: str) -> str:
+        for _ in range(_DEEPEST_SHOWN):
+            try:
+                inside = _entries(folder, path) if path.endswith("/") else []
+            except PermissionError:
+                break
+            if len(inside) != 1:
+                break
+            path = inside[0].path
+        return path
+
+    return some([*map(innermost, paths[:NAMES_SHOWN]), *paths[NAMES_SHOWN:]])

@@ -1,0 +1,55 @@
+"""Makes our own copy of a user's model, in a form that can travel to the workers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.plan import draws
+from sparkdl_sync.tasks.inputs import kept_randomness
+
+
+def built(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
+    """Copy a module, or call a factory, whose first weights then follow from the seed."""
+    with kept_randomness():
+        torch.default_generator.manual_seed(draws.stream_seed(seed, "weights"))
+        given = model if isinstance(model, nn.Module) else model()
+    if not isinstance(given, nn.Module):
+        raise UsageError(f"The model's factory returned a {type(given).__name__}, not a torch.nn.Module.")
+    module = _copied(given)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise UsageError("The model has no parameter to train. Unfreeze at least one.")
+    if odd := [name for name, p in module.named_parameters() if p.requires_grad and p.dtype != torch.float32]:
+        raise UsageError(
+            f"The parameter {odd[0]} is not float32. Call .float(), and set precision for mixed precision."
+        )
+    for name, value in module.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor):
+            raise UsageError(
+                f"The model's state dict holds a {type(value).__name__} as {name}, and only tensors are stored. "
+                "Keep that state in a buffer."
+            )
+    for layer in module.modules():
+        if parametrize.is_parametrized(layer):
+            _allow_pickling(layer)
+    module.zero_grad()
+    return module.cpu()
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    """deepcopy refuses a tensor that was computed from parameters, as hooks such as the older weight_norm keep."""
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    detached = {id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy(module, detached)
+
+
+def _allow_pickling(layer: nn.Module) -> None:
+    """torch makes a class for each parametrized layer, and has it refuse pickling. cloudpickle can send that class."""
+    refusing = type(layer)
+    members = {name: member for name, member in vars(refusing).items() if name != "__getstate__"}
+    layer.__class__ = type(refusing.__name__, refusing.__bases__, members)
