@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sparkdl_sync.api.datasets import check_prepare, prepare
 from sparkdl_sync.config.resolve import validate
@@ -17,6 +17,9 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
+
+if TYPE_CHECKING:
+    from sparkdl_sync.data.sources.found import Hints
 
 
 class Columns(NamedTuple):
@@ -133,43 +136,63 @@ def _copy_of(source: Location, columns: Columns, run: RunFolder) -> Location:
 
 
 def _from_source(source: Location, columns: Columns, config: RunConfig, run: RunFolder, executors: Any) -> Location:
-    """Prepare a source once for a run. Later, refuse to go on if it has changed since the run trained on it."""
-    from sparkdl_sync.data import source_changes
+    """Give the run's copy of a source. If the source changes, the copy is made again unless the run has trained."""
     from sparkdl_sync.data.preparation import Options
+    from sparkdl_sync.data.source_changes import listing_digest
     from sparkdl_sync.data.sources.found import Hints
 
-    dataset = _copy_of(source, columns, run)
-    listing_file = run.data / f"{dataset.name}.source.json"
+    copy = _copy_of(source, columns, run)
     image = columns.features[0] if columns.features else config.data.image_column
     label = columns.label or config.data.label_column
     hints = Hints(image_column=image, label_column=label)
-    is_in_use = is_dataset(dataset) and _has_trained(run)
-    if not is_in_use:
-        check_prepare(source, dataset, Options(), hints, "pyarrow", overwrite=True)
+    if is_dataset(copy) and _has_trained(run):
+        _require_unchanged(source, hints, copy, run, executors)
+        return copy
+    check_prepare(source, copy, Options(), hints, "pyarrow", overwrite=True)
+    # The listing is taken before the images are read, so that a change in between is seen the next time.
     with _scratch(run) as work:
-        try:
-            # It is taken before the images are read, so that a change in between is seen the next time.
-            listing = {"listing": source_changes.listing_digest(source, hints, work, executors.map)}
-            if is_dataset(dataset) and listing_file.exists() and listing_file.read_json() == listing:
-                return dataset
-            change = None
-            if is_in_use:
-                say(f"Comparing {source} with the images that this run began with.")
-                change = source_changes.change_in(source, hints, read_manifest(dataset), work, executors.map)
-        except UsageError as error:
-            if not is_in_use:
-                raise
-            raise UsageError(f"{error}\n{_way_to_finish(dataset)}") from None
+        listing = listing_digest(source, hints, work, executors.map)
+    if not is_dataset(copy) or listing != _recorded_listing(copy):
+        executors.keep_running()
+        _listing_file(copy).remove()
+        prepare(str(source), str(copy), image_column=image, label_column=label, overwrite=True)
+        _record_listing(copy, listing)
+    return copy
+
+
+def _require_unchanged(source: Location, hints: Hints, copy: Location, run: RunFolder, executors: Any) -> None:
+    """Refuse a source that no longer gives the run's copy. Its images are read only if its listing has changed."""
+    from sparkdl_sync.data.source_changes import change_in, listing_digest
+
+    try:
+        with _scratch(run) as work:
+            listing = listing_digest(source, hints, work, executors.map)
+            if listing == _recorded_listing(copy):
+                return
+            say(f"Comparing {source} with the images that this run began with.")
+            change = change_in(source, hints, read_manifest(copy), work, executors.map)
+    except UsageError as error:
+        raise UsageError(f"{error}\n{_way_to_finish(copy)}") from None
     if change:
         raise UsageError(
             f"{source} has changed since {run.root} was started: {change}.\n"
-            f"To train on it as it is now, give a new run folder.\n{_way_to_finish(dataset)}"
+            f"To train on it as it is now, give a new run folder.\n{_way_to_finish(copy)}"
         )
-    if not is_in_use:
-        executors.keep_running()
-        prepare(str(source), str(dataset), image_column=image, label_column=label, overwrite=True)
-    listing_file.write_json(listing)
-    return dataset
+    _record_listing(copy, listing)
+
+
+def _listing_file(copy: Location) -> Location:
+    return copy.parent / f"{copy.name}.source.json"
+
+
+def _recorded_listing(copy: Location) -> str | None:
+    """Give the digest of the listing that the source last had. The first release recorded none."""
+    file = _listing_file(copy)
+    return file.read_json().get("listing") if file.exists() else None
+
+
+def _record_listing(copy: Location, listing: str) -> None:
+    _listing_file(copy).write_json({"listing": listing})
 
 
 def _has_trained(run: RunFolder) -> bool:

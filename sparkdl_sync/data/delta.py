@@ -26,11 +26,15 @@ _LOG_ENTRY = re.compile(r"_delta_log/(\d{20})\.[^/]*(?:json|parquet)")
 
 
 class AddedFile(NamedTuple):
+    """A current file, and the values of the columns that the table is partitioned by, which the file lacks."""
+
     file: File
     partition: dict[str, str | None]
 
 
 class Snapshot(NamedTuple):
+    """One version of a table."""
+
     files: list[AddedFile]
     schema: pa.Schema
     spark_schema: str  # the same, as Spark's JSON
@@ -82,13 +86,20 @@ def _require_plain_files(root: Location, table: DeltaTable, actions: pa.Table) -
     """Refuse a table whose rows are not simply those of its current files."""
     if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
         raise _unreadable(root, "it uses column mapping")
-    if "deletion_vector" in actions.column_names and actions["deletion_vector"].null_count < actions.num_rows:
+    features = set(table.protocol().reader_features or ())
+    if "deletionVectors" in features and not _shows_no_deletion_vector(actions):
         raise _unreadable(root, "it marks deleted rows in deletion vectors")
-    if unknown := set(table.protocol().reader_features or ()) - _HARMLESS_FEATURES:
+    if unknown := features - _HARMLESS_FEATURES:
         raise _unreadable(root, f"it uses {', '.join(sorted(unknown))}")
 
 
+def _shows_no_deletion_vector(actions: pa.Table) -> bool:
+    """Tell whether every file is known to be whole. A version of deltalake that omits the column cannot show that."""
+    return "deletion_vector" in actions.column_names and actions["deletion_vector"].null_count == actions.num_rows
+
+
 def _partitions(actions: pa.Table, names: Sequence[str]) -> list[dict[str, str | None]]:
+    """Give each file's partition values, as text."""
     if not names:
         return [{}] * actions.num_rows
     values = actions["partition"].combine_chunks()

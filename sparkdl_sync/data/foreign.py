@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import itertools
 import json
 import statistics
 from collections import Counter
@@ -91,16 +92,21 @@ def require_mixed(dataset: Location, manifest: Manifest) -> None:
 
 
 def canonical(table: pa.Table, file: DataFile, group: RowGroup, foreign: Foreign) -> pa.Table:
-    """A row group's rows of one split, with the columns that our own datasets have."""
+    """Give a row group's rows of one split, with the columns that our own datasets have."""
+    taken = np.ones(len(table), bool)
     if group.taken is not None:
-        bits = np.unpackbits(np.frombuffer(base64.b64decode(group.taken), np.uint8), count=len(table))
-        table = table.filter(bits.astype(bool))
+        taken = np.unpackbits(np.frombuffer(base64.b64decode(group.taken), np.uint8), count=len(table)).astype(bool)
+    # Arrow cannot filter its view types, which deltalake writes, so the table is not filtered as a whole.
     images = table[foreign.image_column]
     if pa.types.is_struct(images.type):
-        images = pa.array([tables.image_in(value.as_py())[0] for value in images], pa.large_binary())
+        contents = [tables.image_in(value.as_py())[0] for value in itertools.compress(images, taken)]
+        images = pa.array(contents, pa.large_binary())
+    else:
+        images = images.cast(pa.large_binary())
+        images = images if group.taken is None else images.filter(taken)
     labels = _values(table, File(file.name, 0), foreign.label_column, tables.label_in)
-    indices = pa.array([foreign.labels[label or ""] for label in labels], pa.int64())
-    return pa.table({"image": images.cast(pa.large_binary()).fill_null(b""), "label": indices})
+    indices = pa.array([foreign.labels[label or ""] for label in itertools.compress(labels, taken)], pa.int64())
+    return pa.table({"image": images.fill_null(b""), "label": indices})
 
 
 def listed(dataset: Location) -> Tree:

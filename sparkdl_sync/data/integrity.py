@@ -24,7 +24,9 @@ _CHUNK_BYTES = 2**23
 
 def stamp(store: Location, modified: float) -> float:
     """Round a time of change so that a listing and a look-up agree. S3's look-ups give only whole seconds."""
-    return modified // 10**9 if store.scheme in ("s3", "s3a") else modified
+    if store.scheme in ("s3", "s3a"):
+        return modified // 10**9
+    return float(modified)  # A manifest holds a float, which has too few digits for a count of nanoseconds.
 
 
 def sha256_of(stream: BinaryIO) -> str:

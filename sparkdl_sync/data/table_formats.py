@@ -27,7 +27,10 @@ STREAM = TableFormat("a stream's output", "_spark_metadata", r"_spark_metadata/\
 _FORMATS = (
     DELTA,
     STREAM,
-    # Only its catalog knows which of an Iceberg table's versions is current.
+    TableFormat(
+        "an Iceberg table", "metadata", r"metadata/v\d+(\.gz)?\.metadata\.json", 'spark.read.format("iceberg").load({})'
+    ),
+    # Where an Iceberg table's versions are not simply numbered, only its catalog knows which is current.
     TableFormat(
         "an Iceberg table", "metadata", r"metadata/[^/]+\.metadata\.json", 'spark.table("CATALOG.DATABASE.TABLE")'
     ),
@@ -65,6 +68,7 @@ def identify(tree: Tree) -> TableFormat | None:
 
 
 def is_log(path: str) -> bool:
+    """Tell whether a path lies within a table's log."""
     return bool(_IN_A_LOG.search(path))
 
 
@@ -98,8 +102,12 @@ def committed_names(stream: Location) -> set[str]:
 
 def _tables_in(paths: Iterable[str]) -> set[tuple[str, TableFormat]]:
     """Give the root and the format of each table that some paths show."""
-    matches = filter(None, map(_ANY_SIGN.search, paths))
-    return {(match.string[: match.start()], _FORMATS[int(str(match.lastgroup)[1:])]) for match in matches}
+    tables = set()
+    for path in paths:
+        if match := _ANY_SIGN.search(path):
+            kind = next(kind for number, kind in enumerate(_FORMATS) if match[f"f{number}"])
+            tables.add((path[: match.start()], kind))
+    return tables
 
 
 def _tables_around(folder: Location) -> Iterator[tuple[Location, TableFormat]]:

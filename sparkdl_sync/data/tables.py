@@ -22,6 +22,9 @@ PATH_COLUMNS = (
     "path file_path filepath image_path img_path filename file_name file image img image_name image_id id".split()
 )
 _IMAGE_COLUMNS = ("image", "img", "content", "bytes", "jpg", "png")
+# These go by name, because pyarrow 14 has no view types.
+_BINARY_TYPES = ("binary", "large_binary", "binary_view")
+_TEXT_TYPES = ("string", "large_string", "string_view")
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ def holds_images(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind):
         fields = {field.name for field in kind}
         return "bytes" in fields or {"data", "height", "width", "nChannels"} <= fields
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
+    return str(kind) in _BINARY_TYPES or bool(pa.types.is_fixed_size_binary(kind))
 
 
 def image_in(value: Any) -> tuple[bytes | None, str | None]:
@@ -139,4 +142,4 @@ def class_names(schema: pa.Schema, label: str) -> Mapping[int, str]:
 
 
 def _is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+    return str(kind) in _TEXT_TYPES

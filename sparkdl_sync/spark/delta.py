@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from pyspark.sql import DataFrame, SparkSession, types
+from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as f
 
 from sparkdl_sync.data.delta import Snapshot
@@ -17,26 +17,34 @@ _AUTHORITY = r"^\w+:(//[^/]*)?"
 
 
 def read_delta(session: SparkSession, uri: str, snapshot: Snapshot) -> DataFrame:
-    """The table's schema gives the columns, so a file that was written before one was added has nulls in it."""
+    """Give a snapshot's rows. A file that was written before a column was added has nulls in that column."""
     schema = types.StructType.fromJson(json.loads(snapshot.spark_schema))
-    partitioned = list(snapshot.files[0].partition)
-    stored = types.StructType([field for field in schema if field.name not in partitioned])
-    paths = [f"{uri.rstrip('/')}/{added.file.path}" for added in snapshot.files]
-    # The option keeps Spark from taking values from folder names, which it decodes wrongly unless they are ASCII.
+    partitions = {f"{uri.rstrip('/')}/{added.file.path}": added.partition for added in snapshot.files}
+    partitioned_by = list(snapshot.files[0].partition)
+    stored = types.StructType([field for field in schema if field.name not in partitioned_by])
+    # The option keeps Spark from taking values from folder names. Only the log's values count.
     reader = session.read.schema(stored).option("recursiveFileLookup", "true")
-    rows = reader.parquet(*map(_without_globs, paths))
-    if not partitioned:
+    rows = reader.parquet(*map(_without_globs, partitions))
+    if not partitioned_by:
         return rows
-    texts = types.StructType([types.StructField(name, types.StringType()) for name in [_PATH, *partitioned]])
-    values = [(_after_authority(path), *added.partition.values()) for path, added in zip(paths, snapshot.files, strict=True)]
-    # Spark's path is a URI, in which a plus sign stands for itself.
+
+    texts = types.StructType([types.StructField(name, types.StringType()) for name in [_PATH, *partitioned_by]])
+    values = [(_after_authority(path), *partition.values()) for path, partition in partitions.items()]
+    from_log = session.createDataFrame(values, texts).withColumn(_KNOWN, f.lit(True))
+    joined = rows.withColumn(_PATH, _path_of_row()).join(f.broadcast(from_log), _PATH, "left")
+    # If Spark spelt a path otherwise than the log does, the rows would get nulls without a word.
+    failure = f.raise_error(f.concat(f.lit("The Delta log has no partition for "), f.col(_PATH)))
+    columns = {name: column(name) for name in schema.names}
+    for name in partitioned_by:
+        text = f.when(f.col(_KNOWN), column(name)).otherwise(failure)
+        columns[name] = text.cast(schema[name].dataType).alias(name)
+    return joined.select(*columns.values())
+
+
+def _path_of_row() -> Column:
+    """Give the path of a row's file. Spark has it as a URI, in which a plus sign stands for itself."""
     decoded = f.url_decode(f.regexp_replace("_metadata.file_path", r"\+", "%2B"))
-    rows = rows.withColumn(_PATH, f.regexp_replace(decoded, _AUTHORITY, ""))
-    known = session.createDataFrame(values, texts).withColumn(_KNOWN, f.lit(True))
-    joined = rows.join(f.broadcast(known), _PATH, "left")
-    lost = f.raise_error(f.concat(f.lit("The Delta log has no partition for "), f.col(_PATH)))
-    typed = {name: f.when(f.col(_KNOWN), column(name)).otherwise(lost).cast(schema[name].dataType) for name in partitioned}
-    return joined.select(*(typed.get(name, column(name)).alias(name) for name in schema.names))
+    return f.regexp_replace(decoded, _AUTHORITY, "")
 
 
 def _after_authority(uri: str) -> str:

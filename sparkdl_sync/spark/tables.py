@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as f
 
-from sparkdl_sync.console import count, say, some
+from sparkdl_sync.console import say, some
 from sparkdl_sync.data.manifest import DataFile, Manifest, Split, Table, is_dataset
 from sparkdl_sync.data.sources.found import MAX_CLASSES
 from sparkdl_sync.data.table_writer import write_files
@@ -90,7 +90,8 @@ def write_table(
     rows = chosen(frame, None) if val_frame is None else chosen(frame, False).union(chosen(val_frame, True))
     table, tally, largest = _surveyed(rows, features, label, named)
     if largest >= _EXACT_IN_FLOAT32:
-        _warn_of_large_integers([frame] if val_frame is None else [frame, val_frame], features, None if named else label)
+        frames = [frame] if val_frame is None else [frame, val_frame]
+        _warn_of_large_integers(frames, features, None if named else label)
     class_rows = _class_rows(rows) if named else {}
     classes = sorted({name for name, _ in class_rows})
 
@@ -128,6 +129,7 @@ def write_table(
 
 
 def _class_rows(rows: DataFrame) -> dict[tuple[str, str], int]:
+    """Count the rows by their label and their split."""
     by_class = rows.groupBy("label", "split").count().limit(2 * MAX_CLASSES).collect()
     return {(row["label"], row["split"]): row["count"] for row in by_class}
 
@@ -190,7 +192,7 @@ def _warn_of_large_integers(frames: Sequence[DataFrame], features: Sequence[str]
     large = {name for frame in frames for name in _with_large_integers(frame, names)}
     if inputs := [name for name in features if name in large]:
         say(
-            f"Warning: {count(len(inputs), 'feature')} with whole numbers above {_EXACT_IN_FLOAT32:,}: {some(inputs)}. "
+            f"Warning: there are whole numbers above {_EXACT_IN_FLOAT32:,} in {some(inputs)}. "
             "The model gets features as float32, in which such numbers merge with their neighbours. "
             "Number ids from 0, as StringIndexer does; shift or scale quantities."
         )
@@ -202,7 +204,7 @@ def _warn_of_large_integers(frames: Sequence[DataFrame], features: Sequence[str]
 
 
 def _with_large_integers(frame: DataFrame, names: Sequence[str]) -> list[str]:
-    """A vector may hold ids beside fractions, so a column counts if all of its large values are whole."""
+    """Give the columns that have large values, all of them whole. A column of float32 has nothing more to lose."""
     measures = []
     names = [name for name in names if frame.schema[name].dataType.simpleString() not in ("float", "array<float>")]
     for name in names:
