@@ -34,7 +34,7 @@ ENDLESS = {
 def shared_data(name):
     folder = ROOT.parent / "shared" / "data" / name
     if not folder.exists():
-        pytest.skip(f"the public test files are not beside the checkout, in ../shared/data/{name}")
+        _missing(f"the public test files are not beside the checkout, in ../shared/data/{name}")
     return folder
 
 
@@ -43,7 +43,11 @@ def require(*programs, root=False):
     missing = [name for name in programs if not shutil.which(name, path=SYSTEM_PATH)]
     missing += ["root's rights"] if root and os.geteuid() else []
     if missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}; see .ci/run")
+        _missing(f"needs {', '.join(missing)}; see .ci/run")
+
+
+def _missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def manifest_of(dataset):

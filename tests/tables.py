@@ -7,6 +7,7 @@ from sparkdl_sync.api import fitting
 from sparkdl_sync.api.training import train
 from sparkdl_sync.data.manifest import DataFile, Manifest, Split, Table
 from sparkdl_sync.data.table_writer import write_files
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 
 
@@ -32,6 +33,7 @@ def write_table(folder, features, labels):
     return folder
 
 
-def fit_locally(model, table, run, parts=None, workers=1, **settings):
-    config, parts = fitting._for_own_model(model, dict(parts or {}), fitting._spelt_out({"device": "cpu"} | settings))
-    return train(config, locate(table), locate(run), workers, plain_processes, parts=parts)
+def fit_locally(model, table, run, parts=None, workers=1, gangs=plain_processes, **settings):
+    settings = fitting._spelt_out({"device": "cpu"} | settings)
+    config, parts = fitting._for_own_model(model, dict(parts or {}), settings, RunFolder(locate(run)))
+    return train(config, locate(table), locate(run), workers, gangs, parts=parts, given=list(settings))

@@ -25,6 +25,7 @@ from sparkdl_sync.launch.retry import Retries
 from sparkdl_sync.launch.watchdog import Pace
 from sparkdl_sync.plan.steps import Geometry
 from sparkdl_sync.runs import identity
+from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.events import Event
 from sparkdl_sync.runs.lease import Lease
 from sparkdl_sync.runs.recorder import Recorder
@@ -36,7 +37,10 @@ _TIMES_SECONDS = 600
 
 
 class Driver:
-    def __init__(self, job: TrainingJob, geometry: Geometry, held: Lease, started: float) -> None:
+    def __init__(
+        self, job: TrainingJob, geometry: Geometry, definition: Definition, held: Lease, started: float
+    ) -> None:
+        self.definition = definition
         self.job, self.held, self.recorder = job, held, Recorder(job.run, job.config, geometry)
         self.stops = StopConditions(job.config.budget, held, started)
         self._earlier_gpu_hours = self.recorder.status["gpu_hours"]
@@ -147,7 +151,7 @@ class Driver:
     def _report(self) -> None:
         if self.recorder.has_begun:
             with contextlib.suppress(OSError):  # `sparkdl-sync report` writes it again.
-                (self.job.run.root / "report.html").write(report.page([self.job.run]).encode(errors="replace"))
+                report.write_in_run(self.job.run)
 
 
 class _Attempt:
@@ -191,6 +195,7 @@ class _Attempt:
             driver.held.check(now=True)
             # Until the preflight has passed, nothing in the run is changed.
             identity.record(job.run, job.config, job.dataset, job.manifest.fingerprint)
+            identity.record_definition(job.run, driver.definition, is_resumed=job.checkpoint is not None)
             driver.recorder.begin(job.checkpoint)
         elif kind == "may write":
             # Rank 0 writes only on a receipt, so one whose driver has lost the run cannot.
@@ -200,7 +205,7 @@ class _Attempt:
             self._has_stepped = True
             driver.has_trained = True
         elif kind == "pulse":
-            self._has_stepped |= event["moves"] > 0
+            self._has_stepped |= event["times"]["steps"] > 0
             self._note_pace(event)
         elif kind == "checkpoint" and not self.growing and event["step"] < driver.recorder.status["total_steps"]:
             self.growing = self._launcher.room() > self._launcher.workers

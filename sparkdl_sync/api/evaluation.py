@@ -5,7 +5,7 @@ from __future__ import annotations
 from sparkdl_sync.api.gangs import GangSource, check_request, show_output
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import flatten
-from sparkdl_sync.console import Progress
+from sparkdl_sync.console import Progress, say
 from sparkdl_sync.data.manifest import require_files
 from sparkdl_sync.data.opening import open_dataset
 from sparkdl_sync.errors import UsageError
@@ -49,6 +49,8 @@ def plan_evaluation(
         from sparkdl_sync.train.export import read_exported
 
         exported = read_exported(folder.model)
+        if card.get("own_loss"):
+            say("A run does not store your loss or metrics, so the loss below is the default one.")
     else:
         exported = model_card.Exported(card, (folder.model / model_card.WEIGHTS).read())
     job = EvaluationJob(config, dataset, manifest, split, exported, label_map)

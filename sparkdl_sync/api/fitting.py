@@ -11,7 +11,7 @@ from sparkdl_sync.api import own_data
 from sparkdl_sync.api.gangs import on_spark
 from sparkdl_sync.api.results import Run
 from sparkdl_sync.api.training import train
-from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.config.resolve import given_settings, resolve
 from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
@@ -56,7 +56,7 @@ def fit(
         label: The label's column.
         val_data: Rows of numbers to validate on. By default a tenth of `data` is held out.
         loss: A function of (outputs, labels) that gives the batch's mean. By default cross-entropy or squared error.
-        metrics: More such functions, by name.
+        metrics: More such functions, by name. Each is called once, on the whole validation split.
         transform: From a PIL image to a tensor, or from one batch of features to another.
         val_transform: For validation and scoring, where it differs.
         **settings: Changes to the recipe, such as `epochs=5` or `lr={"warmup": "none"}`. `lr` may be a number, and
@@ -74,22 +74,26 @@ def fit(
         "val_transform": val_transform,
     }
     given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
-    settings, parts = _spelt_out(settings), None
+    settings = _spelt_out(settings)
+    folder = RunFolder(locate(run))
+    parts = None
     if isinstance(recipe, (str, os.PathLike)):
         if given:
             raise UsageError(f"{next(iter(given))}= goes with a model of your own. Give that in place of the recipe.")
         config = resolve(os.fspath(recipe), settings)
+        chosen = given_settings(os.fspath(recipe), settings)
     elif callable(recipe):
-        config, parts = _for_own_model(recipe, given, settings)
+        chosen = list(settings)
+        config, parts = _for_own_model(recipe, given, settings, folder)
     else:
         raise UsageError(
             f"fit needs a recipe's name, a YAML file, a module or a factory, not a {type(recipe).__name__}."
         )
-    folder = RunFolder(locate(run))
+    chosen += [name for name, value in (("features=", features), ("label=", label)) if value]
     with contextlib.ExitStack() as stack:
         columns = own_data.Columns([features] if isinstance(features, str) else features, label)
         config, dataset = own_data.resolved(config, data, val_data, columns, folder, stack, master, workers)
-        result = train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts)
+        result = train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)
     return result if parts is None else _with_objects(folder, parts)
 
 
@@ -105,23 +109,28 @@ def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
     return flatten(settings)
 
 
-def _for_own_model(model: Any, given: dict[str, Any], settings: dict[str, Any]) -> tuple[RunConfig, Parts]:
+def _for_own_model(
+    model: Any, given: dict[str, Any], settings: dict[str, Any], folder: RunFolder
+) -> tuple[RunConfig, Parts]:
     from sparkdl_sync.tasks import trial
-    from sparkdl_sync.tasks.signature import signature
+    from sparkdl_sync.tasks.signature import version_1_signature
 
     batch = settings.get("batch_size")
     if isinstance(batch, int) and batch > 0 and "micro_batch" not in settings:
         settings["micro_batch"] = max(size for size in range(1, min(batch, 32) + 1) if batch % size == 0)
     if isinstance(given.get("metrics"), (list, tuple)):
         given["metrics"] = {metric.__name__: metric for metric in given["metrics"]}
-    parts = Parts(trial.built(model, resolve(CUSTOM, settings).seed), origin=model, **given)
+    parts = Parts(trial.built(model, resolve(CUSTOM, settings).seed), **given)
     if (rate := trial.own_rate(parts)) is not None:
         if "lr.base" in settings:
             raise UsageError("The optimizer has its own learning rate. Set it there, and leave lr out.")
         settings["lr.base"] = rate
     if settings.get("balance") and parts.loss is not None:
         raise UsageError("balance weighs only the default loss. Give your own loss its weights instead.")
-    return resolve(CUSTOM, settings | {"model": f"{CUSTOM}-{signature(parts)}"}), parts
+    name = CUSTOM
+    if folder.is_started() and folder.config().model.startswith(f"{CUSTOM}-"):
+        name = f"{CUSTOM}-{version_1_signature(parts)}"
+    return resolve(CUSTOM, settings | {"model": name}), parts
 
 
 def _with_objects(folder: RunFolder, parts: Parts) -> Run:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import numbers
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sparkdl_sync.api.announcement import announce
@@ -21,6 +21,7 @@ from sparkdl_sync.launch.launcher import Request
 from sparkdl_sync.plan import memory
 from sparkdl_sync.plan.steps import Geometry
 from sparkdl_sync.runs import events, identity, lease, model_card, start_weights
+from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.patience import patience
@@ -38,11 +39,18 @@ class TrainingPlan:
     geometry: Geometry
     request: Request
     finished: bool
+    definition: Definition
     start_weights: start_weights.StartWeights | None
+    weights_source: Location | None  # the file that a fine-tuning run copies, if it still needs one
 
 
 def plan_training(
-    config: RunConfig, dataset: Location, run: Location, workers: int | None, min_workers: int | None
+    config: RunConfig,
+    dataset: Location,
+    run: Location,
+    workers: int | None,
+    min_workers: int | None,
+    parts: Parts | None = None,
 ) -> TrainingPlan:
     """All that can be known without Spark. Nothing is written."""
     folder, given = RunFolder(run), dataset
@@ -57,25 +65,20 @@ def plan_training(
     _check_least(min_workers, workers or geometry.lanes)
     require_files(dataset, manifest)
     folder.require_usable()
-    finished = _is_finished(folder, config, manifest, geometry)
+    definition = _definition(config, parts)
+    finished = _is_finished(folder, config, manifest, geometry, definition)
     if not finished:
         run.require_writable()
         lease.require_free(folder.leases)
 
-    # A run with a checkpoint no longer needs the weights that it started from.
-    needs_weights = config.init_from and not finished and not folder.checkpoints.newest(lambda _: None)
-    weights = start_weights.find(str(config.init_from), config.model) if needs_weights else None
-
-    if config.is_pretrained:
-        name = hashlib.sha256(ascii((config.model, config.finetune.weights)).encode()).hexdigest()[:16]
-        weights = start_weights.StartWeights(folder.data / f"pretrained-{name}.safetensors", ())
+    weights, source = (None, None) if finished else _starting_weights(config, folder)
 
     def memory_mb(cores: int, cuda: bool) -> int:
         """The fewer the workers, the more row groups each holds."""
         return memory.worker_mb(config, split.group_bytes, split.rows, min_workers or 1, cores, cuda=cuda)
 
     request = Request(workers, geometry.lanes, config.device, memory_mb, min_workers)
-    return TrainingPlan(config, dataset, manifest, geometry, request, finished, weights)
+    return TrainingPlan(config, dataset, manifest, geometry, request, finished, definition, weights, source)
 
 
 def train(
@@ -86,35 +89,72 @@ def train(
     gangs: GangSource,
     min_workers: int | None = None,
     parts: Parts | None = None,
+    given: Collection[str] = (),
 ) -> Run:
-    started, folder = time.monotonic(), RunFolder(run)
-    plan = plan_training(config, dataset, run, workers, min_workers)
+    """Train a run to its end. `given` names the settings that the user chose."""
+    started = time.monotonic()
+    folder = RunFolder(run)
+    plan = plan_training(config, dataset, run, workers, min_workers, parts)
     config, manifest, geometry = plan.config, plan.manifest, plan.geometry
+    if plan.finished or folder.checkpoints.steps():
+        for notice in identity.notices(folder, plan.definition):
+            say(notice)
     if not plan.finished:
         subject = _subject(plan, parts)
+        _require_measured(config, subject)
+        definition = plan.definition.without_changing_values(_definition(config, parts)) if parts else plan.definition
         fetch_weights(plan)
         with (
             folder.removed_if_unused(),
             lease.hold(folder.leases) as held,
             patience(config.recovery.storage_seconds, say),
         ):
-            if not _is_finished(folder, config, manifest, geometry):  # Another driver may have come and gone.
+            # Another driver may have come and gone.
+            if not _is_finished(folder, config, manifest, geometry, definition):
                 job = TrainingJob(
                     config, plan.dataset, manifest, subject, folder, folder.checkpoints.newest(say), plan.start_weights
                 )
-                announce(job, geometry, workers)
-                Driver(job, geometry, held, started).run(gangs, plan.request)
+                announce(job, geometry, workers, given)
+                Driver(job, geometry, definition, held, started).run(gangs, plan.request)
                 return Run(str(run))
     say(f"{run} is already finished; nothing to do.")
     return Run(str(run))
 
 
 def fetch_weights(plan: TrainingPlan) -> None:
-    if plan.config.is_pretrained and plan.start_weights and not plan.start_weights.file.exists():
+    """Copy a pretrained model's weights into the run. Until the first checkpoint, a file of them is read anew."""
+    if not plan.config.is_pretrained or plan.start_weights is None:
+        return
+    source = plan.weights_source
+    if not plan.start_weights.file.exists() or (source and source.exists()):
         from sparkdl_sync.tasks import pretrained
 
-        say(f"Fetching the weights of {plan.config.model}.")
-        pretrained.fetch(plan.config, plan.start_weights.file)
+        pretrained.fetch(plan.config.model, source, plan.start_weights.file)
+
+
+def _starting_weights(config: RunConfig, run: RunFolder) -> tuple[start_weights.StartWeights | None, Location | None]:
+    """Give the weights that workers start from, and the file that those are to be copied from."""
+    if not config.init_from and not config.is_pretrained:
+        return None, None
+    has_checkpoint = run.checkpoints.newest(lambda _: None) is not None
+    if not config.is_pretrained:
+        return (None if has_checkpoint else start_weights.find(str(config.init_from), config.model)), None
+    copy = start_weights.pretrained_copy(config, run)
+    if has_checkpoint and copy.exists():
+        return start_weights.StartWeights(copy, ()), None
+    if config.init_from:
+        found = start_weights.find(config.init_from, config.model)
+        return start_weights.StartWeights(copy, found.classes), found.file
+    return start_weights.StartWeights(copy, ()), locate(config.finetune.weights) if config.finetune.weights else None
+
+
+def _definition(config: RunConfig, parts: Parts | None) -> Definition:
+    definition = Definition()
+    if parts is not None:
+        from sparkdl_sync.tasks.signature import definition_of
+
+        definition = definition_of(parts)
+    return definition.model_copy(update={"values": definition.values | start_weights.checksums(config)})
 
 
 def _subject(plan: TrainingPlan, parts: Parts | None) -> Subject:
@@ -125,6 +165,17 @@ def _subject(plan: TrainingPlan, parts: Parts | None) -> Subject:
     from sparkdl_sync.tasks import trial
 
     return trial.tried(plan.config, parts, plan.dataset, plan.manifest)
+
+
+def _require_measured(config: RunConfig, subject: Subject) -> None:
+    """Refuse a requirement that would fail at the end of training only because nothing measures it."""
+    names = ["top1", "top5"]
+    if parts := subject.parts:
+        names = [*(["mae", "mse"] if parts.kind == "regression" else ["top1"]), *parts.metrics]
+    measured = ["train_loss", "val_loss", "val_count", *(f"val_{name}" for name in names)]
+    for name in config.require.model_dump(exclude_none=True):
+        if name not in measured:
+            raise UsageError(f"require.{name} can never be met, because this run measures only {', '.join(measured)}.")
 
 
 def completed_config(config: RunConfig, manifest: Manifest) -> RunConfig:
@@ -163,7 +214,9 @@ def _check_sizes(config: RunConfig, geometry: Geometry, workers: int | None) -> 
         )
 
 
-def _is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, geometry: Geometry) -> bool:
+def _is_finished(
+    folder: RunFolder, config: RunConfig, manifest: Manifest, geometry: Geometry, definition: Definition
+) -> bool:
     """Whether nothing is left to do. It raises if the run's work so far is not this command's."""
     if not folder.is_started():
         return False
@@ -174,7 +227,8 @@ def _is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, geome
         return False  # Nothing is lost by starting again with other settings.
     if config.growth.enabled:
         geometry = geometry.grown(events.growth(folder.events_file, step))
-    identity.require_same_result(folder, config, manifest.fingerprint, geometry.epochs_after(step))
+    fingerprints = {manifest.fingerprint, manifest.former_fingerprint}
+    identity.require_same_result(folder, config, fingerprints, definition, geometry.epochs_after(step))
     total = geometry.total_steps(config.epochs, config.max_steps)
     if step > total:
         raise UsageError(

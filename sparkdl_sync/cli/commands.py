@@ -35,17 +35,19 @@ def train(arguments: Namespace) -> None:
     from sparkdl_sync.api.gangs import on_spark
     from sparkdl_sync.api.own_data import Columns, resolved
     from sparkdl_sync.api.training import train
-    from sparkdl_sync.config.resolve import parse_pairs, resolve
+    from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
     from sparkdl_sync.runs.folder import RunFolder
 
-    config = resolve(arguments.recipe, parse_pairs(arguments.settings))
+    overrides = parse_pairs(arguments.settings)
+    config = resolve(arguments.recipe, overrides)
+    given = given_settings(arguments.recipe, overrides)
     folder, master, workers = locate(arguments.run), arguments.master, arguments.workers
     try:
         with contextlib.ExitStack() as stack:
             config, dataset = resolved(
                 config, arguments.data, None, Columns(), RunFolder(folder), stack, master, workers
             )
-            run = train(config, dataset, folder, workers, on_spark(master), arguments.min_workers)
+            run = train(config, dataset, folder, workers, on_spark(master), arguments.min_workers, given=given)
     except (RunStoppedError, RequirementError, WorkerError, KeyboardInterrupt):
         # A scheduler reads the outcome whatever it was.
         if arguments.json and RunFolder(folder).is_started():
@@ -123,20 +125,18 @@ def report(arguments: Namespace) -> None:
     for package in ("tensorboard", "mlflow"):
         if getattr(arguments, package):
             trackers.require(package)
-    default = (folders[0].root if len(folders) == 1 else locate(".")) / "report.html"
-    out = locate(arguments.out) if arguments.out else default
-    if arguments.out and out.is_dir():
-        out = out / "report.html"
-    names = [folder.root.name for folder in folders]
-    distinct = [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
-    logs = [locate(arguments.tensorboard) / name for name in distinct] if arguments.tensorboard else []
-    for place in logs:
-        trackers.require_log_folder(place)
+    if arguments.out:
+        given = locate(arguments.out)
+        out = given / report.FILE_NAME if given.is_dir() else given
+    else:
+        out = (folders[0].root if len(folders) == 1 else locate(".")) / report.FILE_NAME
+    logs = trackers.log_folders(folders, locate(arguments.tensorboard)) if arguments.tensorboard else []
     report.write(folders, out)
-    for folder, place in zip(folders, logs, strict=False):
+    for folder, place in logs:
         trackers.to_tensorboard(folder, place)
-    for folder in folders if arguments.mlflow else ():
-        trackers.to_mlflow(folder, arguments.mlflow)
+    if arguments.mlflow:
+        for folder in folders:
+            trackers.to_mlflow(folder, arguments.mlflow)
     _print(arguments, {"report": str(out)}, str(out))
 
 

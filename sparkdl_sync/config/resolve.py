@@ -29,6 +29,17 @@ def resolve(recipe: str, overrides: Mapping[str, Any]) -> RunConfig:
     return validate(overridden(_read_recipe(recipe), flatten(dict(overrides))))
 
 
+def given_settings(recipe: str, overrides: Mapping[str, Any]) -> list[str]:
+    """Name the settings that the user chose: the overrides, and what their own recipe changes in its base."""
+    changed = []
+    if recipe not in built_in_recipes():
+        base = read_tree(recipe, {}).get("base")
+        before = flatten(validate(_read_recipe(base) if base else {}).model_dump())
+        after = flatten(resolve(recipe, overrides).model_dump())
+        changed = [name for name in after if after[name] != before[name]]
+    return list(dict.fromkeys([*changed, *flatten(dict(overrides))]))
+
+
 def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
     """The `key=value` words of a command line."""
     settings = {}

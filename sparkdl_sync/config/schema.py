@@ -35,7 +35,7 @@ Backend = Literal["auto", "horovod", "torch"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 ARCHITECTURES = ("small-resnet", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-# A user's own model is named by this and a hash of its description.
+# A user's own model has this name. In the first release's runs, a hash follows it.
 CUSTOM = "custom"
 
 # These only place, watch or end the work. Every other setting defines the result.
@@ -258,8 +258,10 @@ class RunConfig(Section):
                 f"There is no model '{self.model}'.{did_you_mean(self.model, ARCHITECTURES)} "
                 f"Use one of {', '.join(ARCHITECTURES)}; the recipe finetune takes any of timm's."
             )
-        if self.is_pretrained and (self.is_custom or self.init_from):
-            raise ValueError("finetune.mode needs a timm model and no init_from; give weights in finetune.weights.")
+        if self.is_pretrained and self.is_custom:
+            raise ValueError("finetune.mode needs a timm model; freeze layers of your own with requires_grad_(False).")
+        if self.is_pretrained and self.init_from and self.finetune.weights:
+            raise ValueError("init_from and finetune.weights both give the starting weights; keep one of them.")
         # Batch norm needs more than one value a channel, and an epoch can end on a single image.
         if self.model in ARCHITECTURES[1:] and (self.image.size or 64) <= 32:
             raise ValueError(

@@ -1,38 +1,91 @@
-"""What defines a run's result, and whether a command may continue the run."""
+"""Records what defines a run's result, and decides whether a command may continue the run."""
 
 from __future__ import annotations
 
 import yaml
+from pydantic import ValidationError
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.console import one_line
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.plan import schedule
+from sparkdl_sync.runs import definition
+from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import FORMAT_VERSION, RunFolder
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.versions import read_versioned
 
+_DEFINITION_VERSION = 1
+_MOST_CHANGES_SHOWN = 12
+
 
 def record(folder: RunFolder, config: RunConfig, dataset: Location, fingerprint: str) -> None:
+    """Write down a run's settings and data."""
     identity = {"format_version": FORMAT_VERSION, "dataset": str(dataset), "fingerprint": fingerprint}
     (folder.root / "run.json").write_json(identity)
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
     (folder.root / "config.yaml").write(text.encode())
 
 
-def require_same_result(folder: RunFolder, config: RunConfig, fingerprint: str, epochs_done: float) -> None:
-    """Refuse to continue unless the work done so far is what `config` would have done on this data."""
+def record_definition(folder: RunFolder, given: Definition, *, is_resumed: bool) -> None:
+    """Write down a run's code and starting weights. A resumed run keeps those that it began with."""
+    if not (is_resumed and _definition_file(folder).exists()):
+        _definition_file(folder).write_json({"format_version": _DEFINITION_VERSION} | given.model_dump())
+
+
+def require_same_result(
+    folder: RunFolder, config: RunConfig, fingerprints: set[str | None], given: Definition, epochs_done: float
+) -> None:
+    """Refuse to continue unless the work so far is what this command would have done.
+
+    `fingerprints` are those by which any release would know the command's dataset.
+    """
     old = folder.config()
-    before, after = old.result_settings(), config.result_settings()
+    before = old.result_settings()
+    after = config.result_settings()
     changes = [f"{k}: {before[k]} -> {after[k]}" for k in after if before[k] != after[k] and k != "epochs"]
     if not schedule.same_so_far(old, config, epochs_done) and old.epochs != config.epochs:
         moved = "lr.decay_fractions" if old.lr.decay == "steps" else f"the {old.lr.decay} decay"
         changes.append(f"epochs: {old.epochs} -> {config.epochs}, which moves {moved}")
     identity = read_versioned(folder.root / "run.json", FORMAT_VERSION)
-    if identity["fingerprint"] != fingerprint:
+    if identity["fingerprint"] not in fingerprints:
         changes.append(f"the dataset: its rows differ from those that {identity['dataset']} had")
+    changed_parts = definition.changes(_recorded_definition(folder), given)
     if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
         raise UsageError(
-            f"{folder.root} holds a run with other settings or data:{listed}\n"
+            f"{folder.root} holds a run with other settings or data:{_listed(changes + changed_parts)}\n"
             "Repeat the first command to resume it, or give a new run folder."
         )
+    if changed_parts:
+        raise UsageError(
+            f"{folder.root} holds a run with other code, arguments or starting weights:{_listed(changed_parts)}\n"
+            "To start anew, give a new run folder. "
+            f"If this cannot affect the result, delete {_definition_file(folder)} and repeat the command."
+        )
+
+
+def notices(folder: RunFolder, given: Definition) -> list[str]:
+    """Say how a command that may continue a run still differs from the one that began it."""
+    return list(definition.notices(_recorded_definition(folder), given))
+
+
+def _definition_file(folder: RunFolder) -> Location:
+    return folder.root / "identity.json"
+
+
+def _recorded_definition(folder: RunFolder) -> Definition:
+    """The first release recorded none, and an empty definition differs from no other."""
+    file = _definition_file(folder)
+    if not file.exists():
+        return Definition()
+    try:
+        return Definition.model_validate(read_versioned(file, _DEFINITION_VERSION))
+    except ValidationError:
+        raise UsageError(f"{file} is damaged. Delete it to carry on without the check of your code.") from None
+
+
+def _listed(changes: list[str]) -> str:
+    shown = changes[:_MOST_CHANGES_SHOWN]
+    if len(changes) > len(shown):
+        shown.append(f"and {len(changes) - len(shown):,} more")
+    return "".join(f"\n  {one_line(change)}" for change in shown)

@@ -1,12 +1,17 @@
-"""Finds the weights that `init_from` names."""
+"""Finds the weights that a run starts from: another run's, or a pretrained model's."""
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 
+from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
+
+_CHUNK_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,7 @@ class StartWeights:
 
 
 def find(path: str, architecture: str) -> StartWeights:
-    """`path` is a run, its model folder, or a .safetensors file such as a checkpoint's."""
+    """Check what `init_from` names: a run, its model folder, or a .safetensors file such as a checkpoint's."""
     place = locate(path)
     if not place.exists():
         raise UsageError(f"init_from={place} does not exist.{place.suggestion()}")
@@ -24,10 +29,41 @@ def find(path: str, architecture: str) -> StartWeights:
         if not place.name.endswith(".safetensors"):
             raise UsageError(f"init_from={place} is neither a run nor a .safetensors file. Give one of those.")
         return StartWeights(place, None)
-    folder = place if model_card.has_model(place) else place / "model"
+    folder = _model_folder(place)
     if not model_card.has_model(folder):
         raise UsageError(f"init_from={place} has no exported model. Finish it, or name a file in its checkpoints/.")
     card = model_card.read_card(folder)
     if card["architecture"] != architecture and card["library"] != "custom":
         raise UsageError(f"init_from={place} is not a {architecture}. Set model={card['architecture']}.")
     return StartWeights(folder / model_card.WEIGHTS, tuple(card["classes"]))
+
+
+def pretrained_copy(config: RunConfig, run: RunFolder) -> Location:
+    """Give the place where a run that fine-tunes keeps its starting weights. Stored runs depend on this name."""
+    source = config.init_from or config.finetune.weights
+    name = hashlib.sha256(ascii((config.model, source)).encode()).hexdigest()[:16]
+    return run.data / f"pretrained-{name}.safetensors"
+
+
+def checksums(config: RunConfig) -> dict[str, str | None]:
+    """Digest the files of weights that the settings name. One that has gone is left out: a checkpoint replaces it."""
+    digests: dict[str, str | None] = {}
+    for setting, path in (("init_from", config.init_from), ("finetune.weights", config.finetune.weights)):
+        file = locate(path) if path else None
+        if file and file.is_dir():
+            file = _model_folder(file) / model_card.WEIGHTS
+        if file and file.exists():
+            digests[f"the weights in {setting}"] = f"#{_sha256(file)[:16]}"
+    return digests
+
+
+def _model_folder(place: Location) -> Location:
+    return place if model_card.has_model(place) else place / "model"
+
+
+def _sha256(file: Location) -> str:
+    digest = hashlib.sha256()
+    with file.open() as stream:
+        while chunk := stream.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()

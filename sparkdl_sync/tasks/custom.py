@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.runs.definition import PYTHON
 from sparkdl_sync.tasks import optimizers
 from sparkdl_sync.tasks.classification import ImageClassification
 from sparkdl_sync.tasks.inputs import full_precision
@@ -129,6 +130,8 @@ class CustomTask(ImageClassification):
         return super().describe() | {
             "probabilities_out": name_of(self._loss) in _PROBABILITY_LOSSES,
             "own_loss": self._loss is not None,
+            "python": PYTHON,
+            "code": dict(self.subject.code),
         }
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 def pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
-    """Describe a value in JSON's types, and add copies of its tensors to `tensors`, under names that start at `path`."""
+    """Describe a value in JSON's types, and add copies of its tensors to `tensors`, with names from `path`."""
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
         kind = "numpy array" if isinstance(value, np.ndarray) else "numpy number"
         return {kind: pack(torch.from_numpy(np.array(value)), path, tensors)}

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.storage import Location, locate
+from sparkdl_sync.storage import Location
 
 
 def preprocessing(config: RunConfig) -> dict[str, Any]:
@@ -39,9 +40,10 @@ def preprocessing(config: RunConfig) -> dict[str, Any]:
     return {f"image.{key}": value for key, value in own.items() if key not in config.image.model_fields_set}
 
 
-def fetch(config: RunConfig, target: Location) -> None:
-    """Keep the weights where every worker can read them."""
-    weights = _from_file(locate(config.finetune.weights)) if config.finetune.weights else _from_hub(config.model)
+def fetch(model: str, file: Location | None, target: Location) -> None:
+    """Keep the weights of a file, or else of the hub, where every worker can read them."""
+    say(f"Reading the weights of {model} from {file}." if file else f"Fetching the weights of {model}.")
+    weights = _from_file(file) if file else _from_hub(model)
     target.write(
         safetensors.torch.save({name: tensor.detach().contiguous().clone() for name, tensor in weights.items()})
     )

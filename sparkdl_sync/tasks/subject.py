@@ -33,7 +33,6 @@ class Parts:
     metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     transform: Callable[..., Any] | None = None
     val_transform: Callable[..., Any] | None = None
-    origin: Any = None  # the module or factory as the user gave it, which only the driver has
     # The driver's trial finds these out.
     kind: Kind = "classes"
     loss_use: LossUse = LossUse()
@@ -51,6 +50,7 @@ class Subject:
     parts: Parts | None = None
     input_shape: Sequence[int] = ()  # of one row, as a user's transform leaves it
     warnings: Sequence[str] = ()  # on a user's parts
+    code: Mapping[str, str] = field(default_factory=dict)  # digests of the user's functions that scoring calls
 
     @classmethod
     def of(cls, manifest: Manifest) -> Subject:

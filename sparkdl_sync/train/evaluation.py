@@ -35,8 +35,10 @@ class Evaluator:
         # For classes, after `measure`: each sample's label, prediction and its probability.
         self.verdicts: Tensor | None = None
 
-    def measure(self, model: nn.Module, prefix: str, pulse: Pulse) -> dict[str, float] | None:
-        """Give the metrics, or None if the driver asks for a pause meanwhile."""
+    def measure(
+        self, model: nn.Module, prefix: str, pulse: Pulse, *, may_pause: bool = False
+    ) -> dict[str, float] | None:
+        """Give the metrics, or None if it `may_pause` and the driver asks for that meanwhile."""
         collective, split = self._collective, self._feed.split
         share = list(evaluation_share(split.group_rows, self._batch_size, collective.rank, collective.size))
         tally = _Tally(self._task, split.rows, self._processor.device)
@@ -52,7 +54,7 @@ class Evaluator:
                     tally.add(slice(first, first + len(planned.samples)), self._task.measure(model, batch))
                 seen += len(planned.samples)
                 pulse.move()
-                if pulse.pause_wanted:
+                if may_pause and pulse.pause_wanted:
                     return None
                 if collective.rank == 0 and time.monotonic() - reported > 0.5:
                     reported = time.monotonic()

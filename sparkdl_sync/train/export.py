@@ -9,12 +9,15 @@ import safetensors.torch
 from torch import nn
 
 from sparkdl_sync.config.schema import Image, RunConfig
+from sparkdl_sync.console import say, some
 from sparkdl_sync.data.manifest import Table
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
+from sparkdl_sync.runs.definition import changed_code
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks import models, stored_objects
+from sparkdl_sync.tasks.signature import scoring_code
 from sparkdl_sync.tasks.subject import Parts, Subject
 from sparkdl_sync.tasks.task import Task
 from sparkdl_sync.train.state import TrainState
@@ -33,7 +36,19 @@ def read_exported(folder: Location, objects: dict[str, Any] | None = None) -> Ex
         if not file.exists():
             raise UsageError(f"The model in {folder} could not be stored whole. Give it: sds.load(run, model=...).")
         objects = stored_objects.loads(file.read())
+    if objects and card.get("code"):
+        _warn_of_changed_code(card, objects)
     return Exported(card, (folder / model_card.WEIGHTS).read(), objects or {})
+
+
+def _warn_of_changed_code(card: dict[str, Any], objects: dict[str, Any]) -> None:
+    """A user's classes are stored by name, so the weights get whatever code has that name now."""
+    now = scoring_code(objects["model"], objects.get("transform"))
+    if changed := changed_code(card["python"], card["code"], now):
+        say(
+            f"Warning: the code of {some(changed)} has changed since the model was trained, so its predictions may "
+            "be wrong and its metrics no longer hold. Restore the code, or train again in a new run folder."
+        )
 
 
 def build_model(exported: Exported) -> nn.Module:

@@ -20,6 +20,7 @@ from sparkdl_sync.plan import draws
 from sparkdl_sync.plan.order import MicroBatch, evaluation_share
 from sparkdl_sync.runs.events import Emit
 from sparkdl_sync.tasks import optimizers
+from sparkdl_sync.tasks.adoption import adopt
 from sparkdl_sync.tasks.classification import ImageClassification
 from sparkdl_sync.tasks.inputs import full_precision
 from sparkdl_sync.tasks.task import Batch
@@ -27,7 +28,6 @@ from sparkdl_sync.train.device import Processor
 from sparkdl_sync.train.feed import Feed
 from sparkdl_sync.train.jobs import TrainingJob
 from sparkdl_sync.train.pulse import Pulse
-from sparkdl_sync.train.start import adopt
 
 MAX_BYTES = 2**30
 
@@ -44,6 +44,12 @@ class Head(nn.Module):
         rows = features.flatten(0, 1).double().numpy()  # numpy's sums do not depend on the number of threads.
         self.mean = nn.Parameter(torch.tensor(rows.mean(0)).float(), requires_grad=False)
         self.scale = nn.Parameter(torch.tensor(rows.std(0) + rows.std(0).mean() + 1e-6).float(), requires_grad=False)
+
+    @torch.no_grad()
+    def start_from(self, weight: Tensor, bias: Tensor) -> None:
+        """Become the layer that has this weight and bias on features as they come."""
+        self.weight.copy_(weight * self.scale)
+        self.bias.copy_(bias + (weight.double() * self.mean).sum(1))
 
     def forward(self, features: Tensor) -> Tensor:
         return functional.linear(features, *folded(dict(self.named_parameters())))
@@ -63,7 +69,9 @@ class HeadTask(ImageClassification):
         self._body, self._layer, self._features = body, head, features
 
     def build_model(self) -> nn.Module:
-        return Head(self._features, len(self.subject.classes))
+        head = Head(self._features, len(self.subject.classes))
+        head.start_from(self._body[f"{self._layer}.weight"], self._body[f"{self._layer}.bias"])
+        return head
 
     def build_optimizer(self, model: nn.Module) -> Any:
         return optimizers.build(model, self.config)
@@ -109,11 +117,13 @@ def on_features(
     if not isinstance(model.get_classifier(), nn.Linear):  # type: ignore[operator]
         raise UsageError(f"The last layer of {config.model} is not one linear layer. Set finetune.mode=full.")
     assert job.start_weights is not None
+    for parameter in model.get_classifier().parameters():  # type: ignore[operator]
+        nn.init.zeros_(parameter)  # A class that the starting weights lack begins at zero.
     adopt(model, job.start_weights, job.subject.classes, task.head)
     body = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
     identity = [
         job.manifest.fingerprint,
-        job.start_weights.file.name,
+        hashlib.sha256(job.start_weights.file.read()).hexdigest(),
         config.image.model_dump(),
         config.exact,
         config.precision,

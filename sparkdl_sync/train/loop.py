@@ -79,9 +79,8 @@ class Trainer:
                     self._close_step(step.ends_epoch)
                     if self._pulse.pause_wanted and step.number < self._total:
                         self._pause()
-        needs_verdicts = self._evaluator.verdicts is None and "top1" in self._task.metrics
-        if needs_verdicts and self._evaluator.measure(state.model, "val", self._pulse) is None:
-            self._pause()
+        if self._evaluator.verdicts is None and "top1" in self._task.metrics:
+            self._evaluator.measure(state.model, "val", self._pulse)
         if self._leads:
             with self._pulse.checkpointing():
                 self._emit({"kind": "may write", "receipt": True})
@@ -130,7 +129,10 @@ class Trainer:
 
     def _validate(self) -> None:
         state = self._state
-        loss, measured = self._journal.epoch_mean(), self._evaluator.measure(state.model, "val", self._pulse)
+        loss = self._journal.epoch_mean()
+        # A validation that an earlier attempt left is finished, or a short budget would never get past it.
+        has_stepped = state.step > (self._job.checkpoint.step if self._job.checkpoint else 0)
+        measured = self._evaluator.measure(state.model, "val", self._pulse, may_pause=has_stepped)
         if measured is None:
             self._pause()
         state.metrics = {"train_loss": loss} | measured

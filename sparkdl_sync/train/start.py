@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 
 import safetensors.torch
 import torch
-from torch import nn
 
 from sparkdl_sync.comm.collective import Collective
-from sparkdl_sync.errors import UsageError
-from sparkdl_sync.runs.start_weights import StartWeights
+from sparkdl_sync.console import some
+from sparkdl_sync.tasks.adoption import adopt
 from sparkdl_sync.tasks.task import Task
 from sparkdl_sync.train.jobs import TrainingJob
 from sparkdl_sync.train.state import TrainState
@@ -28,9 +27,9 @@ def start_alike(
     data, checkpoint = b"", job.checkpoint
     if collective.rank == 0:
         if checkpoint is None and job.start_weights and job.config.finetune.mode != "head":
-            is_new = adopt(state.model, job.start_weights, job.subject.classes, task.head)
+            kept = adopt(state.model, job.start_weights, job.subject.classes, task.head)
             if job.config.init_from:
-                say(f"Starting from {job.start_weights.file}" + (", with a new last layer." if is_new else "."))
+                say(f"Starting from {job.config.init_from}{_last_layer_notice(kept, job.subject.classes)}.")
         data = checkpoint.read() if checkpoint else safetensors.torch.save(state.model_tensors())
     size = torch.tensor([len(data)], device=device)
     collective.broadcast(size, "state size")
@@ -45,17 +44,9 @@ def start_alike(
         state.optimizer = task.build_optimizer(state.model)
 
 
-def adopt(model: nn.Module, weights: StartWeights, classes: Sequence[str], head: str) -> bool:
-    """Whether the last layer was left as it was, because the weights are for other classes."""
-    prefix = f"{head}."
-    try:
-        given = safetensors.torch.load(weights.file.read())
-    except safetensors.SafetensorError as error:
-        raise UsageError(f"{weights.file} is damaged ({error}). Give init_from other weights.") from None
-    own, given = model.state_dict(), {name.removeprefix("model/"): tensor for name, tensor in given.items()}
-    misfits = [name for name in own if name not in given or given[name].shape != own[name].shape]
-    if body := [name for name in misfits if not name.startswith(prefix)]:
-        raise UsageError(f"The weights do not fit this model, at {body[0]}. Set model to its architecture.")
-    new_head = bool(misfits) or weights.classes not in (None, tuple(classes))
-    model.load_state_dict({name: own[name] if new_head and name.startswith(prefix) else given[name] for name in own})
-    return new_head
+def _last_layer_notice(kept: Sequence[str], classes: Sequence[str]) -> str:
+    if len(kept) == len(classes):
+        return ""
+    if not kept:
+        return ", with a new last layer"
+    return f", with new weights for {some([name for name in classes if name not in kept])}"

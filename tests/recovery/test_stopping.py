@@ -52,6 +52,13 @@ def test_a_spent_time_budget_still_gets_on_and_the_same_call_finishes_alike(
     )
 
 
+def test_a_budget_that_is_shorter_than_a_validation_gets_past_it(dataset, tmp_path):
+    for step in (1, 2):
+        with pytest.raises(sds.RunStoppedError):
+            train_locally(dataset, tmp_path, 1, epochs=3, batch_size=224, budget={"time": 0.001})
+        assert status_of(tmp_path)["step"] == step
+
+
 def test_ctrl_c_checkpoints_and_is_then_an_ordinary_interrupt(dataset, tmp_path):
     def press():
         wait_until(lambda: status_of(tmp_path).get("step"))

@@ -29,7 +29,7 @@ SCRATCH = Path("scratch").absolute()
 WEIGHTS = str(SCRATCH / "weights.safetensors")
 CLASSES = ("ant", "bee", "cat")
 # In the middle of an epoch, and late enough for the optimizer's state to matter.
-STOPPED_STEP = 4
+STOPPED_STEP = 2
 
 
 def write_photos():

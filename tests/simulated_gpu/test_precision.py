@@ -17,7 +17,7 @@ from sparkdl_sync.comm.compression import PowerSgd
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.data.manifest import Table
 from sparkdl_sync.plan.order import MicroBatch
-from sparkdl_sync.tasks.custom import CustomTask
+from sparkdl_sync.tasks.custom import CustomTask, metric_value
 from sparkdl_sync.tasks.subject import Parts, Subject
 from sparkdl_sync.train import device
 from tests.steps import Applying
@@ -84,7 +84,8 @@ def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, 
     batch = torch.ones(4, 2, device=fake_gpu.device), torch.ones(4, dtype=torch.int64, device=fake_gpu.device), 0
     with fake_gpu.autocast():
         assert task.loss(model, batch).total.dtype == torch.float32
-        task.measure(model, batch)
+        measured = task.measure(model, batch)
+        metric_value(task.whole_metrics["own"], measured.outputs, measured.targets)
     assert [(t.device.type, t.dtype) for t in seen] == 2 * [("cuda", torch.bfloat16)] + 2 * [("cpu", torch.float32)]
 
 

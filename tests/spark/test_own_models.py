@@ -94,7 +94,7 @@ def test_neither_partitions_nor_workers_nor_a_resume_change_a_users_model(frame,
     frame.repartition(5).write.parquet(str(tmp_path / "table"))
     sds.fit(factory, data=tmp_path / "table", run=tmp_path / "cut", workers=3, max_steps=14, **settings)
     assert weights_of(sds.fit(factory, data=frame, run=tmp_path / "cut", workers=2, **settings)) == weights_of(whole)
-    with pytest.raises(sds.UsageError, match="model: custom-"):
+    with pytest.raises(sds.UsageError, match="model: Awkward -> Linear"):
         sds.fit(nn.Linear(5, 1), data=frame, run=tmp_path / "cut", **settings)
     with pytest.raises(sds.UsageError, match=r"sds\.load\(run, model="):
         _ = sds.load(whole).model

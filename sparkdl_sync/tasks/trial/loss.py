@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ def ignored_label(loss: Callable[..., Any] | None, returned: Any) -> int | None:
     means = WeightedMeans()
     for given in (returned, outputs):
         # A loss for numbers, or for another form of outputs, fails on these.
-        with contextlib.suppress(Exception), means:
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), means:
             loss(given, torch.zeros(len(outputs), dtype=torch.int64))
     return means.ignored_label
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,13 @@ from torch.nn.utils import parametrize
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.plan import draws
-from sparkdl_sync.tasks.inputs import kept_randomness
+from sparkdl_sync.tasks.inputs import kept_randomness, seed_generators
 
 
 def built(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
     """Copy a module, or call a factory, whose first weights then follow from the seed."""
     with kept_randomness():
-        torch.default_generator.manual_seed(draws.stream_seed(seed, "weights"))
+        seed_generators(draws.stream_seed(seed, "weights"))
         given = model if isinstance(model, nn.Module) else model()
     if not isinstance(given, nn.Module):
         raise UsageError(f"The model's factory returned a {type(given).__name__}, not a torch.nn.Module.")
@@ -48,8 +49,21 @@ def _copied(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, detached)
 
 
-def _allow_pickling(layer: nn.Module) -> None:
-    """torch makes a class for each parametrized layer, and has it refuse pickling. cloudpickle can send that class."""
+def _allow_pickling(layer: Any) -> None:
+    """torch makes a class for each parametrized layer, which refuses pickling. Ours is made again when it arrives."""
     refusing = type(layer)
-    members = {name: member for name, member in vars(refusing).items() if name != "__getstate__"}
-    layer.__class__ = type(refusing.__name__, refusing.__bases__, members)
+    plain = parametrize.type_before_parametrizations(layer)
+
+    def reduce(self: Any, _: int) -> tuple[Any, ...]:
+        return _blank_parametrized, (plain, list(self.parametrizations)), vars(self)
+
+    layer.__class__ = type(refusing.__name__, refusing.__bases__, {**vars(refusing), "__reduce_ex__": reduce})
+
+
+def _blank_parametrized(plain: type[nn.Module], tensor_names: list[str]) -> nn.Module:
+    """The public `register_parametrization` would initialise the layer's tensors again."""
+    layer = plain.__new__(plain)
+    parametrize._inject_new_class(layer)
+    for name in tensor_names:
+        parametrize._inject_property(layer, name)
+    return layer

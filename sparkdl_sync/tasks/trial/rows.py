@@ -24,6 +24,7 @@ from sparkdl_sync.tasks.buffer_slots import unchanged_buffers
 from sparkdl_sync.tasks.custom import CustomTask, metric_value, name_of
 from sparkdl_sync.tasks.inputs import kept_randomness, seed_generators
 from sparkdl_sync.tasks.outputs import main_output
+from sparkdl_sync.tasks.signature import scoring_code
 from sparkdl_sync.tasks.subject import Kind, LossUse, Parts, Subject
 from sparkdl_sync.tasks.task import Batch
 from sparkdl_sync.tasks.trial.loss import ignored_label, loss_use, loss_warnings
@@ -105,7 +106,8 @@ def tried(config: RunConfig, parts: Parts, dataset: Location, manifest: Manifest
         ]
         input_shape = tuple(probe.inputs(training=True).shape[1:])
     probe.change(model=parts.model, loss=parts.loss)
-    return replace(probe.subject, input_shape=input_shape, warnings=tuple(warnings))
+    code = scoring_code(parts.model, parts.val_transform or parts.transform)
+    return replace(probe.subject, input_shape=input_shape, warnings=tuple(warnings), code=code)
 
 
 def _understand(probe: _Probe, evaluated: Any, trained: Any) -> None:
@@ -113,7 +115,7 @@ def _understand(probe: _Probe, evaluated: Any, trained: Any) -> None:
     outputs = main_output(evaluated)
     if outputs.ndim not in (1, 2) or len(outputs) != probe.count:
         raise UsageError(
-            f"The model gives the shape {tuple(outputs.shape)} for {probe.count} rows. Give one row of outputs for each."
+            f"The model gives the shape {tuple(outputs.shape)} for {probe.count} rows. Give each row its outputs."
         )
     ignored = ignored_label(probe.parts.loss, trained)
     probe.subject = _for_width(probe.subject, outputs[0].numel(), name_of(probe.parts.loss), ignored)

@@ -1,0 +1,91 @@
+"""Names the settings that a user gave and that have no effect on the run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from sparkdl_sync.config.schema import RunConfig, flatten
+
+
+class Circumstances(NamedTuple):
+    """What is known of a run besides its settings."""
+
+    peak_rate: float  # at the largest batch
+    is_table: bool = False
+    is_prepared: bool = False  # whether the user gave a dataset from `prepare`
+    has_named_classes: bool = True
+    has_own_optimizer: bool = False
+    has_own_transform: bool = False
+
+
+# The starts of some settings' names, whether they are idle, and why.
+_Rule = tuple[tuple[str, ...], bool, str]
+
+
+def idle_settings(config: RunConfig, given: Collection[str], known: Circumstances) -> Iterator[str]:
+    """Give a sentence for each group of the `given` settings that does nothing."""
+    values = flatten(config.model_dump())
+    # Turning off what is off anyway surprises nobody.
+    remaining = [name for name in given if values.get(name, True) not in (None, False, (), "none")]
+    for starts, is_idle, reason in _rules(config, known):
+        names = [name for name in remaining if name.startswith(starts)]
+        if is_idle and names:
+            remaining = [name for name in remaining if name not in names]
+            yield f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} no effect, because {reason}."
+
+
+def _rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
+    yield from _schedule_rules(config, known)
+    yield from _optimizer_rules(config, known)
+    yield from _image_rules(config, known)
+    yield ("balance",), not known.has_named_classes, "the label is a number. Give it as a string to weigh its classes"
+    yield ("data.", "features=", "label="), known.is_prepared, "the dataset is prepared, with its own columns"
+    yield ("compression_rank",), config.compression != "powersgd", "compression is not powersgd"
+    yield ("growth.max_batch",), not config.growth.enabled, "batch_size is not auto"
+    yield ("finetune.weights",), not config.is_pretrained, "finetune.mode is none. Use init_from"
+    yield ("finetune.body_lr",), config.finetune.mode != "full", "finetune.mode is not full"
+    yield ("noise_every",), config.growth.enabled, "batch_size=auto measures the noise in every step"
+    yield (
+        ("noise_every",),
+        not config.can_measure_noise,
+        "measuring the noise takes two micro-batches in a step, and neither PowerSGD nor local steps",
+    )
+    yield ("budget.gpu_hours", "cuda_graph"), config.device == "cpu", "device is cpu"
+    yield ("cuda_graph",), config.is_custom, "your own model is never replayed from a graph"
+
+
+def _schedule_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
+    lr = config.lr
+    start = lr.base if lr.warmup_from is None else lr.warmup_from
+    yield ("lr.warmup",), lr.warmup == "none" or not lr.warmup_epochs, "the warmup is turned off"
+    yield (
+        ("lr.warmup",),
+        known.peak_rate <= start,
+        f"the warmup would start at {start:g}, and the peak is {known.peak_rate:g}. Set lr.warmup_from=0",
+    )
+    yield ("lr.base_batch",), lr.scaling == "none" and not config.growth.enabled, "lr.scaling is none"
+    yield ("lr.power",), lr.decay != "polynomial", "lr.decay is not polynomial"
+    yield ("lr.decay_",), lr.decay != "steps", f"lr.decay is {lr.decay}"
+    is_never_reached = all(epoch >= config.epochs for epoch in lr.decay_epochs)
+    yield ("lr.decay_epochs",), is_never_reached, f"the run ends at epochs={config.epochs}"
+    yield ("lr.decay_factor",), is_never_reached and not lr.decay_fractions, "the rate never drops"
+
+
+def _optimizer_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
+    name = config.optimizer.name
+    yield ("optimizer.",), known.has_own_optimizer, "you gave an optimizer of your own"
+    yield ("optimizer.momentum",), name not in ("sgd", "lars"), f"the optimizer is {name}"
+    yield ("optimizer.nesterov",), name != "sgd", f"the optimizer is {name}"
+    yield ("optimizer.nesterov",), not config.optimizer.momentum, "optimizer.momentum is 0"
+    yield ("optimizer.trust",), name != "lars", f"the optimizer is {name}"
+
+
+def _image_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
+    image = config.image
+    yield ("image.", "loader.processes"), known.is_table, "the data has no images"
+    yield ("image.", "loader.processes"), known.has_own_transform, "your transform prepares the images"
+    yield ("image.flip", "image.shift"), not image.augment, "image.augment is false"
+    yield ("image.shift", "image.decoder"), config.finetune.mode == "head", "the features are computed only once"
+    yield ("image.shift",), image.pipeline != "small", "image.pipeline is not small"
+    yield ("image.decoder", "loader.processes"), image.pipeline != "photo", "image.pipeline is not photo"

@@ -1,0 +1,59 @@
+import pytest
+
+from sparkdl_sync.config.idle import Circumstances, idle_settings
+from sparkdl_sync.config.resolve import given_settings, resolve
+from sparkdl_sync.plan.schedule import learning_rate, peak_rate
+
+
+def sentences(recipe, settings, **known):
+    config = resolve(recipe, settings)
+    return list(idle_settings(config, given_settings(recipe, settings), Circumstances(peak_rate(config), **known)))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "known", "reason"),
+    [
+        ("custom", {"lr.warmup_epochs": 1}, {}, "Set lr.warmup_from=0"),
+        ("custom", {"lr.base_batch": 64}, {}, "lr.scaling is none"),
+        ("custom", {"lr.decay_epochs": [30]}, {}, "the run ends at epochs=10"),
+        ("custom", {"optimizer.momentum": 0.5}, {}, "the optimizer is adamw"),
+        ("custom", {"image.size": 64}, {"has_own_transform": True}, "your transform prepares the images"),
+        ("custom", {"image.size": 64}, {"is_table": True}, "the data has no images"),
+        ("small-images", {"compression_rank": 2}, {}, "compression is not powersgd"),
+        ("small-images", {"data.label_column": "kind"}, {"is_prepared": True}, "the dataset is prepared"),
+        ("imagenet-1h", {"image.shift": 4}, {}, "image.pipeline is not small"),
+        ("imagenet-1h", {"finetune.weights": "file"}, {}, "Use init_from"),
+        ("finetune", {"finetune.body_lr": 0.5}, {}, "finetune.mode is not full"),
+    ],
+)
+def test_a_setting_without_effect_is_named_with_the_reason(recipe, settings, known, reason):
+    (sentence,) = sentences(recipe, settings, **known)
+    assert sentence.startswith(f"{next(iter(settings))} has no effect")
+    assert reason in sentence
+
+
+@pytest.mark.parametrize("recipe", ["custom", "imagenet-1h", "imagenet-short"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"lr.warmup_epochs": 3},
+        {"lr.power": 3},
+        {"lr.decay_factor": 0.5},
+        {"lr.decay_epochs": [20]},
+        {"lr.base_batch": 64},
+    ],
+    ids=str,
+)
+def test_a_setting_of_the_schedule_is_named_exactly_when_no_rate_changes(recipe, setting):
+    def rates(config):
+        return [learning_rate(config, step / 4) for step in range(4 * config.epochs)]
+
+    assert bool(sentences(recipe, setting)) == (rates(resolve(recipe, setting)) == rates(resolve(recipe, {})))
+
+
+def test_a_users_recipe_counts_as_given_and_its_base_does_not(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("base: finetune\noptimizer:\n  trust: 0.5\n")
+    assert sentences(str(tmp_path / "recipe.yaml"), {}) == [
+        "optimizer.trust has no effect, because the optimizer is adamw."
+    ]
+    assert sentences("finetune", {"lr.warmup": "none"}) == []
