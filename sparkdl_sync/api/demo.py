@@ -9,7 +9,7 @@ from sparkdl_sync.api.fitting import fit
 from sparkdl_sync.api.results import Run
 from sparkdl_sync.console import say
 from sparkdl_sync.data import staging
-from sparkdl_sync.data.manifest import is_dataset, read_manifest
+from sparkdl_sync.data.dataset_output import is_own_dataset
 from sparkdl_sync.launch.hardware import host_gpus
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.spark.session import spark_context
@@ -24,13 +24,12 @@ def demo(folder: Location, master: str | None) -> Run:
     names = itertools.chain(["run"], (f"run-{number}" for number in itertools.count(2)))
     run = next(folder / name for name in names if not (folder / name).exists())
     folder.require_writable()
-    if is_dataset(dataset):
-        read_manifest(dataset)
-    else:
+    is_prepared = is_own_dataset(dataset)
+    if not is_prepared:
         staging.require_free(dataset, overwrite=False)
     say("Starting Spark.")
     with spark_context(master, _WORKERS):
-        if not is_dataset(dataset):
+        if not is_prepared:
             prepare(PACKAGE / "sample", str(dataset))
         device = "cpu" if len(host_gpus()) < _WORKERS else "auto"
         return fit(

@@ -59,7 +59,9 @@ def _exit_code(work: Callable[[], int | None]) -> int:
     except (SparkdlError, OSError) as error:
         message = full_disk_message(error) if isinstance(error, OSError) and is_full(error) else error
         say("\n".join([f"error: {message}", *getattr(error, "__notes__", [])]))
-        return error.exit_code if isinstance(error, SparkdlError) else 2 if isinstance(error, PermissionError) else 1
+        if isinstance(error, SparkdlError):
+            return error.exit_code
+        return 2 if isinstance(error, PermissionError) else 1
 
 
 def _settled(code: int) -> int:

@@ -17,8 +17,16 @@ DATASET_PATH = re.compile(
 _MANIFEST_START = re.compile(rb'\{\s*"format_version":\s*\d+,\s*"fingerprint":')
 
 
+def is_own_dataset(folder: Location) -> bool:
+    """Tell whether `prepare` wrote a dataset here. The folder may hold other files too."""
+    return _own_paths(folder) is not None
+
+
 def _own_paths(dataset: Location) -> OwnPaths | None:
-    """The manifest lists them. One that is damaged further on still shows that the usual names are ours."""
+    """Give the test for the paths that the manifest lists.
+
+    A manifest that begins like ours and is damaged further on still shows that the usual names are ours.
+    """
     info = (dataset / MANIFEST).info()
     if info is None or info.is_dir:
         return None

@@ -10,7 +10,7 @@ from sparkdl_sync.data.dataset_output import DATASET, DATASET_PATH
 from sparkdl_sync.data.manifest import read_manifest, require_files
 from sparkdl_sync.errors import RunBusyError, UsageError
 from sparkdl_sync.runs import lease
-from sparkdl_sync.storage import Location
+from sparkdl_sync.storage import Location, full_disk
 from sparkdl_sync.storage.replacing import Output, discard, require_replaceable
 
 _LEASES = ".lease"
@@ -56,7 +56,7 @@ def staged(dataset: Location, *, overwrite: bool) -> Iterator[Stage]:
     replaced = folder / "replaced"
     is_over = False
     try:
-        with lease.hold(folder / _LEASES) as held:
+        with full_disk.explained(), lease.hold(folder / _LEASES) as held:
             _restore(replaced, dataset)
             try:
                 require_free(dataset, overwrite=overwrite)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import re
+from collections.abc import Iterator
+
+from sparkdl_sync.errors import SparkdlError
 
 # Executors, the JVM and remote stores give only words.
 _WORDS = re.compile(r"No space left on device|File too large|quota\b.*\bexceeded", re.I)
@@ -27,3 +31,16 @@ def reason_in(trace: str) -> str | None:
 def full_disk_message(reason: object) -> str:
     """Give the line that a user sees."""
     return f"A disk or quota is full ({reason}). Make room, and repeat the command."
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Raise one line in place of any error in the block that comes of a full disk, here or on an executor."""
+    try:
+        yield
+    except SparkdlError:
+        raise
+    except Exception as error:
+        if reason := reason_in(str(error)):
+            raise SparkdlError(full_disk_message(reason)) from None
+        raise

@@ -159,7 +159,8 @@ def _is_mounted_above(outer: str, inner: str) -> bool:
     """Tell whether a folder is `inner` or above it under another name, as with a bind mount or another letter case."""
     if not os.path.isdir(outer):
         return False
-    return any(os.path.isdir(above) and os.path.samefile(above, outer) for above in (inner, *PurePath(inner).parents))
+    path = PurePath(inner)
+    return any(os.path.isdir(above) and os.path.samefile(above, outer) for above in (path, *path.parents))
 
 
 def locate(where: PathLike | Location) -> Location:

@@ -19,6 +19,7 @@ from sparkdl_sync.storage.versions import read_versioned
 from sparkdl_sync.views.charts import COLOURS, Line, chart
 from sparkdl_sync.views.summary import PHASES, Summary, bottleneck, summarise, useful_batch
 
+FILE_NAME = "report.html"
 _REVIEW_VERSION = 1
 _MOST_CLASSES = 20
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -31,7 +32,9 @@ PAGE = Output("a report", lambda file: head(file, len(_PAGE_START)) == _PAGE_STA
 
 
 def shown(name: str, value: float) -> str:
-    return f"{value:,}" if name.endswith("_count") else f"{value:.2%}" if "_top" in name else f"{value:.4f}"
+    if name.endswith("_count"):
+        return f"{value:,}"
+    return f"{value:.2%}" if name.endswith(("_top1", "_top5")) else f"{value:.4f}"
 
 
 def write(folders: Sequence[RunFolder], out: Location) -> None:
@@ -43,13 +46,13 @@ def write(folders: Sequence[RunFolder], out: Location) -> None:
 
 def write_in_run(folder: RunFolder) -> None:
     """Write a run's own report.html. A user's file of that name is no reason for the run to fail."""
-    out = folder.root / "report.html"
+    out = folder.root / FILE_NAME
     try:
-        require_replaceable(out, PAGE)
+        place = require_replaceable(out, PAGE)
     except UsageError:
         say(f"Left {out} alone, because sparkdl-sync did not write it. `report --out FILE` writes the page elsewhere.")
     else:
-        write([folder], out)
+        place.write(page([folder]).encode(errors="replace"))
 
 
 def page(folders: Sequence[RunFolder]) -> str:
