@@ -57,7 +57,8 @@ def read_snapshot(tree: Tree) -> Snapshot:
             table = deltalake.DeltaTable(folder)
             actions = pa.table(table.get_add_actions())
         except (deltalake.exceptions.DeltaError, OSError) as error:
-            raise _unreadable(root, f"deltalake cannot read its log ({str(error).strip()[:300]})") from None
+            reason = str(error).strip().partition("\n")[0]  # Rust's backtrace may follow.
+            raise _unreadable(root, f"deltalake cannot read its log ({reason[:300]})") from None
         _require_plain_files(root, table, actions)
         if not actions.num_rows:
             raise UsageError(f"The Delta table {root} has no rows in its current version, {table.version()}.")

@@ -8,6 +8,7 @@ import sys
 import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, write_deltalake
+from pyspark.ml.linalg import VectorUDT
 
 from sparkdl_sync.data.manifest import read_manifest
 from sparkdl_sync.data.opening import open_dataset
@@ -105,6 +106,14 @@ def need_an_unknown_feature(table):
     commit(table, {"protocol": protocol | {"readerFeatures": ["novelty"], "writerFeatures": ["novelty"]}})
 
 
+def add_a_spark_ml_vector(table):
+    first = (table / "_delta_log" / f"{0:020d}.json").read_text().splitlines()
+    (metadata,) = [action["metaData"] for action in map(json.loads, first) if "metaData" in action]
+    schema = json.loads(metadata["schemaString"])
+    schema["fields"].append({"name": "vector", "type": VectorUDT().jsonValue(), "nullable": True, "metadata": {}})
+    commit(table, {"metaData": metadata | {"schemaString": json.dumps(schema)}})
+
+
 def name_a_file_elsewhere(table):
     commit(table, {"add": last_actions(table, "add")[0] | {"path": f"file://{table.parent}/other.parquet"}})
 
@@ -126,6 +135,7 @@ def delete_every_row(table):
     [
         (map_columns, r'(?s)column mapping.*format\("delta"\)'),
         (need_an_unknown_feature, r'(?s)novelty.*format\("delta"\)'),
+        (add_a_spark_ml_vector, r"type: 'udt'.*Read it with Spark's reader"),
         (name_a_file_elsewhere, r'(?s)outside its folder.*format\("delta"\)'),
         (damage_the_log, r'(?s)cannot read its log.*format\("delta"\)'),
         (lose_the_current_file, "lacks its file part-"),
