@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from sparkdl_sync.errors import UsageError
@@ -22,11 +22,18 @@ def require(package: str) -> None:
         raise UsageError(f"This needs {package}. Run: pip install {package}")
 
 
-def require_log_folder(logs: Location) -> None:
-    """Refuse a place at which TensorBoard's logs cannot be written."""
+def log_folders(runs: Sequence[RunFolder], logs: Location) -> list[tuple[RunFolder, Location]]:
+    """Pair each run with its own folder for TensorBoard's logs, and refuse one that cannot be written."""
     if not logs.is_local:
         raise UsageError(f"--tensorboard takes a local folder, and {logs} is remote. Copy the logs there afterwards.")
-    logs.require_writable()
+    names = [run.root.name for run in runs]
+    pairs = []
+    for number, run in enumerate(runs, 1):
+        name = run.root.name
+        place = logs / (name if names.count(name) == 1 else f"{name}-{number}")
+        place.require_writable()
+        pairs.append((run, place))
+    return pairs
 
 
 def to_tensorboard(folder: RunFolder, logs: Location) -> None:
