@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 from sparkdl_sync.data.manifest import Manifest
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
-from sparkdl_sync.views import report
+from sparkdl_sync.views import report, trackers
 from tests import images
 from tests.strangers import contents, put
 from tests.support import manifest_of
@@ -139,6 +140,15 @@ def test_a_run_does_not_replace_a_users_page_with_its_report(project, capsys):
     report.write_in_run(RunFolder(locate(project / "run")))
     assert contents(project / "run").items() >= own.items()
     assert "report --out FILE" in capsys.readouterr().err
+
+
+def test_runs_of_one_name_get_log_folders_of_their_own_and_a_file_in_the_way_is_refused(tmp_path):
+    runs = [RunFolder(locate(tmp_path / path)) for path in ("a/run", "b/run", "other")]
+    logs = locate(tmp_path / "logs")
+    assert [place.name for _, place in trackers.log_folders(runs, logs)] == ["run-1", "run-2", "other"]
+    put(tmp_path, "logs/other")
+    with pytest.raises(UsageError, match="logs/other is a file"):
+        trackers.log_folders(runs, logs)
 
 
 def test_a_line_break_in_a_class_name_is_escaped_in_the_table(cli, tmp_path):
