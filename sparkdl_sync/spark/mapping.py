@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from py4j.protocol import Py4JError
 from pyspark import SparkContext
+from pyspark.errors import PySparkException
 
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.spark.job_errors import explain
@@ -50,7 +51,7 @@ def map_on_executors(
             raise
     try:
         outcomes = job.result()
-    except Py4JError as error:
+    except (Py4JError, PySparkException) as error:
         raise explain(error) from None
     results = []
     for outcome in outcomes:
