@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import sparkdl_sync as sds
+from sparkdl_sync.cluster.spark.session import spark_context
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.runs.events import read_events
-from sparkdl_sync.spark.session import spark_context
 from sparkdl_sync.storage import locate
 
 # 90 MB of weights and momentum. No epoch ends within a run, so only the clock makes checkpoints.

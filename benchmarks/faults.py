@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from sparkdl_sync.spark.installation import spark_home
+from sparkdl_sync.cluster.spark.installation import spark_home
 
 PATIENCE_SECONDS = 180
 

@@ -15,17 +15,17 @@ from typing import Any
 
 import torch
 
-from sparkdl_sync.comm.collective import Alone
+from sparkdl_sync.cluster.launch.supervisor import KEEP_MEMORY
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.launch.supervisor import KEEP_MEMORY
-from sparkdl_sync.plan.steps import Geometry
-from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.engine.comm.collective import Alone
+from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.journal import Journal
+from sparkdl_sync.engine.state import new_state
+from sparkdl_sync.engine.step import Stepper
+from sparkdl_sync.schedule.steps import Geometry
+from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
-from sparkdl_sync.train.device import Processor
-from sparkdl_sync.train.journal import Journal
-from sparkdl_sync.train.pulse import Pulse
-from sparkdl_sync.train.state import new_state
-from sparkdl_sync.train.step import Stepper
 
 # A recipe, the size of its images, its classes, and pairs of steps.
 CASES = [("small-images", 28, 10, 400), ("imagenet-1h", 224, 1000, 8)]

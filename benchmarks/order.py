@@ -14,8 +14,8 @@ from collections.abc import Callable
 import torch
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from sparkdl_sync.plan.order import EpochOrder
-from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.schedule.order import EpochOrder
+from sparkdl_sync.schedule.steps import Geometry
 
 SAMPLES, ROWS_IN_GROUP, REPEATS = 1_281_167, 110, 5
 

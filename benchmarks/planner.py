@@ -12,10 +12,10 @@ import sparkdl_sync as sds
 from benchmarks.speed.contest import garment_files, steps_a_second
 from benchmarks.speed.slow_network import SETTINGS
 from deploy.namespaces import Network, SpreadLauncher
-from sparkdl_sync.api import planning
-from sparkdl_sync.api.training import train
+from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.launch.local import LocalLauncher
+from sparkdl_sync.driver import planning
+from sparkdl_sync.driver.training import train
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.storage import Location, locate
 

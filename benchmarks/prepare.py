@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import simplejpeg
 
-from sparkdl_sync.spark.installation import spark_home
+from sparkdl_sync.cluster.spark.installation import spark_home
 
 CLASSES = 100
 

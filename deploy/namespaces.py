@@ -12,9 +12,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from sparkdl_sync.launch.local import LocalLauncher
-from sparkdl_sync.launch.supervisor import Allotment, Ticket, supervise
-from sparkdl_sync.plan.ranks import seats
+from sparkdl_sync.cluster.launch.local import LocalLauncher
+from sparkdl_sync.cluster.launch.supervisor import Allotment, Ticket, supervise
+from sparkdl_sync.schedule.ranks import seats
 
 _PATH = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from sparkdl_sync.api.results import Run
-from sparkdl_sync.api.training import train
+from sparkdl_sync.cluster.launch.launcher import Launcher, Request
+from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data import preparation, sources, staging
-from sparkdl_sync.data.index.tree import Tree
-from sparkdl_sync.data.sources import given
-from sparkdl_sync.data.sources.found import Hints
-from sparkdl_sync.launch.launcher import Launcher, Request
-from sparkdl_sync.launch.local import LocalLauncher
+from sparkdl_sync.data.ingest import layouts, preparation, staging
+from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.layouts import given
+from sparkdl_sync.data.ingest.layouts.found import Hints
+from sparkdl_sync.driver.training import train
 from sparkdl_sync.storage import PathLike, locate
 
 
@@ -30,7 +30,7 @@ def write_dataset(source: PathLike, dataset: Path, mapper: Any = in_this_process
     root, files = given.resolve(locate(source))
     with staging.staged(locate(dataset), overwrite=True) as stage:
         tree = Tree(root, stage.work, mapper)
-        found = sources.detect(tree, files, hints)
+        found = layouts.detect(tree, files, hints)
         preparation.write_dataset(tree, found, stage, preparation.Options(**options), mapper)
     return dataset
 

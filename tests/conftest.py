@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from deploy.environments import other_python
-from sparkdl_sync.plan import shards
+from sparkdl_sync.schedule import shards
 from tests import images, support
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)

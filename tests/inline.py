@@ -9,11 +9,11 @@ from unittest import mock
 import cloudpickle
 import torch
 
-from sparkdl_sync.api import attempts
-from sparkdl_sync.comm.collective import Alone
+from sparkdl_sync.driver import attempts
+from sparkdl_sync.engine.comm.collective import Alone
+from sparkdl_sync.engine.heartbeat import Pulse
 from sparkdl_sync.tasks.inputs import kept_randomness
-from sparkdl_sync.train import worker
-from sparkdl_sync.train.pulse import Pulse
+from sparkdl_sync.worker import entries
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def in_this_process(request):
     try:
         with (
             mock.patch.object(attempts, "run_gang", _run_gang),
-            mock.patch.object(worker, "joined", return_value=contextlib.nullcontext(Alone())),
+            mock.patch.object(entries, "joined", return_value=contextlib.nullcontext(Alone())),
             mock.patch.object(Pulse, "start"),
             mock.patch.dict(os.environ),
             kept_randomness(),
@@ -40,4 +40,4 @@ def _run_gang(launcher, entry, job, on_event, *_):
 
     emit({"kind": "cleared", "findings": [{"host": "localhost", "gpus": []}]})
     place = SimpleNamespace(cores=1, cuda=False)
-    return [worker.train(pickle.loads(cloudpickle.dumps(job)), place, emit)]
+    return [entries.train(pickle.loads(cloudpickle.dumps(job)), place, emit)]

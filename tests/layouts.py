@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import scipy.io
 
-from sparkdl_sync.data import sources
-from sparkdl_sync.data.index.tree import Tree
-from sparkdl_sync.data.sources import given
-from sparkdl_sync.data.sources.found import Hints
+from sparkdl_sync.data.ingest import layouts
+from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.layouts import given
+from sparkdl_sync.data.ingest.layouts.found import Hints
 from sparkdl_sync.storage import locate
 from tests.images import encoded, pixels
 from tests.support import in_this_process
@@ -39,7 +39,7 @@ def rows(split):
 def found_in(source, **hints):
     root, files = given.resolve(locate(source))
     with tempfile.TemporaryDirectory() as work:
-        return sources.detect(Tree(root, locate(work), in_this_process), files, Hints(**hints))
+        return layouts.detect(Tree(root, locate(work), in_this_process), files, Hints(**hints))
 
 
 def saved(folder, files):

@@ -2,14 +2,14 @@
 
 import torch
 
-from sparkdl_sync.comm.collective import Alone
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.plan.steps import Geometry
-from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.engine.comm.collective import Alone
+from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.state import new_state
+from sparkdl_sync.engine.step import Stepper
+from sparkdl_sync.schedule.steps import Geometry
+from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
-from sparkdl_sync.train.pulse import Pulse
-from sparkdl_sync.train.state import new_state
-from sparkdl_sync.train.step import Stepper
 
 SMALL = {"image.size": 8, "batch_size": 8, "micro_batch": 4, "exchange.bucket_mb": 0.02, "noise_every": 2}
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.contest import Contest
-from sparkdl_sync.comm.place import Place
-from sparkdl_sync.launch.gang import run_gang
-from sparkdl_sync.launch.local import LocalLauncher
+from sparkdl_sync.cluster.launch.gang import run_gang
+from sparkdl_sync.cluster.launch.local import LocalLauncher
+from sparkdl_sync.engine.comm.placement import Place
 from sparkdl_sync.runs.events import Emit
-from sparkdl_sync.train.worker import joined
+from sparkdl_sync.worker.entries import joined
 
 FLOATS = 25_600_000
 

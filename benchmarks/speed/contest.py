@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparkdl_sync.api.gangs import show_output
-from sparkdl_sync.launch.gang import run_gang
-from sparkdl_sync.launch.local import LocalLauncher
+from sparkdl_sync.cluster.launch.gang import run_gang
+from sparkdl_sync.cluster.launch.local import LocalLauncher
+from sparkdl_sync.driver.gangs import show_output
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.storage import locate
@@ -43,7 +43,7 @@ def spark(slots: int = 2) -> Iterator[SparkSession]:
     """With the JVM's usual options, as a user's session has them."""
     from pyspark.sql import SparkSession
 
-    from sparkdl_sync.spark.session import _environment, spark_context
+    from sparkdl_sync.cluster.spark.session import _environment, spark_context
 
     with _environment({"SPARK_SUBMIT_OPTS": ""}), spark_context(f"local[{slots}]") as context:
         yield SparkSession(context)

@@ -13,17 +13,17 @@ from typing import Any
 from benchmarks.speed import plain_loop
 from benchmarks.speed.contest import Contest, in_worker
 from benchmarks.speed.made_up_photos import write_photographs
-from sparkdl_sync.comm.place import Place
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.manifest import read_manifest
-from sparkdl_sync.plan.order import EpochOrder
-from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.engine import device
+from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.schedule.order import EpochOrder
+from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
-from sparkdl_sync.train import device
-from sparkdl_sync.train.feed import Feed
 
 IMAGES, BATCH = 3200, 32
 _WARM_UP, _TIMED = 64, 160

@@ -18,19 +18,19 @@ from benchmarks.speed import plain_loop
 from benchmarks.speed.contest import Contest, in_worker, steps_a_second
 from benchmarks.speed.made_up_photos import write_photographs
 from deploy.sparkless import train_locally
-from sparkdl_sync.comm.collective import Alone
-from sparkdl_sync.comm.place import Place
+from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.launch import hardware
-from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.engine import device
+from sparkdl_sync.engine.comm.collective import Alone
+from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.state import new_state
+from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.runs.events import Emit, read_events
+from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
-from sparkdl_sync.train import device
-from sparkdl_sync.train.pulse import Pulse
-from sparkdl_sync.train.state import new_state
-from sparkdl_sync.train.step import Stepper
 
 RECIPE = "imagenet-1h"
 

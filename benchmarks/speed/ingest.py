@@ -16,8 +16,8 @@ from pyspark.sql import SparkSession, functions, types
 import sparkdl_sync as sds
 from benchmarks.speed.contest import Contest, photographs, rate, spark
 from sparkdl_sync.api.datasets import prepare_with
-from sparkdl_sync.data.preparation import Options
-from sparkdl_sync.data.sources.found import Hints
+from sparkdl_sync.data.ingest.layouts.found import Hints
+from sparkdl_sync.data.ingest.preparation import Options
 
 TRAIN, VAL = 14_400, 1600
 

@@ -23,16 +23,16 @@ from benchmarks.speed import peers
 from benchmarks.speed.contest import Contest, flowers
 from benchmarks.speed.plain_loop import MEAN, STD
 from deploy.environments import other_python
+from sparkdl_sync.cluster.launch.supervisor import KEEP_MEMORY
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.manifest import read_manifest
-from sparkdl_sync.launch.supervisor import KEEP_MEMORY
-from sparkdl_sync.plan.order import EpochOrder
-from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.engine.feed import Feed
+from sparkdl_sync.schedule.order import EpochOrder
+from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
-from sparkdl_sync.train.device import Processor
-from sparkdl_sync.train.feed import Feed
 
 EPOCHS, BATCH = 4, 32
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision.transforms import v2
 
-from sparkdl_sync.comm.place import Place
+from sparkdl_sync.engine.comm.placement import Place
 from sparkdl_sync.runs.events import Emit
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

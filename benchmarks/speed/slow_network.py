@@ -13,8 +13,8 @@ from typing import Any
 import sparkdl_sync as sds
 from benchmarks.speed.contest import Contest, garment_files, steps_a_second
 from deploy.namespaces import Network, SpreadLauncher
-from sparkdl_sync.api.training import train
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.driver.training import train
 from sparkdl_sync.storage import locate
 
 SETTINGS = {"model": "resnet18", "image.size": 64, "batch_size": 64, "device": "cpu"}

@@ -16,9 +16,9 @@ from pyspark.ml.torch.distributor import TorchDistributor
 import sparkdl_sync as sds
 from benchmarks.speed import peers
 from benchmarks.speed.contest import Contest, garment_files, photographs, spark, steps_a_second
-from sparkdl_sync.api.training import train
+from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.launch.local import LocalLauncher
+from sparkdl_sync.driver.training import train
 from sparkdl_sync.storage import locate
 
 GARMENTS = 12_800

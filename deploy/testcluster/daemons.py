@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from deploy.testcluster import jars, settings
-from sparkdl_sync.spark.installation import java
+from sparkdl_sync.cluster.spark.installation import java
 from sparkdl_sync.storage.hadoop_settings import read_folder
 
 _CLASSES = {

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from sparkdl_sync.cluster.spark.installation import java, spark_home
 from sparkdl_sync.resources import cache_folder
-from sparkdl_sync.spark.installation import java, spark_home
 
 
 def fetch(coordinates: Sequence[str]) -> list[Path]:

@@ -19,9 +19,9 @@ from sparkdl_sync.storage.replacing import require_outside
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-    from sparkdl_sync.data.index.file import File
-    from sparkdl_sync.data.preparation import Options
-    from sparkdl_sync.data.sources.found import Hints
+    from sparkdl_sync.data.ingest.index.file import File
+    from sparkdl_sync.data.ingest.layouts.found import Hints
+    from sparkdl_sync.data.ingest.preparation import Options
 
 _MIN_SIDE = 8
 
@@ -78,8 +78,8 @@ def prepare(
             other files too is refused.
         master: A Spark master, used if no Spark is running. By default Spark runs embedded.
     """
-    from sparkdl_sync.data.preparation import Options
-    from sparkdl_sync.data.sources.found import Hints
+    from sparkdl_sync.data.ingest.layouts.found import Hints
+    from sparkdl_sync.data.ingest.preparation import Options
 
     options = Options(seed, val_fraction, max_skipped, max_side, exif_orientation)
     hints = Hints(layout, image_column, label_column, None if image_root is None else os.fspath(image_root))
@@ -96,24 +96,24 @@ def prepare_with(
     *,
     overwrite: bool = False,
 ) -> Dataset:
-    from sparkdl_sync.data import preparation, sources, staging
-    from sparkdl_sync.data.index.tree import Tree
+    from sparkdl_sync.data.ingest import layouts, preparation, staging
+    from sparkdl_sync.data.ingest.index.tree import Tree
 
     target, frame = locate(dataset), cast("DataFrame", source) if hasattr(type(source), "mapInArrow") else None
     place = locate(cast(PathLike, source)) if frame is None else None
     read = _folders_read_by(frame) if frame is not None and target.exists() else []
     root, given = check_prepare(place, target, options, hints, writer, overwrite=overwrite, inputs=read)
 
-    from sparkdl_sync.spark import ingest
+    from sparkdl_sync.cluster.spark import ingest
 
     with staging.staged(target, overwrite=overwrite) as stage, contextlib.ExitStack() as stack:
         executors = ingest.Executors(stack, master, [stage.work.parent, *([root] if frame is None else [])])
         tree = Tree(root, stage.work, executors.map)
         if frame is None:
             say(f"Reading {place}.")
-            found = sources.detect(tree, given, hints)
+            found = layouts.detect(tree, given, hints)
         else:
-            from sparkdl_sync.spark import dataframes
+            from sparkdl_sync.cluster.spark import dataframes
 
             columns = dataframes.columns_of(frame, hints)
             found = dataframes.recognise(frame, columns, root, stage.work)
@@ -141,8 +141,8 @@ def check_prepare(
 
     `inputs` are what the command reads beside `source`.
     """
-    from sparkdl_sync.data import staging
-    from sparkdl_sync.data.sources import LAYOUTS, given
+    from sparkdl_sync.data.ingest import staging
+    from sparkdl_sync.data.ingest.layouts import LAYOUTS, given
 
     _check_options(options)
     for name, value, choices in (("layout", hints.layout, list(LAYOUTS)), ("writer", writer, ["pyarrow", "petastorm"])):

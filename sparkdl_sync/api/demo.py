@@ -7,12 +7,12 @@ import itertools
 from sparkdl_sync.api.datasets import prepare
 from sparkdl_sync.api.fitting import fit
 from sparkdl_sync.api.results import Run
+from sparkdl_sync.cluster.launch.hardware import host_gpus
+from sparkdl_sync.cluster.spark.session import spark_context
 from sparkdl_sync.console import say
-from sparkdl_sync.data import staging
-from sparkdl_sync.data.dataset_output import is_own_dataset
-from sparkdl_sync.launch.hardware import host_gpus
+from sparkdl_sync.data.dataset.own_files import is_own_dataset
+from sparkdl_sync.data.ingest import staging
 from sparkdl_sync.resources import PACKAGE
-from sparkdl_sync.spark.session import spark_context
 from sparkdl_sync.storage import Location
 
 _WORKERS = 2

@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sparkdl_sync.api import own_data
-from sparkdl_sync.api.gangs import on_spark
 from sparkdl_sync.api.results import Run
-from sparkdl_sync.api.training import train
 from sparkdl_sync.config.resolve import given_settings, resolve
 from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
 from sparkdl_sync.console import say
+from sparkdl_sync.driver import given_data
+from sparkdl_sync.driver.gangs import on_spark
+from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
 from sparkdl_sync.runs.folder import RunFolder
@@ -91,8 +91,8 @@ def fit(
         )
     chosen += [name for name, value in (("features=", features), ("label=", label)) if value]
     with contextlib.ExitStack() as stack:
-        columns = own_data.Columns([features] if isinstance(features, str) else features, label)
-        config, dataset = own_data.resolved(config, data, val_data, columns, folder, stack, master, workers)
+        columns = given_data.Columns([features] if isinstance(features, str) else features, label)
+        config, dataset = given_data.resolved(config, data, val_data, columns, folder, stack, master, workers)
         result = train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)
     return result if parts is None else _with_objects(folder, parts)
 
@@ -112,8 +112,8 @@ def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
 def _for_own_model(
     model: Any, given: dict[str, Any], settings: dict[str, Any], folder: RunFolder
 ) -> tuple[RunConfig, Parts]:
-    from sparkdl_sync.tasks import trial
-    from sparkdl_sync.tasks.signature import version_1_signature
+    from sparkdl_sync.tasks.own import trial
+    from sparkdl_sync.tasks.own.signature import version_1_signature
 
     batch = settings.get("batch_size")
     if isinstance(batch, int) and batch > 0 and "micro_batch" not in settings:

@@ -6,7 +6,7 @@ import importlib.util
 from importlib import metadata
 from typing import Any
 
-from sparkdl_sync.data.manifest import read_manifest
+from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import PathLike, locate
 

@@ -55,25 +55,25 @@ class Run(os.PathLike[str]):
     @functools.cached_property
     def model(self) -> nn.Module:
         """The exported model, on the CPU and in evaluation mode."""
-        from sparkdl_sync.train.export import build_model
+        from sparkdl_sync.tasks.export import build_model
 
         return build_model(self._exported)
 
     def transform(self, frame: DataFrame) -> DataFrame:
         """Add `prediction`, `error` and, for classes, the vector `probability` to a DataFrame."""
-        from sparkdl_sync.api.prediction import transform
+        from sparkdl_sync.driver.prediction import transform
 
         scored: DataFrame = transform(frame, self._exported)
         return scored
 
     @functools.cached_property
     def _exported(self) -> model_card.Exported:
-        from sparkdl_sync.train.export import read_exported
+        from sparkdl_sync.tasks.export import read_exported
 
         return read_exported(self._folder.model, self._objects)
 
     def _repr_html_(self) -> str:
-        from sparkdl_sync.views.notebook import run_html
+        from sparkdl_sync.report.notebook import run_html
 
         return run_html(self._folder)
 
@@ -97,6 +97,6 @@ def load(
     """
     if model is None:
         return Run(run)
-    from sparkdl_sync.tasks.trial import built
+    from sparkdl_sync.tasks.own.trial import built
 
     return Run(run, {"model": built(model, 0), "transform": transform})

@@ -11,10 +11,10 @@ import threading
 from collections.abc import Callable, Sequence
 
 from sparkdl_sync.cli.parser import parse
+from sparkdl_sync.cluster.yarn.outcome import reported
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import RunStoppedError, SparkdlError
 from sparkdl_sync.storage.full_disk import full_disk_message, is_full
-from sparkdl_sync.submit.report import reported
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +66,7 @@ def _exit_code(work: Callable[[], int | None]) -> int:
 
 def _settled(code: int) -> int:
     if "CONTAINER_ID" in os.environ and "PYSPARK_GATEWAY_PORT" in os.environ:
-        from sparkdl_sync.spark.session import settle_with_yarn
+        from sparkdl_sync.cluster.spark.session import settle_with_yarn
 
         settle_with_yarn(code)
     return code

@@ -31,11 +31,11 @@ def demo(arguments: Namespace) -> None:
 
 
 def train(arguments: Namespace) -> None:
-    from sparkdl_sync.api.display import metrics_line
-    from sparkdl_sync.api.gangs import on_spark
-    from sparkdl_sync.api.own_data import Columns, resolved
-    from sparkdl_sync.api.training import train
     from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
+    from sparkdl_sync.driver.gangs import on_spark
+    from sparkdl_sync.driver.given_data import Columns, resolved
+    from sparkdl_sync.driver.training import train
+    from sparkdl_sync.report.terminal import metrics_line
     from sparkdl_sync.runs.folder import RunFolder
 
     overrides = parse_pairs(arguments.settings)
@@ -57,8 +57,8 @@ def train(arguments: Namespace) -> None:
 
 
 def status(arguments: Namespace) -> None:
-    from sparkdl_sync.api.display import metrics_line
     from sparkdl_sync.api.results import load
+    from sparkdl_sync.report.terminal import metrics_line
     from sparkdl_sync.runs import lease
     from sparkdl_sync.runs.folder import RunFolder
 
@@ -86,7 +86,7 @@ def status(arguments: Namespace) -> None:
 
 
 def stop(arguments: Namespace) -> None:
-    from sparkdl_sync.api.stopping import stop
+    from sparkdl_sync.driver.stopping import stop
     from sparkdl_sync.runs.folder import RunFolder
 
     stop(locate(arguments.run))
@@ -97,9 +97,9 @@ def stop(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from sparkdl_sync.api.display import metrics_line
-    from sparkdl_sync.api.evaluation import evaluate
-    from sparkdl_sync.api.gangs import on_spark
+    from sparkdl_sync.driver.evaluation import evaluate
+    from sparkdl_sync.driver.gangs import on_spark
+    from sparkdl_sync.report.terminal import metrics_line
 
     run, dataset, gangs = locate(arguments.run), locate(arguments.data), on_spark(arguments.master)
     metrics = evaluate(run, dataset, arguments.split, arguments.workers, gangs, arguments.device)
@@ -107,7 +107,7 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
-    from sparkdl_sync.api.prediction import predict
+    from sparkdl_sync.driver.prediction import predict
 
     paths = locate(arguments.run), locate(arguments.source), locate(arguments.out)
     facts = predict(*paths, arguments.master, overwrite=arguments.overwrite)
@@ -116,8 +116,8 @@ def predict(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
+    from sparkdl_sync.report import page, trackers
     from sparkdl_sync.runs.folder import RunFolder
-    from sparkdl_sync.views import report, trackers
 
     folders = [RunFolder(locate(run)) for run in arguments.runs]
     for folder in folders:
@@ -127,11 +127,11 @@ def report(arguments: Namespace) -> None:
             trackers.require(package)
     if arguments.out:
         given = locate(arguments.out)
-        out = given / report.FILE_NAME if given.is_dir() else given
+        out = given / page.FILE_NAME if given.is_dir() else given
     else:
-        out = (folders[0].root if len(folders) == 1 else locate(".")) / report.FILE_NAME
+        out = (folders[0].root if len(folders) == 1 else locate(".")) / page.FILE_NAME
     logs = trackers.log_folders(folders, locate(arguments.tensorboard)) if arguments.tensorboard else []
-    report.write(folders, out)
+    page.write(folders, out)
     for folder, place in logs:
         trackers.to_tensorboard(folder, place)
     if arguments.mlflow:
@@ -141,8 +141,8 @@ def report(arguments: Namespace) -> None:
 
 
 def doctor(arguments: Namespace) -> None:
-    from sparkdl_sync.api.doctor import doctor, plan_doctor
-    from sparkdl_sync.api.gangs import on_spark
+    from sparkdl_sync.driver.doctor import doctor, plan_doctor
+    from sparkdl_sync.driver.gangs import on_spark
 
     request = plan_doctor(arguments.workers, arguments.backend, arguments.device)
     paths = [locate(arguments.data)] if arguments.data else []
@@ -162,14 +162,14 @@ def doctor(arguments: Namespace) -> None:
 
 
 def pack(arguments: Namespace) -> None:
-    from sparkdl_sync.api.submission import pack
+    from sparkdl_sync.driver.submission import pack
 
     archive = pack(locate(arguments.out) if arguments.out else None, gpu=not arguments.cpu, exclude=arguments.exclude)
     _print(arguments, {"archive": str(archive)}, str(archive))
 
 
 def install_horovod(arguments: Namespace) -> None:
-    from sparkdl_sync.provision import horovod_build
+    from sparkdl_sync.cluster.provision import horovod_build
 
     horovod_build.install(say, force=arguments.force, nccl=arguments.nccl)
 

@@ -19,8 +19,9 @@ _PASSED_ON = (
 
 
 def prepare(arguments: Namespace) -> None:
-    from sparkdl_sync.api import datasets, inspection
-    from sparkdl_sync.data.opening import open_dataset
+    from sparkdl_sync.api import datasets
+    from sparkdl_sync.data.dataset.opening import open_dataset
+    from sparkdl_sync.driver import inspection
 
     options = {name: getattr(arguments, name) for name in _PASSED_ON.split()}
     upright = None if arguments.exif is None else arguments.exif == "apply"
@@ -31,8 +32,8 @@ def prepare(arguments: Namespace) -> None:
 
 def check_prepare(arguments: Namespace) -> None:
     from sparkdl_sync.api.datasets import check_prepare
-    from sparkdl_sync.data.preparation import Options
-    from sparkdl_sync.data.sources.found import Hints
+    from sparkdl_sync.data.ingest.layouts.found import Hints
+    from sparkdl_sync.data.ingest.preparation import Options
 
     options = Options(arguments.seed, arguments.val_fraction, arguments.max_skipped, arguments.max_side)
     hints = Hints(arguments.layout, image_root=arguments.image_root)
@@ -47,9 +48,9 @@ def check_prepare(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    from sparkdl_sync.api import inspection
     from sparkdl_sync.config.schema import Data
-    from sparkdl_sync.data.opening import open_dataset
+    from sparkdl_sync.data.dataset.opening import open_dataset
+    from sparkdl_sync.driver import inspection
 
     if arguments.sheet and not arguments.sheet.lower().endswith((".png", ".jpg", ".jpeg")):
         raise UsageError(f"--sheet {arguments.sheet} is not a picture's name. Give a .png or .jpg file.")
@@ -60,7 +61,7 @@ def inspect(arguments: Namespace) -> None:
     if arguments.verify:
         facts["verified_files"] = inspection.verify(dataset, manifest)
     if sheet:
-        from sparkdl_sync.data.sheet import draw_sheet
+        from sparkdl_sync.data.dataset.sheet import draw_sheet
 
         sheet.write(draw_sheet(dataset, manifest, "PNG" if arguments.sheet.lower().endswith("png") else "JPEG"))
         say(f"Drew {locate(arguments.sheet)}")
@@ -70,7 +71,7 @@ def inspect(arguments: Namespace) -> None:
 
 
 def _place_for_sheet(arguments: Namespace) -> Location:
-    from sparkdl_sync.data.sheet import SHEET
+    from sparkdl_sync.data.dataset.sheet import SHEET
 
     place = require_replaceable(locate(arguments.sheet), SHEET, inputs=[locate(arguments.dataset)])
     place.parent.require_writable()

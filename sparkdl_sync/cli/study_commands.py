@@ -59,9 +59,9 @@ def cases_of(arguments: Namespace) -> Any:
 
 
 def sweep(arguments: Namespace) -> None:
-    from sparkdl_sync.api.gangs import on_spark
-    from sparkdl_sync.api.sweeping import sweep
-    from sparkdl_sync.views import sweep as view
+    from sparkdl_sync.driver.gangs import on_spark
+    from sparkdl_sync.driver.sweeping import sweep
+    from sparkdl_sync.report import sweep as view
 
     data, out, workers = locate(arguments.data), locate(arguments.out), arguments.workers or 1
     rows, error = sweep(cases_of(arguments), data, out, workers, arguments.parallel, on_spark(arguments.master))
@@ -73,9 +73,9 @@ def sweep(arguments: Namespace) -> None:
 
 
 def plan(arguments: Namespace) -> None:
-    from sparkdl_sync.api import planning
-    from sparkdl_sync.api.gangs import on_spark
     from sparkdl_sync.config.resolve import parse_pairs, resolve
+    from sparkdl_sync.driver import planning
+    from sparkdl_sync.driver.gangs import on_spark
 
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))
     speeds = arguments.images_per_second, arguments.loaded_per_second

@@ -9,16 +9,16 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sparkdl_sync.api import submission
 from sparkdl_sync.cli.data_commands import check_prepare
 from sparkdl_sync.cli.study_commands import cases_of
+from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.spark.resources import WAIT
+from sparkdl_sync.cluster.yarn.command import Program
+from sparkdl_sync.cluster.yarn.shape import Shape
 from sparkdl_sync.console import say
+from sparkdl_sync.driver import submission
 from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.launch.launcher import Request
-from sparkdl_sync.spark.resources import WAIT
 from sparkdl_sync.storage import locate
-from sparkdl_sync.submit.command import Program
-from sparkdl_sync.submit.shape import Shape
 
 COMMANDS = ("prepare", "train", "evaluate", "predict", "sweep", "plan", "doctor")
 _PATHS = ("source", "dataset", "data", "run", "image_root", "out")
@@ -85,7 +85,7 @@ def _restated(
     if name == "prepare":
         check_prepare(arguments)
     elif name == "predict":
-        from sparkdl_sync.api.prediction import check_prediction
+        from sparkdl_sync.driver.prediction import check_prediction
 
         check_prediction(*map(locate, (arguments.run, arguments.source, arguments.out)), overwrite=arguments.overwrite)
     elif name == "sweep":
@@ -103,8 +103,8 @@ def _restated(
 
 def _request(name: str, arguments: argparse.Namespace, *, fetch: bool) -> Request:
     """Make the checks that the driver will make, so that a mistake costs no wait in a queue."""
-    from sparkdl_sync.api import doctor, evaluation, planning, training
     from sparkdl_sync.config.resolve import parse_pairs, resolve
+    from sparkdl_sync.driver import doctor, evaluation, planning, training
 
     if name == "doctor":
         return doctor.plan_doctor(arguments.workers, arguments.backend, arguments.device)
@@ -123,7 +123,7 @@ def _request(name: str, arguments: argparse.Namespace, *, fetch: bool) -> Reques
 
 def _sweep_request(arguments: argparse.Namespace, *, fetch: bool) -> Request:
     """Executors for all the runs that go side by side, each as large as the most demanding needs."""
-    from sparkdl_sync.api import sweeping, training
+    from sparkdl_sync.driver import sweeping, training
 
     members = sweeping.unfinished(cases_of(arguments), locate(arguments.data), locate(arguments.out), arguments.workers)
     for member in members if fetch else ():

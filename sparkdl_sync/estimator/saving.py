@@ -15,7 +15,7 @@ from sparkdl_sync.storage.location import default_file_system
 from sparkdl_sync.storage.replacing import Output, remove_own, require_replaceable
 from sparkdl_sync.storage.versions import read_versioned
 from sparkdl_sync.tasks import stored_objects
-from sparkdl_sync.train.export import read_exported
+from sparkdl_sync.tasks.export import read_exported
 
 FORMAT_VERSION = 1
 _OWN_FOLDER = "sparkdl-sync"

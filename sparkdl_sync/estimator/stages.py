@@ -12,13 +12,13 @@ from pyspark.ml.param.shared import HasFeaturesCol, HasInputCols, HasLabelCol, H
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame
 
-from sparkdl_sync.api import prediction
 from sparkdl_sync.api.fitting import fit
 from sparkdl_sync.api.results import Run
+from sparkdl_sync.cluster.spark.resources import is_local
+from sparkdl_sync.driver import prediction
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.estimator.saving import Reader, Writer
 from sparkdl_sync.runs.model_card import Exported
-from sparkdl_sync.spark.resources import is_local
 from sparkdl_sync.storage import locate
 
 

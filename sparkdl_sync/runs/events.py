@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.patience import patiently
 from sparkdl_sync.storage.replacing import discard
+from sparkdl_sync.storage.retries import patiently
 
 Event = dict[str, Any]
 Emit = Callable[[Event], None]

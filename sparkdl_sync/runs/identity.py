@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import one_line
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.plan import schedule
 from sparkdl_sync.runs import definition
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import FORMAT_VERSION, RunFolder
+from sparkdl_sync.schedule import rates
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.versions import read_versioned
 
@@ -44,7 +44,7 @@ def require_same_result(
     before = old.result_settings()
     after = config.result_settings()
     changes = [f"{k}: {before[k]} -> {after[k]}" for k in after if before[k] != after[k] and k != "epochs"]
-    if not schedule.same_so_far(old, config, epochs_done) and old.epochs != config.epochs:
+    if not rates.same_so_far(old, config, epochs_done) and old.epochs != config.epochs:
         moved = "lr.decay_fractions" if old.lr.decay == "steps" else f"the {old.lr.decay} decay"
         changes.append(f"epochs: {old.epochs} -> {config.epochs}, which moves {moved}")
     identity = read_versioned(folder.root / "run.json", FORMAT_VERSION)

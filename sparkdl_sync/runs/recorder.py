@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.plan.steps import Geometry
 from sparkdl_sync.runs.checkpoints import Checkpoint
 from sparkdl_sync.runs.events import Event, EventLog
 from sparkdl_sync.runs.folder import FORMAT_VERSION, RunFolder
+from sparkdl_sync.schedule.steps import Geometry
 
 _STORED = ("attempt", "worker", "step", "growth", "validation", "checkpoint", "times", "interruption", "end")
 

@@ -17,8 +17,8 @@ from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.storage.filesystem import Content, FileSystem, Info
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 from sparkdl_sync.storage.local import LocalFileSystem
-from sparkdl_sync.storage.patience import is_patient, patiently
 from sparkdl_sync.storage.ranged import PatientFile
+from sparkdl_sync.storage.retries import is_patient, patiently
 
 _SCHEMES = ("file", "hdfs", "webhdfs", "s3", "s3a", "gs")
 _SAME_STORE = {"s3a": "s3", "webhdfs": "hdfs"}

@@ -7,7 +7,7 @@ import io
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
-from sparkdl_sync.storage.patience import patiently
+from sparkdl_sync.storage.retries import patiently
 
 T = TypeVar("T")
 

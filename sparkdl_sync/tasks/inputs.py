@@ -15,12 +15,12 @@ from PIL import Image
 from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.data.decode import decode_image
-from sparkdl_sync.data.device_decoding import Crops
-from sparkdl_sync.data.processes.messages import Decoding
-from sparkdl_sync.plan import draws
-from sparkdl_sync.plan.order import MicroBatch
-from sparkdl_sync.tasks.pipelines import Photos, crop_fraction, pipeline_for
+from sparkdl_sync.data.images.decode import decode_image
+from sparkdl_sync.data.images.device_decoding import Crops
+from sparkdl_sync.data.loading.processes.messages import Decoding
+from sparkdl_sync.schedule import draws
+from sparkdl_sync.schedule.order import MicroBatch
+from sparkdl_sync.tasks.images.pipelines import Photos, crop_fraction, pipeline_for
 from sparkdl_sync.tasks.subject import Subject
 
 

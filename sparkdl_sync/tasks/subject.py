@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from sparkdl_sync.data.manifest import Manifest, Table
+from sparkdl_sync.data.dataset.manifest import Manifest, Table
 
 if TYPE_CHECKING:
     from torch import nn

@@ -7,11 +7,11 @@ import zipfile
 import pandas as pd
 import pytest
 
-from sparkdl_sync.data.manifest import Manifest
+from sparkdl_sync.data.dataset.manifest import Manifest
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.report import page, trackers
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
-from sparkdl_sync.views import report, trackers
 from tests import images
 from tests.strangers import contents, put
 from tests.support import manifest_of
@@ -137,7 +137,7 @@ def test_our_own_sheet_is_drawn_again(name, cli, project):
 
 def test_a_run_does_not_replace_a_users_page_with_its_report(project, capsys):
     own = put(project / "run", "report.html")
-    report.write_in_run(RunFolder(locate(project / "run")))
+    page.write_in_run(RunFolder(locate(project / "run")))
     assert contents(project / "run").items() >= own.items()
     assert "report --out FILE" in capsys.readouterr().err
 

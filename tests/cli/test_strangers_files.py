@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from pyspark.ml.util import DefaultParamsWriter
 
 import sparkdl_sync as sds
-from sparkdl_sync.api import attempts, demo, fitting, gangs
+from sparkdl_sync.api import demo, fitting
+from sparkdl_sync.cluster.provision import environment
+from sparkdl_sync.driver import attempts, gangs
 from sparkdl_sync.estimator import saving
-from sparkdl_sync.provision import environment
 from sparkdl_sync.storage import locate
 from tests.strangers import contents, put
 from tests.support import plain_processes, write_dataset
@@ -69,7 +70,7 @@ def _stand_ins(monkeypatch, photos, tmp_path):
         (locate(path) / "metadata" / "part-00000").write(b"{}", exclusive=True)
 
     monkeypatch.setattr(attempts, "run_gang", stop_after_preflight)
-    monkeypatch.setattr("sparkdl_sync.api.sweeping._POLL_SECONDS", 0.005)
+    monkeypatch.setattr("sparkdl_sync.driver.sweeping._POLL_SECONDS", 0.005)
     for module in (gangs, fitting):
         monkeypatch.setattr(module, "on_spark", lambda _: plain_processes)
     monkeypatch.setattr(demo, "spark_context", lambda *_: contextlib.nullcontext())

@@ -2,7 +2,7 @@ import pytest
 
 from sparkdl_sync.config.idle import Circumstances, idle_settings
 from sparkdl_sync.config.resolve import given_settings, resolve
-from sparkdl_sync.plan.schedule import learning_rate, peak_rate
+from sparkdl_sync.schedule.rates import learning_rate, peak_rate
 
 
 def sentences(recipe, settings, **known):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchvision.transforms import RandomResizedCrop
 
-from sparkdl_sync.data import augment
-from sparkdl_sync.data.decode import Picture
+from sparkdl_sync.data.images import augment
+from sparkdl_sync.data.images.decode import Picture
 from tests.images import encoded, pixels
 
 unit = st.floats(0, 1, exclude_max=True)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import sparkdl_sync as sds
-from sparkdl_sync.data.decode import Picture
-from sparkdl_sync.data.encode import Storing, stored
+from sparkdl_sync.data.images.decode import Picture
+from sparkdl_sync.data.images.encode import Storing, stored
 from tests.images import encoded, pixels
 from tests.support import shared_data
 

@@ -3,7 +3,7 @@ import torch
 from PIL import Image
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.plan.order import MicroBatch
+from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.inputs import Inputs
 from sparkdl_sync.tasks.subject import Subject
 from tests.images import encoded, pixels

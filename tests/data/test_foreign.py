@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkdl_sync.config.schema import Data
-from sparkdl_sync.data.foreign import require_mixed
-from sparkdl_sync.data.opening import open_dataset
-from sparkdl_sync.data.reader import SplitReader
+from sparkdl_sync.data.dataset.foreign import require_mixed
+from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.data.dataset.reader import SplitReader
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.plan import mixing, order
+from sparkdl_sync.schedule import mixing, order
 from sparkdl_sync.storage import locate
 from tests import layouts
 from tests.images import encoded, pixels

@@ -10,13 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from sparkdl_sync.api.training import train
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data import integrity
-from sparkdl_sync.data.opening import open_dataset
-from sparkdl_sync.data.reader import SplitReader
+from sparkdl_sync.data.dataset import integrity
+from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.data.dataset.reader import SplitReader
+from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.plan.order import MicroBatch
+from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import locate
 from tests.images import class_folders, encoded, pixels
 from tests.layouts import parquet, saved

@@ -17,17 +17,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.manifest import read_manifest
-from sparkdl_sync.data.processes.client import LoaderProcesses
+from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.data.loading.processes.client import LoaderProcesses
+from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.errors import SparkdlError, WorkerLostError
-from sparkdl_sync.plan.loading import BATCHES_IN_TRANSIT, decoding_processes
-from sparkdl_sync.plan.order import EpochOrder
-from sparkdl_sync.plan.steps import Geometry
-from sparkdl_sync.storage import locate, patience
-from sparkdl_sync.tasks.classification import ImageClassification
+from sparkdl_sync.schedule.loading import BATCHES_IN_TRANSIT, decoding_processes
+from sparkdl_sync.schedule.order import EpochOrder
+from sparkdl_sync.schedule.steps import Geometry
+from sparkdl_sync.storage import locate, retries
+from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
-from sparkdl_sync.train.device import Processor
-from sparkdl_sync.train.feed import Feed
 from tests.support import ROOT, copied, has_ended, wait_until
 
 # A ring of eight slots, which an epoch goes round three times.
@@ -133,17 +133,17 @@ def test_a_failing_store_is_waited_for_and_the_watchdog_hears_of_it(dataset, pro
 
     def recover():
         try:
-            heard.append(wait_until(lambda: patience.awaited(0.5), 30))
+            heard.append(wait_until(lambda: retries.awaited(0.5), 30))
         finally:
             (tmp_path / "link").symlink_to(tmp_path / "away")
             (tmp_path / "link").replace(folder)
 
-    with patience.patience(60, print):
+    with retries.patience(60, print):
         feed = feed_of(tmp_path, processes)
         threading.Thread(target=recover).start()
         assert sum(len(labels) for _, labels, _ in feed.batches(epoch_of(feed))) == 211
     assert f"Waiting for {folder}" in heard[0]
-    assert patience.awaited(0) is None
+    assert retries.awaited(0) is None
 
 
 def test_the_loss_of_a_decoder_or_of_the_reader_is_named_and_can_be_retried(dataset):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkdl_sync.data.prefetch import Prefetcher
+from sparkdl_sync.data.loading.prefetch import Prefetcher
 from tests.support import wait_until
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from sparkdl_sync.plan import shards
+from sparkdl_sync.schedule import shards
 from tests import layouts
 from tests.images import class_folders, encoded, pixels
 from tests.layouts import saved

@@ -3,11 +3,11 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
-from sparkdl_sync.data.manifest import read_manifest
-from sparkdl_sync.data.reader import SplitReader
+from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.data.dataset.reader import SplitReader
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.plan.order import EpochOrder, evaluation_share
-from sparkdl_sync.plan.steps import Geometry
+from sparkdl_sync.schedule.order import EpochOrder, evaluation_share
+from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
 from tests.support import stored_rows
 

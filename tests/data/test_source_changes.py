@@ -7,12 +7,12 @@ import shutil
 
 import pytest
 
-from sparkdl_sync.api import own_data
+from sparkdl_sync.cluster.spark.ingest import Executors
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data import preparation
+from sparkdl_sync.data.ingest import preparation
+from sparkdl_sync.driver import given_data
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.folder import RunFolder
-from sparkdl_sync.spark.ingest import Executors
 from sparkdl_sync.storage import locate
 from tests.images import class_folders, encoded, pixels
 from tests.support import in_this_process, manifest_of, write_dataset
@@ -38,7 +38,9 @@ def dataset_for(data, run):
     """Give the dataset that `train finetune` would train on."""
     with contextlib.ExitStack() as stack:
         folder = RunFolder(locate(run))
-        _, dataset = own_data.resolved(resolve("finetune", {}), data, None, own_data.Columns(), folder, stack, None, 1)
+        _, dataset = given_data.resolved(
+            resolve("finetune", {}), data, None, given_data.Columns(), folder, stack, None, 1
+        )
     return run / ".data" / dataset.name
 
 

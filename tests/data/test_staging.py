@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from sparkdl_sync.data.staging import require_free, staged
+from sparkdl_sync.data.ingest.staging import require_free, staged
 from sparkdl_sync.errors import RunBusyError, UsageError
 from sparkdl_sync.storage import locate
 

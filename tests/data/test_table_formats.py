@@ -10,8 +10,8 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 from pyspark.ml.linalg import VectorUDT
 
-from sparkdl_sync.data.manifest import read_manifest
-from sparkdl_sync.data.opening import open_dataset
+from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.data.dataset.opening import open_dataset
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import locate
 from tests.data.test_foreign import read_all

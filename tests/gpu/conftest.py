@@ -7,7 +7,7 @@ import pytest
 
 from tests import images, support
 from tests.conftest import COUNTS
-from tests.simulated_gpu.pretend import Graphs
+from tests.engine.simulated_gpu.pretend import Graphs
 
 
 @pytest.fixture(scope="session")

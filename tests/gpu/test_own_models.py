@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from sparkdl_sync.storage import locate
-from sparkdl_sync.train.export import read_exported
-from sparkdl_sync.train.scoring import scorer
+from sparkdl_sync.tasks.export import read_exported
+from sparkdl_sync.tasks.scoring import scorer
 from tests.support import weights_of
 from tests.tables import fit_locally, write_table
 

@@ -10,11 +10,11 @@ from PIL import Image
 from torch import nn
 
 from benchmarks.speed.made_up_photos import photograph
-from sparkdl_sync.data.augment import Box
-from sparkdl_sync.data.device_decoding import Crop, Crops
-from sparkdl_sync.train.device import Processor
+from sparkdl_sync.data.images.augment import Box
+from sparkdl_sync.data.images.device_decoding import Crop, Crops
+from sparkdl_sync.engine.device import Processor
 from tests.data.test_device_decoding import check_crops
-from tests.simulated_gpu.pretend import Watching
+from tests.engine.simulated_gpu.pretend import Watching
 from tests.steps import Applying, Steps, with_layer
 
 pytestmark = pytest.mark.gpu

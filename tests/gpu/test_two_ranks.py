@@ -5,9 +5,9 @@ import importlib.util
 import pytest
 import torch
 
-from sparkdl_sync.launch import hardware, preflight, supervisor
-from sparkdl_sync.launch.gang import run_gang
-from sparkdl_sync.launch.local import LocalLauncher
+from sparkdl_sync.cluster.launch import hardware, preflight, supervisor
+from sparkdl_sync.cluster.launch.gang import run_gang
+from sparkdl_sync.cluster.launch.local import LocalLauncher
 from tests.support import train_locally, weights_of
 
 BACKENDS = ["torch", *(["horovod"] if importlib.util.find_spec("horovod") else [])]

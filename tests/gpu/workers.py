@@ -3,8 +3,8 @@
 import torch
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.train import device
-from sparkdl_sync.train.worker import joined, tune_horovod
+from sparkdl_sync.engine import device
+from sparkdl_sync.worker.entries import joined, tune_horovod
 from tests.steps import Steps
 
 

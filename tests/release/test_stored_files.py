@@ -9,8 +9,9 @@ import torch
 import yaml
 
 import sparkdl_sync as sds
-from sparkdl_sync.api import fitting, prediction
+from sparkdl_sync.api import fitting
 from sparkdl_sync.config.schema import flatten
+from sparkdl_sync.driver import prediction
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 from tests.release.interface import run_command

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from sparkdl_sync.api.stopping import Signals
+from sparkdl_sync.driver.stopping import Signals
 
 
 def test_a_doubled_ctrl_c_asks_for_a_stop_and_a_later_one_interrupts(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import locate
 from sparkdl_sync.storage.local import LocalFileSystem
-from sparkdl_sync.storage.patience import patience
+from sparkdl_sync.storage.retries import patience
 
 
 @pytest.fixture

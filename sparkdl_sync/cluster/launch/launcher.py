@@ -1,0 +1,54 @@
+"""What a job asks for, and what must be provided by whatever starts its gang."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from sparkdl_sync.cluster.launch.supervisor import Ticket
+
+
+@dataclass(frozen=True)
+class Request:
+    """The gang that a job wants: `workers`, or if None as many as there is room for, up to `most`."""
+
+    workers: int | None
+    most: int
+    device: str
+    # A worker's host memory, given its cores and whether it uses a GPU.
+    memory_mb: Callable[[int, bool], int] = lambda cores, cuda: 0
+    # With None, the first gang must be whole, and a later one may be a single worker.
+    least: int | None = None
+    # Called while waiting for room. It may raise, to give up.
+    on_wait: Callable[[], None] = lambda: None
+    # Where gangs run side by side on one machine: this one's number, and how many share the cores and GPUs.
+    bay: tuple[int, int] = (0, 1)
+    # On one machine with no GPU, take a worker for every core, and not just a few.
+    fill: bool = False
+
+
+class Launcher(Protocol):
+    """Starts gangs of `workers` tasks, each of which calls `supervise`."""
+
+    workers: int
+    bind_address: str
+    driver_address: str
+    interface: str | None
+    ports: range
+    restarts: bool  # whether asking for another launcher helps once this one is dead
+
+    def launch(self, ticket: Ticket) -> None:
+        """Block until all tasks have ended."""
+
+    def cancel(self) -> None:
+        """Give up on tasks that have not ended by themselves."""
+
+    def room(self) -> int:
+        """How many of the workers that are wanted could run now."""
+
+    def regroup(self) -> None:
+        """Wait for room for the least number of workers, and set `workers` to what there is room for."""
+
+    def is_alive(self) -> bool:
+        """Whether it can launch at all."""

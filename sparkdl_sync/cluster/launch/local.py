@@ -1,0 +1,48 @@
+"""A gang of plain processes on this machine, with no Spark."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from sparkdl_sync.cluster.launch import hardware
+from sparkdl_sync.cluster.launch.supervisor import Allotment, Ticket, supervise
+from sparkdl_sync.engine.comm.network import ANY_PORT
+from sparkdl_sync.schedule.ranks import seats
+
+
+def local_allotments(workers: int, device: str, bay: tuple[int, int] = (0, 1)) -> list[Allotment]:
+    """Share this machine's cores and GPUs. Its workers can import whatever the driver can."""
+    gpus = hardware.deal_gpus(device, hardware.host_gpus(), workers * bay[1])[workers * bay[0] :]
+    cores = max(1, hardware.host_cores() // (workers * bay[1]))
+    return [
+        Allotment(seat, cores, gpus[seat.rank], bool(gpus[seat.rank]), tuple(sys.path))
+        for seat in seats([socket.gethostname()] * workers)
+    ]
+
+
+class LocalLauncher:
+    bind_address = driver_address = "127.0.0.1"
+    interface: str | None = None
+    ports, restarts = ANY_PORT, False
+
+    def __init__(self, workers: int, device: str = "auto", bay: tuple[int, int] = (0, 1)) -> None:
+        self.workers = workers
+        self._allotments = local_allotments(workers, device, bay)
+
+    def launch(self, ticket: Ticket) -> None:
+        with ThreadPoolExecutor(self.workers) as pool:
+            list(pool.map(supervise, [ticket] * self.workers, self._allotments))
+
+    def cancel(self) -> None:
+        """Every task here ends when its link does."""
+
+    def room(self) -> int:
+        return self.workers
+
+    def regroup(self) -> None:
+        """This machine's room does not change."""
+
+    def is_alive(self) -> bool:
+        return True

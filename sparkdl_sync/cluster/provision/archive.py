@@ -1,0 +1,108 @@
+"""A tar archive that is streamed to its destination, and named by its content."""
+
+from __future__ import annotations
+
+import hashlib
+import tarfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from sparkdl_sync.cluster.provision.memo import remembered, stamp
+from sparkdl_sync.console import Progress, say
+from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.storage import Location
+
+# Each name in the archive, and the file or the bytes that it holds.
+Members = Mapping[str, Path | bytes]
+_CHUNK = 8 * 2**20
+
+
+def digest(members: Members) -> str:
+    """A hash of names and contents. It is remembered for as long as no file's size or times change."""
+    # Bytecode follows from its source, and comes and goes as modules are imported.
+    counted = [(name, member) for name, member in sorted(members.items()) if "__pycache__" not in name]
+    stamps = [(name, member if isinstance(member, bytes) else stamp(member)) for name, member in counted]
+    return remembered("digests", stamps, lambda: _hash(counted))
+
+
+def _hash(members: Iterable[tuple[str, Path | bytes]]) -> str:
+    total = hashlib.sha256()
+    for name, member in members:
+        total.update(ascii((name, _size(member))).encode())
+        for chunk in _content(member):
+            total.update(chunk)
+    return total.hexdigest()[:16]
+
+
+def cached_path(members: Members, folder: Location, stem: str) -> Location:
+    return folder / f"{stem}-{digest(members)}.tar"
+
+
+def store_once(members: Members, target: Location) -> None:
+    if target.exists():
+        say(f"{target.name} is already in {target.parent}.")
+    else:
+        write(members, target)
+
+
+def write(members: Members, target: Location) -> None:
+    total = sum(map(_size, members.values()))
+    say(f"Packing {total / 1e9:.1f} GB into {target}.")
+    with Progress("Packing", total // 10**6, "MB") as progress:
+        stream = _tar(members, progress)
+        target.write(stream if target.name.endswith(".tar") else _gzipped(stream))
+
+
+def start_of_first_member(file: Location, size: int) -> bytes:
+    """Read the first bytes of the first file in an archive. Anything that is not a tar gives none."""
+    with file.open() as stream:
+        try:
+            with tarfile.open(fileobj=stream, mode="r|*") as archive:
+                member = archive.next()
+                content = archive.extractfile(member) if member and member.isfile() else None
+                return content.read(size) if content else b""
+        except (tarfile.TarError, EOFError, zlib.error):
+            return b""
+
+
+def _tar(members: Members, progress: Progress) -> Iterator[bytes]:
+    pending, done = bytearray(), 0
+    for name, member in sorted(members.items()):
+        header = tarfile.TarInfo(name)
+        # Python trusts bytecode only if its source's time is unchanged.
+        header.size, header.mode, header.mtime = _size(member), 0o755, 0
+        if isinstance(member, Path):
+            header.mtime = int(member.stat().st_mtime)
+        pending += header.tobuf(tarfile.GNU_FORMAT)
+        end = done + header.size
+        for chunk in _content(member):
+            pending += chunk
+            done += len(chunk)
+            if len(pending) >= _CHUNK:
+                yield bytes(pending)
+                pending.clear()
+                progress.update(done // 10**6)
+        if done != end:
+            raise SparkdlError(f"{name} changed while it was being packed. Try again.")
+        pending += bytes(-header.size % tarfile.BLOCKSIZE)
+    yield bytes(pending) + bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _gzipped(stream: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = zlib.compressobj(level=1, wbits=31)
+    yield from filter(None, map(compressor.compress, stream))
+    yield compressor.flush()
+
+
+def _content(member: Path | bytes) -> Iterator[bytes]:
+    if isinstance(member, bytes):
+        yield member
+        return
+    with member.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            yield chunk
+
+
+def _size(member: Path | bytes) -> int:
+    return len(member) if isinstance(member, bytes) else member.stat().st_size

@@ -1,0 +1,91 @@
+"""A gang of Spark barrier tasks, one for each worker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Iterable, Sequence
+
+from py4j.protocol import Py4JError
+from pyspark import BarrierTaskContext, SparkContext
+
+from sparkdl_sync.cluster.launch import hardware
+from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.launch.local import local_allotments
+from sparkdl_sync.cluster.launch.supervisor import Allotment, Ticket, supervise
+from sparkdl_sync.cluster.spark.job_errors import explain_gang
+from sparkdl_sync.cluster.spark.resources import computes_on_gpus, is_local, number
+from sparkdl_sync.cluster.spark.session import is_own, is_running, settings_of
+from sparkdl_sync.cluster.spark.slots import most_workers, slots_now, wait_for_slots
+from sparkdl_sync.console import say
+from sparkdl_sync.engine.comm import network
+from sparkdl_sync.errors import UsageError, WorkerLostError
+from sparkdl_sync.schedule.ranks import seats
+
+# How long a first gang that has its least number waits for the rest.
+_REST_SECONDS = 30
+
+
+class BarrierLauncher:
+    def __init__(self, context: SparkContext, request: Request) -> None:
+        self._context, self._request, self._group = context, request, ""
+        self._most, device = most_workers(context, request), request.device
+        conf, local = settings_of(context), is_local(context.master)
+        self.driver_address = "127.0.0.1" if local else conf.get("spark.driver.host", "")
+        self.bind_address = "127.0.0.1" if local else conf.get("spark.driver.bindAddress", self.driver_address)
+        self.interface, self.ports = conf.get(network.INTERFACE), network.parse_ports(conf.get(network.PORTS))
+        self.restarts = is_own(context)
+        self._local = local_allotments(self._most, device, request.bay) if local else None
+        self._cuda = computes_on_gpus(conf, device)
+        if not local and not self._cuda and number(conf, "spark.task.resource.gpu.amount", 0):
+            reason = "device=cpu" if device == "cpu" else "this cluster's GPUs are stand-ins"
+            say(f"The workers hold GPUs but compute on CPUs, because {reason}.")
+        # Where no size is set and Spark does not say how many executors will come, take what comes at first.
+        open_ended = not (request.workers or local or context.master == "yarn")
+        least = request.least or (1 if open_ended else self._most)
+        self.workers = wait_for_slots(context, least, self._most, request.on_wait, 3 if open_ended else _REST_SECONDS)
+
+    def room(self) -> int:
+        try:
+            return min(self._most, slots_now(self._context))
+        except (Py4JError, ConnectionError):
+            return 0
+
+    def regroup(self) -> None:
+        self.workers = wait_for_slots(self._context, self._request.least or 1, self._most, self._request.on_wait)
+
+    def is_alive(self) -> bool:
+        return is_running(self._context)
+
+    def launch(self, ticket: Ticket) -> None:
+        self._group = f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
+        task = functools.partial(task_of, ticket, self._cuda, self._local)
+        try:
+            # A job group belongs to the calling thread, which is ours.
+            self._context.setJobGroup(self._group, f"sparkdl-sync: a gang of {self.workers}", interruptOnCancel=True)
+            self._context.parallelize(range(self.workers), self.workers).barrier().mapPartitions(task).collect()
+        except (Py4JError, ConnectionError) as error:
+            raise explain_gang(error) if self.is_alive() else WorkerLostError("Spark has ended.") from None
+
+    def cancel(self) -> None:
+        with contextlib.suppress(Py4JError, ConnectionError):
+            self._context.cancelJobGroup(self._group)
+
+
+def task_of(ticket: Ticket, cuda: bool, local: Sequence[Allotment] | None, _: Iterable[int]) -> list[None]:
+    context = BarrierTaskContext.get()
+    supervise(ticket, local[context.partitionId()] if local else _allotment(context, cuda))
+    return []
+
+
+def _allotment(context: BarrierTaskContext, cuda: bool) -> Allotment:
+    # The task infos come with the task. allGather would cost a second.
+    seat = seats([info.address.rpartition(":")[0] for info in context.getTaskInfos()])[context.partitionId()]
+    resource = context.resources().get("gpu")
+    gpus = hardware.identify_gpus(resource.addresses) if resource else ()
+    if cuda and not gpus:
+        raise UsageError(f"Spark gave the task on {seat.host} no GPU. Set spark.task.resource.gpu.amount=1.")
+    # A node may offer more virtual cores than it has, and threads beyond the real ones only contend.
+    cores = min(int(context.cpus()), hardware.host_cores() // seat.local_size)
+    return Allotment(seat, max(1, cores), gpus, cuda)

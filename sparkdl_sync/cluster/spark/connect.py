@@ -1,0 +1,122 @@
+"""Gangs and maps through a Spark Connect session, which has only DataFrames and cannot count slots."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import re
+import socket
+import sys
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.launch.supervisor import Ticket
+from sparkdl_sync.cluster.spark import preflight, yarn
+from sparkdl_sync.cluster.spark.barrier import task_of
+from sparkdl_sync.cluster.spark.job_errors import explain, explain_gang
+from sparkdl_sync.cluster.spark.resources import Executor, computes_on_gpus, is_local, number
+from sparkdl_sync.engine.comm import network
+from sparkdl_sync.errors import SparkdlError, UsageError
+
+T = TypeVar("T")
+R = TypeVar("R")
+CLIENT_HOST = "spark.sparkdl.clientHost"
+
+
+def connect_session() -> Any:
+    """The user's, or None. Spark ML calls from threads that have no active one."""
+    module = sys.modules.get("pyspark.sql.connect.session")
+    return module and (module.SparkSession.getActiveSession() or module.SparkSession._default_session)
+
+
+class ConnectLauncher:
+    """The driver is the client, so executors must be able to reach the client's host."""
+
+    restarts = False
+
+    def __init__(self, session: Any, request: Request) -> None:
+        settings = {row[0]: row[1] for row in session.sql("SET").collect()}
+        master = settings.setdefault("spark.master", "")
+        # The server's Hadoop settings are not ours to see.
+        known = {"yarn.resource-types": settings.get("spark.yarn.resourceGpuDeviceName", yarn.GPU)}
+        if not is_local(master) and (found := preflight.problems(settings, known, request)):
+            raise UsageError("\n".join(found))
+        slots = _slots(settings)
+        if slots and request.workers and request.workers > slots:
+            raise UsageError(
+                f"{request.workers} workers must run at once, and the server has {slots} slots. Use fewer."
+            )
+        self.workers = int(
+            request.workers or min(request.most, (slots or 1) if not is_local(master) else min(slots or 1, 4))
+        )
+        self.interface, self.ports = settings.get(network.INTERFACE), network.parse_ports(settings.get(network.PORTS))
+        self.bind_address = self.driver_address = settings.get(CLIENT_HOST) or _address_towards(session.client.host)
+        self._session, self._cuda, self._tag = session, computes_on_gpus(settings, request.device), ""
+
+    def launch(self, ticket: Ticket) -> None:
+        self._tag = f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
+        self._session.addTag(self._tag)  # A tag belongs to the calling thread, which is ours.
+        task = functools.partial(_task, ticket, self._cuda)
+        try:
+            self._session.range(0, self.workers, 1, self.workers).mapInArrow(task, "id long", barrier=True).collect()
+        except Exception as error:
+            raise explain_gang(error) from None
+
+    def cancel(self) -> None:
+        self._session.interruptTag(self._tag)
+
+    def room(self) -> int:
+        return self.workers
+
+    def regroup(self) -> None:
+        """Spark holds the next gang back until there is room for all of it."""
+
+    def is_alive(self) -> bool:
+        return not self._session.is_stopped
+
+
+def map_through(session: Any, function: Callable[[T], R], items: Sequence[T], tasks: int) -> list[R]:
+    rows = [(index, cloudpickle.dumps(item)) for index, item in enumerate(items)]
+    frame = session.createDataFrame(rows, "index long, value binary").repartition(max(1, min(tasks, len(rows))))
+    try:
+        done = frame.mapInArrow(functools.partial(_mapped, function), frame.schema).collect()
+    except Exception as error:
+        raise explain(error) from None
+    # These come from our own function, over the session's own channel.
+    results = [pickle.loads(value) for _, value in sorted(done)]
+    if errors := [result for result in results if isinstance(result, SparkdlError)]:
+        raise errors[0]
+    return results
+
+
+def _mapped(function: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
+    for batch in batches:
+        for row in batch.to_pylist():
+            try:
+                result = function(pickle.loads(row["value"]))
+            except SparkdlError as error:
+                result = error
+            yield batch.from_pylist([row | {"value": cloudpickle.dumps(result)}], batch.schema)
+
+
+def _task(ticket: Ticket, cuda: bool, batches: Iterable[Any]) -> Iterator[Any]:
+    rows = list(batches)
+    task_of(ticket, cuda, None, [])
+    yield from rows
+
+
+def _slots(settings: dict[str, str]) -> int | None:
+    if match := re.fullmatch(r"local(?:\[(\d+|\*)(?:,.*)?\])?", settings["spark.master"]):
+        return os.cpu_count() if match[1] == "*" else int(match[1] or 1)
+    return int(number(settings, "spark.executor.instances", 0)) * Executor.of(settings).tasks or None
+
+
+def _address_towards(host: str) -> str:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))  # This only looks the route up; nothing is sent.
+        return str(probe.getsockname()[0])

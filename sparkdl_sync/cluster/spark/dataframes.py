@@ -1,0 +1,64 @@
+"""A Spark DataFrame as the source of a dataset."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql.pandas.types import to_arrow_type
+
+from sparkdl_sync.cluster.launch.probe import unseen
+from sparkdl_sync.cluster.spark.job_errors import explain
+from sparkdl_sync.data.dataset import image_columns
+from sparkdl_sync.data.ingest.index.spool import Spool
+from sparkdl_sync.data.ingest.layouts import parquet
+from sparkdl_sync.data.ingest.layouts.found import Found, Hints, by_split, numbered
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.storage import Location
+
+
+def arrow_schema(frame: DataFrame) -> pa.Schema:
+    fields = []
+    for field in frame.schema.fields:
+        try:
+            fields.append(pa.field(field.name, to_arrow_type(field.dataType)))
+        except Exception:  # A type that Arrow lacks holds no image and no label.
+            fields.append(pa.field(field.name, pa.list_(pa.null())))
+    return pa.schema(fields)
+
+
+def columns_of(frame: DataFrame, hints: Hints) -> image_columns.Columns:
+    options = ("image_column=", "label_column=")
+    return image_columns.choose_columns(
+        arrow_schema(frame), "the DataFrame", hints.image_column, hints.label_column, options
+    )
+
+
+def recognise(frame: DataFrame, columns: image_columns.Columns, root: Location, work: Location) -> Found:
+    """It is computed once. `root` is where its relative paths start."""
+    chosen = frame.select(*(f"`{name.replace('`', '``')}`" for name in columns.names()))
+    try:
+        folders = chosen.mapInArrow(functools.partial(_spool, columns, root, work), "folder string").collect()
+    except Exception as error:
+        raise explain(error) from None
+    files = (file for row in folders for file in Spool(work / row.folder).recorded())
+    description = f"a DataFrame, with images in {columns.image} and labels in {columns.label}"
+    splits = by_split((file.split, file) for file in files)
+    return numbered(Found(description, splits), {})
+
+
+def _spool(
+    columns: image_columns.Columns, root: Location, work: Location, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    if problems := unseen([work.parent]):
+        raise UsageError("\n".join(problems))
+    name = uuid.uuid4().hex
+    spool = Spool(work / name)
+    rows = (
+        row for batch in batches for start in range(0, len(batch), 64) for row in batch.slice(start, 64).to_pylist()
+    )
+    spool.record(parquet.spooled(row, columns, root, spool, None) for row in rows)
+    yield pa.RecordBatch.from_pydict({"folder": [name]})

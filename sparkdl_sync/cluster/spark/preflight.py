@@ -1,0 +1,127 @@
+"""Finds what is wrong with a job's Spark settings, before any executor is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.spark import yarn
+from sparkdl_sync.cluster.spark.resources import (
+    Executor,
+    Settings,
+    computes_on_gpus,
+    is_local,
+    is_on,
+    number,
+    task_cores,
+)
+from sparkdl_sync.console import count, say
+from sparkdl_sync.engine.comm import network
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.storage.hadoop_settings import hadoop_settings
+
+_TASK_GPUS, _EXECUTOR_GPUS = "spark.task.resource.gpu.amount", "spark.executor.resource.gpu.amount"
+
+
+def check(settings: Settings, request: Request | None) -> None:
+    """Raise every problem at once. `request` is None for a job with no gang, which needs just one executor."""
+    network.parse_ports(settings.get(network.PORTS))
+    if is_local(settings.get("spark.master")):
+        return
+    hadoop = job_hadoop_settings(settings)
+    found = problems(settings, hadoop, request)
+    if settings["spark.master"] == "yarn" and Executor.of(settings).tasks:
+        capacity = yarn.read_capacity(hadoop)
+        if capacity is None:
+            say("The ResourceManager's REST interface did not answer, so the job's size is not checked against it.")
+        else:
+            executors = -(-_least_workers(settings, request) // Executor.of(settings).tasks) if request else 1
+            found += yarn.problems(capacity, settings, executors)
+    if found:
+        raise UsageError("\n".join(found))
+
+
+def job_hadoop_settings(settings: Settings) -> dict[str, str]:
+    own = {k.removeprefix("spark.hadoop."): v for k, v in settings.items() if k.startswith("spark.hadoop.")}
+    return hadoop_settings() | own
+
+
+def planned_workers(settings: Settings, request: Request) -> int:
+    """On YARN, by default, every slot that the job asked for."""
+    return request.workers or max(1, min(request.most, _slots(settings)))
+
+
+def _least_workers(settings: Settings, request: Request) -> int:
+    return request.least or planned_workers(settings, request)
+
+
+def problems(settings: Settings, hadoop: Settings, request: Request | None) -> list[str]:
+    on_yarn = settings["spark.master"] == "yarn"
+    found: list[str] = []
+    if on_yarn and Executor.of(settings).gpus:
+        found += _yarn_gpus(settings, hadoop)
+    if request is not None:
+        found += [*_gang(settings), *_task_gpus(settings, request.device)]
+        found += _sizes(settings, request) if on_yarn else []
+    return found
+
+
+def _gang(settings: Settings) -> Iterator[str]:
+    if is_on(settings, "spark.dynamicAllocation.enabled"):
+        yield "Barrier tasks cannot run under dynamic allocation. Set spark.dynamicAllocation.enabled=false."
+    if "spark.executor.pyspark.memory" in settings:
+        yield (
+            "spark.executor.pyspark.memory limits address space, which torch and CUDA do not survive. "
+            "Remove it, and put the workers' memory in spark.executor.memoryOverhead."
+        )
+
+
+def _yarn_gpus(settings: Settings, hadoop: Settings) -> Iterator[str]:
+    name = settings.get("spark.yarn.resourceGpuDeviceName", yarn.GPU)
+    if name not in (known.strip() for known in hadoop.get("yarn.resource-types", "").split(",")):
+        yield (
+            f"Spark would drop the request for GPUs, because this client's Hadoop settings do not know {name}. "
+            f"Set yarn.resource-types={name} in resource-types.xml, in HADOOP_CONF_DIR."
+        )
+    if not {"spark.executor.resource.gpu.discoveryScript", "spark.resources.discoveryPlugin"} & settings.keys():
+        yield (
+            "Executors cannot find their GPUs. Ship conf/discover-gpus.sh with --files, and set "
+            "spark.executor.resource.gpu.discoveryScript=./discover-gpus.sh."
+        )
+
+
+def _task_gpus(settings: Settings, device: str) -> Iterator[str]:
+    each, held = number(settings, _TASK_GPUS, 0), number(settings, _EXECUTOR_GPUS, 0)
+    if 0 < each < 1:
+        yield f"{_TASK_GPUS}={each:g} would put several workers on one GPU. Set it to 1."
+    elif each > held:
+        yield f"A task asks for more GPUs than an executor has. Set {_EXECUTOR_GPUS} to a multiple of {each:g}."
+    elif held and not each and device != "cpu":
+        yield f"The executors have GPUs, but Spark would give none to the workers. Set {_TASK_GPUS}=1."
+    elif not each and device == "cuda":
+        yield f"device=cuda, but the job asks for no GPU. Use --gpus-per-worker 1 ({_TASK_GPUS}, {_EXECUTOR_GPUS})."
+
+
+def _sizes(settings: Settings, request: Request) -> Iterator[str]:
+    executor, workers = Executor.of(settings), _least_workers(settings, request)
+    if executor.cores < number(settings, "spark.task.cpus", 1):
+        yield "A task asks for more cores than an executor has. Raise spark.executor.cores to spark.task.cpus."
+    if not executor.tasks:
+        return
+    if _slots(settings) < workers and not is_on(settings, "spark.dynamicAllocation.enabled"):
+        yield (
+            f"{workers} workers must run at once, and the job's executors have {count(_slots(settings), 'slot')}. "
+            f"Set spark.executor.instances={-(-workers // executor.tasks)} (--num-executors)."
+        )
+    each = request.memory_mb(task_cores(settings), computes_on_gpus(settings, request.device))
+    together = min(executor.tasks, planned_workers(settings, request))
+    if executor.overhead_mb < each * together:
+        yield (
+            f"A worker needs about {each:,} MB outside the JVM, and an executor has {executor.overhead_mb:,} MB for "
+            f"{count(together, 'worker')}, so YARN would kill it. Use --memory-per-worker {-(-each // 1024)}g "
+            f"(spark.executor.memoryOverhead={-(-each * together // 1024)}g)."
+        )
+
+
+def _slots(settings: Settings) -> int:
+    return int(number(settings, "spark.executor.instances", 2)) * Executor.of(settings).tasks

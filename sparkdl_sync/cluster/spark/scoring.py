@@ -1,0 +1,123 @@
+"""Adds a model's predictions to a DataFrame. Its other columns never leave the JVM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+from pyspark import TaskContext
+from pyspark.sql import Column, DataFrame, types
+from pyspark.sql import functions as f
+
+from sparkdl_sync.cluster.launch import hardware
+from sparkdl_sync.cluster.spark.dataframes import arrow_schema
+from sparkdl_sync.cluster.spark.ingest import spark_uri
+from sparkdl_sync.cluster.spark.job_errors import explain
+from sparkdl_sync.cluster.spark.tables import column, numbers
+from sparkdl_sync.data.dataset import image_columns
+from sparkdl_sync.data.ingest.index.file import MAX_IMAGE_BYTES, Unreadable
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.storage import Location, locate
+
+_AT_ONCE, _RESULT = 256, "_sparkdl_scores"
+# Given rows, a device and a number of threads, it gives each row's values and error.
+ScoreRows = Callable[[Sequence[Any], str, int], Sequence[tuple[list[float] | None, str | None]]]
+
+
+def task_processor() -> tuple[str, int]:
+    """The GPU that Spark gave this task, or else its cores."""
+    context = TaskContext.get()
+    resource = context.resources().get("gpu") if context else None
+    cores = min(int(context.cpus()) if context else 1, hardware.host_cores())
+    if resource is None:
+        return "cpu", cores
+    return f"cuda:{hardware.cuda_index(resource.addresses[0])}", cores
+
+
+def with_scores(
+    frame: DataFrame,
+    card: dict[str, Any],
+    inputs: Sequence[str] | None,
+    score: ScoreRows,
+    names: Sequence[str],
+    *,
+    top: bool,
+) -> DataFrame:
+    """`names` are for the prediction, the probability and the error. An empty one leaves its column out."""
+    from pyspark.ml.functions import array_to_vector
+
+    if taken := [name for name in names if name in frame.columns]:
+        raise UsageError(f"The DataFrame already has a column {taken[0]}. Drop or rename it.")
+    result = f.col(_RESULT)
+    probability = (
+        f.array_max(result["values"])
+        if top
+        else f.when(result["values"].isNotNull(), array_to_vector(result["values"]))
+    )
+    added = zip(names, [result["prediction"], probability if card["classes"] else None, result["error"]], strict=True)
+    frame = frame.withColumn(_RESULT, _scored(frame, card, inputs, score))
+    return frame.withColumns({name: value for name, value in added if name and value is not None}).drop(_RESULT)
+
+
+def write_parquet(frame: DataFrame, folder: Location) -> None:
+    """Compute and write a DataFrame. A failure is given without Spark's pages of Java stack."""
+    try:
+        frame.write.parquet(spark_uri(folder))
+    except Exception as error:
+        raise explain(error) from None
+
+
+def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None, score: ScoreRows) -> Column:
+    """A struct of `prediction`, `values` and `error`."""
+    table, classes = card["preprocessing"].get("table"), card["classes"]
+    if table:
+        source = f.concat(*(numbers(frame, name) for name in inputs or table["features"]))
+    else:
+        source = column(
+            inputs[0] if inputs else image_columns.image_column(arrow_schema(frame), "the DataFrame", "inputCols")
+        )
+        if not isinstance(
+            frame.select(source).schema[0].dataType, (types.BinaryType, types.StringType, types.StructType)
+        ):
+            raise UsageError("The image column must hold bytes, paths or image structs.")
+    kind = "string" if card["named_labels"] else "array<double>" if table and table["label_width"] > 1 else "double"
+
+    def prediction(values: list[float] | None) -> Any:
+        if values is None or not classes:
+            return values[0] if values and kind == "double" else values
+        best = max(range(len(values)), key=values.__getitem__)
+        return classes[best] if kind == "string" else float(best)
+
+    def apply(batches: Iterator[Any]) -> Iterator[Any]:
+        device, cores = task_processor()
+        for batch in batches:
+            cells = batch.to_dict("records") if isinstance(batch, pd.DataFrame) else batch.tolist()
+            results: list[tuple[list[float] | None, str | None]] = []
+            for start in range(0, len(cells), _AT_ONCE):
+                some = cells[start : start + _AT_ONCE]
+                results += score(some if table else list(map(_image, some)), device, cores)
+            rows = [(prediction(values), values, error) for values, error in results]
+            yield pd.DataFrame(rows, columns=["prediction", "values", "error"], dtype=object)
+
+    # Spark tells the kind of function by these, and cannot read them as text.
+    apply.__annotations__ = {"batches": Iterator[pd.Series], "return": Iterator[pd.DataFrame]}
+    udf: Any = f.pandas_udf(apply, f"prediction {kind}, values array<double>, error string")  # type: ignore[attr-defined]
+    # Otherwise Spark would run it again for each field that is taken from it.
+    result: Column = udf.asNondeterministic()(source)
+    return result
+
+
+def _image(cell: Any) -> Any:
+    if isinstance(cell, dict) and cell.get("bytes", cell.get("data")) is None and not cell.get("path"):
+        return None
+    content, path = image_columns.image_in(cell)
+    if content is not None or not path:
+        return content
+    try:
+        info = locate(path).info()
+        if info is not None and info.size > MAX_IMAGE_BYTES:
+            return Unreadable(f"{info.size:,} bytes is past the limit of {MAX_IMAGE_BYTES:,}")
+        return locate(path).read()
+    except (FileNotFoundError, PermissionError, IsADirectoryError, UsageError) as error:
+        return Unreadable(str(error))

@@ -1,0 +1,119 @@
+"""The spark-submit command of a job, and the archives that it needs on the cluster."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparkdl_sync.cluster.provision import archive, environment
+from sparkdl_sync.cluster.spark.installation import spark_home
+from sparkdl_sync.cluster.spark.resources import Executor, Settings
+from sparkdl_sync.cluster.yarn.shape import DISCOVERY_SCRIPT
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.resources import shipped
+from sparkdl_sync.storage import Location, locate
+from sparkdl_sync.storage.hadoop_settings import hadoop_user
+from sparkdl_sync.storage.location import default_file_system
+
+_PACKED_PYTHON = "./environment/bin/python"
+_DISCOVERY = "spark.executor.resource.gpu.discoveryScript"
+# The names that Spark itself hides in its logs and pages.
+_SECRET = re.compile("secret|password|token|access[._]?key", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Program:
+    """What the driver runs: a file of jobs/, its arguments, and the local files that must go with it."""
+
+    job: str
+    arguments: Sequence[str]
+    files: Sequence[str] = ()
+    py_files: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Command:
+    settings: dict[str, str]
+    program: Program
+    uploads: dict[Location, archive.Members]
+
+    @property
+    def in_cluster(self) -> bool:
+        return self.settings["spark.submit.deployMode"] == "cluster"
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The settings that go in a private file, because any user of a host can read a command line."""
+        return {name: value for name, value in self.settings.items() if _SECRET.search(name)}
+
+    def words(self, more: Settings | None = None, secrets_file: str = "SECRETS") -> list[str]:
+        settings = {name: value for name, value in self.settings.items() if name not in self.secrets} | dict(more or {})
+        words = [str(spark_home() / "bin" / "spark-submit")]
+        words += ["--properties-file", secrets_file] if self.secrets else []
+        words += ["--master", settings.pop("spark.master"), "--deploy-mode", settings.pop("spark.submit.deployMode")]
+        words += [word for name, value in sorted(settings.items()) for word in ("--conf", f"{name}={value}")]
+        return [*words, str(shipped("jobs") / self.program.job), *self.program.arguments]
+
+
+def home_folder(settings: Settings) -> Location:
+    """Where a user's archives and job reports are kept."""
+    if "spark.sparkdl.home" in settings:
+        return locate(settings["spark.sparkdl.home"])
+    root = default_file_system()
+    if root is None:
+        raise UsageError("Hadoop's settings have no fs.defaultFS. Name a shared folder in spark.sparkdl.home.")
+    return root / "user" / hadoop_user() / ".sparkdl-sync"
+
+
+def build(own: Settings, site: Settings, program: Program, packed: str | None, *, gpu: bool) -> Command:
+    """`own` are the job's settings, and `site` those of spark-defaults.conf. Nothing is uploaded yet."""
+    settings, uploads, known = dict(own), {}, {**site, **own}
+    in_cluster, files = own["spark.submit.deployMode"] == "cluster", list(program.files)
+    if in_cluster and (marked := [word for word in program.arguments if "{{" in word or "}}" in word]):
+        raise UsageError(f"YARN would rewrite the double braces in '{marked[0]}'. Rename it, or use client mode.")
+
+    def cached(members: archive.Members, stem: str) -> str:
+        target = archive.cached_path(members, home_folder(known) / "archives", stem)
+        uploads[target] = members
+        return str(target)
+
+    def add(name: str, values: Sequence[str]) -> None:
+        if values:
+            settings[name] = ",".join(filter(None, [known.get(name), *values]))
+
+    if Executor.of(known).gpus and known.get(_DISCOVERY, f"./{DISCOVERY_SCRIPT}") == f"./{DISCOVERY_SCRIPT}":
+        files.append(str(shipped("conf") / DISCOVERY_SCRIPT))
+    if not {"spark.yarn.jars", "spark.yarn.archive"} & known.keys():
+        # Spark would otherwise upload its own jars with every job.
+        settings["spark.yarn.archive"] = cached(
+            {jar.name: jar for jar in (spark_home() / "jars").glob("*.jar")}, "spark"
+        )
+    if packed or "spark.pyspark.python" not in own:
+        uri = _uri(packed) if packed else cached(environment.members(gpu=gpu), "environment")
+        add("spark.yarn.dist.archives", [f"{uri}#environment"])
+        settings["spark.pyspark.python"] = _PACKED_PYTHON
+    settings.setdefault(
+        "spark.pyspark.driver.python", settings["spark.pyspark.python"] if in_cluster else sys.executable
+    )
+    add("spark.yarn.dist.files", list(map(_uri, files)))
+    add("spark.submit.pyFiles", list(map(_uri, program.py_files)))
+    return Command(settings, program, uploads)
+
+
+def with_discovery(own: Settings, site: Settings) -> dict[str, str]:
+    """Use the shipped discovery script, unless the site or the job has its own."""
+    known = {**site, **own}
+    wanted = Executor.of(known).gpus and not {_DISCOVERY, "spark.resources.discoveryPlugin"} & known.keys()
+    return dict(own) | ({_DISCOVERY: f"./{DISCOVERY_SCRIPT}"} if wanted else {})
+
+
+def _uri(path: str) -> str:
+    location = locate(path)
+    if not location.exists():
+        raise UsageError(f"There is no file {location}.{location.suggestion()}")
+    if "," in str(location):
+        raise UsageError(f"Spark cannot ship {location}, because its path has a comma. Move it.")
+    return Path(location.path).as_uri() if location.is_local else str(location)

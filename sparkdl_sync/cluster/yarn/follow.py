@@ -1,0 +1,160 @@
+"""Runs spark-submit, shows the job's own output in place of Spark's, and gives the job's exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+from sparkdl_sync.cluster.spark.installation import encode_properties, spark_home
+from sparkdl_sync.cluster.spark.job_errors import set_up_problem
+from sparkdl_sync.cluster.spark.resources import WAIT, Settings, wait_seconds
+from sparkdl_sync.cluster.yarn import outcome
+from sparkdl_sync.cluster.yarn.command import Command, home_folder
+from sparkdl_sync.console import say
+from sparkdl_sync.errors import SparkdlError, UsageError
+from sparkdl_sync.resources import shipped
+from sparkdl_sync.storage import Location, locate
+
+_SAY_SECONDS, _STOP_SECONDS = 20, 180
+_STATE = re.compile(r"Application report for (application_\d+_\d+) \(state: (\w+)\)")
+_DIAGNOSTICS = re.compile(r"^\t diagnostics: (.*?)\n\t ApplicationMaster host", re.MULTILINE | re.DOTALL)
+
+
+def run(command: Command, site: Settings) -> int:
+    settings, name = {**site, **command.settings}, uuid.uuid4().hex[:12]
+    scratch = Path(tempfile.gettempdir())
+    folder = home_folder(settings) / "reports" if command.in_cluster else locate(scratch)
+    file, log = folder / f"sparkdl-sync-{name}.json", scratch / f"sparkdl-sync-{name}.log"
+    file.write(b"", exclusive=True)
+    logging = f"-Dlog4j.configurationFile={(shipped('conf') / 'submit-log4j2.properties').as_uri()}"
+    # In cluster mode this JVM only uploads and waits, and does so sooner without the optimising compiler.
+    options = [logging, "-XX:TieredStopAtLevel=1" * command.in_cluster, os.getenv("SPARK_SUBMIT_OPTS", "")]
+    variables = {"SPARK_HOME": str(spark_home()), "SPARK_SUBMIT_OPTS": " ".join(filter(None, options))}
+    more = {f"spark.yarn.appMasterEnv.{outcome.VARIABLE}": str(file)} if command.in_cluster else {}
+    variables |= {} if command.in_cluster else {outcome.VARIABLE: str(file)}
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_discard, file)
+        cleanup.callback(_discard, outcome.stop_file(file))
+        private = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="sparkdl-sync-"))
+        # A properties file takes the place of spark-defaults.conf.
+        private.write(encode_properties({**site, **command.secrets}))
+        private.flush()
+        words = command.words(more, private.name)
+        with log.open("xb") as output:
+            process = subprocess.Popen(
+                words,
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        code = _Job(process, log, outcome.Reader(file), settings).follow()
+    if code == 1:
+        say(f"Spark's log is {log}")
+    else:
+        log.unlink()
+    return code
+
+
+def _discard(file: Location) -> None:
+    with contextlib.suppress(OSError):
+        file.remove()
+
+
+class _Job:
+    def __init__(self, process: subprocess.Popen[bytes], log: Path, reader: outcome.Reader, settings: Settings) -> None:
+        self._process, self._log, self._reader, self._settings = process, log, reader, settings
+        self._application: str | None = None
+        self._state = ""
+        self._submitted = self._said = 0.0
+
+    def follow(self) -> int:
+        try:
+            try:
+                self._show_until(math.inf)
+            except KeyboardInterrupt:
+                if not (self._ask_to_stop() and self._show_until(time.monotonic() + _STOP_SECONDS)):
+                    raise
+        except BaseException:
+            self._kill()
+            raise
+        self._watch_queue()
+        self._reader.show_new()
+        if self._reader.exit_code is None:
+            raise self._failure()
+        return self._reader.exit_code
+
+    def _show_until(self, deadline: float) -> bool:
+        """Whether the job ended in time."""
+        while self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.5)
+            self._watch_queue()
+            self._reader.show_new()
+        return self._process.poll() is not None
+
+    def _ask_to_stop(self) -> bool:
+        """Whether there is a driver that will stop by itself, with a checkpoint."""
+        if asked := self._state == "RUNNING" and self._reader.ask_to_stop():
+            say("Asked the driver to stop, with a checkpoint if it is training. Press Ctrl-C to end it at once.")
+        return asked
+
+    def _watch_queue(self) -> None:
+        if self._state not in ("", "NEW", "NEW_SAVING", "SUBMITTED", "ACCEPTED"):
+            return
+        reports, now = _STATE.findall(self._text()), time.monotonic()
+        if not reports:
+            return
+        if self._application is None:
+            self._submitted = self._said = now
+            say(f"Submitted {reports[-1][0]}.")
+        self._application, self._state = reports[-1]
+        if self._state == "ACCEPTED" and self._process.poll() is None:
+            limit, queue = wait_seconds(self._settings), self._settings.get("spark.yarn.queue", "default")
+            why = self._diagnostics()[:300]
+            # Spark repeats YARN's reason only when the state changes, so either of these may stand for the other.
+            if "is launched" in why or "is Activated" in why:
+                why = "It waits for a container, or for a node to unpack the environment, which a first job must."
+            awaited = f"The application master has not started in the queue {queue}. {why}"
+            if now - self._submitted > limit:
+                raise UsageError(f"Gave up after {limit:g} s: {awaited}\nWait longer with --wait ({WAIT}).")
+            if now - self._said > _SAY_SECONDS:
+                self._said = now
+                say(f"Waiting, for up to {limit - (now - self._submitted):.0f} s more: {awaited}")
+
+    def _kill(self) -> None:
+        """Leave nothing running on the cluster."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        if submitted := re.search(r"Submitting application (application_\d+_\d+)", self._text()):
+            say(f"Ending {submitted[1]}.")
+            tool = [str(spark_home() / "bin" / "spark-class"), "org.apache.hadoop.yarn.client.cli.ApplicationCLI"]
+            variables = os.environ | {"SPARK_HOME": str(spark_home())}
+            done = subprocess.run([*tool, "application", "-kill", submitted[1]], env=variables, capture_output=True)
+            if done.returncode:
+                say(f"That failed. Run: yarn application -kill {submitted[1]}")
+
+    def _failure(self) -> SparkdlError:
+        """For a driver that never said how it ended: it did not start, or was killed."""
+        lines = [line for line in self._text().splitlines() if re.search(r"Exception|Error|ERROR", line)]
+        reason = self._diagnostics() or "\n".join(line for line in lines if not line.startswith("\t"))[-2000:]
+        logs = f"; the containers' are shown by: yarn logs -applicationId {self._application}" * bool(self._application)
+        return set_up_problem(reason) or SparkdlError(
+            f"The job ended without a result: {reason[:2000]}\nSpark's log is {self._log}{logs}"
+        )
+
+    def _diagnostics(self) -> str:
+        latest = ["", *_DIAGNOSTICS.findall(self._text())][-1]
+        return "" if latest == "N/A" else re.sub(r"^\[.*?\] |\n\tat .*", "", latest).strip()
+
+    def _text(self) -> str:
+        return self._log.read_text(errors="replace")

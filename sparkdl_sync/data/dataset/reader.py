@@ -1,0 +1,99 @@
+"""Fetches the rows of micro-batches, reading each row group whole and holding it while a lane needs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkdl_sync.data.dataset import integrity, page_checksums
+from sparkdl_sync.data.dataset.disk_cache import DiskCache, spilled
+from sparkdl_sync.data.dataset.foreign import canonical
+from sparkdl_sync.data.dataset.manifest import DataFile, Foreign, Split
+from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.schedule.order import MicroBatch
+from sparkdl_sync.storage import Location, locate
+
+Columns = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class _Group:
+    columns: dict[str, pa.Array]
+    memory: int
+
+
+class SplitReader:
+    """Row groups past `memory_bytes` spill to the local temporary folder. For one thread at a time."""
+
+    def __init__(
+        self,
+        folder: Location,
+        split: Split,
+        columns: list[str],
+        memory_bytes: int,
+        cache_bytes: int = 0,
+        foreign: Foreign | None = None,
+    ) -> None:
+        self._foreign = foreign
+        self._folder, self._columns, self._budget = folder, columns, memory_bytes
+        self._places = [(file, *numbered) for file in split.files for numbered in enumerate(file.row_groups)]
+        self._starts = np.concatenate([[0], np.cumsum(split.group_rows)])
+        self._held: dict[int, _Group] = {}
+        self._windows: dict[int, range | tuple[int, ...]] = {}
+        self._cache = DiskCache(cache_bytes)
+        self._guard = integrity.Guard()
+        self.memory_bytes = 0
+
+    def rows(self, batch: MicroBatch) -> Columns:
+        groups = np.searchsorted(self._starts, batch.samples, "right") - 1
+        places = list(zip(groups.tolist(), (batch.samples - self._starts[groups]).tolist(), strict=True))
+        new = sorted({group for group, _ in places} - self._held.keys())
+        for group in new:
+            self._held[group] = self._load(group)
+        rows = {name: [self._held[g].columns[name][row].as_py() for g, row in places] for name in self._columns}
+        if new or self._windows.get(batch.lane) != batch.window:
+            self._windows[batch.lane] = batch.window
+            for group in self._held.keys() - set().union(*self._windows.values()):
+                self.memory_bytes -= self._held.pop(group).memory
+        return rows
+
+    def _load(self, group: int) -> _Group:
+        batch = self._cache.get(group)
+        if batch is None:
+            batch = self._read(group)
+            self._cache.offer(group, batch)
+        memory = batch.nbytes if self.memory_bytes + batch.nbytes <= self._budget else 0
+        if not memory:
+            batch = spilled(batch)
+        self.memory_bytes += memory
+        return _Group({name: batch.column(name) for name in self._columns}, memory)
+
+    def _read(self, group: int) -> pa.RecordBatch:
+        stored, index, row_group = self._places[group]
+        if row_group.number is not None:
+            index = row_group.number
+        place = locate(stored.uri) if stored.uri else self._folder / stored.name
+        try:
+            table = self._guard.read(place, stored, lambda: self._read_row_group(place, stored, index))
+        except (OSError, pa.ArrowException) as error:
+            raise SparkdlError(
+                f"Cannot read row group {index} of {place}: {error}\n"
+                "Check that every executor can reach it. If it is damaged, prepare the dataset again."
+            ) from error
+        if self._foreign:
+            table = canonical(table, stored, row_group, self._foreign)
+        return table.combine_chunks().to_batches()[0]
+
+    def _read_row_group(self, place: Location, stored: DataFile, index: int) -> pa.Table:
+        with place.open() as file:
+            parquet = pq.ParquetFile(file, **page_checksums.VERIFY)
+            integrity.require_digest(place, stored, parquet.metadata.metadata)
+            columns = self._columns
+            if self._foreign:
+                wanted = [self._foreign.image_column, self._foreign.label_column]
+                columns = [column for column in wanted if column in parquet.schema_arrow.names]
+            return parquet.read_row_group(index, columns=columns, use_threads=False)

@@ -1,0 +1,78 @@
+"""Decides the bytes that are stored for an image: its own, unless it is odd or too large."""
+
+from __future__ import annotations
+
+import io
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from sparkdl_sync.data.images import jpeg
+from sparkdl_sync.data.images.decode import Picture, Pixels
+
+_JPEG_QUALITY = 90
+
+
+@dataclass(frozen=True)
+class Storing:
+    exif_orientation: bool = True
+    max_side: int | None = None
+    keep_grey: bool = False
+    check: bool = True
+
+
+class Stored(NamedTuple):
+    content: bytes
+    shorter_side: int
+
+
+def png(pixels: Pixels) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(np.ascontiguousarray(pixels)).save(buffer, "PNG", compress_level=3)
+    return buffer.getvalue()
+
+
+def stored(raw: bytes, storing: Storing) -> Stored:
+    """Decode all of an image, as cheaply as its format allows. It raises UnreadableImageError."""
+    picture, channels = Picture(raw, upright=storing.exif_orientation), plain_channels(raw)
+    sides, grey = (picture.width, picture.height), channels == 1 and storing.keep_grey
+    shrink = max(sides) / storing.max_side if storing.max_side else 1
+    if shrink <= 1 and (channels == 3 or grey):
+        if storing.check:
+            picture.check()
+        return Stored(raw, min(sides))
+    pixels = picture.pixels(shrink=shrink / 2)
+    if shrink > 1:
+        sides = (max(1, round(sides[0] / shrink)), max(1, round(sides[1] / shrink)))
+        pixels = np.asarray(Image.fromarray(pixels).resize(sides, Image.Resampling.BICUBIC))
+    pixels = pixels[:, :, 0] if grey else pixels
+    if shrink <= 1 or raw.startswith(b"\x89PNG"):
+        return Stored(png(pixels), min(sides))
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=_JPEG_QUALITY)
+    return Stored(buffer.getvalue(), min(sides))
+
+
+def plain_channels(raw: bytes) -> int | None:
+    """1 or 3 for the kinds that Petastorm's decoder, OpenCV, gives as 8-bit grey or RGB; None for any other."""
+    if raw.startswith(b"\xff\xd8"):
+        try:
+            colours = simplejpeg.decode_jpeg_header(raw)[2]
+        except (ValueError, KeyError):
+            return None
+        # OpenCV is not always built to read arithmetic or lossless JPEG.
+        return {"Gray": 1, "YCbCr": 3, "RGB": 3}.get(colours) if jpeg.huffman_frame(raw) else None
+    if raw.startswith(b"\x89PNG") and len(raw) > 26:
+        chunks = raw[: raw.find(b"IDAT")]
+        return None if raw[24] > 8 or re.search(b"tRNS|acTL", chunks) else {0: 1, 2: 3, 3: 3}.get(raw[25])
+    if raw.startswith(b"BM"):
+        return 3 if raw[14:18] == b"\x28\0\0\0" and raw[28:30] == b"\x18\0" else None
+    if raw[8:16] == b"WEBPVP8X":
+        return None if len(raw) < 21 or raw[20] & 0x12 else 3
+    if raw[8:16] == b"WEBPVP8L":
+        return None if len(raw) < 25 or raw[24] & 0x10 else 3
+    return 3 if raw[8:16] == b"WEBPVP8 " else None

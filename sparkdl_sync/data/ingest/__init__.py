@@ -1,0 +1,1 @@
+"""Turns a source of files or rows into a dataset."""

@@ -1,0 +1,1 @@
+"""Reads and decodes batches ahead of training, in threads or processes."""

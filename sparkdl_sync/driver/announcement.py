@@ -1,0 +1,67 @@
+"""Says what is about to be trained, and warns of what may surprise."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from sparkdl_sync.config.idle import Circumstances, idle_settings
+from sparkdl_sync.console import count, say
+from sparkdl_sync.schedule import order, rates
+from sparkdl_sync.schedule.steps import Geometry
+from sparkdl_sync.worker.jobs import TrainingJob
+
+
+def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_settings: Collection[str]) -> None:
+    """`given_settings` are those that the user chose, and did not just take from a built-in recipe."""
+    config = job.config
+    total = geometry.total_steps(config.epochs, config.max_steps)
+    model = "your model" if config.is_custom else config.model
+    if config.finetune.mode == "head":
+        model = f"the last layer of {model}"
+    if job.manifest.foreign:
+        say(f"The data is {job.manifest.source}; {count(job.manifest.splits['val'].rows, 'row')} of it validate.")
+    say(
+        f"Training {model} on {_samples(job, geometry)}: "
+        f"{count(total, 'step')} of {config.batch_size}, peak learning rate {rates.peak_rate(config):.4g}"
+        + (", until the batch grows." if config.growth.enabled else ".")
+    )
+    for warning in _warnings(job, geometry, given_settings):
+        say(f"Warning: {warning}")
+    if config.local_steps > 1:
+        say("With local_steps, the result depends on the number of workers.")
+    if job.checkpoint:
+        say(f"Resuming from the checkpoint of step {job.checkpoint.step:,}.")
+    window_mb = order.window_bytes(job.manifest.splits["train"].group_bytes, geometry.lanes, workers or 1) / 2**20
+    if window_mb >= 256:
+        budget = config.loader.memory_mb
+        spill = f"; past loader.memory_mb={budget}, on local disk" if window_mb > budget else ""
+        say(f"Each worker holds up to {window_mb:,.0f} MB of row groups{spill}.")
+
+
+def _samples(job: TrainingJob, geometry: Geometry) -> str:
+    if job.manifest.table:
+        return count(geometry.samples, "row")
+    images = count(geometry.samples, "image")
+    shape = job.subject.input_shape
+    if not shape:
+        return f"{images} at {job.config.image.size} pixels"
+    if len(shape) == 3 and shape[1] == shape[2]:
+        return f"{images} at {shape[1]} pixels"
+    return f"{images} of the shape {' x '.join(map(str, shape))}"
+
+
+def _warnings(job: TrainingJob, geometry: Geometry, given_settings: Collection[str]) -> Iterator[str]:
+    config = job.config
+    parts = job.subject.parts
+    if config.batch_size > geometry.samples:
+        yield "batch_size is larger than the training split, so an epoch is one short step. Lower it."
+    known = Circumstances(
+        peak_rate=rates.peak_rate(config, config.largest_batch),
+        is_table=job.manifest.table is not None,
+        is_prepared=job.manifest.foreign is None and job.dataset.parent != job.run.data,
+        has_named_classes=bool(job.subject.class_rows),
+        has_own_optimizer=parts is not None and parts.optimizer is not None,
+        has_own_transform=parts is not None and parts.transform is not None,
+    )
+    yield from idle_settings(config, given_settings, known)
+    yield from job.subject.warnings

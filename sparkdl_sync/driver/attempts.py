@@ -1,0 +1,245 @@
+"""Launches a run's gang, again and again if need be, until the run ends or is stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from dataclasses import replace
+
+from sparkdl_sync.cluster.launch.gang import Oversight, run_gang
+from sparkdl_sync.cluster.launch.launcher import Launcher, Request
+from sparkdl_sync.cluster.launch.retry import Retries
+from sparkdl_sync.cluster.launch.watchdog import Pace
+from sparkdl_sync.console import count, say
+from sparkdl_sync.driver.gangs import GangSource
+from sparkdl_sync.driver.stopping import GRACE_SECONDS, StopConditions
+from sparkdl_sync.errors import (
+    RequirementError,
+    RunBusyError,
+    RunStoppedError,
+    UsageError,
+    WorkerError,
+    WorkerLostError,
+)
+from sparkdl_sync.report import page
+from sparkdl_sync.report.notebook import LiveView, in_notebook
+from sparkdl_sync.report.terminal import TrainingDisplay
+from sparkdl_sync.runs import identity
+from sparkdl_sync.runs.definition import Definition
+from sparkdl_sync.runs.events import Event
+from sparkdl_sync.runs.lease import Lease
+from sparkdl_sync.runs.recorder import Recorder
+from sparkdl_sync.schedule.steps import Geometry
+from sparkdl_sync.worker.jobs import TrainingJob
+
+_TIMES_SECONDS = 600
+
+
+class Driver:
+    def __init__(
+        self, job: TrainingJob, geometry: Geometry, definition: Definition, held: Lease, started: float
+    ) -> None:
+        self.definition = definition
+        self.job, self.held, self.recorder = job, held, Recorder(job.run, job.config, geometry)
+        self.stops = StopConditions(job.config.budget, held, started)
+        self._earlier_gpu_hours = self.recorder.status["gpu_hours"]
+        self.live = LiveView(self.recorder.status) if in_notebook() else None
+        self._retries = Retries(job.config.recovery.retries)
+        self.has_trained = False  # in any of this driver's attempts
+        self.notices: set[str] = set()
+
+    def run(self, gangs: GangSource, request: Request) -> None:
+        """Record how the run ends, and raise unless it succeeded."""
+        try:
+            self._train(gangs, replace(request, on_wait=self._waiting))
+        except RunBusyError:
+            raise  # The files are another driver's now.
+        except RunStoppedError as error:
+            reason = self.stops.reason() or str(error)
+            self._finish("stopped", reason)
+            steps = self.job.run.checkpoints.steps()
+            kept = f", with a checkpoint of step {steps[-1]:,}" if steps else ""
+            message = f"Stopped{kept}. {reason} Repeat the command to carry on."
+            is_ctrl_c = self.stops.signals.first == signal.SIGINT
+            raise (KeyboardInterrupt if is_ctrl_c else RunStoppedError)(message) from None
+        except KeyboardInterrupt:
+            self._finish("stopped", "It was interrupted.")
+            raise
+        except OSError as error:
+            explained = self.job.run.explain(error)
+            self._finish("failed", str(explained))
+            raise explained from error
+        except BaseException as error:
+            self._finish("failed", str(error))
+            raise
+
+    def tick(self, gpus: int) -> None:
+        self.held.check()
+        self.stops.count_gpus(gpus)
+        self.recorder.status["gpu_hours"] = round(self._earlier_gpu_hours + self.stops.gpu_hours, 6)
+        self.recorder.tick()
+
+    def _train(self, gangs: GangSource, request: Request) -> None:
+        """The outer loop turns again only if Spark itself was lost, which helps if it was our own."""
+        while True:
+            with gangs(request) as launcher, self.stops.signals.caught():
+                while launcher.is_alive():
+                    if self._attempt(launcher):
+                        return
+                    self._regroup(launcher)
+            if not launcher.restarts:
+                raise WorkerError("Spark has ended; its log has the reason. Repeat the command to carry on.")
+
+    def _attempt(self, launcher: Launcher) -> bool:
+        """Whether the run is done."""
+        attempt, lost = _Attempt(self, launcher), None
+        try:
+            metrics = attempt.run()
+        except RunStoppedError:
+            if self.stops.reason() or not attempt.growing:
+                raise
+        except WorkerLostError as error:
+            lost = error
+        else:
+            self.recorder.status["metrics"] = metrics
+            if unmet := self.job.config.require.unmet(metrics):
+                raise RequirementError(f"The model was not exported: {'; '.join(unmet)}.")
+            self.held.check(now=True)
+            self.recorder.finish("succeeded")
+            self._report()
+            return True
+        self.held.check(now=True)
+        if reason := self.stops.reason():
+            raise RunStoppedError(reason)
+        self.job = replace(self.job, checkpoint=self.job.run.checkpoints.newest(say))
+        if lost is not None:
+            self._recover(lost)
+        return False
+
+    def _recover(self, lost: WorkerLostError) -> None:
+        step = self.job.checkpoint.step if self.job.checkpoint else 0
+        self.recorder.record({"kind": "interruption", "reason": str(lost), "rank": lost.rank})
+        delay = self._retries.delay_after(lost, step)
+        say(f"{lost}\nLaunching again from step {step:,}" + (f", in {delay:.0f} s." if delay else "."))
+        deadline = time.monotonic() + delay
+        while time.monotonic() < deadline:
+            self._waiting()
+            time.sleep(0.1)
+
+    def _regroup(self, launcher: Launcher) -> None:
+        try:
+            if launcher.is_alive():
+                launcher.regroup()
+        except UsageError as error:
+            if launcher.is_alive():
+                raise RunStoppedError(f"There is no room for the workers. {error}") from None
+
+    def _waiting(self) -> None:
+        self.tick(0)
+        if reason := self.stops.reason() if self.recorder.has_begun else self.stops.request():
+            raise RunStoppedError(reason)
+
+    def _finish(self, state: str, reason: str) -> None:
+        with contextlib.suppress(OSError, RunBusyError):  # The first error matters more.
+            self.held.check(now=True)
+            if state == "stopped":
+                self.recorder.status["interruption"] = reason
+            self.recorder.finish(state, reason if state == "failed" else None)
+            self._report()
+
+    def _report(self) -> None:
+        if self.recorder.has_begun:
+            with contextlib.suppress(OSError):  # `sparkdl-sync report` writes it again.
+                page.write_in_run(self.job.run)
+
+
+class _Attempt:
+    def __init__(self, driver: Driver, launcher: Launcher) -> None:
+        self._driver, self._launcher, self._job = driver, launcher, driver.job
+        unit = "rows" if self._job.manifest.table else "images"
+        self._times: dict[int, Event] = {}
+        self._timed = time.monotonic()
+        self._display = TrainingDisplay(driver.recorder, launcher.workers, unit, driver.live)
+        self._pace = Pace(launcher.workers)
+        self._hosts: list[str] = []
+        self._gpus, self._has_stepped = 0, False
+        self._asked: float | None = None
+        self.growing = False
+
+    def run(self) -> dict[str, float]:
+        job = self._job
+        paths = [job.dataset, job.run.root, *([job.start_weights.file] if job.start_weights else [])]
+        # What is remote was seen before, and is waited for if it is down now.
+        paths = [path for path in paths if path.is_local or not self._driver.recorder.has_begun]
+        oversight = Oversight(job.config.recovery.stall_seconds, self._on_tick, lambda: self._driver.has_trained)
+        try:
+            results = run_gang(
+                self._launcher, "sparkdl_sync.worker.entries:train", job, self._on_event, paths, oversight
+            )
+        finally:
+            self._display.close()
+            self._record_times()
+        return dict(results[0])
+
+    def _on_event(self, event: Event) -> None:
+        driver, job, kind = self._driver, self._job, event["kind"]
+        if kind == "notice" and event.get("once"):
+            # Every worker, in every attempt, may have the same to say.
+            if event["text"] in driver.notices:
+                return
+            driver.notices.add(event["text"])
+        self._display.show(event)
+        driver.recorder.record(event)
+        if kind == "cleared":
+            self._hosts = [found["host"] for found in event["findings"]]
+            self._gpus = sum(len(found["gpus"]) for found in event["findings"])
+            driver.held.check(now=True)
+            # Until the preflight has passed, nothing in the run is changed.
+            identity.record(job.run, job.config, job.dataset, job.manifest.fingerprint)
+            identity.record_definition(job.run, driver.definition, is_resumed=job.checkpoint is not None)
+            driver.recorder.begin(job.checkpoint)
+        elif kind == "may write":
+            # Rank 0 writes only on a receipt, so one whose driver has lost the run cannot.
+            driver.held.check(now=True)
+            driver.recorder.flush()
+        elif kind == "step":
+            self._has_stepped = True
+            driver.has_trained = True
+        elif kind == "pulse":
+            self._has_stepped |= event["times"]["steps"] > 0
+            self._note_pace(event)
+        elif kind == "checkpoint" and not self.growing and event["step"] < driver.recorder.status["total_steps"]:
+            self.growing = self._launcher.room() > self._launcher.workers
+            if self.growing:
+                say(f"There is room for {count(self._launcher.room(), 'worker')} now; growing.")
+
+    def _note_pace(self, pulse: Event) -> None:
+        self._pace.see(pulse, time.monotonic())
+        slow = [{"rank": r, "host": self._hosts[r], "ratio": round(x, 1)} for r, x in self._pace.slow().items()]
+        self._driver.recorder.status["slow_workers"] = slow
+        self._times[pulse["from"]] = pulse["times"] | {"host": self._hosts[pulse["from"]]}
+        if time.monotonic() - self._timed > _TIMES_SECONDS:
+            self._record_times()
+
+    def _record_times(self) -> None:
+        self._timed = time.monotonic()
+        if self._times and len(self._times) == len(self._hosts):
+            self._driver.recorder.record(
+                {"kind": "times", "workers": [self._times[rank] for rank in sorted(self._times)]}
+            )
+
+    def _on_tick(self) -> bool:
+        driver = self._driver
+        driver.tick(self._gpus)
+        reason = driver.stops.reason()
+        # A spent budget still lets a gang take one step, so that repeating the command always gets on.
+        if not self._has_stepped:
+            if driver.stops.request():
+                raise RunStoppedError(reason)
+        elif reason and self._asked is None:
+            self._asked = time.monotonic()
+            say(f"{reason} Writing a checkpoint before stopping.")
+        elif self._asked is not None and time.monotonic() - self._asked > GRACE_SECONDS:
+            raise RunStoppedError(reason)
+        return bool(reason) or self.growing

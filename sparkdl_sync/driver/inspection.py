@@ -1,0 +1,65 @@
+"""Describes a dataset, verifies it, and draws some of its images."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from sparkdl_sync.console import Progress, count, some
+from sparkdl_sync.data.dataset.manifest import SKIPPED, DataFile, Manifest, require_files
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.storage import Location
+
+_SKIPPED_SHOWN = 10
+
+
+def describe(dataset: Location, manifest: Manifest) -> dict[str, Any]:
+    lines = (dataset / SKIPPED).read().splitlines() if manifest.skipped and (dataset / SKIPPED).exists() else []
+    least, most = manifest.side_range
+    return {
+        "splits": {name: {"rows": split.rows} for name, split in manifest.splits.items()},
+        "classes": list(manifest.classes),
+        "skipped": manifest.skipped,
+        "class_names": list(manifest.class_names or manifest.classes),
+        "class_rows": {name: list(split.class_rows) for name, split in manifest.splits.items()},
+        "first_skipped": list(map(json.loads, itertools.islice(lines, _SKIPPED_SHOWN))),
+        "duplicates": manifest.duplicates,
+        "shorter_side": {"least": least, "median": manifest.typical_side, "most": most},
+        "bytes": sum(
+            {
+                (manifest.folder(dataset, n) / f.name): f.size for n, s in manifest.splits.items() for f in s.files
+            }.values()
+        ),
+        **manifest.model_dump(include={"source", "exif_orientation", "max_side", "fingerprint", "format_version"}),
+    }
+
+
+def verify(dataset: Location, manifest: Manifest) -> int:
+    """Compare every file with its checksum, and give their number."""
+    if manifest.foreign:
+        raise UsageError(f"{dataset} has no checksums, because `sparkdl-sync prepare` did not write it.")
+    require_files(dataset, manifest)
+    files = [(dataset / name / file.name, file) for name, split in manifest.splits.items() for file in split.files]
+    damaged, done = [], 0
+    with ThreadPoolExecutor(4) as pool, Progress("Verifying", sum(f.size for _, f in files) // 10**6, "MB") as progress:
+        for (place, file), is_whole in zip(files, pool.map(_is_whole, files), strict=True):
+            damaged += [] if is_whole else [str(place)]
+            done += file.size
+            progress.update(done // 10**6)
+    if damaged:
+        raise UsageError(
+            f"The checksum is wrong for {count(len(damaged), 'file')}: {some(damaged)}. "
+            "Copy or prepare the dataset again."
+        )
+    return len(files)
+
+
+def _is_whole(pair: tuple[Location, DataFile]) -> bool:
+    digest = hashlib.sha256()
+    with pair[0].open() as stream:
+        while chunk := stream.read(2**23):
+            digest.update(chunk)
+    return digest.hexdigest() == pair[1].sha256

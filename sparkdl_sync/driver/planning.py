@@ -1,0 +1,123 @@
+"""`plan`: measures or takes the speeds of a worker and a network, and forecasts a run on many workers."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sparkdl_sync.cluster.launch.gang import run_gang
+from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.console import count, say
+from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.driver.gangs import GangSource, show_output
+from sparkdl_sync.driver.training import completed_config
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.runs.events import Event
+from sparkdl_sync.schedule import memory
+from sparkdl_sync.schedule.forecast import PAYLOAD, Forecast, Model, Network, Speeds
+from sparkdl_sync.storage import Location
+from sparkdl_sync.worker.jobs import TimingJob
+
+# What is assumed where it is neither given nor measured: 10 Gbit Ethernet through one switch, PCIe 3 within a
+# host, and a backward pass with twice the arithmetic of a forward one.
+_BITS, _LATENCY, _HOST_BYTES, _BACKWARD = 10e9, 50e-6, 10e9, 2 / 3
+_CLASSES = 1000  # where no dataset is given
+# Horovod starts sums once a cycle, by whether the workers have GPUs.
+_TURNAROUND = {True: 0.001, False: 0.005}
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user states. The speeds are one worker's, in images a second."""
+
+    compute: float | None = None
+    load: float | None = None
+    bits_a_second: float | None = None
+    latency: float | None = None
+    workers_a_host: int | None = None
+    samples: int | None = None
+
+
+def prepare_timing(config: RunConfig, dataset: Location | None, workers: int | None) -> tuple[TimingJob, Request]:
+    if dataset is None:
+        raise UsageError("Give --data to measure on; or state --images-per-second, and --samples in place of --data.")
+    dataset, manifest = open_dataset(dataset, config.data)
+    config, split = completed_config(config, manifest), manifest.splits["train"]
+
+    def memory_mb(cores: int, cuda: bool) -> int:
+        return memory.worker_mb(config, split.group_bytes, split.rows, config.lane_count, cores, cuda=cuda)
+
+    return TimingJob(config, dataset, manifest), Request(workers, 2, config.device, memory_mb)
+
+
+def model_of(
+    config: RunConfig, dataset: Location | None, given: Given, workers: int | None, gangs: GangSource
+) -> Model:
+    if config.is_custom or config.finetune.mode == "head":
+        raise UsageError("plan is for recipes that train a whole built-in or timm model. Try finetune.mode=full.")
+    if dataset is None and given.compute and given.samples:
+        return Model(config, given.samples, 0, _stated(config, given, _CLASSES), _network(given, None, 8))
+    job, request = prepare_timing(config, dataset, workers)
+    config, splits = job.config, job.manifest.splits
+    sizes = given.samples or splits["train"].rows, splits["val"].rows
+    if given.compute:
+        return Model(config, *sizes, _stated(config, given, len(job.manifest.classes)), _network(given, None, 8))
+    with gangs(request) as launcher:
+        say(f"Timing a few steps on {count(launcher.workers, 'worker')}.")
+        started, joined = time.monotonic(), []
+
+        def on_event(event: Event) -> None:
+            show_output(event)
+            if event["kind"] == "worker":
+                joined.append(time.monotonic() - started)
+
+        results = run_gang(launcher, "sparkdl_sync.worker.timing:measure", job, on_event, [job.dataset])
+    slowest = max(results, key=lambda result: result["speeds"]["compute"])
+    load = {"load": config.micro_batch / given.load} if given.load else {}
+    speeds = Speeds(**slowest["speeds"] | load, start=max(joined))
+    return Model(config, *sizes, speeds, _network(given, slowest, len(results)))
+
+
+def _stated(config: RunConfig, given: Given, classes: int) -> Speeds:
+    from sparkdl_sync.worker.timing import message_sizes
+
+    assert given.compute
+    sizes, compute = message_sizes(config, classes), config.micro_batch / given.compute
+    messages = [(_BACKWARD * (1 - number / len(sizes)), size) for number, size in enumerate(sizes, 1)]
+    return Speeds(compute, config.micro_batch / given.load if given.load else 0, compute * (1 - _BACKWARD), messages)
+
+
+def _network(given: Given, measured: dict[str, Any] | None, workers: int) -> Network:
+    """A gang on several hosts has measured the network, and one on a single host the sums within it."""
+    hosts = measured["hosts"] if measured else 1
+    bits, within, turnaround = _BITS, _HOST_BYTES, _TURNAROUND[not measured or measured["cuda"]]
+    if measured and hosts > 1:
+        bits, turnaround = 8 * measured["bytes_a_second"] * 2 * (hosts - 1) / hosts / PAYLOAD, measured["empty_sum"]
+    elif measured and workers > 1:
+        within = measured["bytes_a_second"] * 2 * (workers - 1) / workers
+    latency = _LATENCY if given.latency is None else given.latency
+    return Network(
+        given.bits_a_second or bits, latency, given.workers_a_host or -(-workers // hosts), within, turnaround
+    )
+
+
+def facts(model: Model, price: float | None, deadline: float | None, budget: float | None) -> dict[str, Any]:
+    """`budget` is money where there is a price, and else GPU-hours."""
+
+    def row(forecast: Forecast) -> dict[str, Any]:
+        hours = forecast.worker_hours
+        return asdict(forecast) | {"gpu_hours": hours, "cost": price and price * hours}
+
+    chosen, speeds = model.recommend(deadline, budget and budget / (price or 1)), model.speeds
+    return {
+        "batch_size": model.config.batch_size,
+        "images_per_second": model.config.micro_batch / speeds.compute,
+        "loaded_per_second": model.config.micro_batch / speeds.load if speeds.load else None,
+        "bytes_per_step": sum(size for _, size in speeds.messages),
+        "network_gbit": model.network.bits_a_second / 1e9,
+        "workers_per_host": model.network.workers_a_host,
+        "forecasts": list(map(row, model.table())),
+        "recommended": chosen and row(chosen),
+    }

@@ -1,0 +1,194 @@
+"""Scores a DataFrame, or a source of images, with an exported model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sparkdl_sync.api.datasets import places_read
+from sparkdl_sync.console import count, say
+from sparkdl_sync.data.dataset.manifest import is_dataset
+from sparkdl_sync.driver.prediction_output import NAMES, PREDICTIONS, WORK, WORK_MARKER, WORK_PATH, as_csv, as_parquet
+from sparkdl_sync.errors import SparkdlError, UsageError
+from sparkdl_sync.runs import model_card
+from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.runs.model_card import Exported
+from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.replacing import discard, remove_own, require_outside, require_replaceable
+from sparkdl_sync.text import storable
+
+if TYPE_CHECKING:
+    from sparkdl_sync.data.ingest.index.tree import Tree
+
+_FILES_IN_A_TASK = 2048
+# Several of the model's batches, so that a GPU has one while the next is decoded.
+_FILES_AT_ONCE = 256
+
+
+class _Counts(NamedTuple):
+    rows: int
+    errors: int
+    model_error: str | None  # One of the model's own, looked for only if no row has a prediction.
+
+
+def score_rows(exported: Exported, rows: Sequence[Any], device: str, threads: int) -> Sequence[Any]:
+    from sparkdl_sync.tasks.scoring import scorer
+
+    return scorer(exported, device, threads).score(rows)
+
+
+def transform(
+    frame: Any,
+    exported: Exported,
+    inputs: Sequence[str] | None = None,
+    names: Sequence[str] = NAMES,
+    *,
+    top: bool = False,
+) -> Any:
+    """With `top`, the probability is that of the predicted class alone."""
+    from sparkdl_sync.cluster.spark.scoring import with_scores
+
+    if exported.objects:
+        from sparkdl_sync.tasks.export import subject_of
+
+        subject_of(exported)  # It says now if the transform is missing.
+    assert exported.key  # Computed once here, and not in every task.
+    return with_scores(frame, exported.card, inputs, functools.partial(score_rows, exported), names, top=top)
+
+
+def check_prediction(run: Location, source: Location, out: Location, *, overwrite: bool) -> None:
+    """Make every check that needs no Spark. Nothing is written."""
+    from sparkdl_sync.data.ingest.layouts import given
+
+    RunFolder(run).require_started()
+    model_card.read_card(RunFolder(run).model)
+    scored = _scored_part(source)
+    inputs = [run, scored] if is_dataset(source) else [run, *places_read(source, *given.resolve(source))]
+    # Among images, predictions do no harm. Within a table, they would be read as a part of it.
+    if scored.contains(out) and _table_listing(scored):
+        require_outside(out, scored)
+    place = require_replaceable(out, PREDICTIONS, inputs=inputs, overwrite=overwrite)
+    require_replaceable(_work_folder(place), WORK, inputs=inputs)
+    place.parent.require_writable()
+
+
+def predict(run: Location, source: Location, out: Location, master: str | None, *, overwrite: bool) -> dict[str, Any]:
+    """Score a source, and write the predictions to `out` once they are complete."""
+    check_prediction(run, source, out, overwrite=overwrite)
+
+    from sparkdl_sync.cluster.spark.ingest import Executors
+    from sparkdl_sync.tasks.export import read_exported
+
+    exported = read_exported(RunFolder(run).model)
+    source = _scored_part(source)
+    table = _table_listing(source)
+    if table is None and "table" in exported.card["preprocessing"]:
+        raise UsageError(f"This model takes rows of numbers, and {source} has no Parquet. Give a Parquet table.")
+    is_csv = out.name.lower().endswith(".csv")
+    with _working_beside(out.resolved()) as work, contextlib.ExitStack() as stack:
+        executors = Executors(stack, master, [work])
+        if table is None:
+            counts = _write_for_files(executors, source, exported, work / "out", is_csv=is_csv)
+        else:
+            frame = executors.read_parquet(source, table)
+            counts = _write_for_table(executors, frame, exported, work / "out", is_csv=is_csv)
+        if counts.model_error:
+            raise SparkdlError(f"No row of {source} could be scored, so nothing was written. {counts.model_error}")
+        # A file may have been put there meanwhile.
+        place = require_replaceable(out, PREDICTIONS, overwrite=overwrite)
+        place.remove()
+        (work / "out").rename(place)
+    errors = f", {counts.errors:,} of them with an error in place of a prediction" if counts.errors else ""
+    say(f"Wrote {out}: {count(counts.rows, 'row')}{errors}.")
+    return {"out": str(out), "rows": counts.rows, "errors": counts.errors}
+
+
+def _scored_part(source: Location) -> Location:
+    return source / "val" if is_dataset(source) else source
+
+
+def _table_listing(source: Location) -> Tree | None:
+    """List a source that is a table. One of images gives None."""
+    from sparkdl_sync.data.dataset.foreign import listed
+    from sparkdl_sync.data.ingest.layouts.parquet import data_files
+
+    if not source.exists():
+        return None
+    tree = listed(source)
+    return tree if len(data_files(tree)) > len(tree.images()) else None
+
+
+def _work_folder(out: Location) -> Location:
+    return out.parent / f".{out.name}.partial"
+
+
+@contextlib.contextmanager
+def _working_beside(out: Location) -> Iterator[Location]:
+    """Give a hidden folder that lasts for the block, cleared of what a killed `predict` left in it."""
+    work = require_replaceable(_work_folder(out), WORK)
+    remove_own(work, WORK_PATH.fullmatch)
+    try:
+        (work / WORK_MARKER).write(b"")
+        yield work
+    finally:
+        discard(work, WORK_PATH.fullmatch)
+
+
+def _write_for_table(executors: Any, frame: Any, exported: Exported, out: Location, *, is_csv: bool) -> _Counts:
+    from sparkdl_sync.cluster.spark.scoring import write_parquet
+
+    # Written first in any case, so that the model runs once, and on all executors at a time.
+    written = out.parent / "scored" if is_csv else out
+    write_parquet(transform(frame, exported, top=True), written)
+    scored = executors.read_parquet(written)
+    if is_csv:
+        plain = [name for name, kind in scored.dtypes if kind != "binary" and not kind.startswith("struct")]
+        out.write(as_csv(plain, scored.select(*(scored[f"`{name}`"] for name in plain)).toLocalIterator()))
+    rows = scored.count()
+    errors = scored.where("error IS NOT NULL").count()
+    raised = scored.select("error").where(scored["error"].startswith(model_card.MODEL_RAISED))
+    example = raised.first() if errors == rows else None
+    return _Counts(rows, errors, example["error"] if example else None)
+
+
+def _write_for_files(executors: Any, source: Location, exported: Exported, out: Location, *, is_csv: bool) -> _Counts:
+    scored = _of_files(executors, source, exported, out.parent)
+    out.write(as_csv(["id", *NAMES], scored) if is_csv else as_parquet(scored))
+    errors = [row[-1] for row in scored if row[-1] is not None]
+    raised = (error for error in errors if error.startswith(model_card.MODEL_RAISED))
+    return _Counts(len(scored), len(errors), next(raised, None) if len(errors) == len(scored) else None)
+
+
+def _of_files(executors: Any, source: Location, exported: Exported, work: Location) -> list[tuple[Any, ...]]:
+    from sparkdl_sync.data.ingest import layouts
+    from sparkdl_sync.data.ingest.index.tree import Tree
+    from sparkdl_sync.data.ingest.layouts import given
+
+    root, files = given.resolve(source)
+    tree = Tree(root, work, executors.map)
+    layouts.index(tree, files)
+    images = sorted(tree.images())
+    if not images:
+        raise UsageError(f"{source} has no images. Give images, a folder or an archive of them, or Parquet.")
+    size = min(max(64, len(images) // 16), _FILES_IN_A_TASK)
+    shares = [images[start : start + size] for start in range(0, len(images), size)]
+    assert exported.key
+    done = executors.map("Scoring", "images", functools.partial(_score_files, exported, root), shares, len)
+    return [row for rows in done for row in rows]
+
+
+def _score_files(exported: Exported, root: Location, files: Sequence[Any]) -> list[tuple[Any, ...]]:
+    from sparkdl_sync.cluster.spark.scoring import task_processor
+    from sparkdl_sync.data.ingest.index.file import read_files
+
+    contents, rows, processor = read_files(files, root), {}, task_processor()
+    while some := list(islice(contents, _FILES_AT_ONCE)):
+        for (index, _), (values, error) in zip(
+            some, score_rows(exported, [raw for _, raw in some], *processor), strict=True
+        ):
+            name = values and exported.card["classes"][values.index(max(values))]
+            rows[index] = (storable(files[index].path), name, values and max(values), error and storable(error))
+    return [rows[index] for index in sorted(rows)]

@@ -1,0 +1,97 @@
+"""Packs the environment, and checks and submits a job to YARN."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.provision import archive, environment
+from sparkdl_sync.cluster.spark import preflight, yarn
+from sparkdl_sync.cluster.spark.installation import java, site_settings
+from sparkdl_sync.cluster.spark.resources import STAND_INS, Executor, Settings, is_on, task_cores
+from sparkdl_sync.cluster.yarn import command, follow
+from sparkdl_sync.cluster.yarn.shape import Shape, built_in_profiles, read_profile, sized, with_cores_that_fit
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.resources import cache_folder
+from sparkdl_sync.storage import Location, locate
+from sparkdl_sync.storage.hadoop_settings import settings_folder
+from sparkdl_sync.storage.location import default_file_system
+from sparkdl_sync.storage.replacing import require_replaceable
+
+_FIXED = {
+    "spark.master": "yarn",
+    "spark.dynamicAllocation.enabled": "false",
+    # Spark and YARN would otherwise count every loss in a five-day job against a budget of a few.
+    "spark.yarn.am.attemptFailuresValidityInterval": "10m",
+    "spark.executor.failuresValidityInterval": "10m",
+    "spark.yarn.submit.waitAppCompletion": "true",
+    "spark.speculation": "false",
+}
+_MEMORY_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class Submission:
+    program: command.Program
+    request: Request | None  # None for a job with no gang
+    profile: str
+    shape: Shape
+    settings: Settings  # the user's own, which override all others
+    packed: str | None
+
+
+def pack(out: Location | None, *, gpu: bool, exclude: Sequence[str]) -> Location:
+    """`out` is an archive to write, or a folder in which to keep one under its content's hash."""
+    if out is None:
+        on_cluster = default_file_system() is not None
+        out = (command.home_folder(site_settings()) if on_cluster else locate(cache_folder())) / "archives"
+    if out.name.endswith(".zip"):
+        raise UsageError(f"{out} would be a zip file, which loses what may be run. Name it .tar or .tar.gz.")
+    if out.name.endswith((".tar", ".tar.gz", ".tgz")):
+        place = require_replaceable(out, environment.PACKED)
+        place.parent.require_writable()
+        archive.write(environment.members(gpu=gpu, exclude=exclude), place)
+        return out
+    if not out.is_dir():
+        out.require_writable()
+    members = environment.members(gpu=gpu, exclude=exclude)
+    target = archive.cached_path(members, out, "environment")
+    archive.store_once(members, target)
+    return target
+
+
+def plan(submission: Submission, *, check: bool) -> command.Command:
+    """With `check`, refuse a job that the cluster could never run."""
+    if settings_folder() is None:
+        raise UsageError("There are no Hadoop settings here. Set HADOOP_CONF_DIR to a copy of the cluster's.")
+    java()
+    site, profile, shape, request = (
+        site_settings(),
+        read_profile(submission.profile),
+        submission.shape,
+        submission.request,
+    )
+    known = {**site, **profile, **submission.settings}
+    real_gpus = not is_on(known, STAND_INS)
+    has_gpus = Executor.of(sized(profile, shape, 0)).gpus > 0
+    if check and has_gpus and submission.profile in built_in_profiles() and not shape.cores_per_worker:
+        shape = with_cores_that_fit(profile, shape, yarn.read_capacity(preflight.job_hadoop_settings(known)))
+    cores = task_cores({**sized(profile, shape, 0), **submission.settings})
+    need = request.memory_mb(cores, has_gpus and real_gpus and request.device != "cpu") if request else 0
+    own = {**_FIXED, **sized(profile, shape, round(need * _MEMORY_MARGIN)), **submission.settings}
+    own.setdefault("spark.executor.maxNumFailures", str(max(20, 4 * int(own["spark.executor.instances"]))))
+    if not has_gpus:
+        # A site may ask for GPUs by default.
+        own = {name: "0" for name in site if name.endswith(".resource.gpu.amount")} | own
+    own = command.with_discovery(own, site)
+    if check:
+        preflight.check(site | own, request and replace(request, workers=request.workers or shape.workers))
+    gpu = real_gpus and Executor.of(site | own).gpus > 0
+    return command.build(own, site, submission.program, submission.packed, gpu=gpu)
+
+
+def submit(planned: command.Command) -> int:
+    for target, members in planned.uploads.items():
+        archive.store_once(members, target)
+    return follow.run(planned, site_settings())

@@ -1,0 +1,149 @@
+"""Keeps gradients in flat buckets, and sums each over the workers as soon as it is complete."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from sparkdl_sync.engine.comm import exact as exact_sums
+from sparkdl_sync.engine.comm.background import Background
+from sparkdl_sync.engine.comm.collective import Collective, Pending
+from sparkdl_sync.engine.comm.compression import Bucket, Compressor
+
+_ALIGNMENT = 16
+# It is told, during a backward pass, that the first so many buckets have all their gradients.
+OnComplete = Callable[[int], None]
+
+
+def aligned(length: int) -> int:
+    """Round a number of elements up, so that whatever follows them in a flat tensor suits vectorised kernels."""
+    return math.ceil(length / _ALIGNMENT) * _ALIGNMENT
+
+
+class GradientBuckets:
+    """Each parameter's `.grad` is a view of one flat tensor, in which micro-batches accumulate.
+
+    `extras` is further room in the last bucket. What is added to it with a micro-batch is summed
+    like a gradient, at no cost of another exchange. With `track_use`, a parameter that no worker used in
+    a step has no `.grad` after it, as in plain torch, so that neither decay nor momentum moves it.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[tuple[str, nn.Parameter]],
+        collective: Collective,
+        *,
+        extras: int,
+        exact: bool,
+        track_use: bool = False,
+        bucket_bytes: float = math.inf,
+        compressor: Compressor | None = None,
+    ) -> None:
+        self._collective, self._compressor = collective, compressor
+        self._units = compressor.units if compressor else exact_sums.UNITS
+        # Gradients become ready in about the reverse of the order in which layers were made.
+        trained = {name: parameter for name, parameter in reversed(list(parameters)) if parameter.requires_grad}
+        places, edges, end = [], [0], 0
+        for parameter in trained.values():
+            if (end - edges[-1]) * 4 >= bucket_bytes:
+                edges.append(end)
+            places.append((len(edges) - 1, end))
+            end += aligned(parameter.numel())
+        total = end + extras + len(trained) * track_use
+        device = next(iter(trained.values())).device
+        sums = collective.zeros(total, torch.float64 if exact else torch.float32, device)
+        self._flat = torch.zeros(total, device=device) if exact else sums
+        self._exact = sums if exact else None
+        self._spans = list(map(slice, edges, [*edges[1:], total]))
+        self.gradients = self._flat[:end]
+        self.extras, self._uses = self._flat[end : end + extras], self._flat[end + extras :]
+        self._buckets = [
+            Bucket(f"bucket.{number}", sums[span], {}, sums[end : span.stop]) for number, span in enumerate(self._spans)
+        ]
+        for number, ((name, parameter), (bucket, offset)) in enumerate(zip(trained.items(), places, strict=True)):
+            parameter.grad = self._flat[offset:].as_strided(parameter.shape, parameter.stride())
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, bucket, number))
+            rows = max(1, len(parameter)) if parameter.ndim else 1
+            self._buckets[bucket].matrices[name] = sums[offset : offset + parameter.numel()].view(rows, -1)
+        self._views = [(parameter, parameter.grad) for parameter in trained.values()] if track_use else []
+        self._background = Background(cuda=self._flat.is_cuda)
+        self._used: set[int] = set()
+        self._on_complete: OnComplete | None = None
+        self._awaited: list[int] = []  # how many gradients each bucket still lacks
+        self._complete = 0
+        self._started: list[Pending] = []
+
+    def zero(self) -> None:
+        self._flat.zero_()
+        self._used.clear()
+        for parameter, view in self._views:
+            parameter.grad = view
+        if self._exact is not None:
+            self._exact.zero_()
+
+    def backward(self, loss: Tensor, on_complete: OnComplete | None = None) -> None:
+        """Add one micro-batch's gradients. The last bucket never counts as complete, because it holds `extras`."""
+        self._on_complete = on_complete
+        self._awaited = [len(bucket.matrices) for bucket in self._buckets]
+        self._complete = 0
+        try:
+            # The hooks then run in this thread, which alone may end a CUDA graph's capture.
+            with torch.autograd.set_multithreading_enabled(False):
+                if loss.requires_grad:
+                    loss.backward()
+        finally:
+            self._on_complete = None
+
+    def send(self, count: int) -> None:
+        """Start the sums of the first `count` buckets. This is the `on_complete` of a worker's last micro-batch."""
+        while len(self._started) < count:
+            self._start_next()
+
+    def make_room(self) -> None:
+        """Call this between two micro-batches. An exact run rounds each one's gradients by themselves."""
+        self._fold(slice(None))
+
+    def reduce(self) -> None:
+        """Leave the sums over all workers in every `.grad` and in `extras`."""
+        self.send(len(self._spans))
+        for pending in self._started:
+            pending.wait()
+        self._started.clear()
+        if self._exact is not None:
+            self._flat.copy_(exact_sums.from_units_(self._exact, self._units))
+        # Reading the counts makes a GPU wait, so it is left out where this worker used every parameter itself.
+        if len(self._used) < len(self._views):
+            for (parameter, _), uses in zip(self._views, self._uses.tolist(), strict=True):
+                if not uses:
+                    parameter.grad = None
+
+    def _arrived(self, bucket: int, number: int, _: Tensor) -> None:
+        self._used.add(number)
+        if self._on_complete is None:
+            return
+        self._awaited[bucket] -= 1
+        before = self._complete
+        while self._complete < len(self._spans) - 1 and self._awaited[self._complete] == 0:
+            self._complete += 1
+        if self._complete > before:
+            self._on_complete(self._complete)
+
+    def _start_next(self) -> None:
+        number = len(self._started)
+        bucket = self._buckets[number]
+        if self._views and number == len(self._spans) - 1:
+            self._uses[slice(None) if len(self._used) == len(self._views) else sorted(self._used)] = 1
+        self._fold(self._spans[number])
+        if self._compressor is None:
+            self._started.append(self._collective.start_sum(bucket.whole, bucket.name))
+        else:
+            self._started.append(self._background.start(functools.partial(self._compressor.sum, bucket)))
+
+    def _fold(self, span: slice) -> None:
+        if self._exact is not None:
+            self._exact[span].add_(exact_sums.to_units_(self._flat[span], self._units))
+            self._flat[span].zero_()

@@ -1,0 +1,79 @@
+"""The Horovod back end. No other module imports horovod."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import horovod.torch as hvd
+from torch import Tensor
+
+from sparkdl_sync.engine.comm.collective import Done, Pending, Ring
+from sparkdl_sync.engine.comm.placement import EXCHANGE_SECONDS, Place
+
+# A GPU is idle from the end of a sum until the host notices, so it is asked more often.
+_POLL_SECONDS = {"cpu": 0.0003, "cuda": 0.00002}
+
+
+def has_nccl() -> bool:
+    return bool(hvd.nccl_built())
+
+
+@dataclass(frozen=True)
+class _Handle:
+    number: int
+    device: str
+
+    def wait(self) -> None:
+        # hvd.synchronize spins, which takes a core, and the GIL, from the threads that have work to do.
+        while not hvd.poll(self.number):
+            time.sleep(_POLL_SECONDS[self.device])
+        hvd.synchronize(self.number)
+
+
+class HorovodRing(Ring):
+    name = "horovod"
+
+    def __init__(self, place: Place, leaders: Sequence[int] = ()) -> None:
+        seat, store = place.seat, place.rendezvous
+        self.rank, self.size = seat.rank, seat.size
+        settings = {
+            "RANK": seat.rank,
+            "SIZE": seat.size,
+            "LOCAL_RANK": seat.local_rank,
+            "LOCAL_SIZE": seat.local_size,
+            "CROSS_RANK": seat.cross_rank,
+            "CROSS_SIZE": seat.cross_size,
+            "HOSTNAME": seat.host,
+            "CONTROLLER": "gloo",
+            "CPU_OPERATIONS": "gloo",
+            "GLOO_IFACE": place.interface,
+            # Horovod appends ":PORT/..." to the address, which lets the secret ride in the path.
+            "GLOO_RENDEZVOUS_ADDR": f"{store.host}:{store.port}/{store.secret}/horovod",
+            "GLOO_RENDEZVOUS_PORT": 0,
+        }
+        os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
+        os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(EXCHANGE_SECONDS))
+        if not place.cuda:
+            # The background thread negotiates every cycle, on the same cores that compute. With one
+            # leader, the ring carries nothing but the starting state.
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if len(leaders) == 1 else "5")
+        self._leaders = hvd.ProcessSet(list(leaders)) if len(leaders) > 1 else None
+        hvd.init(process_sets=[self._leaders] if self._leaders is not None else [])
+
+    def start_sum(self, tensor: Tensor, name: str) -> Pending:
+        if self.size == 1:
+            return Done()
+        return _Handle(hvd.allreduce_async_(tensor, name=name, op=hvd.Sum), tensor.device.type)
+
+    def start_leaders_sum(self, tensor: Tensor, name: str) -> Pending:
+        return _Handle(hvd.allreduce_async_(tensor, name=name, op=hvd.Sum, process_set=self._leaders), "cpu")
+
+    def broadcast(self, tensor: Tensor, name: str) -> None:
+        if self.size > 1:
+            _Handle(hvd.broadcast_async_(tensor, root_rank=0, name=name), tensor.device.type).wait()
+
+    def close(self) -> None:
+        hvd.shutdown()

@@ -1,0 +1,162 @@
+"""Sums and broadcasts among the workers of one host, through shared memory.
+
+The memory is an anonymous file, handed over an abstract Unix socket. Neither has a name in any folder, so the
+size of /dev/shm does not matter, and a killed worker leaves nothing behind. The sockets also carry the barriers,
+so the loss of a peer is an error at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import secrets
+import socket
+import struct
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sparkdl_sync.engine.comm.placement import Place
+
+# A tensor that is not in shared memory passes through it in pieces of this size.
+STAGE_BYTES = 4 * 2**20
+# Small enough to be added up and copied on while it is in the core's own cache.
+_CHUNK_BYTES = 2**19
+# A core that has slept is slow to start again. Across hosts, waits are beside the backward pass, which needs the core.
+_SPIN_SECONDS = 0.01
+_FAILED = 2**32
+
+
+class Neighbours:
+    """All must make the same calls in the same order, one at a time. Each worker does one part of every tensor."""
+
+    def __init__(self, rank: int, links: list[socket.socket], spin_seconds: float) -> None:
+        self.rank, self.size, self._links, self._spin_seconds = rank, len(links) + 1, links, spin_seconds
+        self._blocks: list[Tensor] = []  # bytes, with a row for each worker
+        self._stage = self.zeros(STAGE_BYTES, torch.uint8)
+
+    def zeros(self, length: int, dtype: torch.dtype) -> Tensor:
+        """A tensor that the others can reach, so that summing any span of it copies nothing in or out."""
+        row = -(-length * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+        memory = _shared_memory(self.rank, self._links, row * self.size)
+        self._blocks.append(torch.frombuffer(memory, dtype=torch.uint8).view(self.size, row))
+        return self._blocks[-1][self.rank].view(dtype)[:length]
+
+    def sum(self, tensor: Tensor, *, for_all: bool) -> None:
+        """The result is left with all, or else with the first alone."""
+        for first, *others in self._own_chunks(tensor):
+            for other in others:
+                first += other
+            for other in others if for_all else ():
+                other[:] = first
+
+    def share(self, tensor: Tensor) -> None:
+        """Overwrite a tensor with the first worker's."""
+        for first, *others in self._own_chunks(tensor):
+            for other in others:
+                other[:] = first
+
+    def _own_chunks(self, tensor: Tensor) -> Iterator[NDArray[Any]]:
+        """This worker's part, with a row for each worker's copy. Nobody else touches it meanwhile."""
+        tensor = tensor.view(-1)
+        if (rows := self._rows(tensor)) is None:
+            stage = self._stage.view(tensor.dtype)
+            for piece in tensor.split(len(stage)) if len(tensor) else ():
+                yield from self._own_chunks(stage[: len(piece)].copy_(piece))
+                piece.copy_(stage[: len(piece)])
+            return
+        # numpy's calls cost less than torch's, and never start threads.
+        part, width = rows.tensor_split(self.size, 1)[self.rank].numpy(), _CHUNK_BYTES // tensor.itemsize
+        self._barrier()
+        for start in range(0, part.shape[1], width):
+            yield part[:, start : start + width]
+        self._barrier()
+
+    def _rows(self, tensor: Tensor) -> Tensor | None:
+        for block in self._blocks:
+            if 0 <= (start := tensor.data_ptr() - block[self.rank].data_ptr()) < block.shape[1]:
+                return block[:, start : start + tensor.nbytes].view(tensor.dtype)
+        return None
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
+
+    def _barrier(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            for link in self._links:
+                link.send(b".")
+            deadline = time.monotonic() + self._spin_seconds
+            if all(_receive(link, deadline) for link in self._links):
+                return
+        raise ConnectionError("Connection closed by peer: another worker on this host has ended.")
+
+
+def _receive(link: socket.socket, sleep_at: float) -> bytes:
+    while time.monotonic() < sleep_at:
+        with contextlib.suppress(BlockingIOError):
+            return link.recv(1, socket.MSG_DONTWAIT)
+        os.sched_yield()
+    return link.recv(1)
+
+
+def meet(place: Place) -> Neighbours | None:
+    """None in the whole gang if any two workers of a host cannot meet, as when containers have their own networks."""
+    seat, store = place.seat, place.rendezvous
+    first = seat.rank - seat.local_rank
+    with socket.socket(socket.AF_UNIX) as listener:
+        name = f"\0sparkdl-sync-{secrets.token_hex(16)}".encode()
+        with contextlib.suppress(OSError):  # The others then fail to connect.
+            listener.bind(name)
+            listener.listen(socket.SOMAXCONN)
+        store.put(f"neighbours/{seat.rank}", name)
+        called = [_call(store.get(f"neighbours/{rank}"), store.secret) for rank in range(first, seat.rank)]
+        votes = store.add("neighbours/votes", 1 + _FAILED * (sys.platform != "linux" or None in called))
+        if votes % _FAILED == seat.size:
+            store.put("neighbours/verdict", b"no" if votes > _FAILED else b"yes")
+        if store.get("neighbours/verdict") == b"no":
+            return None
+        links = [link for link in called if link]
+        while len(links) < seat.local_size - 1:
+            link, _ = listener.accept()
+            if _is_ours(link) and link.recv(len(store.secret), socket.MSG_WAITALL) == store.secret.encode():
+                links.append(link)
+    return Neighbours(seat.local_rank, links, _SPIN_SECONDS if len(seat.leaders) == 1 else 0)
+
+
+def _call(name: bytes, secret: str) -> socket.socket | None:
+    link = socket.socket(socket.AF_UNIX)
+    with contextlib.suppress(OSError):
+        link.connect(name)
+        if _is_ours(link):
+            link.sendall(secret.encode())
+            return link
+    link.close()
+    return None
+
+
+def _is_ours(link: socket.socket) -> bool:
+    _, user, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
+
+
+def _shared_memory(rank: int, links: list[socket.socket], size: int) -> mmap.mmap:
+    if rank == 0:
+        descriptor = os.memfd_create("sparkdl-sync")
+        os.ftruncate(descriptor, size)
+        for link in links:
+            socket.send_fds(link, [b"."], [descriptor])
+    elif not (received := socket.recv_fds(links[0], 1, 1)[1]):
+        raise ConnectionError("Connection closed by peer: the first worker on this host has ended.")
+    else:
+        descriptor = received[0]
+    try:
+        return mmap.mmap(descriptor, size)
+    finally:
+        os.close(descriptor)

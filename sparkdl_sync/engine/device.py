@@ -1,0 +1,87 @@
+"""The processor that a worker computes on, and the precision it uses."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.data.loading.processes.client import LoaderProcesses
+from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.schedule.loading import decoding_processes
+
+
+@dataclass(frozen=True)
+class Processor:
+    device: torch.device
+    precision: torch.dtype
+    loader_threads: int
+    loader_processes: LoaderProcesses | None = None
+    uses_graphs: bool = False
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32)
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.is_cuda:
+            torch.cuda.manual_seed(seed)
+
+
+def claim(config: RunConfig, place: Place) -> Processor:
+    """Set this process up for its GPU or its cores."""
+    require_gpu(place)
+    return set_up(config, place.cores, cuda=place.cuda)
+
+
+def set_up(config: RunConfig, cores: int, *, cuda: bool) -> Processor:
+    """Apply the settings that hold for a whole process, before its first kernel runs."""
+    if config.exact:
+        # cuBLAS reads this when it starts.
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        # The compiler would otherwise choose the order of a reduction by timing, in each process.
+        os.environ["TORCHINDUCTOR_DETERMINISTIC"] = "1"
+        torch.set_deterministic_debug_mode("error")  # use_deterministic_algorithms would import the compiler.
+    # The number of threads decides the order of a kernel's sums.
+    torch.set_num_threads(1 if config.exact or cuda else cores)
+    if cuda:
+        torch.backends.cudnn.benchmark = not config.exact
+        # By default cuDNN rounds a float32 convolution's inputs to three digits.
+        torch.backends.cudnn.allow_tf32 = False
+    processes = decoding_processes(config.loader, cores, cuda=cuda)
+    return Processor(
+        device=torch.device("cuda:0" if cuda else "cpu"),
+        precision=_precision(config, cuda=cuda),
+        loader_threads=config.loader.threads or (cores if cuda else max(1, cores // 2)),
+        loader_processes=LoaderProcesses(processes) if processes else None,
+        uses_graphs=cuda and config.cuda_graph,
+    )
+
+
+def require_gpu(place: Place) -> None:
+    """A worker that was given a GPU never carries on without it."""
+    if place.cuda and not torch.cuda.is_available():
+        raise UsageError(
+            f"The worker on {place.seat.host} was given {place.gpus[0]}, but torch {torch.__version__} cannot use it. "
+            "Install a torch build that matches the node's NVIDIA driver, or set device=cpu."
+        )
+
+
+def _precision(config: RunConfig, *, cuda: bool) -> torch.dtype:
+    if config.precision != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[config.precision]
+    # A user's model may take or give raw numbers, of which bfloat16 keeps under three digits: 2019 becomes 2016.
+    if not cuda or config.exact or config.is_custom:
+        return torch.float32
+    # Tensor cores came with compute capability 7, and bfloat16 with 8.
+    major = torch.cuda.get_device_capability()[0]
+    if major == 7 and not config.needs_plain_gradients:
+        return torch.float16
+    return torch.bfloat16 if major >= 8 else torch.float32

@@ -1,0 +1,80 @@
+"""Local SGD: each worker steps alone, and every few steps they average (Stich, arXiv 1805.09767).
+
+The optimizer's state is averaged too, so that a checkpoint taken then is whole.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine.comm.collective import Alone, Collective, sum_together
+from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.journal import Outcome
+from sparkdl_sync.engine.state import TrainState
+from sparkdl_sync.engine.step import Stepper
+from sparkdl_sync.engine.task import Batch, Task
+from sparkdl_sync.schedule.steps import Step
+
+
+class LocalStepper:
+    def __init__(
+        self,
+        config: RunConfig,
+        task: Task,
+        state: TrainState,
+        collective: Collective,
+        processor: Processor,
+        pulse: Pulse,
+        say: Callable[[str], None],
+    ) -> None:
+        self._config, self._state, self._collective, self._pulse = config, state, collective, pulse
+        # The mean of the workers' gradients is then the whole step's, however uneven their shares are.
+        self._alone = Stepper(config, task, state, Alone(), processor, pulse, say, gain=collective.size)
+        self._is_static = task.is_static
+        self._outcomes: list[Outcome] = []
+        self.is_settled, self.settle_seconds = True, 0.0
+
+    def take(
+        self, step: Step, share: Sequence[int], batches: Iterator[Batch], rate: float, *, settle: bool = False
+    ) -> list[Outcome]:
+        """Losses are known once they are averaged. A checkpoint waits for that too, whoever asks to `settle`."""
+        self._outcomes += self._alone.take(step, share, batches, rate)
+        self.is_settled = step.ends_epoch or step.number == self._config.max_steps
+        self.is_settled |= step.number % self._config.local_steps == 0
+        if not self.is_settled:
+            return []
+        outcomes, self._outcomes, started = self._outcomes, [], time.monotonic()
+        self._average([outcome.numbers for outcome in outcomes])
+        self._pulse.add_exchange(time.monotonic() - started)
+        return outcomes
+
+    @torch.no_grad()
+    def _average(self, losses: list[Tensor]) -> None:
+        model, kept = self._state.model, self._state.optimizer.state
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        moments = [value for p in trained for value in kept.get(p, {}).values() if _is_moment(value, p)]
+        tensors = [t for t in (*trained, *model.buffers(), *moments, *losses) if t.dtype == torch.float32]
+        self._pulse.reach_exchange()
+        sum_together(tensors, self._collective, "average")
+        for tensor in tensors:
+            tensor.div_(self._collective.size)
+        if not self._is_static:
+            self._adopt_first_workers([t for t in (*model.buffers(), *moments) if t.dtype != torch.float32])
+
+    def _adopt_first_workers(self, tensors: list[Tensor]) -> None:
+        """Give every worker rank 0's values, which are those that a checkpoint holds."""
+        for number, tensor in enumerate(tensors):
+            values = tensor.contiguous()
+            self._collective.broadcast(values.view(-1).view(torch.uint8), f"not averaged {number}")
+            tensor.copy_(values)
+
+
+def _is_moment(value: object, parameter: Tensor) -> bool:
+    """Say whether a part of an optimizer's state follows from the gradients, unlike a count of steps."""
+    return isinstance(value, Tensor) and (value.ndim > 0 or parameter.ndim == 0) and value.device == parameter.device

@@ -1,0 +1,73 @@
+"""The forward and backward pass of one micro-batch, which adds to the sums of its step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparkdl_sync.engine.buffers import RunningBuffers
+from sparkdl_sync.engine.comm.buckets import GradientBuckets, OnComplete
+from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.engine.gradient_norms import adding_squares
+from sparkdl_sync.engine.state import TrainState
+from sparkdl_sync.engine.task import Batch, Task
+
+SCALAR_SUMS = 5
+
+
+class Sums(NamedTuple):
+    """Views of all that a step adds up over its micro-batches and its workers."""
+
+    gradients: Tensor
+    loss: Tensor
+    asked_to_settle: Tensor
+    squared_norms: Tensor  # of the micro-batches' gradients
+    # Where the loss weighs its rows, these two are counted, as parts of the nominal batch.
+    rows: Tensor
+    weight: Tensor
+    buffer_changes: Tensor
+
+
+class EagerPass:
+    """`gain` multiplies the gradients and the changes to running statistics."""
+
+    def __init__(
+        self,
+        task: Task,
+        state: TrainState,
+        processor: Processor,
+        buckets: GradientBuckets,
+        buffers: RunningBuffers,
+        gain: int,
+    ) -> None:
+        self._task = task
+        self._state = state
+        self._processor = processor
+        self._buckets = buckets
+        self._buffers = buffers
+        self._gain = gain
+        self.sums = Sums._make([buckets.gradients, *buckets.extras[:SCALAR_SUMS], buckets.extras[SCALAR_SUMS:]])
+
+    def run(self, batch: Batch, batch_size: int, on_complete: OnComplete | None, *, measure_noise: bool) -> None:
+        """Add one staged micro-batch to the sums of a step of `batch_size` samples."""
+        model = self._state.model
+        rows = len(batch[0])
+        with self._processor.autocast():
+            total, weight = self._task.loss(model, batch)
+        # Dividing by the nominal size makes a short last step weigh less, never more.
+        loss = total / (batch_size / self._gain)
+        self.sums.loss.add_(loss.detach())
+        if self._task.weighs_rows:
+            self.sums.rows.add_(rows / batch_size)
+            self.sums.weight.add_((rows if weight is None else weight) / batch_size)
+        with adding_squares(model.parameters() if measure_noise else (), self.sums.squared_norms):
+            self._buckets.backward(self._state.scaler.scale(loss), on_complete)
+        # The backward pass may need the buffers as the forward pass left them.
+        self._buffers.add_change(self.sums.buffer_changes, self._gain * rows / batch_size)
+        self._buffers.rewind()
+
+    def discard(self) -> None:
+        """Undo all that passes have done since the step began."""
+        self._buckets.zero()
+        self._buffers.rewind()

@@ -1,0 +1,1 @@
+"""The built-in optimizers, and the saving of any optimizer's state."""

@@ -1,0 +1,86 @@
+"""Optimizers for very large batches, which scale each layer's step to the size of its weights.
+
+Biases and the scales of norms take plain steps, as does a layer whose weights or update are all zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparkdl_sync.engine.optim import foreach
+from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-6
+
+
+class _Layerwise(LightOptimizer):
+    def _alike(self) -> Iterator[tuple[dict[str, Any], list[Any], bool]]:
+        """Yield lists of parameters that take the same kind of step, with their group and whether it is scaled."""
+        for group in self.param_groups:
+            for is_scaled in (True, False):
+                weights = [w for w in group["params"] if w.grad is not None and (w.ndim > 1) == is_scaled]
+                if weights:
+                    yield group, weights, is_scaled
+
+    def _moments(self, weights: list[Tensor], name: str) -> list[Tensor]:
+        for tensor in weights:
+            if name not in self.state[tensor]:
+                self.state[tensor][name] = torch.zeros_like(tensor)
+        return [self.state[tensor][name] for tensor in weights]
+
+
+class Lars(_Layerwise):
+    """Algorithm 1 of You et al., arXiv 1708.03888."""
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group, weights, is_scaled in self._alike():
+            gradients = [tensor.grad for tensor in weights]
+            decay = group["weight_decay"]
+            updates = list(foreach.add(gradients, weights, alpha=decay))
+            if is_scaled:
+                sizes = foreach.norms(weights)
+                foreach.mul_(updates, _ratios(group["trust"] * sizes, foreach.norms(gradients) + decay * sizes))
+            velocities = self._moments(weights, "momentum_buffer")
+            foreach.mul_(velocities, group["momentum"])
+            foreach.add_(velocities, updates, alpha=group["lr"])
+            foreach.sub_(weights, velocities)
+
+
+class Lamb(_Layerwise):
+    """Algorithm 2 of You et al., arXiv 1904.00962."""
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group, weights, is_scaled in self._alike():
+            updates = self._adam_directions(weights)
+            foreach.add_(updates, weights, alpha=group["weight_decay"])
+            if is_scaled:
+                foreach.mul_(updates, _ratios(foreach.norms(weights), foreach.norms(updates)))
+            foreach.sub_(weights, updates, alpha=group["lr"])
+
+    def _adam_directions(self, weights: list[Any]) -> list[Tensor]:
+        """Bring the moments up to date, and give each corrected mean over the root of the corrected square."""
+        gradients = [tensor.grad for tensor in weights]
+        means = self._moments(weights, "exp_avg")
+        squares = self._moments(weights, "exp_avg_sq")
+        foreach.lerp_(means, gradients, 1 - _BETAS[0])
+        foreach.mul_(squares, _BETAS[1])
+        foreach.addcmul_(squares, gradients, gradients, 1 - _BETAS[1])
+        for tensor in weights:
+            self.state[tensor]["step"] = self.state[tensor].get("step", 0) + 1
+        steps = [self.state[tensor]["step"] for tensor in weights]
+        directions = list(foreach.div(means, [1 - _BETAS[0] ** step for step in steps]))
+        roots = foreach.div(squares, [1 - _BETAS[1] ** step for step in steps])
+        foreach.sqrt_(roots)
+        foreach.add_(roots, _EPSILON)
+        foreach.div_(directions, roots)
+        return directions
+
+
+def _ratios(weight_norms: Tensor, update_norms: Tensor) -> tuple[Tensor, ...]:
+    return torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1).unbind()

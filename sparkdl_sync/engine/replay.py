@@ -1,0 +1,121 @@
+"""Replays full micro-batches from a CUDA graph, once a replay has been seen to agree with eager execution.
+
+At 32 images, launching a pass's kernels from Python takes longer than the GPU takes to run them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine.comm.buckets import OnComplete
+from sparkdl_sync.engine.cuda_graph import SegmentedGraph
+from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.engine.micro_batch import EagerPass, Sums
+from sparkdl_sync.engine.task import Batch
+from sparkdl_sync.errors import SparkdlError
+
+# In these, cuDNN chooses its kernels and the compiler does its work. Neither may happen during a capture.
+_WARM_UP_PASSES = 3
+# Of a sum's norm. Kernels that add atomically differ from run to run by the rounding of their type.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+_CAPTURE_SEED, _CHECK_SEED = 1, 2
+
+
+class Replayer:
+    """A replay runs the kernels of an eager pass, so it does not matter which workers have a graph."""
+
+    def __init__(self, eager: EagerPass, config: RunConfig, processor: Processor, say: Callable[[str], None]) -> None:
+        self._eager = eager
+        self._processor = processor
+        self._say = say
+        self._micro_batch = config.micro_batch
+        self._tolerance = 0 if config.exact else _TOLERANCE[processor.precision]
+        # The norms cost a GPU next to nothing, so one graph serves the steps that need them and those that do not.
+        self._measure_noise = config.noise_interval > 0
+        self._graph: SegmentedGraph | None = None
+        self._inputs: Batch = ()
+        self._batch_size = 0
+        self._has_failed = False
+
+    def prepare(self, batch: Batch, batch_size: int) -> None:
+        """Capture, unless there is a graph for this size of step. Call it before a step has added anything."""
+        if self._has_failed or batch_size == self._batch_size or len(batch[0]) != self._micro_batch:
+            return
+        self._graph = None
+        self._batch_size = batch_size
+        self._inputs = tuple(x.clone() if isinstance(x, Tensor) else x for x in batch)
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_PASSES):
+                self._run_eagerly(self._inputs, None)
+        try:
+            self._capture(stream)
+            self._check(batch)
+        except Exception as error:  # Whatever a model does that cannot be captured, it can still be trained.
+            self._give_up(error)
+        torch.cuda.current_stream().wait_stream(stream)
+        torch.cuda.empty_cache()
+        self._eager.discard()
+
+    def suits(self, batch: Batch, batch_size: int) -> bool:
+        return self._graph is not None and batch_size == self._batch_size and len(batch[0]) == self._micro_batch
+
+    def run(self, batch: Batch, on_complete: OnComplete | None) -> None:
+        assert self._graph is not None
+        for fixed, given in zip(self._inputs, batch, strict=True):
+            if isinstance(fixed, Tensor):
+                fixed.copy_(given)
+        self._graph.replay(on_complete)
+
+    def _capture(self, stream: torch.cuda.Stream) -> None:
+        """Capture with other inputs and another seed than the check's, which then shows if either was baked in."""
+        self._processor.seed(_CAPTURE_SEED)
+        with torch.cuda.stream(stream):
+            for fixed in self._inputs:
+                if isinstance(fixed, Tensor):
+                    fixed.zero_()
+            self._graph = SegmentedGraph(functools.partial(self._run_eagerly, self._inputs))
+
+    def _check(self, batch: Batch) -> None:
+        """The eager pass also shows that an epoch's short last micro-batch has room beside the graph."""
+        self._start_trial()
+        self.run(batch, None)
+        replayed = [total.clone() for total in self._eager.sums]
+        self._start_trial()
+        self._run_eagerly(batch, None)
+        for name, ours, expected in zip(Sums._fields, replayed, self._eager.sums, strict=True):
+            if not _agree(ours, expected, self._tolerance):
+                raise SparkdlError(f"a replay and an eager pass disagree on the {name.replace('_', ' ')}")
+
+    def _start_trial(self) -> None:
+        self._eager.discard()
+        self._processor.seed(_CHECK_SEED)
+
+    def _run_eagerly(self, batch: Batch, on_complete: OnComplete | None) -> None:
+        self._eager.run(batch, self._batch_size, on_complete, measure_noise=self._measure_noise)
+
+    def _give_up(self, error: Exception) -> None:
+        self._graph = None
+        self._inputs = ()
+        self._has_failed = True
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+        self._say(
+            f"Training without a CUDA graph, which is slower and learns the same: {reason}. "
+            "Set cuda_graph=false to skip the attempt."
+        )
+
+
+def _agree(replayed: Tensor, eager: Tensor, tolerance: float) -> bool:
+    """With loss scaling, the first gradients may overflow. They must then do so in the same places."""
+    is_finite = eager.isfinite()
+    if not torch.equal(replayed.isfinite(), is_finite):
+        return False
+    difference = torch.linalg.vector_norm((replayed - eager).where(is_finite, 0), dtype=torch.float64)
+    size = torch.linalg.vector_norm(eager.where(is_finite, 0), dtype=torch.float64)
+    return bool(difference <= tolerance * size)

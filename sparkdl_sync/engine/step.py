@@ -1,0 +1,166 @@
+"""One step of synchronous SGD: accumulate, reduce, update."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from sparkdl_sync import console
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine.buffers import RunningBuffers
+from sparkdl_sync.engine.comm.buckets import GradientBuckets
+from sparkdl_sync.engine.comm.collective import Collective
+from sparkdl_sync.engine.comm.compression import Compressor, Float16, PowerSgd
+from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.journal import Outcome
+from sparkdl_sync.engine.micro_batch import SCALAR_SUMS, EagerPass
+from sparkdl_sync.engine.replay import Replayer
+from sparkdl_sync.engine.state import TrainState
+from sparkdl_sync.engine.stopwatch import Stopwatch
+from sparkdl_sync.engine.task import Batch, Task
+from sparkdl_sync.schedule import draws
+from sparkdl_sync.schedule.steps import Step
+from sparkdl_sync.tasks.inputs import seed_generators
+
+
+class Stepper:
+    """`is_settled` says whether rank 0 holds the whole state, and so may checkpoint. All workers agree on it.
+
+    `gain` multiplies the gradients and the changes to running statistics.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        task: Task,
+        state: TrainState,
+        collective: Collective,
+        processor: Processor,
+        pulse: Pulse,
+        say: Callable[[str], None] = console.say,
+        gain: int = 1,
+    ) -> None:
+        self._gain = gain
+        self._collective = collective
+        self._pulse, self._watch = pulse, Stopwatch(pulse, cuda=processor.is_cuda)
+        self._config, self._task, self._state, self._processor = config, task, state, processor
+        self._buffers = RunningBuffers(state.model, processor.device, state.unbounded, is_static=task.is_static)
+        self._compressor = _compressor(config, state, collective)
+        self._buckets = GradientBuckets(
+            state.model.named_parameters(),
+            collective,
+            extras=SCALAR_SUMS + self._buffers.size,
+            exact=config.exact,
+            track_use=task.may_skip_parameters and config.local_steps == 1,
+            bucket_bytes=config.exchange.bucket_mb * 2**20,
+            compressor=self._compressor,
+        )
+        self._eager = EagerPass(task, state, processor, self._buckets, self._buffers, gain)
+        self._replayer = (
+            Replayer(self._eager, config, processor, say) if processor.uses_graphs and task.is_static else None
+        )
+        self.is_settled, self.settle_seconds = True, 0.0
+        # The scaler starts on first use, and a worker may have no micro-batch in its first step.
+        state.scaler.scale(torch.zeros((), device=processor.device))
+
+    def take(
+        self, step: Step, share: Sequence[int], batches: Iterator[Batch], rate: float, *, settle: bool = False
+    ) -> list[Outcome]:
+        """Compute this worker's `share` of the step's micro-batches. The step ends settled if any worker asks."""
+        state, sums = self._state, self._eager.sums
+        self._watch.start(len(share))
+        state.model.train()
+        self._buckets.zero()
+        self._buffers.begin_step()
+        self._accumulate(step, share, batches)
+        sums.asked_to_settle.fill_(settle)
+        self._watch.mark()
+        self._pulse.reach_exchange()
+        self._buckets.reduce()
+        self._settle(sums.asked_to_settle)
+        self._watch.mark()
+        squares = self._squares(step, sums.squared_norms) if self._measures_noise(step) else []
+        if self._task.weighs_rows:
+            self._divide_by_weight()
+        numbers = [sums.loss * (step.batch_size / step.samples), *squares]
+        self._update_buffers(step, share)
+        self._update(step, rate)
+        self._watch.stop()
+        state.step, state.samples_seen = step.number, step.samples_before + step.samples
+        return [Outcome(step, rate, torch.stack(numbers))]
+
+    def _accumulate(self, step: Step, share: Sequence[int], batches: Iterator[Batch]) -> None:
+        """During the last micro-batch, each bucket starts to travel as soon as it is complete."""
+        for number in share:
+            with self._watch.waiting_for_data():
+                batch = self._task.stage(next(batches))
+            if number != share[0]:
+                self._buckets.make_room()
+            elif self._replayer:
+                self._replayer.prepare(batch, step.batch_size)
+            on_complete = self._buckets.send if number == share[-1] else None
+            self._processor.seed(draws.stream_seed(self._config.seed, "dropout", step.epoch, number))
+            if self._replayer and self._replayer.suits(batch, step.batch_size):
+                self._replayer.run(batch, on_complete)
+            else:
+                self._eager.run(batch, step.batch_size, on_complete, measure_noise=self._measures_noise(step))
+            self._buffers.collect_irregular(self._eager.sums.buffer_changes, number)
+            self._pulse.move()
+
+    def _measures_noise(self, step: Step) -> bool:
+        interval = self._config.noise_interval
+        return interval > 0 and step.number % interval == 0 and step.samples == step.batch_size
+
+    def _squares(self, step: Step, summed: Tensor) -> list[Tensor]:
+        """Of the mean gradient of one micro-batch, on average, and of the whole step."""
+        scale = self._state.scaler.scale(torch.ones_like(summed)).square()
+        whole = torch.linalg.vector_norm(self._buckets.gradients).square()
+        return [summed * len(step.micro_batches) / scale, whole / scale]
+
+    def _settle(self, asked: Tensor) -> None:
+        if self._compressor and self._compressor.keeps_errors:
+            self.is_settled, started = bool(asked), time.monotonic()
+            if self.is_settled:
+                with self._pulse.checkpointing():
+                    self._compressor.settle()
+                self.settle_seconds = time.monotonic() - started
+
+    def _divide_by_weight(self) -> None:
+        """Turn the sums into means over the whole step's weight. A step whose rows are all ignored has no gradient."""
+        sums = self._eager.sums
+        ratio = torch.where(sums.weight > 0, sums.rows / sums.weight, 0)
+        sums.gradients.mul_(ratio)
+        sums.loss.mul_(ratio)
+
+    def _update_buffers(self, step: Step, share: Sequence[int]) -> None:
+        changes = self._eager.sums.buffer_changes
+        # With a gain, this worker steps alone.
+        summed = share if self._gain > 1 else step.micro_batches
+        self._buffers.apply(changes, max(1, len(summed)))
+        if not self._task.is_static:
+            micro = self._config.micro_batch
+            rows = {n: min(micro, step.samples - (n - step.micro_batches[0]) * micro) for n in summed}
+            weights = {number: self._gain * count / step.batch_size for number, count in rows.items()}
+            self._buffers.combine_irregular(changes, weights, share, self._collective)
+
+    def _update(self, step: Step, rate: float) -> None:
+        state = self._state
+        if not self._task.is_static:
+            # A user's optimizer may draw random numbers, and every worker must draw the same.
+            seed = draws.stream_seed(self._config.seed, "update", step.number)
+            seed_generators(seed)
+            self._processor.seed(seed)
+        for group in state.optimizer.param_groups:
+            group["lr"] = rate * (group["initial_lr"] / self._config.lr.base)
+        state.scaler.step(state.optimizer)
+        state.scaler.update()
+
+
+def _compressor(config: RunConfig, state: TrainState, collective: Collective) -> Compressor | None:
+    if config.compression == "powersgd":
+        return PowerSgd(collective, state.compression, config.compression_rank, config.seed, exact=config.exact)
+    return Float16(collective) if config.compression == "float16" else None

@@ -1,0 +1,83 @@
+"""A live progress bar and loss curve in Jupyter, in plain HTML, so that no extension is needed."""
+
+from __future__ import annotations
+
+import sys
+import time
+from html import escape
+from typing import Any
+
+from tqdm import tqdm
+
+from sparkdl_sync.report import page
+from sparkdl_sync.report.summary import Smoother, Summary, summarise
+from sparkdl_sync.runs.events import Event
+from sparkdl_sync.runs.folder import RunFolder
+
+_SECONDS = 0.7
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None
+
+
+def run_html(folder: RunFolder) -> str:
+    run = summarise(folder, str(folder.root))
+    metrics = run.status["metrics"]
+    facts = [
+        run.name,
+        run.status["state"],
+        f"{run.status['step']:,}",
+        *(page.shown(k, v) for k, v in metrics.items()),
+    ]
+    return page.table(["run", "state", "step", *metrics], [facts]) + _side_by_side(run)
+
+
+class LiveView:
+    """One for a whole call, across its attempts."""
+
+    def __init__(self, status: dict[str, Any]) -> None:
+        from IPython.display import display
+
+        self._run = Summary("", status)
+        self._loss = Smoother(self._run.curves["train_loss"], self._total)
+        self._step, self._note, self._drawn = 0, "Starting the workers.", 0.0
+        self._first: tuple[int, float] | None = None
+        self._handle: Any = display(self._content(), raw=True, display_id=True)  # type: ignore[no-untyped-call, unused-ignore]
+
+    @property
+    def _total(self) -> int:
+        return int(self._run.status["total_steps"])
+
+    def show(self, event: Event) -> None:
+        kind, now = event["kind"], time.monotonic()
+        if kind == "step" and event["step"] > self._step:
+            self._step, self._first = event["step"], self._first or (event["step"], now)
+            self._loss.add(event["step"], event["train_loss"])
+            rate = (self._step - self._first[0]) / max(now - self._first[1], 1e-3)
+            left = f", {tqdm.format_interval((self._total - self._step) / rate)} left" if rate else ""
+            self._note = (
+                f"epoch {event['epoch']}, step {self._step:,} of {self._total:,}, loss {event['train_loss']:.3f}{left}"
+            )
+        elif kind == "validation":
+            for key, value in event["metrics"].items():
+                if key.startswith("val_") and key != "val_count":
+                    self._run.curves[key].append((event["step"], value))
+        elif kind == "extracting":
+            self._note = f"computing features: {event['done']:,} images done"
+        if now - self._drawn > _SECONDS:
+            self.draw()
+
+    def draw(self) -> None:
+        self._drawn = time.monotonic()
+        self._handle.update(self._content(), raw=True)
+
+    def _content(self) -> dict[str, str]:
+        bar = f'<progress value="{self._step}" max="{self._total}" style="width:300px"></progress> {escape(self._note)}'
+        return {"text/html": bar + _side_by_side(self._run), "text/plain": self._note}
+
+
+def _side_by_side(run: Summary) -> str:
+    figures = "".join(f'<div style="flex:1 1 320px">{figure}</div>' for figure in page.charts([run], most=2))
+    return f'<div style="display:flex;flex-wrap:wrap;gap:12px">{figures}</div>'

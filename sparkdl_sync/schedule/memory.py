@@ -1,0 +1,52 @@
+"""Estimates the host memory that a training worker needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.schedule import loading
+from sparkdl_sync.schedule.order import window_bytes
+
+# Python with torch and a model's weights, gradients and momentum. CUDA's libraries add to that.
+_BASE_MB = {False: 1024, True: 3072}
+# Resident memory, which YARN adds up over processes even where they share it, as the decoders mostly do.
+_READER_MB, _DECODER_MB = 500, 350
+# What a float32 forward pass keeps for the backward pass, for one image of 224 pixels.
+_ACTIVATION_MB = {
+    "small-resnet": 20,
+    "resnet18": 22,
+    "resnet34": 32,
+    "resnet50": 83,
+    "resnet101": 122,
+    "resnet152": 171,
+}
+
+
+def base_mb(*, cuda: bool) -> int:
+    return _BASE_MB[cuda]
+
+
+def loader_mb(config: RunConfig, cores: int, *, cuda: bool) -> int:
+    """Estimate what batches that are read ahead take, with any processes that decode them."""
+    processes = loading.decoding_processes(config.loader, cores, cuda=cuda)
+    if not processes or config.image.pipeline != "photo":
+        return config.loader.prefetch_mb
+    batch_bytes = config.micro_batch * (config.image.size or 224) ** 2 * 3
+    ring_mb = loading.ring_slots(config.loader, batch_bytes, processes) * batch_bytes / 2**20
+    # Training and validation have a ring each.
+    return round(config.loader.prefetch_mb + 2 * ring_mb + _READER_MB + processes * _DECODER_MB)
+
+
+def worker_mb(
+    config: RunConfig, group_bytes: Sequence[int], samples: int, workers: int, cores: int, *, cuda: bool
+) -> int:
+    pixels = (config.image.size or 224) ** 2
+    windows = min(window_bytes(group_bytes, config.lane_count, workers) / 2**20, config.loader.memory_mb)
+    decoded = min(samples * pixels * 3 / 2**20, 256) if config.image.pipeline == "small" else 0
+    activations = (
+        0
+        if cuda
+        else _ACTIVATION_MB.get(config.model, _ACTIVATION_MB["resnet50"]) * config.micro_batch * pixels / 224**2
+    )
+    return round(base_mb(cuda=cuda) + windows + loader_mb(config, cores, cuda=cuda) + decoded + activations)

@@ -1,0 +1,1 @@
+"""Learning from images: their encoder, and the built-in and pretrained models."""

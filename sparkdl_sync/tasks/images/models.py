@@ -1,0 +1,57 @@
+"""The built-in architectures, initialised as in Goyal et al., and timm's."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.tasks.images.small_resnet import SmallResNet
+
+
+def library_of(config: RunConfig) -> str:
+    if config.is_custom or config.is_pretrained:
+        return "custom" if config.is_custom else "timm"
+    return "small_resnet.py" if config.model == "small-resnet" else "torchvision"
+
+
+def channels_last(model: nn.Module) -> nn.Module:
+    model.to(memory_format=torch.channels_last)
+    return model
+
+
+def head_of(model: nn.Module) -> str:
+    """The name of a timm model's last layer."""
+    classifier = model.get_classifier()  # type: ignore[operator]
+    return next((name for name, module in model.named_modules() if module is classifier), "head")
+
+
+def build(architecture: str, library: str, classes: int, size: int) -> nn.Module:
+    model: nn.Module
+    if library == "timm":
+        import timm
+
+        # A stored name must never lead timm to a hub or a folder.
+        model = timm.create_model(architecture.rpartition(":")[2], pretrained=False, num_classes=classes)
+        return model
+    if architecture == "small-resnet":
+        model = SmallResNet(classes, size)
+    else:
+        import torchvision  # Slow to import, and the small model does without it.
+
+        model = torchvision.models.get_model(architecture, weights=None, num_classes=classes)
+    _initialise(model)
+    return model
+
+
+def _initialise(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        elif isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=0.01)
+            nn.init.zeros_(module.bias)
+        # A zero scale in a residual block's last batch norm makes the block start as its shortcut.
+        last = getattr(module, "bn3", None) or getattr(module, "bn2", None)
+        if last is not None:
+            nn.init.zeros_(last.weight)

@@ -1,0 +1,103 @@
+"""Checks that a user's optimizer can be driven by the training loop, and resumed."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparkdl_sync.engine.optim import optimizer_state
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.tasks.inputs import kept_randomness, seed_generators
+from sparkdl_sync.tasks.subject import Parts
+
+_STEPS = 3
+# The rehearsal is on parameters of at most this length in each dimension, so a large model costs no more.
+_LONGEST = 4
+
+
+def own_rate(parts: Parts) -> float | None:
+    """Give the learning rate of a user's optimizer. One that the loop cannot drive is refused."""
+    if parts.optimizer is None:
+        return None
+    # Making an optimizer does not change its parameters.
+    optimizer = parts.optimizer(parts.model.parameters())
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError("optimizer must make an optimizer, as does: lambda p: torch.optim.AdamW(p, lr=1e-3)")
+    name = type(optimizer).__name__
+    if not {p for group in optimizer.param_groups for p in group["params"]} <= set(parts.model.parameters()):
+        raise UsageError(
+            f"{name} was made for other parameters than those that the function was given, so it would not train the "
+            "workers' model. Make it from the argument, as does: lambda p: torch.optim.AdamW(p, lr=1e-3)"
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is inspect.Parameter.empty:
+        raise UsageError(f"{name} needs a closure, to compute the loss several times in a step. Use another optimizer.")
+    if any(group.get("lr") is None for group in optimizer.param_groups):
+        raise UsageError(f"{name} has no learning rate for the schedule to scale. Make it with one, such as lr=1e-3.")
+    return float(optimizer.param_groups[0]["lr"])
+
+
+def optimizer_warnings(parts: Parts) -> Iterator[str]:
+    """Take a few steps on made-up gradients, with a resume and without, and name what goes wrong."""
+    if parts.optimizer is None:
+        return
+    try:
+        with kept_randomness(), warnings.catch_warnings(action="ignore"):
+            whole = _Rehearsal(parts.model, parts.optimizer)
+            whole.take(range(_STEPS))
+            resumed = whole.resumed()
+            for rehearsal in (whole, resumed):
+                rehearsal.take(range(_STEPS, 2 * _STEPS))
+    except Exception as error:  # It may need a GPU, or the real shapes.
+        yield f"Your optimizer could not be tried on the driver, so its resume is unchecked ({error})."
+        return
+    name = type(whole.optimizer).__name__
+    if whole.sets_own_rate:
+        yield f"{name} changes its own lr, but the schedule of the lr settings replaces it before every step."
+    pairs = zip(whole.parameters.values(), resumed.parameters.values(), strict=True)
+    if not all(torch.allclose(one, other, rtol=0, atol=0, equal_nan=True) for one, other in pairs):
+        yield (
+            f"{name} has state that its state_dict() leaves out, or that is not made of tensors and plain values. "
+            "A resume will change the result."
+        )
+
+
+class _Rehearsal:
+    def __init__(self, model: nn.Module, make: Callable[..., Any]) -> None:
+        self._model = model
+        self._make = make
+        seed_generators(0)
+        self.parameters = {
+            name: nn.Parameter(torch.randn([min(length, _LONGEST) for length in real.shape]), real.requires_grad)
+            for name, real in model.named_parameters()
+        }
+        self.optimizer = make(iter(self.parameters.values()))
+        self._rates = self._current_rates()
+        self.sets_own_rate = False
+
+    def take(self, steps: range) -> None:
+        for step in steps:
+            seed_generators(step)
+            for parameter in self.parameters.values():
+                parameter.grad = torch.randn_like(parameter) if parameter.requires_grad else None
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate
+            self.optimizer.step()
+            self.sets_own_rate |= self._current_rates() != self._rates
+
+    def resumed(self) -> _Rehearsal:
+        """Do what a new worker does: make an optimizer, then load the weights and the optimizer's state."""
+        other = _Rehearsal(self._model, self._make)
+        for name, parameter in other.parameters.items():
+            parameter.data.copy_(self.parameters[name])
+        tensors, values = optimizer_state.save(self.optimizer, self.parameters.items())
+        optimizer_state.restore(other.optimizer, other.parameters.items(), tensors, values)
+        return other
+
+    def _current_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]

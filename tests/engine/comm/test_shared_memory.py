@@ -1,0 +1,30 @@
+import subprocess
+import sys
+
+import pytest
+
+from sparkdl_sync.cluster.launch import failures
+from sparkdl_sync.cluster.launch.gang import run_gang
+from sparkdl_sync.cluster.launch.local import LocalLauncher
+from sparkdl_sync.errors import WorkerLostError
+from tests.support import ROOT, SYSTEM_PATH, require
+
+SCRIPT = """
+from sparkdl_sync.cluster.launch.gang import run_gang
+from sparkdl_sync.cluster.launch.local import LocalLauncher
+assert run_gang(LocalLauncher(3, "cpu"), "tests.engine.comm.workers:sums", "auto", id) == [(True, "ThreePhase")] * 3
+"""
+
+
+def test_three_workers_sum_any_tensor_where_dev_shm_has_next_to_no_room():
+    require("unshare", "mount", root=True)
+    line = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs -o size=64k tmpfs /dev/shm; exec "$@"', "sh"]
+    subprocess.run([*line, sys.executable, "-c", SCRIPT], cwd=ROOT, env={"PATH": SYSTEM_PATH}, check=True)
+
+
+def test_a_killed_peer_ends_the_others_sum_at_once_and_is_named_as_the_cause():
+    events = []
+    with pytest.raises(WorkerLostError, match=r"Worker 0 .* was killed by SIGKILL"):
+        run_gang(LocalLauncher(2, "cpu"), "tests.engine.comm.workers:die_between_sums", 0, events.append)
+    (survivor,) = [event for event in events if event["kind"] == "survivor"]
+    assert failures.is_consequence(survivor | {"kind": "raised"})

@@ -1,0 +1,119 @@
+"""What is computed in which type, under CUDA's real autocast on fake tensors, and with CUDA's arithmetic."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.data.dataset.manifest import Table
+from sparkdl_sync.engine import device
+from sparkdl_sync.engine.comm.compression import PowerSgd
+from sparkdl_sync.schedule.order import MicroBatch
+from sparkdl_sync.tasks.own.custom import CustomTask, metric_value
+from sparkdl_sync.tasks.subject import Parts, Subject
+from tests.steps import Applying
+
+TABLE = Table(features=("a", "b"), width=2, label="y", label_width=1, whole_labels=True, label_range=(0, 1))
+
+
+@pytest.fixture
+def set_up(monkeypatch):
+    """Set this process up for a GPU of some compute capability, and undo that afterwards."""
+
+    def set_up(recipe, capability, **settings):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        return device.set_up(resolve(recipe, settings), 4, cuda=True)
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch, "set_num_threads", mock.Mock())
+    monkeypatch.setattr(torch, "set_deterministic_debug_mode", mock.Mock())
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    return set_up
+
+
+@pytest.mark.parametrize(("capability", "mixed"), [((7, 5), torch.float16), ((9, 0), torch.bfloat16)])
+def test_only_built_in_models_get_mixed_precision_unasked_and_float32_is_never_tf32(set_up, capability, mixed):
+    assert set_up("imagenet-1h", capability).precision == mixed
+    assert set_up("custom", capability, precision="bfloat16").precision == torch.bfloat16
+    year_and_price = torch.tensor([2019, 250_300])
+    assert year_and_price.to(set_up("custom", capability).precision).tolist() == [2019, 250_300]
+    assert not torch.backends.cudnn.allow_tf32
+
+
+def test_an_exact_run_has_the_compiler_choose_no_kernel_by_timing(set_up):
+    set_up("imagenet-1h", (9, 0), exact=True, compile=True)
+    script = "from torch._inductor import config; print(config.deterministic)"
+    assert subprocess.check_output([sys.executable, "-c", script], env=os.environ, text=True).split() == ["True"]
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    monkeypatch.setattr("torch._subclasses.fake_tensor.init_gpu_context", lambda *_: None)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        yield device.Processor(torch.device("cuda:0"), torch.bfloat16, 1)
+
+
+def table_task(processor, **parts):
+    weights = torch.ones(2, 1, device=processor.device)
+    model = Applying(lambda x: torch.mm(x, weights).sigmoid())
+    subject = Subject("01", table=TABLE, parts=Parts(model, kind="binary", **parts))
+    task = CustomTask(resolve("custom", {}), subject, torch.device("meta"))
+    task.inputs._device = processor.device  # A fake tensor cannot be made from values.
+    return task, model
+
+
+@pytest.mark.parametrize("loss", [nn.BCELoss(), nn.functional.binary_cross_entropy])
+def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, loss):
+    seen = []
+    task, model = table_task(fake_gpu, loss=loss, metrics={"own": lambda *pair: seen.extend(pair) or loss(*pair)})
+    model.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs))
+    batch = torch.ones(4, 2, device=fake_gpu.device), torch.ones(4, dtype=torch.int64, device=fake_gpu.device), 0
+    with fake_gpu.autocast():
+        assert task.loss(model, batch).total.dtype == torch.float32
+        measured = task.measure(model, batch)
+        metric_value(task.whole_metrics["own"], measured.outputs, measured.targets)
+    assert [(t.device.type, t.dtype) for t in seen] == 2 * [("cuda", torch.bfloat16)] + 2 * [("cpu", torch.float32)]
+
+
+def test_a_tables_transform_may_hold_tensors_on_the_cpu():
+    mean = torch.tensor([1.0, 2.0])
+    task, model = table_task(device.Processor(torch.device("meta"), torch.float32, 1), transform=lambda x: x - mean)
+    rows = {"features": [np.float32([3, 4]).tobytes()] * 2, "label": [np.float64(1).tobytes()] * 2}
+    batch = task.collate(2, training=True)(MicroBatch(0, 0, 0, np.arange(2), ()), rows)
+    on_device = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in batch]
+    outputs = task.outputs(model, on_device)
+    assert (outputs.device.type, outputs.shape) == ("meta", (2, 1))
+
+
+class CudaDivision(TorchDispatchMode):
+    """CUDA divides by a number by multiplying with its reciprocal (BinaryDivTrueKernel.cu)."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten.div_.Tensor and not isinstance(args[1], torch.Tensor):
+            return args[0].mul_(1 / args[1])
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("workers", [49, 75, 256])
+def test_the_workers_shares_of_what_exact_powersgd_sent_add_up_to_it(workers):
+    sent = torch.arange(-500.0, 500, dtype=torch.float64)
+    error = torch.zeros_like(sent)
+    with CudaDivision():
+        for rank in range(workers):
+            compressor = PowerSgd(SimpleNamespace(rank=rank, size=workers), {}, 1, 0, exact=True)
+            compressor._feed_back(error, sent * 2.0**28)
+    assert torch.equal(-error, sent)

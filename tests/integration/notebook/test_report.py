@@ -1,0 +1,94 @@
+import csv
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sparkdl_sync.report.charts import ticks
+from sparkdl_sync.report.summary import bottleneck
+from tests.images import class_folders, encoded, pixels
+from tests.support import command, require, run_with, train_locally, write_dataset
+
+TRAP, FORMULA = '<marquee onstart="x">&amp;', "=SUM(1)"
+
+
+@pytest.fixture(scope="module")
+def odd_run(tmp_path_factory):
+    """Its classes and files have hostile names, and one validation image has the wrong label."""
+    folder = tmp_path_factory.mktemp("odd")
+    source = class_folders(
+        folder / "source", {f"{s}/{c}": n for s, n in (("train", 40), ("val", 3)) for c in (TRAP, FORMULA)}
+    )
+    (source / "val" / TRAP / "<script>.png").write_bytes(encoded(pixels(0, label=1)))
+    return train_locally(
+        write_dataset(source, folder / "data"), folder / "run", 2, epochs=12, batch_size=16, micro_batch=8
+    )
+
+
+@pytest.fixture(scope="module")
+def seen(notebook_python, odd_run, exact_run, tmp_path_factory):
+    require("chromium")
+    script = Path(__file__).with_name("read_back.py")
+    return run_with(
+        notebook_python,
+        script,
+        odd_run.path,
+        exact_run.path,
+        tmp_path_factory.mktemp("views"),
+        MLFLOW_DISABLE_TELEMETRY="true",
+    )
+
+
+def test_the_report_shows_the_run_in_chromium_and_names_stay_text(seen):
+    page = seen["one"]
+    assert (page["injected"], page["requests"], page["overflows"]) == (0, ["file"], False)
+    assert (page["matrix"], page["pictures"]) == ([3, 1, 0, 3], [16])
+    assert f"{TRAP}, taken for {FORMULA}" in page["text"]
+    assert "<script>.png" in page["text"]
+    assert "The bottleneck is" in page["text"]
+    assert page["lines"].items() >= {"Loss": 2, "Validation accuracy": 1, "Learning rate": 1}.items()
+
+
+def test_several_runs_are_overlaid(seen):
+    assert seen["two"]["lines"].items() >= {"Loss": 4, "Validation accuracy": 2}.items()
+
+
+def test_tensorboard_and_mlflow_read_each_step_once_however_often_it_is_copied(seen, odd_run):
+    expected = odd_run.history[["step", "train_loss"]].to_numpy().tolist()
+    assert seen["mlflow"] == expected
+    assert seen["tensorboard"] == [pytest.approx(pair) for pair in expected]
+    assert seen["mlflow runs"] == [2, "FINISHED", "small-resnet"]
+
+
+def test_predictions_in_a_csv_stay_text_and_an_unreadable_image_has_a_reason(odd_run, tmp_path):
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / '@a,"b".png').write_bytes(encoded(pixels(5, label=1)))
+    (tmp_path / "new" / "empty.jpg").touch()
+    assert command("predict", odd_run.path, tmp_path / "new", tmp_path / "out.csv").returncode == 0
+    header, good, bad = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert (header, good[:2]) == (["id", "prediction", "probability", "error"], ['\'@a,"b".png', f"'{FORMULA}"])
+    assert bad == ["empty.jpg", "", "", "the file is empty"]
+    assert "--overwrite" in command("predict", odd_run.path, tmp_path / "new", tmp_path / "out.csv").stderr
+
+
+@pytest.mark.parametrize(
+    ("workers", "words"),
+    [
+        ([(6, 3, 1), (6, 3, 1)], "loading data, which takes 60%"),
+        ([(0, 2, 8), (0, 2, 8)], "exchange of gradients, which takes 80%"),
+        (
+            [(0, 2, 8), (0, 9, 1)],
+            "computing, which takes 90% of a step, so more or faster workers would help. The others wait for rank 1",
+        ),
+    ],
+)
+def test_the_bottleneck_is_named_and_waiting_for_a_slow_worker_is_not_blamed_on_the_network(workers, words):
+    assert words in bottleneck([{"steps": 1, "data": d, "compute": c, "exchange": e} for d, c, e in workers])
+
+
+@given(st.floats(-(2.0**30), 2.0**30, width=32), st.floats(0, 2.0**30, width=32))
+def test_an_axis_covers_its_values_in_a_few_ticks(low, span):
+    marks = ticks(low, low + span)
+    assert 2 <= len(marks) <= 8
+    assert marks[0] - abs(low) * 1e-6 <= low <= low + span <= marks[-1] + abs(marks[-1]) * 1e-6

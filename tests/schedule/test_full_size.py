@@ -1,0 +1,44 @@
+"""An epoch of imagenet-1h on 256 workers, through the code that plans files, steps and reads."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+
+from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.data.dataset.reader import SplitReader
+from sparkdl_sync.schedule import order, shards
+from sparkdl_sync.schedule.steps import Geometry
+
+SAMPLES, WORKERS = 1_281_167, 256
+
+
+def test_every_sample_is_seen_once_by_balanced_workers_that_read_little_more_than_the_dataset():
+    # ImageNet's training images have 147 GB.
+    sizes = np.random.default_rng(0).lognormal(np.log(96_000), 0.6, SAMPLES).astype(int).tolist()
+    files = [sizes[run.start : run.stop] for run in shards.files(sizes)]
+    groups = [file[run.start : run.stop] for file in files for run in shards.row_groups(file)]
+    split = SimpleNamespace(group_rows=list(map(len, groups)), group_bytes=list(map(sum, groups)))
+    geometry = Geometry.of(resolve("imagenet-1h", {}), SAMPLES)
+    steps = list(geometry.steps(0, geometry.total_steps(1, None)))
+    seen, loads, work = np.zeros(SAMPLES, int), [], np.zeros((len(steps), WORKERS), int)
+    for rank in range(WORKERS):
+        reader = counting_reader(split, loads)
+        plan = order.EpochOrder(geometry, split.group_rows, 0, 0, whole=order.shuffled_whole(split.group_bytes))
+        for step in steps:
+            for batch in map(plan.micro_batch, geometry.share(step.micro_batches, rank, WORKERS)):
+                reader.rows(batch)
+                np.add.at(seen, batch.samples, 1)
+                work[step.number - 1, rank] += 1
+    assert (len(steps), geometry.batch_size) == (157, 8192)
+    assert (seen == 1).all()
+    assert (work[:-1] == 1).all()
+    assert work[-1].max() == 1
+    assert 1 <= sum(split.group_bytes[group] for group in loads) / sum(sizes) <= 1.2
+
+
+def counting_reader(split, loads):
+    """The real reader, with its rules for holding and dropping row groups, over a store that only counts."""
+    reader = SplitReader(None, SimpleNamespace(files=[], group_rows=split.group_rows), [], 2**40)
+    reader._read = lambda group: loads.append(group) or pa.record_batch({})
+    return reader
