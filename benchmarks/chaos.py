@@ -57,7 +57,8 @@ def main() -> None:
             victim.wait_for(lambda: list((victim.run / "checkpoints").glob("*.json")))
             for number in range(options.faults):
                 time.sleep(chance.uniform(0, 2))
-                fault, attempts = chance.choice(FAULTS), victim.status()["attempts"]
+                fault = chance.choice(FAULTS)
+                attempts = victim.status()["attempts"]
                 struck = inflict(victim, fault, chance)
                 victim.wait_for_step(attempts)
                 seconds.setdefault(fault, []).append(time.monotonic() - struck)

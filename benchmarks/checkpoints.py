@@ -32,7 +32,8 @@ def measure(data: sds.Dataset, run: Path, interval: float | None, seconds: float
         sds.fit("small-images", data=data, run=run, workers=2, **SETTINGS | timing)
     events = list(read_events(locate(run) / "events.jsonl"))
     steps = [event for event in events if event["kind"] == "step"][2:-1]
-    first, last = steps[0], steps[-1]
+    first = steps[0]
+    last = steps[-1]
     written = [e for e in events if e["kind"] == "checkpoint" and first["step"] <= e["step"] < last["step"]]
     elapsed = last["time"] - first["time"]
     return (last["step"] - first["step"]) / elapsed, len(written) / elapsed

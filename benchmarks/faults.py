@@ -24,7 +24,9 @@ class Victim:
     """Every process that is harmed here descends from the command that `start` ran."""
 
     def __init__(self, words: Sequence[object], run: Path, log: Path) -> None:
-        self._words, self.run, self.log = [*map(str, words), "--run", str(run)], run, log
+        self._words = [*map(str, words), "--run", str(run)]
+        self.run = run
+        self.log = log
         self._family: set[psutil.Process] = set()
 
     def start(self, workers: int, *more: object) -> None:
@@ -79,7 +81,8 @@ class Victim:
         self.driver.wait()
 
     def kill_during_checkpoint(self) -> None:
-        writer, folder = self.worker(0), self.run / "checkpoints"
+        writer = self.worker(0)
+        folder = self.run / "checkpoints"
         earlier = set(folder.glob(".*.partial"))
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:

@@ -19,7 +19,7 @@ from sparkdl_sync.cluster.launch.supervisor import KEEP_MEMORY
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.comm.collective import Alone
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.state import new_state
 from sparkdl_sync.engine.step import Stepper
@@ -36,8 +36,9 @@ def compare(recipe: str, size: int, classes: int, pairs: int) -> dict[str, Any]:
     config = resolve(recipe, {"batch_size": 64, "image.size": size, "noise_every": 2})
     processor = Processor(torch.device("cpu"), torch.float32, 1)
     task = ImageClassification(config, Subject(list(map(str, range(classes)))), processor.device)
-    state, geometry = new_state(config, task, processor), Geometry.of(config, 10**6)
-    stepper = Stepper(config, task, state, Alone(), processor, Pulse())
+    state = new_state(config, task, processor)
+    geometry = Geometry.of(config, 10**6)
+    stepper = Stepper(config, task, state, Alone(), processor, Heartbeat())
     journal = Journal(state, geometry.samples, config.micro_batch, lambda _: None)
     images = torch.randint(256, (config.micro_batch, size, size, 3), dtype=torch.uint8)
     batches = itertools.repeat((images, torch.randint(classes, (config.micro_batch,)), 0))

@@ -17,7 +17,9 @@ from torch.utils.data import DistributedSampler, TensorDataset
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 
-SAMPLES, ROWS_IN_GROUP, REPEATS = 1_281_167, 110, 5
+SAMPLES = 1_281_167
+ROWS_IN_GROUP = 110
+REPEATS = 5
 
 
 def ours(workers: int) -> int:

@@ -66,7 +66,8 @@ def measure(images: int, layout: str) -> dict[str, float]:
         ]
         variables = os.environ | {"SPARK_HOME": str(spark_home()), "SPARK_WORKER_DIR": str(folder / "work")}
         peaks: Counter[str] = Counter()
-        started, driver = time.monotonic(), subprocess.Popen(line, cwd=folder, env=variables)
+        started = time.monotonic()
+        driver = subprocess.Popen(line, cwd=folder, env=variables)
         while driver.poll() is None:
             with contextlib.suppress(psutil.Error):
                 own = psutil.Process(driver.pid)

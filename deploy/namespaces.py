@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from sparkdl_sync.cluster.launch.local import LocalLauncher
-from sparkdl_sync.cluster.launch.supervisor import Allotment, Ticket, supervise
-from sparkdl_sync.schedule.ranks import seats
+from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, supervise
+from sparkdl_sync.schedule.ranks import assign_ranks
 
 _PATH = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
 
@@ -86,14 +86,16 @@ class SpreadLauncher(LocalLauncher):
     bind_address = driver_address = "10.7.0.1"
 
     def __init__(self, network: Network, hosts: Sequence[int], names: Sequence[str] = ()) -> None:
-        self.workers, self._network, self._hosts = len(hosts), network, hosts
-        placed = seats(names or [f"10.7.0.{host}" for host in hosts])
-        self._allotments = [Allotment(seat, 1, (), False, tuple(sys.path)) for seat in placed]
+        self.workers = len(hosts)
+        self._network = network
+        self._hosts = hosts
+        placed = assign_ranks(names or [f"10.7.0.{host}" for host in hosts])
+        self._resources = [TaskResources(rank_info, 1, (), False, tuple(sys.path)) for rank_info in placed]
 
-    def launch(self, ticket: Ticket) -> None:
-        def task(host: int, allotment: Allotment) -> None:
+    def launch(self, spec: GangSpec) -> None:
+        def task(host: int, resources: TaskResources) -> None:
             with self._network.on(host):
-                supervise(ticket, allotment)
+                supervise(spec, resources)
 
         with ThreadPoolExecutor(self.workers) as pool:
-            list(pool.map(task, self._hosts, self._allotments))
+            list(pool.map(task, self._hosts, self._resources))

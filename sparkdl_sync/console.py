@@ -48,7 +48,10 @@ class Progress:
     """Shows how far a piece of work is, its rate and the time left."""
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
-        self._title, self._total, self._unit, self._first = title, total, unit, done
+        self._title = title
+        self._total = total
+        self._unit = unit
+        self._first = done
         self._started = self._logged = time.monotonic()
         self._bar = None
         if sys.stderr.isatty() and not speaker.get():

@@ -11,7 +11,7 @@ import torch
 
 from sparkdl_sync.driver import attempts
 from sparkdl_sync.engine.comm.collective import Alone
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.tasks.inputs import kept_randomness
 from sparkdl_sync.worker import entries
 
@@ -24,7 +24,7 @@ def in_this_process(request):
         with (
             mock.patch.object(attempts, "run_gang", _run_gang),
             mock.patch.object(entries, "joined", return_value=contextlib.nullcontext(Alone())),
-            mock.patch.object(Pulse, "start"),
+            mock.patch.object(Heartbeat, "start"),
             mock.patch.dict(os.environ),
             kept_randomness(),
         ):

@@ -4,7 +4,7 @@ import torch
 
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.comm.collective import Alone
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.state import new_state
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.schedule.steps import Geometry
@@ -37,7 +37,7 @@ class Steps:
         task = task(config, Subject("abc"), processor.device)
         self.state = new_state(config, task, processor)
         self.collective = collective or Noting(self.log)
-        self.stepper = Stepper(config, task, self.state, self.collective, processor, Pulse(), self.notices.append)
+        self.stepper = Stepper(config, task, self.state, self.collective, processor, Heartbeat(), self.notices.append)
 
     def take(self, count, rate=0.05):
         """Give each step's loss and, where they were measured, its squared norms."""

@@ -125,7 +125,8 @@ def _refuse(message: str) -> None:
 
 
 def _summary(result: dict[str, Any]) -> list[str]:
-    tests, benchmark = result["tests"], result["benchmark"]
+    tests = result["tests"]
+    benchmark = result["benchmark"]
     lines = [f"Tests: {len(tests['passed'])} passed, {len(tests['failed'])} failed, {len(tests['skipped'])} skipped."]
     lines += [f"  failed: {name}" for name in tests["failed"]]
     if tests["exit_code"] and not tests["failed"]:

@@ -13,17 +13,18 @@ import torch
 from benchmarks.speed.contest import Contest
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.local import LocalLauncher
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.runs.events import Emit
 from sparkdl_sync.worker.entries import joined
 
 FLOATS = 25_600_000
 
 
-def worker(way: tuple[str, bool], place: Place, emit: Emit) -> float:
+def worker(way: tuple[str, bool], placement: Placement, emit: Emit) -> float:
     """The tensor is allocated as gradients are. Over torch alone, a sum is a bare `torch.distributed.all_reduce`."""
-    with joined(place, way[0], emit, shared_memory=way[1]) as collective:
-        tensor, times = collective.zeros(FLOATS, torch.float32, torch.device("cpu")), []
+    with joined(placement, way[0], emit, shared_memory=way[1]) as collective:
+        tensor = collective.zeros(FLOATS, torch.float32, torch.device("cpu"))
+        times = []
         for _ in range(15):
             tensor.fill_(collective.rank + 1)
             collective.start_sum(torch.zeros(1), "together").wait()

@@ -16,7 +16,7 @@ from benchmarks.speed.made_up_photos import write_photographs
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.engine import device
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.runs.events import Emit
 from sparkdl_sync.schedule.order import EpochOrder
@@ -25,8 +25,10 @@ from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
 
-IMAGES, BATCH = 3200, 32
-_WARM_UP, _TIMED = 64, 160
+IMAGES = 3200
+BATCH = 32
+_WARM_UP = 64
+_TIMED = 160
 
 
 @contextlib.contextmanager
@@ -40,11 +42,12 @@ def contest(folder: Path) -> Iterator[Contest]:
     yield Contest("microseconds an image", sides, [("ours", "threads")], rounds=5)
 
 
-def ours(job: tuple[Path, bool], place: Place, emit: Emit) -> float:
-    dataset, in_processes = locate(job[0]), job[1]
-    loader = {"processes": place.cores if in_processes else 0, "threads": place.cores}
+def ours(job: tuple[Path, bool], placement: Placement, emit: Emit) -> float:
+    dataset = locate(job[0])
+    in_processes = job[1]
+    loader = {"processes": placement.cores if in_processes else 0, "threads": placement.cores}
     config = resolve("imagenet-1h", {"batch_size": BATCH, "loader": loader, "exact": True})  # One thread a kernel.
-    processor = device.claim(config, place)
+    processor = device.claim(config, placement)
     manifest = read_manifest(dataset)
     task = ImageClassification(config, Subject.of(manifest), processor.device)
     feed = Feed(dataset, manifest, "train", task, processor, config.loader, training=True)
@@ -53,8 +56,8 @@ def ours(job: tuple[Path, bool], place: Place, emit: Emit) -> float:
     return _microseconds(feed.batches(order.micro_batch(j) for order in orders for j in range(geometry.micro_batches)))
 
 
-def data_loader(photos: Path, place: Place, emit: Emit) -> float:
-    return _microseconds(plain_loop.batches(photos, 224, BATCH, place.cores, pinned=False))
+def data_loader(photos: Path, placement: Placement, emit: Emit) -> float:
+    return _microseconds(plain_loop.batches(photos, 224, BATCH, placement.cores, pinned=False))
 
 
 def _microseconds(batches: Iterator[Sequence[Any]]) -> float:

@@ -22,8 +22,8 @@ from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.comm.collective import Alone
-from sparkdl_sync.engine.comm.placement import Place
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.comm.placement import Placement
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.state import new_state
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.runs.events import Emit, read_events
@@ -115,12 +115,12 @@ def _contest(folder: Path, size: Size) -> Contest:
     return Contest("images/s", sides, pairs, once=list(sides)[3:], details=details)
 
 
-def synthetic(size: Size, place: Place, emit: Emit) -> float:
+def synthetic(size: Size, placement: Placement, emit: Emit) -> float:
     """Take our own steps on one batch that is on the device already. No loader can beat this."""
     config = resolve(RECIPE, size.settings)
-    processor = device.claim(config, place)
+    processor = device.claim(config, placement)
     task = ImageClassification(config, Subject(list(map(str, range(size.classes)))), processor.device)
-    stepper = Stepper(config, task, new_state(config, task, processor), Alone(), processor, Pulse())
+    stepper = Stepper(config, task, new_state(config, task, processor), Alone(), processor, Heartbeat())
     images = torch.randint(256, (config.micro_batch, size.pixels, size.pixels, 3), dtype=torch.uint8)
     labels = torch.randint(size.classes, (config.micro_batch,))
     batches = itertools.repeat((images.to(processor.device), labels.to(processor.device), 0))

@@ -19,7 +19,8 @@ from sparkdl_sync.api.datasets import prepare_with
 from sparkdl_sync.data.ingest.layouts.found import Hints
 from sparkdl_sync.data.ingest.preparation import Options
 
-TRAIN, VAL = 14_400, 1600
+TRAIN = 14_400
+VAL = 1600
 
 
 def with_petastorm(session: SparkSession, source: Path, out: Path) -> None:
@@ -33,7 +34,8 @@ def with_petastorm(session: SparkSession, source: Path, out: Path) -> None:
         UnischemaField("image", np.uint8, (None, None, 3), CompressedImageCodec("jpeg", 90), False),
         UnischemaField("label", np.int64, (), ScalarCodec(types.LongType()), False),
     ]
-    schema, classes = Unischema("Photos", fields), sorted(os.listdir(source / "train"))
+    schema = Unischema("Photos", fields)
+    classes = sorted(os.listdir(source / "train"))
 
     def row(path: str) -> Any:
         import cv2
@@ -58,7 +60,9 @@ def unchecked(source: Path, out: Path) -> None:
 
 @contextlib.contextmanager
 def contest(folder: Path) -> Iterator[Contest]:
-    source, few, out = photographs(folder / "source", TRAIN, VAL), photographs(folder / "few", 400, 50), folder / "out"
+    source = photographs(folder / "source", TRAIN, VAL)
+    few = photographs(folder / "few", 400, 50)
+    out = folder / "out"
 
     def side(write: Callable[[Path, Path], object]) -> float:
         write(few, out)  # The first job of a kind loads classes and modules.

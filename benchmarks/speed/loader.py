@@ -34,12 +34,15 @@ from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
 
-EPOCHS, BATCH = 4, 32
+EPOCHS = 4
+BATCH = 32
 
 
 def ours(dataset: str) -> Iterator[torch.Tensor]:
-    config, manifest = resolve("imagenet-1h", {"batch_size": BATCH}), read_manifest(locate(dataset))
-    processor, split = Processor(torch.device("cpu"), torch.float32, 1), manifest.splits["train"]
+    config = resolve("imagenet-1h", {"batch_size": BATCH})
+    manifest = read_manifest(locate(dataset))
+    processor = Processor(torch.device("cpu"), torch.float32, 1)
+    split = manifest.splits["train"]
     task = ImageClassification(config, Subject.of(manifest), processor.device)
     geometry = Geometry.of(config, split.rows)
     orders = (EpochOrder(geometry, split.group_rows, 0, epoch, whole=True) for epoch in range(EPOCHS))
@@ -69,7 +72,8 @@ def torchvision_v2(_: str) -> Iterator[torch.Tensor]:
 def petastorm(dataset: str) -> Iterator[torch.Tensor]:
     from petastorm import make_reader
 
-    transform, url = peers.photo_transform(), f"file://{dataset}/train"
+    transform = peers.photo_transform()
+    url = f"file://{dataset}/train"
     with make_reader(url, ["image", "label"], reader_pool_type="dummy", num_epochs=EPOCHS) as reader:
         while rows := list(itertools.islice(reader, BATCH)):
             yield torch.stack([transform(Image.fromarray(row.image)) for row in rows])
@@ -96,7 +100,8 @@ def main() -> None:
     """Each side has a process to itself. Its first pass loads libraries and warms the disk's cache."""
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
-    loader, dataset = globals()[sys.argv[1]], sys.argv[2]
+    loader = globals()[sys.argv[1]]
+    dataset = sys.argv[2]
     next(loader(dataset))
     started = time.perf_counter()
     images = sum(len(batch) for batch in loader(dataset) if batch.shape[1:] == (3, 224, 224))

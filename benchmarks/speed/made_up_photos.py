@@ -16,7 +16,8 @@ from PIL import Image
 from deploy.sparkless import write_dataset
 
 _SIZES = [(500, 375), (500, 333), (375, 500)]
-_DISTINCT, _VALIDATING = 192, 32
+_DISTINCT = 192
+_VALIDATING = 32
 
 
 def photograph(seed: int) -> bytes:

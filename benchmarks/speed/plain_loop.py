@@ -15,10 +15,11 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision.transforms import v2
 
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.runs.events import Emit
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,12 @@ def batches(folder: Path, size: int, batch_size: int, processes: int, *, pinned:
     )
 
 
-def train(job: Job, place: Place, emit: Emit) -> float:
+def train(job: Job, placement: Placement, emit: Emit) -> float:
     """Give the images a second. The loop uses channels_last, bfloat16 on a GPU, and a fused optimizer."""
-    device = "cuda" if place.cuda else "cpu"
+    device = "cuda" if placement.cuda else "cpu"
     torch.backends.cudnn.benchmark = True
-    torch.set_num_threads(1 if place.cuda else place.cores)
-    loader = batches(job.folder, job.size, job.micro_batch, min(max(place.cores - 1, 1), 16), pinned=place.cuda)
+    torch.set_num_threads(1 if placement.cuda else placement.cores)
+    loader = batches(job.folder, job.size, job.micro_batch, min(max(placement.cores - 1, 1), 16), pinned=placement.cuda)
     model = torchvision.models.resnet50().to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, nesterov=True, weight_decay=1e-4, fused=True)
     mean, std = (255 * torch.tensor(values, device=device).view(3, 1, 1) for values in (MEAN, STD))
@@ -54,7 +55,7 @@ def train(job: Job, place: Place, emit: Emit) -> float:
     def take(count: int) -> float:
         for number, (images, labels) in enumerate(itertools.islice(loader, count), 1):
             images = images.to(device, non_blocking=True).contiguous(memory_format=torch.channels_last)
-            with torch.autocast(device, torch.bfloat16, enabled=place.cuda):
+            with torch.autocast(device, torch.bfloat16, enabled=placement.cuda):
                 outputs = model((images - mean).div_(std))
                 loss = functional.cross_entropy(outputs, labels.to(device, non_blocking=True)) / in_a_step
             loss.backward()

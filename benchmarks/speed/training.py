@@ -71,7 +71,7 @@ def scaling(folder: Path) -> Iterator[Contest]:
 
     def gang(workers: int) -> float:
         launcher = LocalLauncher(workers, "cpu")
-        launcher._allotments = [replace(a, cores=1) for a in launcher._allotments]
+        launcher._resources = [replace(a, cores=1) for a in launcher._resources]
         config = resolve("small-images", {"batch_size": 64 * workers, "max_steps": 200, "device": "cpu"})
         with tempfile.TemporaryDirectory() as run:
             train(config, locate(data), locate(run), workers, lambda _: contextlib.nullcontext(launcher))

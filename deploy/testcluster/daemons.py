@@ -35,7 +35,8 @@ class Cluster:
     """All of a cluster's files are under `root`, so any process can stop it."""
 
     def __init__(self, root: Path, java_options: Sequence[str] = ()) -> None:
-        self.root, self._java_options = root.resolve(), java_options
+        self.root = root.resolve()
+        self._java_options = java_options
 
     @property
     def environment(self) -> dict[str, str]:

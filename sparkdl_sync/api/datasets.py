@@ -99,7 +99,8 @@ def prepare_with(
     from sparkdl_sync.data.ingest import layouts, preparation, staging
     from sparkdl_sync.data.ingest.index.tree import Tree
 
-    target, frame = locate(dataset), cast("DataFrame", source) if hasattr(type(source), "mapInArrow") else None
+    target = locate(dataset)
+    frame = cast("DataFrame", source) if hasattr(type(source), "mapInArrow") else None
     place = locate(cast(PathLike, source)) if frame is None else None
     read = _folders_read_by(frame) if frame is not None and target.exists() else []
     root, given = check_prepare(place, target, options, hints, writer, overwrite=overwrite, inputs=read)
@@ -119,7 +120,8 @@ def prepare_with(
             found = dataframes.recognise(frame, columns, root, stage.work)
         materializer = executors.materialized if writer == "petastorm" else None
         manifest = preparation.write_dataset(tree, found, stage, options, executors.map, materializer)
-    rows, classes = {name: split.rows for name, split in manifest.splits.items()}, list(manifest.classes)
+    rows = {name: split.rows for name, split in manifest.splits.items()}
+    classes = list(manifest.classes)
     sizes = ", ".join(f"{number:,} {name}" for name, number in rows.items())
     say(f"Wrote {target}: {sizes} images in {count(len(classes), 'class', 'classes')}.")
     return Dataset(

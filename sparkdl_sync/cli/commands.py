@@ -41,7 +41,9 @@ def train(arguments: Namespace) -> None:
     overrides = parse_pairs(arguments.settings)
     config = resolve(arguments.recipe, overrides)
     given = given_settings(arguments.recipe, overrides)
-    folder, master, workers = locate(arguments.run), arguments.master, arguments.workers
+    folder = locate(arguments.run)
+    master = arguments.master
+    workers = arguments.workers
     try:
         with contextlib.ExitStack() as stack:
             config, dataset = resolved(
@@ -63,7 +65,8 @@ def status(arguments: Namespace) -> None:
     from sparkdl_sync.runs.folder import RunFolder
 
     facts = load(arguments.run).status
-    silent, state = time.time() - facts["updated"], facts["state"]
+    silent = time.time() - facts["updated"]
+    state = facts["state"]
     if state == "running" and lease.holder(RunFolder(locate(arguments.run)).leases) is None:
         state += ", but its driver has gone: repeat its command to resume"
     elif state == "running" and silent > _SILENT_SECONDS:
@@ -101,7 +104,9 @@ def evaluate(arguments: Namespace) -> None:
     from sparkdl_sync.driver.gangs import on_spark
     from sparkdl_sync.report.terminal import metrics_line
 
-    run, dataset, gangs = locate(arguments.run), locate(arguments.data), on_spark(arguments.master)
+    run = locate(arguments.run)
+    dataset = locate(arguments.data)
+    gangs = on_spark(arguments.master)
     metrics = evaluate(run, dataset, arguments.split, arguments.workers, gangs, arguments.device)
     _print(arguments, metrics, metrics_line(metrics))
 

@@ -12,7 +12,9 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.replacing import require_replaceable
 
-_CLASSES_SHOWN, _NAME_WIDTH, _BAR_WIDTH = 20, 40, 20
+_CLASSES_SHOWN = 20
+_NAME_WIDTH = 40
+_BAR_WIDTH = 20
 _PASSED_ON = (
     "seed val_fraction max_skipped max_side layout image_column label_column image_root writer overwrite master"
 )
@@ -80,7 +82,8 @@ def _place_for_sheet(arguments: Namespace) -> Location:
 
 def _table(facts: Mapping[str, Any]) -> list[str]:
     """With many classes, the largest and the smallest."""
-    rows, trained = facts["class_rows"], facts["class_rows"]["train"]
+    rows = facts["class_rows"]
+    trained = facts["class_rows"]["train"]
     names = [
         one_line(key if key == name else f"{key} {name}"[:_NAME_WIDTH])
         for key, name in zip(facts["classes"], facts["class_names"], strict=True)
@@ -105,7 +108,8 @@ def _table(facts: Mapping[str, Any]) -> list[str]:
 
 
 def _notes(facts: Mapping[str, Any]) -> list[str]:
-    trained, sides = facts["class_rows"]["train"], facts["shorter_side"]
+    trained = facts["class_rows"]["train"]
+    sides = facts["shorter_side"]
     scaled = f"; the longer is at most {facts['max_side']}" if facts["max_side"] else ""
     notes = {
         "source": facts["source"],

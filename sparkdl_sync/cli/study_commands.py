@@ -33,7 +33,8 @@ def sweep_options(parser: ArgumentParser) -> None:
 
 
 def plan_options(parser: ArgumentParser) -> None:
-    add, number = parser.add_argument, amount({"": 1}, "2.5")
+    add = parser.add_argument
+    number = amount({"": 1}, "2.5")
     bits = amount({"": 1, "mbit": 1e-3, "mbps": 1e-3, "gbit": 1, "gbps": 1}, "100mbit or 25gbit")
     seconds = amount({"us": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}, "50us, 30m or 8h")
     add("recipe", metavar="RECIPE", help="as for train")
@@ -63,7 +64,9 @@ def sweep(arguments: Namespace) -> None:
     from sparkdl_sync.driver.sweeping import sweep
     from sparkdl_sync.report import sweep as view
 
-    data, out, workers = locate(arguments.data), locate(arguments.out), arguments.workers or 1
+    data = locate(arguments.data)
+    out = locate(arguments.out)
+    workers = arguments.workers or 1
     rows, error = sweep(cases_of(arguments), data, out, workers, arguments.parallel, on_spark(arguments.master))
     text = _aligned([view.HEADER, *map(view.cells, rows)])
     text += f"\nThe plots are in {out}/sweep.html" * any(row.errors for row in rows)

@@ -29,15 +29,14 @@ _PREPARE_TASKS = 8
 def submit(options: argparse.Namespace, parse: Callable[[Sequence[str]], argparse.Namespace]) -> int:
     if not options.command:
         raise UsageError(f"Say what to submit: {', '.join(COMMANDS)} with its arguments, or a .py file.")
-    name, in_cluster = options.command[0], options.deploy_mode == "cluster"
+    name = options.command[0]
+    in_cluster = options.deploy_mode == "cluster"
     request: Request | None
     if name.endswith(".py"):
         workers = options.workers or _DEFAULT_WORKERS
         script = os.path.basename(name) if in_cluster else locate(name).path
-        program, request = (
-            Program("script.py", [script, *options.command[1:]], [name]),
-            Request(workers, workers, "auto"),
-        )
+        program = Program("script.py", [script, *options.command[1:]], [name])
+        request = Request(workers, workers, "auto")
     elif name in COMMANDS:
         program, request = _restated(
             name, parse(options.command), options.workers, in_cluster=in_cluster, fetch=not options.dry_run
@@ -81,7 +80,8 @@ def _restated(
     for key in _PATHS:
         if getattr(arguments, key, None):
             setattr(arguments, key, str(locate(getattr(arguments, key))))
-    files, request = [], None
+    files = []
+    request = None
     if name == "prepare":
         check_prepare(arguments)
     elif name == "predict":
@@ -97,7 +97,8 @@ def _restated(
         arguments.workers = request.workers or max(request.least or 1, min(_DEFAULT_WORKERS, request.most))
         request = replace(request, workers=arguments.workers)
     if name in ("train", "sweep", "plan") and in_cluster and _is_local_file(arguments.recipe):
-        files, arguments.recipe = [arguments.recipe], f"./{os.path.basename(arguments.recipe)}"
+        files = [arguments.recipe]
+        arguments.recipe = f"./{os.path.basename(arguments.recipe)}"
     return Program(f"{name}.py", _words(arguments), files), request
 
 
@@ -111,7 +112,8 @@ def _request(name: str, arguments: argparse.Namespace, *, fetch: bool) -> Reques
     if name == "plan":
         config = resolve(arguments.recipe, parse_pairs(arguments.settings))
         return planning.prepare_timing(config, arguments.data and locate(arguments.data), arguments.workers)[1]
-    run, dataset = locate(arguments.run), locate(arguments.data)
+    run = locate(arguments.run)
+    dataset = locate(arguments.data)
     if name == "evaluate":
         return evaluation.plan_evaluation(run, dataset, arguments.split, arguments.workers, arguments.device)[1]
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))

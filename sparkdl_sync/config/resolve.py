@@ -100,7 +100,8 @@ def read_tree(recipe: str, built_in: Mapping[str, Path]) -> dict[str, Any]:
 
 def settings_in(tree: dict[str, Any], recipe: str) -> dict[str, Any]:
     """By dotted name, on top of those of its `base`."""
-    base, built_in = tree.pop("base", None), built_in_recipes()
+    base = tree.pop("base", None)
+    built_in = built_in_recipes()
     if base is not None and str(base) not in built_in:
         raise UsageError(f"{recipe}: base is '{base}', but must be one of: {', '.join(built_in)}.")
     return overridden(_read_recipe(base) if base else {}, flatten(tree))

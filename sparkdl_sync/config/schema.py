@@ -239,7 +239,8 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> RunConfig:
-        batch, micro = self.batch_size, self.micro_batch
+        batch = self.batch_size
+        micro = self.micro_batch
         if batch < micro:
             raise ValueError(
                 f"batch_size={batch} is smaller than micro_batch={micro}; "

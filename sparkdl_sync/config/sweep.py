@@ -47,7 +47,8 @@ def cases(recipe: str, fixed: Mapping[str, Any], varied: Sequence[str], seeds: i
     tree = resolve.read_tree(recipe, built_in())
     described = _described(tree.pop("sweep", None) or {}, recipe)
     common = resolve.overridden(resolve.settings_in(tree, recipe), dict(fixed))
-    grid, seeds = described.vary | dict(map(_values, varied)), seeds or described.seeds
+    grid = described.vary | dict(map(_values, varied))
+    seeds = seeds or described.seeds
     if "seed" in grid:
         raise UsageError("Give the number of seeds with --seeds; they count up from seed.")
     if not 0 < (runs := max(1, len(described.cases)) * math.prod(map(len, grid.values())) * seeds) <= MOST_RUNS:

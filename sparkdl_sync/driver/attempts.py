@@ -7,7 +7,7 @@ import signal
 import time
 from dataclasses import replace
 
-from sparkdl_sync.cluster.launch.gang import Oversight, run_gang
+from sparkdl_sync.cluster.launch.gang import Monitoring, run_gang
 from sparkdl_sync.cluster.launch.launcher import Launcher, Request
 from sparkdl_sync.cluster.launch.retry import Retries
 from sparkdl_sync.cluster.launch.watchdog import Pace
@@ -41,7 +41,9 @@ class Driver:
         self, job: TrainingJob, geometry: Geometry, definition: Definition, held: Lease, started: float
     ) -> None:
         self.definition = definition
-        self.job, self.held, self.recorder = job, held, Recorder(job.run, job.config, geometry)
+        self.job = job
+        self.held = held
+        self.recorder = Recorder(job.run, job.config, geometry)
         self.stops = StopConditions(job.config.budget, held, started)
         self._earlier_gpu_hours = self.recorder.status["gpu_hours"]
         self.live = LiveView(self.recorder.status) if in_notebook() else None
@@ -93,7 +95,8 @@ class Driver:
 
     def _attempt(self, launcher: Launcher) -> bool:
         """Whether the run is done."""
-        attempt, lost = _Attempt(self, launcher), None
+        attempt = _Attempt(self, launcher)
+        lost = None
         try:
             metrics = attempt.run()
         except RunStoppedError:
@@ -156,14 +159,17 @@ class Driver:
 
 class _Attempt:
     def __init__(self, driver: Driver, launcher: Launcher) -> None:
-        self._driver, self._launcher, self._job = driver, launcher, driver.job
+        self._driver = driver
+        self._launcher = launcher
+        self._job = driver.job
         unit = "rows" if self._job.manifest.table else "images"
         self._times: dict[int, Event] = {}
         self._timed = time.monotonic()
         self._display = TrainingDisplay(driver.recorder, launcher.workers, unit, driver.live)
         self._pace = Pace(launcher.workers)
         self._hosts: list[str] = []
-        self._gpus, self._has_stepped = 0, False
+        self._gpus = 0
+        self._has_stepped = False
         self._asked: float | None = None
         self.growing = False
 
@@ -172,10 +178,10 @@ class _Attempt:
         paths = [job.dataset, job.run.root, *([job.start_weights.file] if job.start_weights else [])]
         # What is remote was seen before, and is waited for if it is down now.
         paths = [path for path in paths if path.is_local or not self._driver.recorder.has_begun]
-        oversight = Oversight(job.config.recovery.stall_seconds, self._on_tick, lambda: self._driver.has_trained)
+        monitoring = Monitoring(job.config.recovery.stall_seconds, self._on_tick, lambda: self._driver.has_trained)
         try:
             results = run_gang(
-                self._launcher, "sparkdl_sync.worker.entries:train", job, self._on_event, paths, oversight
+                self._launcher, "sparkdl_sync.worker.entries:train", job, self._on_event, paths, monitoring
             )
         finally:
             self._display.close()
@@ -183,7 +189,9 @@ class _Attempt:
         return dict(results[0])
 
     def _on_event(self, event: Event) -> None:
-        driver, job, kind = self._driver, self._job, event["kind"]
+        driver = self._driver
+        job = self._job
+        kind = event["kind"]
         if kind == "notice" and event.get("once"):
             # Every worker, in every attempt, may have the same to say.
             if event["text"] in driver.notices:
@@ -206,7 +214,7 @@ class _Attempt:
         elif kind == "step":
             self._has_stepped = True
             driver.has_trained = True
-        elif kind == "pulse":
+        elif kind == "heartbeat":
             self._has_stepped |= event["times"]["steps"] > 0
             self._note_pace(event)
         elif kind == "checkpoint" and not self.growing and event["step"] < driver.recorder.status["total_steps"]:
@@ -214,11 +222,11 @@ class _Attempt:
             if self.growing:
                 say(f"There is room for {count(self._launcher.room(), 'worker')} now; growing.")
 
-    def _note_pace(self, pulse: Event) -> None:
-        self._pace.see(pulse, time.monotonic())
+    def _note_pace(self, heartbeat: Event) -> None:
+        self._pace.see(heartbeat, time.monotonic())
         slow = [{"rank": r, "host": self._hosts[r], "ratio": round(x, 1)} for r, x in self._pace.slow().items()]
         self._driver.recorder.status["slow_workers"] = slow
-        self._times[pulse["from"]] = pulse["times"] | {"host": self._hosts[pulse["from"]]}
+        self._times[heartbeat["from"]] = heartbeat["times"] | {"host": self._hosts[heartbeat["from"]]}
         if time.monotonic() - self._timed > _TIMES_SECONDS:
             self._record_times()
 

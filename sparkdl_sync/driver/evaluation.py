@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.resolve import validate
@@ -25,7 +26,8 @@ def plan_evaluation(
     """All that can be known without Spark."""
     folder = RunFolder(run)
     folder.require_started()
-    card, (dataset, manifest) = model_card.read_card(folder.model), open_dataset(dataset, folder.config().data)
+    card = model_card.read_card(folder.model)
+    (dataset, manifest) = open_dataset(dataset, folder.config().data)
     classes = card["classes"]
     if "table" in card["preprocessing"]:
         raise UsageError(
@@ -37,7 +39,8 @@ def plan_evaluation(
     require_files(dataset, manifest)
     if split not in manifest.splits:
         raise UsageError(f"{dataset} has no split '{split}'. It has: {', '.join(manifest.splits)}.")
-    rows, index = manifest.splits[split], {name: i for i, name in enumerate(classes)}
+    rows = manifest.splits[split]
+    index = {name: i for i, name in enumerate(classes)}
     unknown = [name for name, n in zip(manifest.classes, rows.class_rows, strict=True) if n and name not in index]
     if unknown:
         raise UsageError(
@@ -54,7 +57,7 @@ def plan_evaluation(
     else:
         exported = model_card.Exported(card, (folder.model / model_card.WEIGHTS).read())
     job = EvaluationJob(config, dataset, manifest, split, exported, label_map)
-    most = -(-rows.rows // config.micro_batch)
+    most = ceil_div(rows.rows, config.micro_batch)
 
     def memory_mb(cores: int, cuda: bool) -> int:
         return memory.base_mb(cuda=cuda) + memory.loader_mb(config, cores, cuda=cuda)

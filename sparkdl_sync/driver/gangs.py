@@ -88,7 +88,8 @@ def run(
         script = locate(fn)
         if not script.exists() or script.is_dir():
             raise UsageError(f"There is no script {script}.{script.suggestion()}")
-        fn, args = functools.partial(_as_program, script.read(), script.path, [str(word) for word in args]), ()
+        fn = functools.partial(_as_program, script.read(), script.path, [str(word) for word in args])
+        args = ()
     if not callable(fn):
         raise UsageError(f"run needs a function, not a {type(fn).__name__}. Write run(main), not run(main()).")
     validate({"backend": backend, "device": device})

@@ -43,7 +43,8 @@ def verify(dataset: Location, manifest: Manifest) -> int:
         raise UsageError(f"{dataset} has no checksums, because `sparkdl-sync prepare` did not write it.")
     require_files(dataset, manifest)
     files = [(dataset / name / file.name, file) for name, split in manifest.splits.items() for file in split.files]
-    damaged, done = [], 0
+    damaged = []
+    done = 0
     with ThreadPoolExecutor(4) as pool, Progress("Verifying", sum(f.size for _, f in files) // 10**6, "MB") as progress:
         for (place, file), is_whole in zip(files, pool.map(_is_whole, files), strict=True):
             damaged += [] if is_whole else [str(place)]

@@ -6,6 +6,7 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.schema import RunConfig
@@ -22,7 +23,10 @@ from sparkdl_sync.worker.jobs import TimingJob
 
 # What is assumed where it is neither given nor measured: 10 Gbit Ethernet through one switch, PCIe 3 within a
 # host, and a backward pass with twice the arithmetic of a forward one.
-_BITS, _LATENCY, _HOST_BYTES, _BACKWARD = 10e9, 50e-6, 10e9, 2 / 3
+_BITS = 10e9
+_LATENCY = 50e-6
+_HOST_BYTES = 10e9
+_BACKWARD = 2 / 3
 _CLASSES = 1000  # where no dataset is given
 # Horovod starts sums once a cycle, by whether the workers have GPUs.
 _TURNAROUND = {True: 0.001, False: 0.005}
@@ -44,7 +48,8 @@ def prepare_timing(config: RunConfig, dataset: Location | None, workers: int | N
     if dataset is None:
         raise UsageError("Give --data to measure on; or state --images-per-second, and --samples in place of --data.")
     dataset, manifest = open_dataset(dataset, config.data)
-    config, split = completed_config(config, manifest), manifest.splits["train"]
+    config = completed_config(config, manifest)
+    split = manifest.splits["train"]
 
     def memory_mb(cores: int, cuda: bool) -> int:
         return memory.worker_mb(config, split.group_bytes, split.rows, config.lane_count, cores, cuda=cuda)
@@ -60,13 +65,15 @@ def model_of(
     if dataset is None and given.compute and given.samples:
         return Model(config, given.samples, 0, _stated(config, given, _CLASSES), _network(given, None, 8))
     job, request = prepare_timing(config, dataset, workers)
-    config, splits = job.config, job.manifest.splits
+    config = job.config
+    splits = job.manifest.splits
     sizes = given.samples or splits["train"].rows, splits["val"].rows
     if given.compute:
         return Model(config, *sizes, _stated(config, given, len(job.manifest.classes)), _network(given, None, 8))
     with gangs(request) as launcher:
         say(f"Timing a few steps on {count(launcher.workers, 'worker')}.")
-        started, joined = time.monotonic(), []
+        started = time.monotonic()
+        joined = []
 
         def on_event(event: Event) -> None:
             show_output(event)
@@ -84,7 +91,8 @@ def _stated(config: RunConfig, given: Given, classes: int) -> Speeds:
     from sparkdl_sync.worker.timing import message_sizes
 
     assert given.compute
-    sizes, compute = message_sizes(config, classes), config.micro_batch / given.compute
+    sizes = message_sizes(config, classes)
+    compute = config.micro_batch / given.compute
     messages = [(_BACKWARD * (1 - number / len(sizes)), size) for number, size in enumerate(sizes, 1)]
     return Speeds(compute, config.micro_batch / given.load if given.load else 0, compute * (1 - _BACKWARD), messages)
 
@@ -92,14 +100,17 @@ def _stated(config: RunConfig, given: Given, classes: int) -> Speeds:
 def _network(given: Given, measured: dict[str, Any] | None, workers: int) -> Network:
     """A gang on several hosts has measured the network, and one on a single host the sums within it."""
     hosts = measured["hosts"] if measured else 1
-    bits, within, turnaround = _BITS, _HOST_BYTES, _TURNAROUND[not measured or measured["cuda"]]
+    bits = _BITS
+    within = _HOST_BYTES
+    turnaround = _TURNAROUND[not measured or measured["cuda"]]
     if measured and hosts > 1:
-        bits, turnaround = 8 * measured["bytes_a_second"] * 2 * (hosts - 1) / hosts / PAYLOAD, measured["empty_sum"]
+        bits = 8 * measured["bytes_a_second"] * 2 * (hosts - 1) / hosts / PAYLOAD
+        turnaround = measured["empty_sum"]
     elif measured and workers > 1:
         within = measured["bytes_a_second"] * 2 * (workers - 1) / workers
     latency = _LATENCY if given.latency is None else given.latency
     return Network(
-        given.bits_a_second or bits, latency, given.workers_a_host or -(-workers // hosts), within, turnaround
+        given.bits_a_second or bits, latency, given.workers_a_host or ceil_div(workers, hosts), within, turnaround
     )
 
 
@@ -110,7 +121,8 @@ def facts(model: Model, price: float | None, deadline: float | None, budget: flo
         hours = forecast.worker_hours
         return asdict(forecast) | {"gpu_hours": hours, "cost": price and price * hours}
 
-    chosen, speeds = model.recommend(deadline, budget and budget / (price or 1)), model.speeds
+    chosen = model.recommend(deadline, budget and budget / (price or 1))
+    speeds = model.speeds
     return {
         "batch_size": model.config.batch_size,
         "images_per_second": model.config.micro_batch / speeds.compute,

@@ -184,7 +184,9 @@ def _score_files(exported: Exported, root: Location, files: Sequence[Any]) -> li
     from sparkdl_sync.cluster.spark.scoring import task_processor
     from sparkdl_sync.data.ingest.index.file import read_files
 
-    contents, rows, processor = read_files(files, root), {}, task_processor()
+    contents = read_files(files, root)
+    rows = {}
+    processor = task_processor()
     while some := list(islice(contents, _FILES_AT_ONCE)):
         for (index, _), (values, error) in zip(
             some, score_rows(exported, [raw for _, raw in some], *processor), strict=True

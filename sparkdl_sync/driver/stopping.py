@@ -41,19 +41,23 @@ class Signals:
         # Wrappers such as timeout send one signal twice: to the process, and to its group.
         if self.first and number == signal.SIGINT and time.monotonic() - self._latest > 0.5:
             raise KeyboardInterrupt
-        self.first, self._latest = self.first or signal.Signals(number), time.monotonic()
+        self.first = self.first or signal.Signals(number)
+        self._latest = time.monotonic()
 
 
 class StopConditions:
     def __init__(self, budget: Budget, held: lease.Lease, started: float) -> None:
-        self._budget, self._held, self._started = budget, held, started
+        self._budget = budget
+        self._held = held
+        self._started = started
         self._counted = time.monotonic()
         self.gpu_hours = 0.0
         self.signals = Signals()
 
     def count_gpus(self, gpus: int) -> None:
         """So many were held since the last call."""
-        earlier, self._counted = self._counted, time.monotonic()
+        earlier = self._counted
+        self._counted = time.monotonic()
         self.gpu_hours += gpus * (self._counted - earlier) / 3600
 
     def request(self) -> str | None:
@@ -83,7 +87,8 @@ def stop(run: Location) -> None:
     started = heard = time.monotonic()
     while (latest := lease.holder(folder.leases)) and latest["number"] == holder["number"]:
         if latest != holder:
-            holder, heard = latest, time.monotonic()
+            holder = latest
+            heard = time.monotonic()
         if time.monotonic() - heard > lease.EXPIRY_SECONDS:
             say("It has been silent for a minute, and is taken to be dead.")
             return

@@ -66,12 +66,10 @@ def plan(submission: Submission, *, check: bool) -> command.Command:
     if settings_folder() is None:
         raise UsageError("There are no Hadoop settings here. Set HADOOP_CONF_DIR to a copy of the cluster's.")
     java()
-    site, profile, shape, request = (
-        site_settings(),
-        read_profile(submission.profile),
-        submission.shape,
-        submission.request,
-    )
+    site = site_settings()
+    profile = read_profile(submission.profile)
+    shape = submission.shape
+    request = submission.request
     known = {**site, **profile, **submission.settings}
     real_gpus = not is_on(known, STAND_INS)
     has_gpus = Executor.of(sized(profile, shape, 0)).gpus > 0

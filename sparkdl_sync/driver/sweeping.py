@@ -45,7 +45,8 @@ def unfinished(cases: Sequence[Case], dataset: Location, out: Location, workers:
     members = []
     for configs in zip(*(case.configs for case in cases), strict=True):
         for case, config in zip(cases, configs, strict=True):
-            folder, name = view.folder_of(out, case, config), f"{one_line(case.name)}, seed {config.seed}"
+            folder = view.folder_of(out, case, config)
+            name = f"{one_line(case.name)}, seed {config.seed}"
             try:
                 plan = plan_training(config, dataset, folder.root, min(workers, config.lane_count), None)
             except UsageError as error:
@@ -69,7 +70,7 @@ def sweep(
         with gangs(whole) as launcher:
             bays = max(1, launcher.workers // workers)
             say(f"Training {count(len(members), 'run')}, {bays} at a time, on up to {count(workers, 'worker')} each.")
-            errors = _Bays(members, dataset, gangs, bays).run(lambda: launcher.room() // workers)
+            errors = _ParallelRuns(members, dataset, gangs, bays).run(lambda: launcher.room() // workers)
     rows = view.rows(cases, out)
     files = {"sweep.json": json.dumps(view.facts(rows), indent=1)} | view.files(rows, out.name)
     for name, text in files.items():
@@ -77,11 +78,13 @@ def sweep(
     return rows, min(errors, key=lambda error: isinstance(error, RunStoppedError), default=None)
 
 
-class _Bays:
+class _ParallelRuns:
     """A thread for each gang that fits. Each takes the next run that is waiting."""
 
     def __init__(self, members: Sequence[Member], dataset: Location, gangs: GangSource, bays: int) -> None:
-        self._dataset, self._gangs, self._bays = dataset, gangs, bays
+        self._dataset = dataset
+        self._gangs = gangs
+        self._bays = bays
         self._waiting: queue.SimpleQueue[Member] = queue.SimpleQueue()
         for member in members:
             self._waiting.put(member)

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from sparkdl_sync.api.results import Run
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
@@ -24,7 +25,7 @@ from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import Location, locate
-from sparkdl_sync.storage.retries import patience
+from sparkdl_sync.storage.retries import retrying
 from sparkdl_sync.tasks.subject import Parts, Subject
 from sparkdl_sync.worker.jobs import TrainingJob
 
@@ -53,13 +54,15 @@ def plan_training(
     parts: Parts | None = None,
 ) -> TrainingPlan:
     """All that can be known without Spark. Nothing is written."""
-    folder, given = RunFolder(run), dataset
+    folder = RunFolder(run)
+    given = dataset
     dataset, manifest = open_dataset(given, config.data)
     if manifest.foreign:
         from sparkdl_sync.data.dataset.foreign import require_mixed
 
         require_mixed(given, manifest)
-    config, split = completed_config(config, manifest), manifest.splits["train"]
+    config = completed_config(config, manifest)
+    split = manifest.splits["train"]
     geometry = Geometry.of(config, split.rows)
     _check_sizes(config, geometry, workers)
     _check_least(min_workers, workers or geometry.lanes)
@@ -95,7 +98,9 @@ def train(
     started = time.monotonic()
     folder = RunFolder(run)
     plan = plan_training(config, dataset, run, workers, min_workers, parts)
-    config, manifest, geometry = plan.config, plan.manifest, plan.geometry
+    config = plan.config
+    manifest = plan.manifest
+    geometry = plan.geometry
     if plan.finished or folder.checkpoints.steps():
         for notice in identity.notices(folder, plan.definition):
             say(notice)
@@ -107,7 +112,7 @@ def train(
         with (
             folder.removed_if_unused(),
             lease.hold(folder.leases) as held,
-            patience(config.recovery.storage_seconds, say),
+            retrying(config.recovery.storage_seconds, say),
         ):
             # Another driver may have come and gone.
             if not _is_finished(folder, config, manifest, geometry, definition):
@@ -191,7 +196,10 @@ def completed_config(config: RunConfig, manifest: Manifest) -> RunConfig:
         completed |= pretrained.preprocessing(config)
     if config.min_steps:
         steps = Geometry.of(config, manifest.splits["train"].rows).steps_per_epoch
-        completed |= {"epochs": max(config.epochs, min(_MOST_EPOCHS, -(-config.min_steps // steps))), "min_steps": None}
+        completed |= {
+            "epochs": max(config.epochs, min(_MOST_EPOCHS, ceil_div(config.min_steps, steps))),
+            "min_steps": None,
+        }
     for name, path in (("init_from", config.init_from), ("finetune.weights", config.finetune.weights)):
         completed[name] = path and str(locate(path))
     return validate(flatten(config.model_dump()) | completed)

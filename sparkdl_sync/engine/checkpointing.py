@@ -11,24 +11,30 @@ import safetensors.torch
 from torch import Tensor
 
 from sparkdl_sync.config import schema
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.runs.events import Emit
 
 # By default checkpoints are as frequent as they can be while taking this part of one core's time.
-_SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.01, 10, 300
+_SHARE = 0.01
+_LEAST_SECONDS = 10
+_MOST_SECONDS = 300
 
 
 class CheckpointWriter:
     """Rank 0 alone writes, by its own clock."""
 
-    def __init__(self, checkpoints: Checkpoints, settings: schema.Checkpoint, pulse: Pulse, emit: Emit) -> None:
-        self._checkpoints, self._settings, self._pulse, self._emit = checkpoints, settings, pulse, emit
+    def __init__(self, checkpoints: Checkpoints, settings: schema.Checkpoint, heartbeat: Heartbeat, emit: Emit) -> None:
+        self._checkpoints = checkpoints
+        self._settings = settings
+        self._heartbeat = heartbeat
+        self._emit = emit
         self._pool = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
-        self._saved_at, self._saved = time.monotonic(), (-1, -1)
+        self._saved_at = time.monotonic()
+        self._saved = (-1, -1)
         self._cost = 0.0
         self._masks: set[str] = set()  # buffers, which may hold infinities on purpose
 
@@ -57,7 +63,8 @@ class CheckpointWriter:
         if self._saved == (state.step, state.validated_step):
             return
         self.wait()
-        self._saved_at, self._saved = time.monotonic(), (state.step, state.validated_step)
+        self._saved_at = time.monotonic()
+        self._saved = (state.step, state.validated_step)
         tensors, values = state.save()
         masks = [name for name, b in state.model.named_buffers() if name in state.unbounded or not b.isnan().any()]
         self._masks = {f"{part}/{name}" for name in masks for part in ("model", "buffers")}
@@ -66,12 +73,13 @@ class CheckpointWriter:
 
     def wait(self) -> None:
         if self._writing is not None:
-            with self._pulse.checkpointing():
+            with self._heartbeat.checkpointing():
                 self._writing.result()
             self._writing = None
 
     def _write(self, tensors: dict[str, Tensor], values: dict[str, Any], copy_seconds: float) -> None:
-        step, started = values["step"], time.thread_time()
+        step = values["step"]
+        started = time.thread_time()
         # A loss is measured before its step's update, so a finite one does not vouch for the weights.
         if not all(tensor.isfinite().all() for name, tensor in tensors.items() if name not in self._masks):
             raise SparkdlError(f"The weights are not finite after step {step}. Start a new run with a lower lr.base.")

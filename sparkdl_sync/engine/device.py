@@ -9,7 +9,7 @@ import torch
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.data.loading.processes.client import LoaderProcesses
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule.loading import decoding_processes
 
@@ -35,10 +35,10 @@ class Processor:
             torch.cuda.manual_seed(seed)
 
 
-def claim(config: RunConfig, place: Place) -> Processor:
+def claim(config: RunConfig, placement: Placement) -> Processor:
     """Set this process up for its GPU or its cores."""
-    require_gpu(place)
-    return set_up(config, place.cores, cuda=place.cuda)
+    require_gpu(placement)
+    return set_up(config, placement.cores, cuda=placement.cuda)
 
 
 def set_up(config: RunConfig, cores: int, *, cuda: bool) -> Processor:
@@ -65,11 +65,11 @@ def set_up(config: RunConfig, cores: int, *, cuda: bool) -> Processor:
     )
 
 
-def require_gpu(place: Place) -> None:
+def require_gpu(placement: Placement) -> None:
     """A worker that was given a GPU never carries on without it."""
-    if place.cuda and not torch.cuda.is_available():
+    if placement.cuda and not torch.cuda.is_available():
         raise UsageError(
-            f"The worker on {place.seat.host} was given {place.gpus[0]}, but torch {torch.__version__} cannot use it. "
+            f"The worker on {placement.rank_info.host} was given {placement.gpus[0]}, but torch {torch.__version__} cannot use it. "
             "Install a torch build that matches the node's NVIDIA driver, or set device=cpu."
         )
 

@@ -13,7 +13,7 @@ from sparkdl_sync.engine.comm import exact
 from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Batches
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.task import Measurement, Task
 from sparkdl_sync.runs.events import Emit
 from sparkdl_sync.schedule import draws
@@ -36,14 +36,16 @@ class Evaluator:
         self.verdicts: Tensor | None = None
 
     def measure(
-        self, model: nn.Module, prefix: str, pulse: Pulse, *, may_pause: bool = False
+        self, model: nn.Module, prefix: str, heartbeat: Heartbeat, *, may_pause: bool = False
     ) -> dict[str, float] | None:
         """Give the metrics, or None if it `may_pause` and the driver asks for that meanwhile."""
-        collective, split = self._collective, self._feed.split
+        collective = self._collective
+        split = self._feed.split
         share = list(evaluation_share(split.group_rows, self._batch_size, collective.rank, collective.size))
         tally = _Tally(self._task, split.rows, self._processor.device)
         model.eval()
-        seen, reported = 0, time.monotonic()
+        seen = 0
+        reported = time.monotonic()
         with torch.no_grad(), self._processor.autocast():
             for planned, batch in zip(share, self._feed.batches(share), strict=True):
                 first = int(planned.samples[0])
@@ -53,13 +55,13 @@ class Evaluator:
                 with contextlib.nullcontext() if self._task.is_static else unchanged_buffers(model):
                     tally.add(slice(first, first + len(planned.samples)), self._task.measure(model, batch))
                 seen += len(planned.samples)
-                pulse.move()
-                if may_pause and pulse.pause_wanted:
+                heartbeat.move()
+                if may_pause and heartbeat.pause_wanted:
                     return None
                 if collective.rank == 0 and time.monotonic() - reported > 0.5:
                     reported = time.monotonic()
                     self._emit({"kind": "evaluating", "done": min(seen * collective.size, split.rows)})
-        pulse.reach_exchange()
+        heartbeat.reach_exchange()
         metrics = tally.metrics(collective)
         self.verdicts = tally.verdicts
         return {f"{prefix}_{name}": value for name, value in metrics.items()}

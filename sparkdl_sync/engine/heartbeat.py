@@ -8,35 +8,36 @@ import threading
 import time
 from collections.abc import Iterator
 
-from sparkdl_sync.engine.comm.placement import PAUSE, Place
+from sparkdl_sync.engine.comm.placement import PAUSE, Placement
 from sparkdl_sync.runs.events import Emit, Event
 from sparkdl_sync.storage.retries import awaited
 
 _SECONDS = 0.5
 
 
-class Pulse:
+class Heartbeat:
     def __init__(self) -> None:
         self._moves = self._exchanges = self._micro_batches = 0
-        self._busy, self._checkpointing = 0.0, False
+        self._busy = 0.0
+        self._checkpointing = False
         self._times = {"steps": 0.0, "data": 0.0, "compute": 0.0, "exchange": 0.0}
         self.pause_wanted = False
 
-    def start(self, place: Place, emit: Emit) -> None:
+    def start(self, placement: Placement, emit: Emit) -> None:
         def keep_beating() -> None:
             while True:
                 emit(self.event())
-                if place.seat.rank == 0 and not self.pause_wanted:
+                if placement.rank_info.rank == 0 and not self.pause_wanted:
                     with contextlib.suppress(OSError, http.client.HTTPException):
-                        self.pause_wanted = place.rendezvous.peek(PAUSE) is not None
+                        self.pause_wanted = placement.rendezvous.peek(PAUSE) is not None
                 time.sleep(_SECONDS)
 
-        threading.Thread(target=keep_beating, name="pulse", daemon=True).start()
+        threading.Thread(target=keep_beating, name="heartbeat", daemon=True).start()
 
     def event(self) -> Event:
         counts = {"moves": self._moves, "exchanges": self._exchanges}
         work = {"busy": self._busy, "micro_batches": self._micro_batches, "times": dict(self._times)}
-        return {"kind": "pulse", **counts, **work, "excused": self._checkpointing or bool(awaited(_SECONDS))}
+        return {"kind": "heartbeat", **counts, **work, "excused": self._checkpointing or bool(awaited(_SECONDS))}
 
     def move(self) -> None:
         """A batch is done."""

@@ -26,7 +26,10 @@ class Outcome(NamedTuple):
 
 class Journal:
     def __init__(self, state: TrainState, epoch_samples: int, micro_batch: int, emit: Emit) -> None:
-        self._state, self._epoch_samples, self._micro_batch, self._emit = state, epoch_samples, micro_batch, emit
+        self._state = state
+        self._epoch_samples = epoch_samples
+        self._micro_batch = micro_batch
+        self._emit = emit
         self._pending: list[Outcome] = []
         self._flushed = 0.0
 
@@ -37,7 +40,9 @@ class Journal:
 
     def flush(self) -> None:
         """Bring the state's loss and noise up to date. It raises on a loss that is not finite."""
-        pending, self._pending, self._flushed = self._pending, [], time.monotonic()
+        pending = self._pending
+        self._pending = []
+        self._flushed = time.monotonic()
         read = iter(torch.cat([outcome.numbers for outcome in pending]).tolist() if pending else ())
         for step, rate, numbers in pending:
             loss, *squares = islice(read, len(numbers))

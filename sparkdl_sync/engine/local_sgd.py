@@ -14,7 +14,7 @@ from torch import Tensor
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.comm.collective import Alone, Collective, sum_together
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.journal import Outcome
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
@@ -30,15 +30,19 @@ class LocalStepper:
         state: TrainState,
         collective: Collective,
         processor: Processor,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         say: Callable[[str], None],
     ) -> None:
-        self._config, self._state, self._collective, self._pulse = config, state, collective, pulse
+        self._config = config
+        self._state = state
+        self._collective = collective
+        self._heartbeat = heartbeat
         # The mean of the workers' gradients is then the whole step's, however uneven their shares are.
-        self._alone = Stepper(config, task, state, Alone(), processor, pulse, say, gain=collective.size)
+        self._alone = Stepper(config, task, state, Alone(), processor, heartbeat, say, gain=collective.size)
         self._is_static = task.is_static
         self._outcomes: list[Outcome] = []
-        self.is_settled, self.settle_seconds = True, 0.0
+        self.is_settled = True
+        self.settle_seconds = 0.0
 
     def take(
         self, step: Step, share: Sequence[int], batches: Iterator[Batch], rate: float, *, settle: bool = False
@@ -49,18 +53,21 @@ class LocalStepper:
         self.is_settled |= step.number % self._config.local_steps == 0
         if not self.is_settled:
             return []
-        outcomes, self._outcomes, started = self._outcomes, [], time.monotonic()
+        outcomes = self._outcomes
+        self._outcomes = []
+        started = time.monotonic()
         self._average([outcome.numbers for outcome in outcomes])
-        self._pulse.add_exchange(time.monotonic() - started)
+        self._heartbeat.add_exchange(time.monotonic() - started)
         return outcomes
 
     @torch.no_grad()
     def _average(self, losses: list[Tensor]) -> None:
-        model, kept = self._state.model, self._state.optimizer.state
+        model = self._state.model
+        kept = self._state.optimizer.state
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         moments = [value for p in trained for value in kept.get(p, {}).values() if _is_moment(value, p)]
         tensors = [t for t in (*trained, *model.buffers(), *moments, *losses) if t.dtype == torch.float32]
-        self._pulse.reach_exchange()
+        self._heartbeat.reach_exchange()
         sum_together(tensors, self._collective, "average")
         for tensor in tensors:
             tensor.div_(self._collective.size)

@@ -8,12 +8,13 @@ from typing import NoReturn
 
 import torch
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.engine.checkpointing import CheckpointWriter
 from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.evaluation import Evaluator
 from sparkdl_sync.engine.feed import Batches
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.local_sgd import LocalStepper
 from sparkdl_sync.engine.start import start_alike
@@ -38,11 +39,15 @@ class Trainer:
         feeds: tuple[Batches, Batches],
         collective: Collective,
         processor: Processor,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         emit: Emit,
     ) -> None:
-        config, splits = job.config, job.manifest.splits
-        self._job, self._task, self._collective, self._pulse = job, task, collective, pulse
+        config = job.config
+        splits = job.manifest.splits
+        self._job = job
+        self._task = task
+        self._collective = collective
+        self._heartbeat = heartbeat
         self._leads = collective.rank == 0
         self._emit: Emit = emit if self._leads else lambda _: None
         self._device = processor.device
@@ -51,21 +56,23 @@ class Trainer:
         def say(text: str) -> None:
             emit({"kind": "notice", "text": text, "once": True})
 
-        pulse.reach_exchange()
+        heartbeat.reach_exchange()
         start_alike(self._state, job, task, collective, processor.device, say)
         self._geometry = Geometry.of(config, splits["train"].rows).grown(self._state.growth)
         self._total = self._geometry.total_steps(config.epochs, config.max_steps)
         self._stepper = (LocalStepper if config.local_steps > 1 else Stepper)(
-            config, task, self._state, collective, processor, pulse, say
+            config, task, self._state, collective, processor, heartbeat, say
         )
         self._feed, held_out = feeds
         self._evaluator = Evaluator(task, held_out, config.micro_batch, collective, processor, emit)
         self._journal = Journal(self._state, self._geometry.samples, config.micro_batch, self._emit)
-        self._writer = CheckpointWriter(job.run.checkpoints, config.checkpoint, pulse, emit)
+        self._writer = CheckpointWriter(job.run.checkpoints, config.checkpoint, heartbeat, emit)
 
     def run(self) -> dict[str, float]:
         """Train to the end, export the model if it meets the requirements, and give its metrics."""
-        config, state, collective = self._job.config, self._state, self._collective
+        config = self._job.config
+        state = self._state
+        collective = self._collective
         self._close_step(state.samples_seen % self._geometry.samples == 0)
         with contextlib.closing(self._feed.batches(self._order(state.samples_seen))) as batches, self._writer:
             while state.step < self._total:
@@ -77,12 +84,12 @@ class Trainer:
                     self._grow(step)
                 if self._stepper.is_settled:
                     self._close_step(step.ends_epoch)
-                    if self._pulse.pause_wanted and step.number < self._total:
+                    if self._heartbeat.pause_wanted and step.number < self._total:
                         self._pause()
         if self._evaluator.verdicts is None and "top1" in self._task.metrics:
-            self._evaluator.measure(state.model, "val", self._pulse)
+            self._evaluator.measure(state.model, "val", self._heartbeat)
         if self._leads:
-            with self._pulse.checkpointing():
+            with self._heartbeat.checkpointing():
                 self._emit({"kind": "may write", "receipt": True})
                 if self._evaluator.verdicts is not None:
                     self._job.run.review_file.write_json(review(self._job, self._evaluator.verdicts, state.step))
@@ -92,7 +99,8 @@ class Trainer:
 
     def _grow(self, step: Step) -> None:
         """Rank 0 decides, because another kind of processor may round the noise to the other side."""
-        config, state = self._job.config, self._state
+        config = self._job.config
+        state = self._state
         self._journal.flush()
         size = noise.next_batch(step.batch_size, state.noise, config.largest_batch, self._geometry.samples)
         decided = torch.tensor([size * self._leads], device=self._device)
@@ -104,7 +112,7 @@ class Trainer:
             self._emit({"kind": "growth", "step": step.number, "batch_size": size})
 
     def _wants_checkpoint(self, step: Step) -> bool:
-        due = self._leads and (self._pulse.pause_wanted or self._writer.is_due(step.number))
+        due = self._leads and (self._heartbeat.pause_wanted or self._writer.is_due(step.number))
         return due or step.ends_epoch or step.number == self._total
 
     def _close_step(self, ends_epoch: bool) -> None:
@@ -118,12 +126,14 @@ class Trainer:
 
     def _order(self, seen: int) -> Iterator[order.MicroBatch]:
         """This worker's micro-batches for the rest of the run, so that loading runs on across epochs."""
-        config, split, geometry = self._job.config, self._feed.split, self._geometry
+        config = self._job.config
+        split = self._feed.split
+        geometry = self._geometry
         end = config.epochs * geometry.samples if config.growth.enabled else geometry.samples_after(self._total)
         whole = order.shuffled_whole(split.group_bytes)
-        for epoch in range(seen // geometry.samples, -(-end // geometry.samples)):
+        for epoch in range(seen // geometry.samples, ceil_div(end, geometry.samples)):
             first, last = (min(max(edge - epoch * geometry.samples, 0), geometry.samples) for edge in (seen, end))
-            numbers = range(first // geometry.micro_batch, -(-last // geometry.micro_batch))
+            numbers = range(first // geometry.micro_batch, ceil_div(last, geometry.micro_batch))
             plan = order.EpochOrder(geometry, split.group_rows, config.seed, epoch, whole=whole)
             yield from map(plan.micro_batch, geometry.share(numbers, self._collective.rank, self._collective.size))
 
@@ -132,7 +142,7 @@ class Trainer:
         loss = self._journal.epoch_mean()
         # A validation that an earlier attempt left is finished, or a short budget would never get past it.
         has_stepped = state.step > (self._job.checkpoint.step if self._job.checkpoint else 0)
-        measured = self._evaluator.measure(state.model, "val", self._pulse, may_pause=has_stepped)
+        measured = self._evaluator.measure(state.model, "val", self._heartbeat, may_pause=has_stepped)
         if measured is None:
             self._pause()
         state.metrics = {"train_loss": loss} | measured

@@ -23,7 +23,8 @@ from sparkdl_sync.errors import SparkdlError
 _WARM_UP_PASSES = 3
 # Of a sum's norm. Kernels that add atomically differ from run to run by the rounding of their type.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
-_CAPTURE_SEED, _CHECK_SEED = 1, 2
+_CAPTURE_SEED = 1
+_CHECK_SEED = 2
 
 
 class Replayer:

@@ -24,7 +24,8 @@ def start_alike(
     say: Callable[[str], None],
 ) -> None:
     """From the checkpoint, or else from another run's weights, or else from rank 0's new ones."""
-    data, checkpoint = b"", job.checkpoint
+    data = b""
+    checkpoint = job.checkpoint
     if collective.rank == 0:
         if checkpoint is None and job.start_weights and job.config.finetune.mode != "head":
             kept = adopt(state.model, job.start_weights, job.subject.classes, task.head)

@@ -15,7 +15,7 @@ from sparkdl_sync.engine.comm.buckets import GradientBuckets
 from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.comm.compression import Compressor, Float16, PowerSgd
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.journal import Outcome
 from sparkdl_sync.engine.micro_batch import SCALAR_SUMS, EagerPass
 from sparkdl_sync.engine.replay import Replayer
@@ -40,14 +40,18 @@ class Stepper:
         state: TrainState,
         collective: Collective,
         processor: Processor,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         say: Callable[[str], None] = console.say,
         gain: int = 1,
     ) -> None:
         self._gain = gain
         self._collective = collective
-        self._pulse, self._watch = pulse, Stopwatch(pulse, cuda=processor.is_cuda)
-        self._config, self._task, self._state, self._processor = config, task, state, processor
+        self._heartbeat = heartbeat
+        self._watch = Stopwatch(heartbeat, cuda=processor.is_cuda)
+        self._config = config
+        self._task = task
+        self._state = state
+        self._processor = processor
         self._buffers = RunningBuffers(state.model, processor.device, state.unbounded, is_static=task.is_static)
         self._compressor = _compressor(config, state, collective)
         self._buckets = GradientBuckets(
@@ -63,7 +67,8 @@ class Stepper:
         self._replayer = (
             Replayer(self._eager, config, processor, say) if processor.uses_graphs and task.is_static else None
         )
-        self.is_settled, self.settle_seconds = True, 0.0
+        self.is_settled = True
+        self.settle_seconds = 0.0
         # The scaler starts on first use, and a worker may have no micro-batch in its first step.
         state.scaler.scale(torch.zeros((), device=processor.device))
 
@@ -71,7 +76,8 @@ class Stepper:
         self, step: Step, share: Sequence[int], batches: Iterator[Batch], rate: float, *, settle: bool = False
     ) -> list[Outcome]:
         """Compute this worker's `share` of the step's micro-batches. The step ends settled if any worker asks."""
-        state, sums = self._state, self._eager.sums
+        state = self._state
+        sums = self._eager.sums
         self._watch.start(len(share))
         state.model.train()
         self._buckets.zero()
@@ -79,7 +85,7 @@ class Stepper:
         self._accumulate(step, share, batches)
         sums.asked_to_settle.fill_(settle)
         self._watch.mark()
-        self._pulse.reach_exchange()
+        self._heartbeat.reach_exchange()
         self._buckets.reduce()
         self._settle(sums.asked_to_settle)
         self._watch.mark()
@@ -90,7 +96,8 @@ class Stepper:
         self._update_buffers(step, share)
         self._update(step, rate)
         self._watch.stop()
-        state.step, state.samples_seen = step.number, step.samples_before + step.samples
+        state.step = step.number
+        state.samples_seen = step.samples_before + step.samples
         return [Outcome(step, rate, torch.stack(numbers))]
 
     def _accumulate(self, step: Step, share: Sequence[int], batches: Iterator[Batch]) -> None:
@@ -109,7 +116,7 @@ class Stepper:
             else:
                 self._eager.run(batch, step.batch_size, on_complete, measure_noise=self._measures_noise(step))
             self._buffers.collect_irregular(self._eager.sums.buffer_changes, number)
-            self._pulse.move()
+            self._heartbeat.move()
 
     def _measures_noise(self, step: Step) -> bool:
         interval = self._config.noise_interval
@@ -123,9 +130,10 @@ class Stepper:
 
     def _settle(self, asked: Tensor) -> None:
         if self._compressor and self._compressor.keeps_errors:
-            self.is_settled, started = bool(asked), time.monotonic()
+            self.is_settled = bool(asked)
+            started = time.monotonic()
             if self.is_settled:
-                with self._pulse.checkpointing():
+                with self._heartbeat.checkpointing():
                     self._compressor.settle()
                 self.settle_seconds = time.monotonic() - started
 

@@ -1,4 +1,4 @@
-"""Times the parts of each step for the pulse. A GPU's are read later, from events, so that no step waits for it."""
+"""Times the parts of each step for the heartbeat. A GPU's are read later, from events, so that no step waits for it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 
 
 @dataclass
@@ -24,8 +24,9 @@ class _Lap:
 class Stopwatch:
     """A step has four marks: started, computed, summed and updated."""
 
-    def __init__(self, pulse: Pulse, *, cuda: bool) -> None:
-        self._pulse, self._cuda = pulse, cuda
+    def __init__(self, heartbeat: Heartbeat, *, cuda: bool) -> None:
+        self._heartbeat = heartbeat
+        self._cuda = cuda
         self._laps: deque[_Lap] = deque()
 
     def start(self, micro_batches: int) -> None:
@@ -49,8 +50,8 @@ class Stopwatch:
             first, *later = lap.marks
             computed, summed, whole = (self._seconds(first, mark) for mark in later)
             waited = sum(self._seconds(started, ended) for started, ended in lap.waits)
-            self._pulse.add_work(computed, lap.micro_batches)
-            self._pulse.add_times(min(waited, computed), summed - computed, whole)
+            self._heartbeat.add_work(computed, lap.micro_batches)
+            self._heartbeat.add_times(min(waited, computed), summed - computed, whole)
 
     def _now(self) -> Any:
         if self._cuda:

@@ -93,7 +93,8 @@ class Reader(MLReader[Any]):
         self._kind = kind
 
     def load(self, path: str) -> Any:
-        folder, stage = _saved_folder(path), self._kind()
+        folder = _saved_folder(path)
+        stage = self._kind()
         metadata = DefaultParamsReader.loadMetadata(path, _spark(), f"{self._kind.__module__}.{self._kind.__name__}")
         read_versioned(folder / "stage.json", FORMAT_VERSION)
         stage._resetUid(metadata["uid"])

@@ -113,5 +113,6 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator[Model]):
         label = self.getLabelCol() if self.isSet("labelCol") else None
         run = fit(self._given("model"), data=dataset, run=str(folder), features=self._inputs(), label=label, **options)
         model = Model()
-        model.exported, model.run = run._exported, run
+        model.exported = run._exported
+        model.run = run
         return self._copyValues(model)

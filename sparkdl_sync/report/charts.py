@@ -8,12 +8,18 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.report.summary import Series
 from sparkdl_sync.storage.replacing import Output, head
 
 # Told apart by people with any common colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 250, 56, 18, 12, 38
+_WIDTH = 480
+_HEIGHT = 250
+_LEFT = 56
+_RIGHT = 18
+_TOP = 12
+_BOTTOM = 38
 # How a file from `picture` begins.
 _PICTURE_START = re.compile(rb'<svg xmlns="[^"]+" viewBox="0 -22 \d+ \d+" role="img" font-size="11" ')
 PICTURE = Output("a plot", lambda file: bool(_PICTURE_START.match(head(file, 200))))
@@ -76,7 +82,7 @@ def picture(title: str, lines: Sequence[Line], across: Axis, *, percent: bool = 
         f"{'&#9476;' if line.dashed else '&#9679;'}</tspan> {escape(line.label[:36])}</text>"
         for n, line in enumerate(lines)
     ]
-    box = f"0 -22 {_WIDTH} {_HEIGHT + 30 + -(-len(lines) // 2) * 15}"
+    box = f"0 -22 {_WIDTH} {_HEIGHT + 30 + ceil_div(len(lines), 2) * 15}"
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="{box}" role="img" font-size="11" font-family="sans-serif" '
         f'fill="#222" style="background:#fff"><text x="8" y="-5" font-size="13" font-weight="bold">{escape(title)}'
@@ -98,7 +104,8 @@ def _drawable(lines: Sequence[Line], *, log: bool) -> list[Line]:
 
 
 def _levels(values: Sequence[float], *, percent: bool, log: bool) -> list[float]:
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if not log:
         return ticks(low if percent else min(0, low), high)
     factors, every = ((1, 2, 5), 1) if high - low < 2 else ((1,), 1 + int(high - low) // 8)
@@ -126,7 +133,8 @@ def _plot(lines: Sequence[Line], across: Axis, *, percent: bool, log: bool) -> s
     middle = x((across.low + across.high) / 2)
     parts.append(f'<text x="{middle}" y="{_HEIGHT - 4}" text-anchor="middle">{across.name}</text>')
     for line in lines:
-        points, dash = " ".join(f"{x(s)},{y(v)}" for s, v in line.points), ' stroke-dasharray="5 4"' * line.dashed
+        points = " ".join(f"{x(s)},{y(v)}" for s, v in line.points)
+        dash = ' stroke-dasharray="5 4"' * line.dashed
         parts.append(f'<polyline points="{points}" fill="none" stroke="{line.colour}" stroke-width="1.8"{dash}/>')
         parts += [f'<path d="M{x(at)} {y(low)}V{y(high)}" stroke="{line.colour}"/>' for at, low, high in line.ranges]
         for at, value in line.points if line.dotted else line.points[-1:]:

@@ -42,7 +42,9 @@ class LiveView:
 
         self._run = Summary("", status)
         self._loss = Smoother(self._run.curves["train_loss"], self._total)
-        self._step, self._note, self._drawn = 0, "Starting the workers.", 0.0
+        self._step = 0
+        self._note = "Starting the workers."
+        self._drawn = 0.0
         self._first: tuple[int, float] | None = None
         self._handle: Any = display(self._content(), raw=True, display_id=True)  # type: ignore[no-untyped-call, unused-ignore]
 
@@ -51,9 +53,11 @@ class LiveView:
         return int(self._run.status["total_steps"])
 
     def show(self, event: Event) -> None:
-        kind, now = event["kind"], time.monotonic()
+        kind = event["kind"]
+        now = time.monotonic()
         if kind == "step" and event["step"] > self._step:
-            self._step, self._first = event["step"], self._first or (event["step"], now)
+            self._step = event["step"]
+            self._first = self._first or (event["step"], now)
             self._loss.add(event["step"], event["train_loss"])
             rate = (self._step - self._first[0]) / max(now - self._first[1], 1e-3)
             left = f", {tqdm.format_interval((self._total - self._step) / rate)} left" if rate else ""

@@ -72,12 +72,14 @@ def page(folders: Sequence[RunFolder]) -> str:
 
 
 def framed(title: str, body: Iterable[str]) -> str:
-    style, title = (PACKAGE / "report" / "report.css").read_text(), escape(title)
+    style = (PACKAGE / "report" / "report.css").read_text()
+    title = escape(title)
     return f"{_PAGE_START}<title>{title}</title><style>{style}</style><h1>{title}</h1>{''.join(body)}</html>\n"
 
 
 def charts(runs: Sequence[Summary], most: int | None = None) -> list[str]:
-    steps, alone = max(run.status["total_steps"] for run in runs), len(runs) == 1
+    steps = max(run.status["total_steps"] for run in runs)
+    alone = len(runs) == 1
 
     def lines(key: str, label: str = "", *, second: bool = False) -> list[Line]:
         return [
@@ -133,7 +135,8 @@ def _overview(runs: Sequence[Summary], folders: Sequence[RunFolder]) -> str:
 
 def _times(run: Summary) -> str:
     each = [[1000 * worker[phase] / max(worker["steps"], 1) for phase in PHASES] for worker in run.times]
-    longest, rows = max(map(sum, each)) or 1, []
+    longest = max(map(sum, each)) or 1
+    rows = []
     for rank, (worker, phases) in enumerate(zip(run.times, each, strict=True)):
         bar = "".join(
             f'<span style="width:{ms / longest:.1%};background:{c}"></span>'
@@ -151,7 +154,8 @@ def _times(run: Summary) -> str:
 
 
 def _confusion(review: Mapping[str, Any]) -> str:
-    classes, counts = review["classes"], {(label, given): number for label, given, number in review["confusion"]}
+    classes = review["classes"]
+    counts = {(label, given): number for label, given, number in review["confusion"]}
     totals: Counter[int] = Counter()
     errors: Counter[int] = Counter()
     for (label, given), number in counts.items():

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.runs.events import Event, read_events
 from sparkdl_sync.runs.folder import RunFolder
 
@@ -33,7 +34,9 @@ class Smoother:
     """Averages values over runs of steps, so that a curve has about POINTS points."""
 
     def __init__(self, series: Series, total_steps: int) -> None:
-        self._series, self._width, self._count = series, -(-total_steps // POINTS), 0
+        self._series = series
+        self._width = ceil_div(total_steps, POINTS)
+        self._count = 0
 
     def add(self, step: int, value: float) -> None:
         if self._count in (0, self._width):
@@ -45,10 +48,12 @@ class Smoother:
 
 
 def summarise(folder: RunFolder, name: str) -> Summary:
-    summary, batch_size = Summary(name, folder.status()), folder.config().batch_size
-    curves, total = summary.curves, summary.status["total_steps"]
+    summary = Summary(name, folder.status())
+    batch_size = folder.config().batch_size
+    curves = summary.curves
+    total = summary.status["total_steps"]
     smoothers = {key: Smoother(curves[key], total) for key in ("train_loss", "lr")}
-    smoothers["noise_scale"] = Smoother(curves["noise_scale"], -(-total // 5))
+    smoothers["noise_scale"] = Smoother(curves["noise_scale"], ceil_div(total, 5))
     curves["batch_size"].append((0, batch_size))
     mark: Event | None = None
     for event in read_events(folder.events_file):
@@ -65,7 +70,8 @@ def summarise(folder: RunFolder, name: str) -> Summary:
             mark = mark or event
         elif kind == "growth":
             curves["batch_size"] += [(event["step"], batch_size), (event["step"], event["batch_size"])]
-            batch_size, mark = event["batch_size"], None
+            batch_size = event["batch_size"]
+            mark = None
         elif kind == "validation":
             for key, value in event["metrics"].items():
                 if key.startswith("val_") and key != "val_count":

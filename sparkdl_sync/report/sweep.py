@@ -20,7 +20,8 @@ from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import Output, json_with
 
 FORMAT_VERSION = 1
-_LAST_EPOCHS, _POINTS = 5, 60
+_LAST_EPOCHS = 5
+_POINTS = 60
 _DIVERGED = re.compile("The loss became|The weights are not finite")
 HEADER = ("case", "batch", "steps", "runs", "error, %", "at the end, %")
 _METHOD = "An error is the median of a run's last five epochs: the mean and standard deviation over the seeds."
@@ -65,7 +66,8 @@ def rows(cases: Sequence[Case], out: Location) -> list[Row]:
 
 
 def _add(row: Row, folder: RunFolder) -> None:
-    errors, losses = [], dict[int, list[float]]()
+    errors = []
+    losses = dict[int, list[float]]()
     for event in read_events(folder.events_file):
         if event["kind"] == "validation":
             errors.append(1 - event["metrics"]["val_top1"])
@@ -83,7 +85,8 @@ def _add(row: Row, folder: RunFolder) -> None:
 
 
 def cells(row: Row) -> list[str]:
-    config, done = row.case.configs[0], len(row.errors)
+    config = row.case.configs[0]
+    done = len(row.errors)
     others = [f"{row.states.count(state)} {state}" for state in dict.fromkeys(row.states) if state != "succeeded"]
     return [
         row.case.name,

@@ -22,15 +22,22 @@ def metrics_line(metrics: Mapping[str, float]) -> str:
 
 class TrainingDisplay:
     def __init__(self, recorder: Recorder, workers: int, unit: str, live: LiveView | None) -> None:
-        self._recorder, self._unit, self._live, self._said = recorder, unit, live, 0.0
+        self._recorder = recorder
+        self._unit = unit
+        self._live = live
+        self._said = 0.0
         self._extraction: Progress | None = None
-        self._done, self._workers, self._absent = 0, workers, workers
+        self._done = 0
+        self._workers = workers
+        self._absent = workers
         self._progress: Progress | None = None
         self._started = time.monotonic()
 
     def show(self, event: Event) -> None:
         show_output(event)
-        kind, geometry, steps = event["kind"], self._recorder.geometry, self._recorder.status["total_steps"]
+        kind = event["kind"]
+        geometry = self._recorder.geometry
+        steps = self._recorder.status["total_steps"]
         epochs = math.ceil(geometry.epochs_after(steps))
         if self._live:
             self._live.show(event)
@@ -45,7 +52,8 @@ class TrainingDisplay:
         elif kind == "step":
             if self._progress is None:
                 self.close()
-                total, done = geometry.samples_after(steps), geometry.samples_after(event["step"])
+                total = geometry.samples_after(steps)
+                done = geometry.samples_after(event["step"])
                 self._progress = Progress("Training", total, self._unit, done)
             self._done = event["step"]
             note = f"epoch {event['epoch']}/{epochs}, loss {event['train_loss']:.3f}"

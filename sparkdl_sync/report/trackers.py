@@ -13,7 +13,8 @@ from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import remove_own
 
-_SUFFIX, _TAG = ".sparkdl-sync", "sparkdl-sync.run"
+_SUFFIX = ".sparkdl-sync"
+_TAG = "sparkdl-sync.run"
 _OWN_LOG = re.compile(rf"events\.out\.tfevents\.\d+\.[^/]+{re.escape(_SUFFIX)}")
 
 

@@ -78,7 +78,9 @@ class Checkpoints:
         return None
 
     def _verified(self, step: int) -> Checkpoint | None:
-        marker, tensors, digest = self._marker(step), self._file(step, "safetensors"), hashlib.sha256()
+        marker = self._marker(step)
+        tensors = self._file(step, "safetensors")
+        digest = hashlib.sha256()
         if marker is None or not tensors.exists():
             return None
         with tensors.open() as file:

@@ -14,13 +14,15 @@ from typing import Any
 
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import discard
-from sparkdl_sync.storage.retries import patiently
+from sparkdl_sync.storage.retries import with_retries
 
 Event = dict[str, Any]
 Emit = Callable[[Event], None]
 _RENAMING = ("file", "hdfs", "webhdfs")
 # A longer file is merged less often, so that the cost of each event stays about the same.
-_LEAST_SEGMENTS, _MOST_SEGMENTS, _BYTES_A_SEGMENT = 10, 200, 50_000
+_LEAST_SEGMENTS = 10
+_MOST_SEGMENTS = 200
+_BYTES_A_SEGMENT = 50_000
 
 
 def read_events(file: Location) -> Iterator[Event]:
@@ -52,7 +54,9 @@ class EventLog:
     """For the driver that holds the run. It starts with `rewind`."""
 
     def __init__(self, file: Location) -> None:
-        self._file, self._size, self._segments = file, 0, 0
+        self._file = file
+        self._size = 0
+        self._segments = 0
 
     def rewind(self, step: int, validated_step: int) -> dict[str, float]:
         """Drop the results that a resumed run computes again, so that each stands once. Give the last metrics kept."""
@@ -75,7 +79,7 @@ class EventLog:
     def add(self, events: Iterable[Event]) -> None:
         data = _encode(events)
         if self._file.is_local:
-            patiently(self._file, lambda: self._write_at_end(data))
+            with_retries(self._file, lambda: self._write_at_end(data))
         else:
             (_segments(self._file) / str(self._size)).write(data)
             self._segments += 1
@@ -98,7 +102,7 @@ class EventLog:
     def _replace(self, content: Callable[[], Iterator[bytes]]) -> None:
         # On an object store, a stream that fails takes the old file with it.
         streams = self._file.scheme in _RENAMING
-        patiently(self._file, lambda: self._file.write(content() if streams else b"".join(content())))
+        with_retries(self._file, lambda: self._file.write(content() if streams else b"".join(content())))
 
 
 def _segments(file: Location) -> Location:

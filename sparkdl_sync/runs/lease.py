@@ -89,9 +89,11 @@ class Lease:
                 (self._folder / f"{self._number}.json").rename(self._folder / f"{self._number}.released")
 
     def _look(self) -> None:
-        started, names = time.time(), [file.name for file in self._folder.list()]
+        started = time.time()
+        names = [file.name for file in self._folder.list()]
         self._lost = self._lost or max(_numbers(names), default=0) > self._number
-        self.stop_requested, self._looked = f"{self._number}.stop" in names, started
+        self.stop_requested = f"{self._number}.stop" in names
+        self._looked = started
 
     def _write(self, *, exclusive: bool = False, released: bool = False) -> None:
         self._written = time.time()
@@ -101,7 +103,8 @@ class Lease:
 
 @contextlib.contextmanager
 def hold(folder: Location) -> Iterator[Lease]:
-    lease, done = Lease(folder), threading.Event()
+    lease = Lease(folder)
+    done = threading.Event()
 
     def keep_beating() -> None:
         while not done.wait(0.5 if folder.is_local else BEAT_SECONDS):

@@ -18,10 +18,13 @@ _STORED = ("attempt", "worker", "step", "growth", "validation", "checkpoint", "t
 class Recorder:
     def __init__(self, folder: RunFolder, config: RunConfig, geometry: Geometry) -> None:
         """Nothing is written before `begin`. `geometry` and the status follow a batch that grows."""
-        self._folder, self._config, self.geometry = folder, config, geometry
+        self._folder = folder
+        self._config = config
+        self.geometry = geometry
         self._pending: list[Event] = []
         self._interval = 0.5 if folder.root.is_local else 10.0
-        self._flushed, self._log = 0.0, EventLog(folder.events_file)
+        self._flushed = 0.0
+        self._log = EventLog(folder.events_file)
         self.has_begun = False
         earlier = folder.status() if folder.is_started() else {}
         self.status: dict[str, Any] = {
@@ -55,7 +58,8 @@ class Recorder:
         self.flush()
 
     def record(self, event: Event) -> None:
-        status, kind = self.status, event["kind"]
+        status = self.status
+        kind = event["kind"]
         if kind == "worker":
             worker = {key: event[key] for key in ("rank", "host", "pid", "device", "gpu")}
             status["workers"] = sorted([*status["workers"], worker], key=lambda known: known["rank"])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.config.schema import RunConfig
 
 MOST_WORKERS = 1024
@@ -40,7 +41,8 @@ class Network:
 
     def seconds(self, size: int, workers: int) -> float:
         """One sum. In a ring of n, each member sends its share 2(n - 1) times."""
-        hosts, together = -(-workers // self.workers_a_host), min(workers, self.workers_a_host)
+        hosts = ceil_div(workers, self.workers_a_host)
+        together = min(workers, self.workers_a_host)
         within = 2 * (together - 1) / together * size / self.host_bytes_a_second
         hop = size / hosts * 8 / (self.bits_a_second * PAYLOAD) + self.latency
         return within + 2 * (hosts - 1) * hop + self.turnaround * (hosts > 1)
@@ -99,7 +101,8 @@ class Model:
         return min(self.config.lane_count, self.config.batch_size // self.config.micro_batch)
 
     def _seconds(self, batch: int, workers: int) -> float:
-        config, speeds = self.config, self.speeds
+        config = self.config
+        speeds = self.speeds
         whole, rest = divmod(self.samples, batch)
         full, short = (sum(self._step(samples, workers).values()) for samples in (batch, rest))
         epoch = whole * full + bool(rest) * short
@@ -108,7 +111,8 @@ class Model:
         return epochs * epoch + math.ceil(epochs) * math.ceil(self.val_samples / config.micro_batch / workers) * each
 
     def _step(self, samples: int, workers: int) -> dict[str, float]:
-        speeds, turns = self.speeds, math.ceil(samples / self.config.micro_batch / workers)
+        speeds = self.speeds
+        turns = math.ceil(samples / self.config.micro_batch / workers)
         loading = max(0.0, speeds.load - speeds.compute) if speeds.loads_on_the_side else speeds.load
         # A step lasts as long as its slowest worker: Blom's formula for the largest of n normal draws.
         slowest = NormalDist().inv_cdf((workers - 0.375) / (workers + 0.25))
@@ -121,7 +125,9 @@ class Model:
 
     def _exposed(self, workers: int) -> float:
         """How long the exchange goes on after the last backward pass."""
-        speeds, network, every = self.speeds, self.network, self.config.local_steps
+        speeds = self.speeds
+        network = self.network
+        every = self.config.local_steps
         if every > 1:  # The weights and the optimizer's state travel, with no overlap.
             copies = 3 if self.config.optimizer.name in ("adamw", "lamb") else 2
             return network.seconds(copies * sum(size for _, size in speeds.messages), workers) / every

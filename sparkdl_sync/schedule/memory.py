@@ -11,7 +11,8 @@ from sparkdl_sync.schedule.order import window_bytes
 # Python with torch and a model's weights, gradients and momentum. CUDA's libraries add to that.
 _BASE_MB = {False: 1024, True: 3072}
 # Resident memory, which YARN adds up over processes even where they share it, as the decoders mostly do.
-_READER_MB, _DECODER_MB = 500, 350
+_READER_MB = 500
+_DECODER_MB = 350
 # What a float32 forward pass keeps for the backward pass, for one image of 224 pixels.
 _ACTIVATION_MB = {
     "small-resnet": 20,

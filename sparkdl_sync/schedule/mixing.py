@@ -18,7 +18,9 @@ def clumping(groups: Sequence[Counter[L]]) -> float:
     overall: Counter[L] = Counter()
     for group in groups:
         overall.update(group)
-    everything, lifts, rows = overall.total(), 0.0, 0
+    everything = overall.total()
+    lifts = 0.0
+    rows = 0
     for group in groups:
         if (size := group.total()) > 1:
             for label, count in group.items():

@@ -27,7 +27,8 @@ class NoiseScale:
         signal = (batch * batch_square - micro * micro_square) / (batch - micro)
         noise = (micro_square - batch_square) / (1 / micro - 1 / batch)
         if math.isfinite(signal + noise):
-            self.signal, self.noise = self.signal * _KEPT + signal, self.noise * _KEPT + noise
+            self.signal = self.signal * _KEPT + signal
+            self.noise = self.noise * _KEPT + noise
             self.count += 1
 
     @property

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.steps import Geometry
 
@@ -44,7 +45,8 @@ class EpochOrder:
     """
 
     def __init__(self, geometry: Geometry, group_rows: Sequence[int], seed: int, epoch: int, *, whole: bool) -> None:
-        self._geometry, self._epoch = geometry, epoch
+        self._geometry = geometry
+        self._epoch = epoch
         self._stream = draws.stream_seed(seed, "samples", epoch)
         rows = np.asarray(group_rows, np.int64)
         self._groups = draws.shuffled(draws.stream_seed(seed, "row groups", epoch), np.arange(len(rows)))
@@ -86,7 +88,9 @@ class EpochOrder:
 
 
 def _lane_sizes(geometry: Geometry) -> NDArray[np.int64]:
-    count, lanes, size = geometry.micro_batches, geometry.lanes, geometry.micro_batch
+    count = geometry.micro_batches
+    lanes = geometry.lanes
+    size = geometry.micro_batch
     sizes = (count - np.arange(lanes) + lanes - 1) // lanes * size
     sizes[(count - 1) % lanes] -= count * size - geometry.samples
     return sizes
@@ -100,14 +104,14 @@ def window_bytes(group_bytes: Sequence[int], lanes: int, workers: int) -> int:
     """The most stored bytes that one worker's windows hold at a time."""
     if shuffled_whole(group_bytes):
         return sum(group_bytes)
-    return min(sum(group_bytes), -(-lanes // workers) * WINDOW_ROW_GROUPS * max(group_bytes))
+    return min(sum(group_bytes), ceil_div(lanes, workers) * WINDOW_ROW_GROUPS * max(group_bytes))
 
 
 def evaluation_share(group_rows: Sequence[int], size: int, rank: int, workers: int) -> Iterator[MicroBatch]:
     """One worker's part of a split, in stored order. The batches are the same for any number of workers."""
     ends = np.cumsum(group_rows)
     total = int(ends[-1])
-    count = -(-total // size)
+    count = ceil_div(total, size)
     for number in range(count * rank // workers, count * (rank + 1) // workers):
         samples = np.arange(number * size, min((number + 1) * size, total))
         yield MicroBatch(0, number, 0, samples, (int(np.searchsorted(ends, samples[-1], "right")),))

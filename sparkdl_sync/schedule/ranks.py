@@ -9,7 +9,7 @@ from itertools import accumulate
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """A worker's place: in the gang, on its host, and among those with its local rank on other hosts."""
 
     host: str
@@ -22,18 +22,19 @@ class Seat:
     leaders: tuple[int, ...]  # the first rank of each host
 
 
-def seats(hosts: Sequence[str]) -> list[Seat]:
-    """The seat of each task, given each task's host. Horovod needs a host's ranks to be consecutive."""
+def assign_ranks(hosts: Sequence[str]) -> list[RankInfo]:
+    """The rank_info of each task, given each task's host. Horovod needs a host's ranks to be consecutive."""
     sizes = Counter(hosts)
     by_rank = sorted(range(len(hosts)), key=lambda task: (hosts.index(hosts[task]), task))
     placed: Counter[str] = Counter()
     crossed: Counter[int] = Counter()
-    result, leaders = {}, tuple(accumulate(sizes.values(), initial=0))[:-1]
+    result = {}
+    leaders = tuple(accumulate(sizes.values(), initial=0))[:-1]
     for rank, task in enumerate(by_rank):
         host = hosts[task]
         local = placed[host]
         cross_size = sum(size > local for size in sizes.values())
-        result[task] = Seat(host, rank, len(hosts), local, sizes[host], crossed[local], cross_size, leaders)
+        result[task] = RankInfo(host, rank, len(hosts), local, sizes[host], crossed[local], cross_size, leaders)
         placed[host] += 1
         crossed[local] += 1
     return [result[task] for task in range(len(hosts))]

@@ -19,7 +19,8 @@ def decay_points(config: RunConfig) -> list[float]:
 
 def learning_rate(config: RunConfig, epochs_done: float, batch_size: int | None = None) -> float:
     """The rate of the step that starts after `epochs_done` passes over the data."""
-    lr, rate = config.lr, peak_rate(config, batch_size)
+    lr = config.lr
+    rate = peak_rate(config, batch_size)
     start = lr.base if lr.warmup_from is None else lr.warmup_from
     warmup = lr.warmup_epochs if rate > start and lr.warmup != "none" else 0
     if epochs_done < warmup:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.schedule import draws
 
 FILE_BYTES = 64 * 2**20
@@ -28,7 +29,7 @@ def held_out(ids: Sequence[str], labels: Sequence[str], fraction: float, seed: i
 def files(sizes: Sequence[int]) -> list[range]:
     """Runs of rows of about equal size, each of about FILE_BYTES and FILE_ROWS at most."""
     weights = np.maximum(np.asarray(sizes, np.int64), FILE_BYTES // FILE_ROWS)
-    return _even_runs(weights.tolist(), -(-int(weights.sum()) // FILE_BYTES))
+    return _even_runs(weights.tolist(), ceil_div(int(weights.sum()), FILE_BYTES))
 
 
 def row_groups(sizes: Sequence[int]) -> list[range]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.config.schema import RunConfig
 
 
@@ -35,12 +36,12 @@ class Geometry:
 
     @property
     def micro_batches(self) -> int:
-        return -(-self.samples // self.micro_batch)
+        return ceil_div(self.samples, self.micro_batch)
 
     @property
     def steps_per_epoch(self) -> int:
         """At the first batch size."""
-        return -(-self.samples // self.batch_size)
+        return ceil_div(self.samples, self.batch_size)
 
     def grown(self, growth: Iterable[Sequence[int]]) -> Geometry:
         return replace(self, growth=tuple((step, size) for step, size in growth))
@@ -49,7 +50,7 @@ class Geometry:
         """If the batch grows no further."""
         done, seen, size = [stage for stage in self._stages() if stage[1] < epochs * self.samples][-1]
         epoch, within = divmod(seen, self.samples)
-        whole = done + -(-(self.samples - within) // size) + (epochs - epoch - 1) * -(-self.samples // size)
+        whole = done + ceil_div(self.samples - within, size) + (epochs - epoch - 1) * ceil_div(self.samples, size)
         return min(whole, max_steps or whole)
 
     def samples_after(self, steps: int) -> int:
@@ -60,10 +61,11 @@ class Geometry:
         return self.samples_after(steps) / self.samples
 
     def step(self, number: int) -> Step:
-        before, size = self.samples_after(number - 1), self._stage(number - 1)[2]
+        before = self.samples_after(number - 1)
+        size = self._stage(number - 1)[2]
         epoch, within = divmod(before, self.samples)
         end = min(within + size, self.samples)
-        numbers = range(within // self.micro_batch, -(-end // self.micro_batch))
+        numbers = range(within // self.micro_batch, ceil_div(end, self.micro_batch))
         return Step(number, epoch, numbers, before, end - within, end == self.samples, size)
 
     def steps(self, done: int, total: int) -> Iterator[Step]:
@@ -85,8 +87,8 @@ class Geometry:
         return [stage for stage in self._stages() if stage[0] <= steps][-1]
 
     def _advanced(self, seen: int, steps: int, size: int) -> int:
-        left = -(-(self.samples - seen % self.samples) // size)
+        left = ceil_div(self.samples - seen % self.samples, size)
         if steps < left:
             return seen + steps * size
-        epochs, rest = divmod(steps - left, -(-self.samples // size))
+        epochs, rest = divmod(steps - left, ceil_div(self.samples, size))
         return (seen // self.samples + 1 + epochs) * self.samples + rest * size

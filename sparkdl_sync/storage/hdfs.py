@@ -1,7 +1,7 @@
 """HDFS through hdfs-native, which needs neither a JVM nor libhdfs.
 
 It finds an HA name service's NameNodes in the settings, and authenticates with the delegation token
-in HADOOP_TOKEN_FILE_LOCATION or else with the user's Kerberos ticket.
+in HADOOP_TOKEN_FILE_LOCATION or else with the user's Kerberos spec.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ class _NoNameNodeError(UsageError, ConnectionError):
 
 class Hdfs:
     def __init__(self, authority: str) -> None:
-        settings, self._url = hadoop_settings(), f"hdfs://{authority}"
+        settings = hadoop_settings()
+        self._url = f"hdfs://{authority}"
         if f"dfs.ha.namenodes.{authority}" not in settings:
             self._url += "" if ":" in authority else ":8020"
             _require_listening(self._url)

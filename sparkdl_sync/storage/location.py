@@ -17,8 +17,8 @@ from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.storage.filesystem import Content, FileSystem, Info
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 from sparkdl_sync.storage.local import LocalFileSystem
-from sparkdl_sync.storage.ranged import PatientFile
-from sparkdl_sync.storage.retries import is_patient, patiently
+from sparkdl_sync.storage.ranged import RetryingFile
+from sparkdl_sync.storage.retries import is_retrying, with_retries
 
 _SCHEMES = ("file", "hdfs", "webhdfs", "s3", "s3a", "gs")
 _SAME_STORE = {"s3a": "s3", "webhdfs": "hdfs"}
@@ -55,7 +55,7 @@ class Location:
         return _connect(self.scheme, self.authority)
 
     def info(self) -> Info | None:
-        return patiently(self, lambda: self._system.info(self.path))
+        return with_retries(self, lambda: self._system.info(self.path))
 
     def exists(self, *, patient: bool = True) -> bool:
         return (self.info() if patient else self._system.info(self.path)) is not None
@@ -65,19 +65,19 @@ class Location:
         return info is not None and info.is_dir
 
     def list(self) -> list[Info]:
-        return sorted(patiently(self, lambda: self._system.list(self.path)))
+        return sorted(with_retries(self, lambda: self._system.list(self.path)))
 
     def open(self) -> BinaryIO:
-        return io.BufferedReader(PatientFile(self, self._open)) if is_patient() else self._open()
+        return io.BufferedReader(RetryingFile(self, self._open)) if is_retrying() else self._open()
 
     def _open(self) -> BinaryIO:
         return self._system.open(self.path)
 
     def read(self) -> bytes:
         try:
-            return patiently(self, self._read)
+            return with_retries(self, self._read)
         except OSError:
-            if self.is_local or is_patient():
+            if self.is_local or is_retrying():
                 raise
             # A remote file that is replaced while it is being read loses its blocks.
             return self._read()
@@ -89,7 +89,7 @@ class Location:
     def write(self, content: Content, *, exclusive: bool = False) -> None:
         """Only a write that is safe to repeat is patient: not a stream, and not an exclusive one."""
         write = functools.partial(self._write, content, exclusive)
-        patiently(self, write) if isinstance(content, bytes) and not exclusive else write()
+        with_retries(self, write) if isinstance(content, bytes) and not exclusive else write()
 
     def _write(self, content: Content, exclusive: bool) -> None:
         self._system.write(self.path, content, exclusive=exclusive)
@@ -98,7 +98,7 @@ class Location:
         self._system.rename(self.path, target.path)
 
     def remove(self) -> None:
-        patiently(self, lambda: self._system.remove(self.path))
+        with_retries(self, lambda: self._system.remove(self.path))
 
     def resolved(self) -> Location:
         return replace(self, path=self._system.resolve(self.path))
@@ -176,7 +176,9 @@ def locate(where: PathLike | Location) -> Location:
     if match is None:
         path = text.removeprefix("file:") if text.startswith("file:/") else os.path.expanduser(text)
         return Location("file", "", os.path.abspath(path))
-    scheme, authority, path = match.group(1).lower(), match.group(2), match.group(3) or "/"
+    scheme = match.group(1).lower()
+    authority = match.group(2)
+    path = match.group(3) or "/"
     if scheme != "file":
         if scheme not in _SCHEMES:
             raise UsageError(

@@ -7,14 +7,16 @@ import io
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
-from sparkdl_sync.storage.retries import patiently
+from sparkdl_sync.storage.retries import with_retries
 
 T = TypeVar("T")
 
 
 class RangedFile(io.RawIOBase):
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._position = read, size, 0
+        self._read = read
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -44,11 +46,12 @@ class RangedFile(io.RawIOBase):
         return data
 
 
-class PatientFile(RangedFile):
+class RetryingFile(RangedFile):
     """Opens its file again after an error, and carries on from where it was."""
 
     def __init__(self, where: object, opener: Callable[[], BinaryIO]) -> None:
-        self._where, self._opener = where, opener
+        self._where = where
+        self._opener = opener
         self._file: BinaryIO | None = None
         super().__init__(self._range, self._using(lambda file: file.seek(0, io.SEEK_END)))
 
@@ -72,10 +75,11 @@ class PatientFile(RangedFile):
                 self._drop()
                 raise
 
-        return patiently(self._where, attempt)
+        return with_retries(self._where, attempt)
 
     def _drop(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file is not None:
             with contextlib.suppress(OSError):
                 file.close()

@@ -1,6 +1,6 @@
 """Rides out a store that is failing or silent, and says what is being waited for.
 
-Outside `patience`, an error is raised at once: a quick command should not wait for a NameNode.
+Outside `retrying`, an error is raised at once: a quick command should not wait for a NameNode.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from sparkdl_sync.storage.full_disk import is_full
 T = TypeVar("T")
 _ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _LASTING = (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
-_FIRST_WORD_SECONDS, _WORD_SECONDS = 5, 30
+_FIRST_WORD_SECONDS = 5
+_WORD_SECONDS = 30
 
 
 @dataclass(eq=False)
@@ -33,17 +34,17 @@ _limits: list[float] = []
 _in_flight: list[Operation] = []
 
 
-def is_patient() -> bool:
+def is_retrying() -> bool:
     return bool(_limits)
 
 
 def limit() -> float | None:
-    """Give the seconds for which a failing operation is repeated now, or None outside `patience`."""
+    """Give the seconds for which a failing operation is repeated now, or None outside `retrying`."""
     return max(_limits, default=None)
 
 
 @contextlib.contextmanager
-def patience(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
+def retrying(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
     """Within the block, an operation that fails is repeated for up to `seconds`."""
     done = threading.Event()
 
@@ -54,7 +55,7 @@ def patience(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
                 done.wait(_WORD_SECONDS)
 
     _limits.append(seconds)
-    threading.Thread(target=comment, name="patience", daemon=True).start()
+    threading.Thread(target=comment, name="retrying", daemon=True).start()
     try:
         yield
     finally:
@@ -87,11 +88,12 @@ def awaited(at_least: float) -> str | None:
     return None
 
 
-def patiently(where: object, action: Callable[[], T]) -> T:
+def with_retries(where: object, action: Callable[[], T]) -> T:
     """`action` must be safe to repeat."""
     if not _limits:
         return action()
-    operation, pause = Operation(where), 0.1
+    operation = Operation(where)
+    pause = 0.1
     with in_flight(operation):
         while True:
             try:

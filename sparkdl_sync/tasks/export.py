@@ -32,7 +32,8 @@ def export_model(folder: Location, task: Task, state: TrainState) -> None:
 
 def read_exported(folder: Location, objects: dict[str, Any] | None = None) -> Exported:
     """`objects` stand in for a user's stored ones."""
-    card, file = model_card.read_card(folder), folder / model_card.OBJECTS
+    card = model_card.read_card(folder)
+    file = folder / model_card.OBJECTS
     if card["library"] == "custom" and not objects:
         if not file.exists():
             raise UsageError(f"The model in {folder} could not be stored whole. Give it: sds.load(run, model=...).")
@@ -70,7 +71,8 @@ def build_model(exported: Exported) -> nn.Module:
 
 
 def subject_of(exported: Exported) -> Subject:
-    card, steps = exported.card, exported.card["preprocessing"]
+    card = exported.card
+    steps = exported.card["preprocessing"]
     parts = None
     if card["library"] == "custom":
         if steps["transform"] and exported.objects.get("transform") is None:

@@ -42,13 +42,16 @@ class Inputs:
     """`loader` runs in threads, and `finish` in the main one, on what that gave and the device now holds."""
 
     def __init__(self, config: RunConfig, subject: Subject, device: torch.device) -> None:
-        self._config, self._subject, self._device = config, subject, device
+        self._config = config
+        self._subject = subject
+        self._device = device
         # For a whole row of pixels, because a kernel that broadcasts three values is six times slower.
         mean, std = (
             torch.tensor(values, device=device).repeat(config.image.size or 224)
             for values in (config.image.mean, config.image.std)
         )
-        self._offset, self._factor = -mean / std, 1 / (255 * std)
+        self._offset = -mean / std
+        self._factor = 1 / (255 * std)
         self.column = "features" if subject.table else "image"
         self.sample_bytes = subject.table.width * 4 if subject.table else (config.image.size or 224) ** 2 * 3
 
@@ -102,7 +105,8 @@ class Inputs:
         return images.contiguous() if self._subject.parts else images  # A user's .view() needs the usual layout.
 
     def describe(self) -> dict[str, Any]:
-        subject, image = self._subject, self._config.image
+        subject = self._subject
+        image = self._config.image
         if subject.table:
             return {"table": subject.table.model_dump(), "transform": bool(self._transform(False))}
         return {

@@ -25,7 +25,8 @@ from sparkdl_sync.tasks.images.inference import streamlined
 from sparkdl_sync.tasks.inputs import Pictures
 from sparkdl_sync.tasks.own.custom import task_for
 
-_ROWS_AT_ONCE, _MODELS_KEPT = 1024, 2
+_ROWS_AT_ONCE = 1024
+_MODELS_KEPT = 2
 # On a CPU, few enough that a layer's outputs stay in its cache.
 _PIXELS_AT_ONCE = {"cpu": 8 * 224**2, "cuda": 64 * 224**2}
 _scorers: dict[tuple[str, str], Scorer] = {}
@@ -54,9 +55,13 @@ def scorer(exported: Exported, device: str, threads: int) -> Scorer:
 
 class Scorer:
     def __init__(self, exported: Exported, device: torch.device, decoding_threads: int = 0) -> None:
-        subject, model = subject_of(exported), build_model(exported).to(device)
-        self._task, self._device, self._table = task_for(config_of(exported), subject, device), device, subject.table
-        self._model, self._at_once = model, _ROWS_AT_ONCE
+        subject = subject_of(exported)
+        model = build_model(exported).to(device)
+        self._task = task_for(config_of(exported), subject, device)
+        self._device = device
+        self._table = subject.table
+        self._model = model
+        self._at_once = _ROWS_AT_ONCE
         if not subject.table:
             size = self._side = exported.card["preprocessing"]["size"]
             self._at_once = min(max(_PIXELS_AT_ONCE[device.type] // size**2, 1), 64)

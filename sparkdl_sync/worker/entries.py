@@ -15,15 +15,15 @@ from sparkdl_sync.engine import device
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.comm.join import join
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.evaluation import Evaluator
 from sparkdl_sync.engine.feed import Batches, Feed
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.loop import Trainer
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.runs.events import Emit
-from sparkdl_sync.storage.retries import patience
+from sparkdl_sync.storage.retries import retrying
 from sparkdl_sync.tasks.export import build_model, subject_of
 from sparkdl_sync.tasks.images.features import on_features
 from sparkdl_sync.tasks.images.models import channels_last
@@ -33,26 +33,26 @@ from sparkdl_sync.worker.jobs import EvaluationJob, FunctionJob, TrainingJob
 _FLOAT32_NOTICE = "Your model computes in float32. On a GPU, precision=bfloat16 is usually much faster for images."
 
 
-def train(job: TrainingJob, place: Place, emit: Emit) -> dict[str, float]:
+def train(job: TrainingJob, placement: Placement, emit: Emit) -> dict[str, float]:
     tune_horovod()
     warnings.filterwarnings("ignore", module="PIL")
-    pulse = Pulse()
-    pulse.start(place, emit)
-    processor = device.claim(job.config, place)
+    heartbeat = Heartbeat()
+    heartbeat.start(placement, emit)
+    processor = device.claim(job.config, placement)
 
     def say(text: str) -> None:
         emit({"kind": "notice", "text": text})
 
-    pulse.reach_exchange()
+    heartbeat.reach_exchange()
     with (
-        joined(place, job.config.backend, emit, shared_memory=job.config.exchange.shared_memory) as collective,
-        patience(job.config.recovery.storage_seconds, say),
+        joined(placement, job.config.backend, emit, shared_memory=job.config.exchange.shared_memory) as collective,
+        retrying(job.config.recovery.storage_seconds, say),
     ):
         try:
             task: Task
             feeds: tuple[Batches, Batches]
             if job.config.finetune.mode == "head":
-                task, trained, held_out = on_features(job, collective, processor, pulse, emit)
+                task, trained, held_out = on_features(job, collective, processor, heartbeat, emit)
                 feeds = trained, held_out
             else:
                 task = task_for(job.config, job.subject, processor.device)
@@ -62,8 +62,8 @@ def train(job: TrainingJob, place: Place, emit: Emit) -> dict[str, float]:
                 feeds = feed("train", training=True), feed("val", training=False)
             if _is_slow_by_default(job, processor):
                 emit({"kind": "notice", "text": _FLOAT32_NOTICE, "once": True})
-            metrics = Trainer(job, task, feeds, collective, processor, pulse, emit).run()
-            emit(pulse.event())
+            metrics = Trainer(job, task, feeds, collective, processor, heartbeat, emit).run()
+            emit(heartbeat.event())
             return metrics
         except OSError as error:
             raise job.run.explain(error) from error
@@ -84,54 +84,59 @@ def tune_horovod() -> None:
     os.environ["HOROVOD_ENABLE_ASYNC_COMPLETION"] = "0"
 
 
-def evaluate(job: EvaluationJob, place: Place, emit: Emit) -> dict[str, float] | None:
+def evaluate(job: EvaluationJob, placement: Placement, emit: Emit) -> dict[str, float] | None:
     warnings.filterwarnings("ignore", module="PIL")
-    config, processor = job.config, device.claim(job.config, place)
-    with joined(place, config.backend, emit) as collective:
+    config = job.config
+    processor = device.claim(job.config, placement)
+    with joined(placement, config.backend, emit) as collective:
         task = task_for(config, subject_of(job.model), processor.device, job.label_map)
         feed = Feed(job.dataset, job.manifest, job.split, task, processor, config.loader, training=False)
         evaluator = Evaluator(task, feed, config.micro_batch, collective, processor, emit)
         model = build_model(job.model).to(processor.device)
-        return evaluator.measure(model if config.is_custom else channels_last(model), job.split, Pulse())
+        return evaluator.measure(model if config.is_custom else channels_last(model), job.split, Heartbeat())
 
 
-def call(job: FunctionJob, place: Place, emit: Emit) -> Any:
-    if place.seat.rank == 0:
-        with network.listen(place.address, place.ports) as probe:
-            place.rendezvous.put("master", f"{place.address} {probe.getsockname()[1]}".encode())
+def call(job: FunctionJob, placement: Placement, emit: Emit) -> Any:
+    if placement.rank_info.rank == 0:
+        with network.listen(placement.address, placement.ports) as probe:
+            placement.rendezvous.put("master", f"{placement.address} {probe.getsockname()[1]}".encode())
     # With these, a function can also start a torch.distributed group of its own.
-    os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = place.rendezvous.get("master").decode().split()
-    with joined(place, job.backend, emit):
-        _suit_existing_scripts(place)
+    os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = placement.rendezvous.get("master").decode().split()
+    with joined(placement, job.backend, emit):
+        _suit_existing_scripts(placement)
         return job.function(*job.args, **job.kwargs)
 
 
-def _suit_existing_scripts(place: Place) -> None:
+def _suit_existing_scripts(placement: Placement) -> None:
     """They join a group themselves, and pick a GPU by local rank, where a worker here sees only its own."""
     if torch.distributed.is_initialized():
         torch.distributed.init_process_group = lambda *_, **__: None
-    if place.cuda:
+    if placement.cuda:
         os.environ["LOCAL_RANK"] = "0"
         set_device = torch.cuda.set_device
         torch.cuda.set_device = lambda device: set_device(device if torch.cuda.device_count() > 1 else 0)
 
 
-def examine(backend: str, place: Place, emit: Emit) -> str:
+def examine(backend: str, placement: Placement, emit: Emit) -> str:
     """Sum over the ring on the worker's own device, and name that device."""
-    with joined(place, backend, emit) as collective:
-        ones = torch.ones(2**20, device="cuda" if place.cuda else "cpu")
+    with joined(placement, backend, emit) as collective:
+        ones = torch.ones(2**20, device="cuda" if placement.cuda else "cpu")
         collective.start_sum(ones, "examine").wait()
         if not bool((ones == collective.size).all()):
-            raise SparkdlError(f"A sum over {collective.name} came out wrong on {place.seat.host}. Try backend=torch.")
-        return torch.cuda.get_device_name() if place.cuda else "cpu"
+            raise SparkdlError(
+                f"A sum over {collective.name} came out wrong on {placement.rank_info.host}. Try backend=torch."
+            )
+        return torch.cuda.get_device_name() if placement.cuda else "cpu"
 
 
 @contextlib.contextmanager
-def joined(place: Place, backend: str, emit: Emit, *, shared_memory: bool = False) -> Iterator[Collective]:
-    device.require_gpu(place)
-    collective = join(place, backend, lambda text: emit({"kind": "notice", "text": text}), shared_memory=shared_memory)
-    gpu = ",".join(place.gpus) or None
-    where = {"host": place.seat.host, "pid": os.getpid(), "device": "cuda" if place.cuda else "cpu"}
+def joined(placement: Placement, backend: str, emit: Emit, *, shared_memory: bool = False) -> Iterator[Collective]:
+    device.require_gpu(placement)
+    collective = join(
+        placement, backend, lambda text: emit({"kind": "notice", "text": text}), shared_memory=shared_memory
+    )
+    gpu = ",".join(placement.gpus) or None
+    where = {"host": placement.rank_info.host, "pid": os.getpid(), "device": "cuda" if placement.cuda else "cpu"}
     emit({"kind": "worker", "rank": collective.rank, "backend": collective.name, "gpu": gpu, **where})
     yield collective
     # Not after an error: the ring must stay up until the cause is reported, ahead of the peers' errors.

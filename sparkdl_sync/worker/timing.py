@@ -16,9 +16,9 @@ from torch import Tensor
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.comm.collective import Alone, Collective, Pending
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.state import new_state
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Batch
@@ -30,7 +30,8 @@ from sparkdl_sync.tasks.subject import Subject
 from sparkdl_sync.worker.entries import joined, tune_horovod
 from sparkdl_sync.worker.jobs import TimingJob
 
-_SECONDS, _PROBE_FLOATS = 1.5, 2**21
+_SECONDS = 1.5
+_PROBE_FLOATS = 2**21
 
 
 class _Noting(Alone):
@@ -48,8 +49,10 @@ class _Bench:
     """One worker alone."""
 
     def __init__(self, config: RunConfig, task: ImageClassification, processor: device.Processor) -> None:
-        self.noting, self.state, micro = _Noting(), new_state(config, task, processor), config.micro_batch
-        self._stepper = Stepper(config, task, self.state, self.noting, processor, Pulse())
+        self.noting = _Noting()
+        self.state = new_state(config, task, processor)
+        micro = config.micro_batch
+        self._stepper = Stepper(config, task, self.state, self.noting, processor, Heartbeat())
         self._step = Geometry(micro, micro, micro, 1).step(1)
 
     def step(self, *batches: Batch) -> None:
@@ -67,16 +70,18 @@ def message_sizes(config: RunConfig, classes: int) -> list[int]:
     return [size for _, size in bench.noting.sent]
 
 
-def measure(job: TimingJob, place: Place, emit: Emit) -> dict[str, Any]:
-    config, processor = job.config, device.claim(job.config, place)
+def measure(job: TimingJob, placement: Placement, emit: Emit) -> dict[str, Any]:
+    config = job.config
+    processor = device.claim(job.config, placement)
     tune_horovod()
-    with joined(place, config.backend, emit, shared_memory=config.exchange.shared_memory) as collective:
+    with joined(placement, config.backend, emit, shared_memory=config.exchange.shared_memory) as collective:
         task = ImageClassification(config, Subject.of(job.manifest), processor.device)
         exchange = _exchange(collective, processor.device)
         batch, load = _loading(job, task, processor)
         bench = _Bench(config, task, processor)
         steps = _times(lambda: bench.step(batch))
-        ended, sent = _now(), list(bench.noting.sent)
+        ended = _now()
+        sent = list(bench.noting.sent)
         update = statistics.median(_times(bench.step, 0.2))
         compute = max(statistics.fmean(steps) - update, 1e-6)
         bench.state.model.eval()
@@ -85,14 +90,19 @@ def measure(job: TimingJob, place: Place, emit: Emit) -> dict[str, Any]:
             evaluate = statistics.fmean(_times(lambda: task.measure(bench.state.model, batch), 0.3, 1))
         collective.start_sum(torch.zeros(1, device=processor.device), "all done").wait()
     speeds: dict[str, Any] = {"compute": compute, "load": load, "evaluate": evaluate, "update": update}
-    speeds |= {"deviation": statistics.stdev(steps), "loads_on_the_side": place.cuda}
+    speeds |= {"deviation": statistics.stdev(steps), "loads_on_the_side": placement.cuda}
     messages = [(min(1.0, max(0.0, ended - update - at) / compute), size) for at, size in sent]
-    return {"speeds": speeds | {"messages": messages}, "hosts": len(place.seat.leaders), "cuda": place.cuda} | exchange
+    return {
+        "speeds": speeds | {"messages": messages},
+        "hosts": len(placement.rank_info.leaders),
+        "cuda": placement.cuda,
+    } | exchange
 
 
 def _loading(job: TimingJob, task: ImageClassification, processor: device.Processor) -> tuple[Batch, float]:
     """On a GPU, how often the loader delivers. On CPUs, the time that they take from the computing cores."""
-    config, split = job.config, job.manifest.splits["train"]
+    config = job.config
+    split = job.manifest.splits["train"]
     geometry = Geometry.of(config, split.rows)
     plan = order.EpochOrder(geometry, split.group_rows, config.seed, 0, whole=order.shuffled_whole(split.group_bytes))
     numbers = geometry.share(range(geometry.micro_batches), 0, geometry.lanes)[: max(8, 4 * processor.loader_threads)]

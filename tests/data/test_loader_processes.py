@@ -138,7 +138,7 @@ def test_a_failing_store_is_waited_for_and_the_watchdog_hears_of_it(dataset, pro
             (tmp_path / "link").symlink_to(tmp_path / "away")
             (tmp_path / "link").replace(folder)
 
-    with retries.patience(60, print):
+    with retries.retrying(60, print):
         feed = feed_of(tmp_path, processes)
         threading.Thread(target=recover).start()
         assert sum(len(labels) for _, labels, _ in feed.batches(epoch_of(feed))) == 211

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import sparkdl_sync as sds
-from sparkdl_sync.cluster.launch.local import LocalLauncher, local_allotments
+from sparkdl_sync.cluster.launch.local import LocalLauncher, local_resources
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.sweep import cases
 from sparkdl_sync.driver.sweeping import sweep
@@ -27,7 +27,7 @@ class Elastic(LocalLauncher):
 
     def regroup(self):
         self.workers = 2
-        self._allotments = [dataclasses.replace(a, gpus=(f"GPU-{a.seat.rank}",)) for a in local_allotments(2, "cpu")]
+        self._resources = [dataclasses.replace(a, gpus=(f"GPU-{a.rank_info.rank}",)) for a in local_resources(2, "cpu")]
 
 
 def test_a_gang_grows_at_a_checkpoint_and_stops_at_its_quota_without_losing_a_step(dataset, tmp_path):

@@ -8,7 +8,7 @@ from torch import nn
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.comm.collective import Alone
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.state import new_state
@@ -93,7 +93,7 @@ def test_the_noise_scale_of_a_problem_where_it_is_known_is_within_a_fifth(truth,
     config = resolve("small-images", {"batch_size": batch, "micro_batch": 8, "noise_every": 1, "exact": exact})
     task, generator, events = Mean(config, Subject("a"), CPU.device), torch.Generator().manual_seed(0), []
     state = new_state(config, task, CPU)
-    stepper, journal = Stepper(config, task, state, Alone(), CPU, Pulse()), Journal(state, 10**6, 8, events.append)
+    stepper, journal = Stepper(config, task, state, Alone(), CPU, Heartbeat()), Journal(state, 10**6, 8, events.append)
     batches = iter(lambda: (1 + truth**0.5 * torch.randn(8, 100, generator=generator),), None)
     for step in Geometry(10**6, 8, batch, 1).steps(0, 100):
         journal.add(stepper.take(step, step.micro_batches, batches, 0.0))

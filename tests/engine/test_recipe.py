@@ -10,7 +10,7 @@ from torch import nn
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.comm.collective import Alone
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.state import new_state
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.schedule.steps import Geometry
@@ -51,7 +51,7 @@ def test_a_mixed_precision_step_is_close_to_a_float32_one(precision):
         task = ImageClassification(config, Subject(["a", "b"]), processor.device)
         state = new_state(config, task, processor)
         before, step = state.model.fc.weight.detach().clone(), next(Geometry(8, 8, 8, 1).steps(0, 1))
-        Stepper(config, task, state, Alone(), processor, Pulse()).take(step, [0], iter([batch]), 0.1)
+        Stepper(config, task, state, Alone(), processor, Heartbeat()).take(step, [0], iter([batch]), 0.1)
         return state.model.fc.weight.detach() - before
 
     mixed, full = change(Processor(CPU.device, precision, 1)), change(CPU)

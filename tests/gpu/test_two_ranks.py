@@ -21,8 +21,11 @@ def two_devices(device, backend, monkeypatch):
         pytest.skip("Horovod was built without NCCL; run `sparkdl-sync install-horovod --nccl`")
     gpus, environment = hardware.host_gpus(), supervisor._environment
 
-    def as_two_hosts(place, *rest):
-        return environment(place, *rest) | {"NCCL_HOSTID": f"host-{place.seat.rank}", "NCCL_IB_DISABLE": "1"}
+    def as_two_hosts(placement, *rest):
+        return environment(placement, *rest) | {
+            "NCCL_HOSTID": f"host-{placement.rank_info.rank}",
+            "NCCL_IB_DISABLE": "1",
+        }
 
     if device == "cuda" and len(gpus) == 1:
         monkeypatch.setattr(hardware, "host_gpus", lambda: 2 * gpus)

@@ -8,11 +8,11 @@ from sparkdl_sync.worker.entries import joined, tune_horovod
 from tests.steps import Steps
 
 
-def sum_and_train(backend, place, emit):
+def sum_and_train(backend, placement, emit):
     """Give one sum, and this rank's weights after two steps with each kind of compression."""
     tune_horovod()
-    processor = device.claim(resolve("small-images", {"precision": "float32"}), place)
-    with joined(place, backend, emit) as collective:
+    processor = device.claim(resolve("small-images", {"precision": "float32"}), placement)
+    with joined(placement, backend, emit) as collective:
         terms = torch.arange(1000.0, device=processor.device) * (collective.rank + 1)
         collective.start_sum(terms, "terms").wait()
         result = {"sum": terms.tolist(), "notices": []}

@@ -6,7 +6,7 @@ import pytest
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import locate
 from sparkdl_sync.storage.local import LocalFileSystem
-from sparkdl_sync.storage.retries import patience
+from sparkdl_sync.storage.retries import retrying
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def failing(monkeypatch):
 
 def test_checkpoints_are_written_and_found_through_passing_errors(failing, tmp_path):
     calls = [failing(name, 2) for name in ("write", "list", "open", "info")]
-    with patience(30, print):
+    with retrying(30, print):
         Checkpoints(locate(tmp_path)).write(5, b"tensors", {}, keep=1)
         assert Checkpoints(locate(tmp_path)).newest(print).read() == b"tensors"
     assert all(len(made) > 2 for made in calls)
@@ -38,14 +38,14 @@ def test_checkpoints_are_written_and_found_through_passing_errors(failing, tmp_p
 
 def test_an_error_that_lasts_is_raised_and_never_means_no_checkpoint(failing, tmp_path):
     failing("list", 1000)
-    with patience(0.2, print), pytest.raises(OSError, match="it failed"):
+    with retrying(0.2, print), pytest.raises(OSError, match="it failed"):
         Checkpoints(locate(tmp_path)).newest(print)
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EACCES])
 def test_what_waiting_cannot_cure_is_raised_at_once(failing, tmp_path, number):
     calls = failing("write", 1, number)
-    with patience(30, print), pytest.raises(OSError, match="it failed"):
+    with retrying(30, print), pytest.raises(OSError, match="it failed"):
         locate(tmp_path / "file").write(b"")
     assert len(calls) == 1
 
@@ -61,6 +61,6 @@ def test_a_read_carries_on_from_where_it_failed(monkeypatch):
             return super().read(size)
 
     monkeypatch.setattr(LocalFileSystem, "open", lambda *_: Flaky(data))
-    with patience(30, print), locate("/any").open() as file:
+    with retrying(30, print), locate("/any").open() as file:
         assert file.read(100_000) + file.read() == data
     assert failed

@@ -53,7 +53,9 @@ def main() -> None:
                 try:
                     place.rendezvous.get(receipt["receipt"], EXCHANGE_SECONDS)
                 except (OSError, http.client.HTTPException) as error:
-                    raise WorkerLostError(f"Worker {place.seat.rank} lost touch with the driver: {error}") from None
+                    raise WorkerLostError(
+                        f"Worker {place.rank_info.rank} lost touch with the driver: {error}"
+                    ) from None
 
         result = _imported(entry)(pickle.loads(payload), place, emit)
         outcome: Event = {"kind": "returned", "value": base64.b64encode(cloudpickle.dumps(result)).decode()}

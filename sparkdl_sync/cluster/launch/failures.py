@@ -82,7 +82,8 @@ def _nccl_failure(failure: Event, error: str, who: str, *, has_trained: bool, ow
 
 
 def _exit(failure: Event, who: str, rank: int) -> WorkerError:
-    code, tail = failure["code"], f" Its last output:\n{failure['tail']}" if failure["tail"] else ""
+    code = failure["code"]
+    tail = f" Its last output:\n{failure['tail']}" if failure["tail"] else ""
     if failure["out_of_memory"]:
         return WorkerError(f"{who} ran out of host memory, and the kernel killed it. {advice.MORE_HOST_MEMORY}", rank)
     if code >= 0:
@@ -93,7 +94,8 @@ def _exit(failure: Event, who: str, rank: int) -> WorkerError:
 
 
 def _exception(failure: Event, who: str, rank: int, *, own_loop: bool) -> SparkdlError:
-    summary, trace = failure["summary"], failure["traceback"].rstrip()
+    summary = failure["summary"]
+    trace = failure["traceback"].rstrip()
     if failure["lost"]:
         return WorkerLostError(failure["message"], rank, crashed=failure.get("crashed", False))
     for kind in (UsageError, RunStoppedError):

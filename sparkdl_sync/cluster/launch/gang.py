@@ -18,7 +18,7 @@ import cloudpickle
 from sparkdl_sync.cluster.launch import failures, peer_access, preflight
 from sparkdl_sync.cluster.launch.hub import Hub
 from sparkdl_sync.cluster.launch.launcher import Launcher
-from sparkdl_sync.cluster.launch.supervisor import CLEARED, USER_ENTRY, Ticket
+from sparkdl_sync.cluster.launch.supervisor import CLEARED, USER_ENTRY, GangSpec
 from sparkdl_sync.cluster.launch.watchdog import Stall, Watchdog
 from sparkdl_sync.engine.comm.placement import PAUSE
 from sparkdl_sync.errors import UsageError, WorkerError, WorkerLostError
@@ -33,8 +33,8 @@ _TICK_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Oversight:
-    """For a gang whose workers send pulses.
+class Monitoring:
+    """For a gang whose workers send heartbeats.
 
     `on_tick` says whether rank 0 should checkpoint and pause.
     `has_trained` says whether this gang or an earlier one has taken a step.
@@ -51,7 +51,7 @@ def run_gang(
     job: object,
     on_event: Emit,
     paths: Sequence[Location] = (),
-    oversight: Oversight | None = None,
+    monitoring: Monitoring | None = None,
 ) -> list[Any]:
     """Call `entry` in every worker and give the results by rank. No worker outlives the call.
 
@@ -70,16 +70,17 @@ def run_gang(
 
     def launch() -> None:
         try:
-            launcher.launch(Ticket(hub.rendezvous, entry, payload, tuple(paths), launcher.interface, launcher.ports))
+            launcher.launch(GangSpec(hub.rendezvous, entry, payload, tuple(paths), launcher.interface, launcher.ports))
         except Exception as error:
             launch_errors.append(error)
             hub.events.put({"kind": "launch failed", "error": error})
 
-    thread, reason = threading.Thread(target=launch, name="gang", daemon=True), None
+    thread = threading.Thread(target=launch, name="gang", daemon=True)
+    reason = None
     thread.start()
     try:
         try:
-            return _Follower(hub, launcher, on_event, oversight, own_loop=entry == USER_ENTRY).follow()
+            return _Follower(hub, launcher, on_event, monitoring, own_loop=entry == USER_ENTRY).follow()
         finally:
             hub.close()
             thread.join(_END_SECONDS)
@@ -93,10 +94,13 @@ def run_gang(
 
 class _Follower:
     def __init__(
-        self, hub: Hub, launcher: Launcher, on_event: Emit, oversight: Oversight | None, *, own_loop: bool
+        self, hub: Hub, launcher: Launcher, on_event: Emit, monitoring: Monitoring | None, *, own_loop: bool
     ) -> None:
-        self._hub, self._launcher, self._workers = hub, launcher, launcher.workers
-        self._on_event, self._oversight = on_event, oversight
+        self._hub = hub
+        self._launcher = launcher
+        self._workers = launcher.workers
+        self._on_event = on_event
+        self._monitoring = monitoring
         self._own_loop = own_loop
         self._watchdog: Watchdog | None = None
         self._findings: dict[int, Event] = {}
@@ -119,12 +123,12 @@ class _Follower:
             self._take(event)
         if self._failed:
             failed = list(self._failed.values())
-            has_trained = self._oversight is not None and self._oversight.has_trained()
+            has_trained = self._monitoring is not None and self._monitoring.has_trained()
             raise failures.cause(failed, self._hosts, has_trained=has_trained, own_loop=self._own_loop)
         return [_unpickled(self._results[rank], rank) for rank in range(self._workers)]
 
     def _tick(self) -> None:
-        if self._oversight and self._oversight.on_tick():
+        if self._monitoring and self._monitoring.on_tick():
             self._hub.values[PAUSE] = b""
         # Spark would hold a barrier stage back for as long as it lacks a slot.
         if len(self._findings) < self._workers and self._launcher.room() < self._workers:
@@ -148,14 +152,15 @@ class _Follower:
             if not self._failed:
                 raise self._stalled(Stall(event["from"], "was frozen by a signal"), "")
         else:
-            if kind == "pulse" and self._watchdog:
+            if kind == "heartbeat" and self._watchdog:
                 self._watchdog.see(event, time.monotonic())
             self._on_event(event)
             if "receipt" in event:
                 self._hub.values[event["receipt"]] = b""
 
     def _clear(self, findings: Event) -> None:
-        self._findings[findings["from"]], self._hosts[findings["from"]] = findings, findings["host"]
+        self._findings[findings["from"]] = findings
+        self._hosts[findings["from"]] = findings["host"]
         if len(self._findings) == self._workers:
             by_rank = [self._findings[rank] for rank in range(self._workers)]
             if problems := preflight.problems(by_rank):
@@ -166,8 +171,8 @@ class _Follower:
                 defaults[peer_access.DISABLE_P2P] = "1"
                 self._on_event({"kind": "notice", "text": peer_access.NOTICE, "once": True})
             self._hub.values[CLEARED] = json.dumps(defaults).encode()
-            if self._oversight:
-                self._watchdog = Watchdog(self._workers, self._oversight.stall_seconds, time.monotonic())
+            if self._monitoring:
+                self._watchdog = Watchdog(self._workers, self._monitoring.stall_seconds, time.monotonic())
 
     def _end(self, event: Event) -> None:
         rank = event["from"]
@@ -180,7 +185,8 @@ class _Follower:
 
     def _stalled(self, stall: Stall, advice: str) -> WorkerLostError:
         self._hub.tell(stall.rank, {"kind": "stack"})
-        stack, deadline = "", time.monotonic() + 2
+        stack = ""
+        deadline = time.monotonic() + 2
         with contextlib.suppress(queue.Empty):
             while (event := self._hub.events.get(timeout=max(0, deadline - time.monotonic())))["kind"] != "stack":
                 pass

@@ -16,7 +16,8 @@ def host_cores() -> int:
 
 def host_gpus() -> list[str]:
     """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them. CUDA is not started."""
-    present, visible = gpu_uuids(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    present = gpu_uuids()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not present:
         return present
     return [name for name in visible.split(",") if name not in ("", "-1")]

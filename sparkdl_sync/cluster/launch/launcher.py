@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from sparkdl_sync.cluster.launch.supervisor import Ticket
+from sparkdl_sync.cluster.launch.supervisor import GangSpec
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Launcher(Protocol):
     ports: range
     restarts: bool  # whether asking for another launcher helps once this one is dead
 
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, spec: GangSpec) -> None:
         """Block until all tasks have ended."""
 
     def cancel(self) -> None:

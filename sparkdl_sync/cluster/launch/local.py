@@ -7,33 +7,34 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from sparkdl_sync.cluster.launch import hardware
-from sparkdl_sync.cluster.launch.supervisor import Allotment, Ticket, supervise
+from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, supervise
 from sparkdl_sync.engine.comm.network import ANY_PORT
-from sparkdl_sync.schedule.ranks import seats
+from sparkdl_sync.schedule.ranks import assign_ranks
 
 
-def local_allotments(workers: int, device: str, bay: tuple[int, int] = (0, 1)) -> list[Allotment]:
+def local_resources(workers: int, device: str, bay: tuple[int, int] = (0, 1)) -> list[TaskResources]:
     """Share this machine's cores and GPUs. Its workers can import whatever the driver can."""
     gpus = hardware.deal_gpus(device, hardware.host_gpus(), workers * bay[1])[workers * bay[0] :]
     cores = max(1, hardware.host_cores() // (workers * bay[1]))
     return [
-        Allotment(seat, cores, gpus[seat.rank], bool(gpus[seat.rank]), tuple(sys.path))
-        for seat in seats([socket.gethostname()] * workers)
+        TaskResources(rank_info, cores, gpus[rank_info.rank], bool(gpus[rank_info.rank]), tuple(sys.path))
+        for rank_info in assign_ranks([socket.gethostname()] * workers)
     ]
 
 
 class LocalLauncher:
     bind_address = driver_address = "127.0.0.1"
     interface: str | None = None
-    ports, restarts = ANY_PORT, False
+    ports = ANY_PORT
+    restarts = False
 
     def __init__(self, workers: int, device: str = "auto", bay: tuple[int, int] = (0, 1)) -> None:
         self.workers = workers
-        self._allotments = local_allotments(workers, device, bay)
+        self._resources = local_resources(workers, device, bay)
 
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, spec: GangSpec) -> None:
         with ThreadPoolExecutor(self.workers) as pool:
-            list(pool.map(supervise, [ticket] * self.workers, self._allotments))
+            list(pool.map(supervise, [spec] * self.workers, self._resources))
 
     def cancel(self) -> None:
         """Every task here ends when its link does."""

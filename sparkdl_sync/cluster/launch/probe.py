@@ -12,7 +12,7 @@ from importlib import metadata
 from sparkdl_sync import __version__
 from sparkdl_sync.cluster.launch import gpu_probe
 from sparkdl_sync.engine.comm import network
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.runs.events import Event
 from sparkdl_sync.storage import Location
@@ -45,28 +45,30 @@ def unseen(paths: Sequence[Location]) -> list[str]:
 
 
 @contextlib.contextmanager
-def probe(place: Place, paths: Sequence[Location], environment: Mapping[str, str]) -> Iterator[Event]:
+def probe(placement: Placement, paths: Sequence[Location], environment: Mapping[str, str]) -> Iterator[Event]:
     """Give this task's findings, for a worker with `environment`.
 
     Other hosts can test their way to this one until the block ends.
     """
-    seat = place.seat
+    rank_info = placement.rank_info
     # Any port, whatever range is set, because this stands for Gloo's and NCCL's sockets, which take no range.
-    with network.listen(place.address, network.ANY_PORT, backlog=seat.size) as listener:
+    with network.listen(placement.address, network.ANY_PORT, backlog=rank_info.size) as listener:
         unreachable = []
-        if seat.local_rank == 0:
-            place.rendezvous.put(f"probe/{seat.cross_rank}", f"{place.address} {listener.getsockname()[1]}".encode())
-            peers = [place.rendezvous.get(f"probe/{host}").decode() for host in range(seat.cross_size)]
+        if rank_info.local_rank == 0:
+            placement.rendezvous.put(
+                f"probe/{rank_info.cross_rank}", f"{placement.address} {listener.getsockname()[1]}".encode()
+            )
+            peers = [placement.rendezvous.get(f"probe/{host}").decode() for host in range(rank_info.cross_size)]
             with ThreadPoolExecutor(32) as pool:
                 unreachable = list(filter(None, pool.map(_failure_to_reach, peers)))
         yield {
             "kind": "probe",
-            "host": seat.host,
-            "address": place.address,
-            "interface": place.interface,
-            "cores": place.cores,
-            "gpus": list(place.gpus),
-            "cuda": gpu_probe.findings(place.gpus, environment) if place.cuda else None,
+            "host": rank_info.host,
+            "address": placement.address,
+            "interface": placement.interface,
+            "cores": placement.cores,
+            "gpus": list(placement.gpus),
+            "cuda": gpu_probe.findings(placement.gpus, environment) if placement.cuda else None,
             "versions": versions(),
             "unseen": unseen(paths),
             "unreachable": unreachable,

@@ -5,20 +5,24 @@ from __future__ import annotations
 from sparkdl_sync.errors import WorkerError, WorkerLostError
 
 _CRASH_RETRIES = 2
-_PROMPT_RETRIES, _MOST_SECONDS = 3, 60
+_PROMPT_RETRIES = 3
+_MOST_SECONDS = 60
 
 
 class Retries:
     """Only losses with no newer checkpoint between them count, so a run that gets on never runs out."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._step = limit, -1
+        self._limit = limit
+        self._step = -1
         self._losses = self._crashes = 0
 
     def delay_after(self, error: WorkerLostError, checkpoint_step: int) -> float:
         """The seconds to wait. It raises if the budget is spent."""
         if checkpoint_step > self._step:
-            self._step, self._losses, self._crashes = checkpoint_step, 0, 0
+            self._step = checkpoint_step
+            self._losses = 0
+            self._crashes = 0
         self._losses += 1
         self._crashes += error.crashed
         if self._crashes > _CRASH_RETRIES:

@@ -28,9 +28,9 @@ from sparkdl_sync.cluster.launch.channel import Channel
 from sparkdl_sync.cluster.launch.hub import keep_alive
 from sparkdl_sync.cluster.launch.probe import probe
 from sparkdl_sync.engine.comm import network
-from sparkdl_sync.engine.comm.placement import Place, Rendezvous
+from sparkdl_sync.engine.comm.placement import Placement, Rendezvous
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.schedule.ranks import Seat
+from sparkdl_sync.schedule.ranks import RankInfo
 from sparkdl_sync.storage import Location
 
 # The driver sets this key once the preflight has passed. Its value is JSON: defaults for the workers' environment.
@@ -48,7 +48,7 @@ KEEP_MEMORY = {
 
 
 @dataclass(frozen=True)
-class Ticket:
+class GangSpec:
     """The same for every task. `entry` names a function of (job, place, emit); `job` is pickled."""
 
     rendezvous: Rendezvous
@@ -60,24 +60,27 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Allotment:
+class TaskResources:
     """What the launcher gave one task."""
 
-    seat: Seat
+    rank_info: RankInfo
     cores: int
     gpus: tuple[str, ...]
     cuda: bool
     import_paths: tuple[str, ...] = ()
 
 
-def supervise(ticket: Ticket, allotment: Allotment) -> None:
-    seat, rendezvous = allotment.seat, ticket.rendezvous
-    connection = _link(rendezvous, seat)
-    interface, address = network.choose_interface(connection.getsockname()[0], ticket.interface)
-    place = Place(seat, rendezvous, address, interface, ticket.ports, allotment.cores, allotment.gpus, allotment.cuda)
+def supervise(spec: GangSpec, resources: TaskResources) -> None:
+    rank_info = resources.rank_info
+    rendezvous = spec.rendezvous
+    connection = _link(rendezvous, rank_info)
+    interface, address = network.choose_interface(connection.getsockname()[0], spec.interface)
+    placement = Placement(
+        rank_info, rendezvous, address, interface, spec.ports, resources.cores, resources.gpus, resources.cuda
+    )
     ours, theirs = socket.socketpair()
-    tuned = not place.cuda and ticket.entry != USER_ENTRY
-    environment = (KEEP_MEMORY if tuned else {}) | _environment(place, allotment.import_paths)
+    tuned = not placement.cuda and spec.entry != USER_ENTRY
+    environment = (KEEP_MEMORY if tuned else {}) | _environment(placement, resources.import_paths)
     with (
         contextlib.closing(Channel(connection)) as driver,
         contextlib.closing(Channel(ours)) as worker,
@@ -85,7 +88,7 @@ def supervise(ticket: Ticket, allotment: Allotment) -> None:
     ):
         descriptors = [theirs.fileno(), stacks.fileno()]
         with theirs:
-            gang_defaults = _await_clearance(place, ticket, environment, driver)
+            gang_defaults = _await_clearance(placement, spec, environment, driver)
             if gang_defaults is None:
                 return
             process = subprocess.Popen(
@@ -103,21 +106,21 @@ def supervise(ticket: Ticket, allotment: Allotment) -> None:
                 start_new_session=True,
             )
         with process:
-            worker.send({"work": base64.b64encode(pickle.dumps((ticket.entry, place, ticket.job))).decode()})
+            worker.send({"work": base64.b64encode(pickle.dumps((spec.entry, placement, spec.job))).decode()})
             _watch(process, vitals.Vitals(process.pid, stacks), worker, driver)
 
 
 def _await_clearance(
-    place: Place, ticket: Ticket, environment: dict[str, str], driver: Channel
+    placement: Placement, spec: GangSpec, environment: dict[str, str], driver: Channel
 ) -> dict[str, str] | None:
     """Report on this host, and wait until the driver has judged the whole gang.
 
     Give the driver's defaults for the worker's environment, or None if no worker is to start.
     """
     try:
-        with probe(place, ticket.paths, environment) as findings:
+        with probe(placement, spec.paths, environment) as findings:
             driver.send(findings)
-            return dict(json.loads(place.rendezvous.get(CLEARED)))
+            return dict(json.loads(placement.rendezvous.get(CLEARED)))
     except (ConnectionError, http.client.HTTPException):
         return None  # The driver has ended the attempt, and says why.
 
@@ -172,36 +175,36 @@ def _watch(process: subprocess.Popen[bytes], signs: vitals.Vitals, worker: Chann
     driver.send(exited)
 
 
-def _link(rendezvous: Rendezvous, seat: Seat) -> socket.socket:
+def _link(rendezvous: Rendezvous, rank_info: RankInfo) -> socket.socket:
     try:
         connection = socket.create_connection((rendezvous.host, rendezvous.port), timeout=20)
     except OSError as error:
         raise UsageError(
-            f"The task on {seat.host} cannot reach the driver at {rendezvous.host}:{rendezvous.port} ({error}). "
+            f"The task on {rank_info.host} cannot reach the driver at {rendezvous.host}:{rendezvous.port} ({error}). "
             "Set spark.driver.host to an address that executors can reach, and open the driver's ports to them."
         ) from None
     connection.settimeout(None)
     keep_alive(connection)
-    connection.sendall(f"POST /{rendezvous.secret}/link/{seat.rank} HTTP/1.0\r\n\r\n".encode())
+    connection.sendall(f"POST /{rendezvous.secret}/link/{rank_info.rank} HTTP/1.0\r\n\r\n".encode())
     return connection
 
 
-def _environment(place: Place, import_paths: tuple[str, ...]) -> dict[str, str]:
-    seat = place.seat
+def _environment(placement: Placement, import_paths: tuple[str, ...]) -> dict[str, str]:
+    rank_info = placement.rank_info
     # Spark puts a large jar on the path, which would be searched on every import.
     paths = [path for path in (*sys.path, *import_paths) if path and not path.endswith(".jar")]
-    defaults = {"GLOO_SOCKET_IFNAME": place.interface, "NCCL_SOCKET_IFNAME": f"={place.interface}"}
+    defaults = {"GLOO_SOCKET_IFNAME": placement.interface, "NCCL_SOCKET_IFNAME": f"={placement.interface}"}
     settings = {
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
         "PYTHONUNBUFFERED": 1,
-        "CUDA_VISIBLE_DEVICES": ",".join(place.gpus) if place.cuda else "",
-        "OMP_NUM_THREADS": place.cores,
-        "RANK": seat.rank,
-        "WORLD_SIZE": seat.size,
-        "LOCAL_RANK": seat.local_rank,
-        "LOCAL_WORLD_SIZE": seat.local_size,
+        "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus) if placement.cuda else "",
+        "OMP_NUM_THREADS": placement.cores,
+        "RANK": rank_info.rank,
+        "WORLD_SIZE": rank_info.size,
+        "LOCAL_RANK": rank_info.local_rank,
+        "LOCAL_WORLD_SIZE": rank_info.local_size,
     }
-    if place.cuda:
+    if placement.cuda:
         defaults["NCCL_DEBUG"] = "WARN"  # Otherwise NCCL gives no reason for its errors.
     if "CONTAINER_ID" in os.environ and os.path.isdir("tmp"):
         # A YARN container's own folder is on the node's data disks, and is cleared when it ends.

@@ -20,7 +20,8 @@ FROZEN_SECONDS = 2
 class Vitals:
     def __init__(self, pid: int, stacks: IO[bytes]) -> None:
         """The worker writes its threads' stacks to `stacks` on SIGUSR1."""
-        self._process, self._stacks = psutil.Process(pid), stacks
+        self._process = psutil.Process(pid)
+        self._stacks = stacks
         self._stopped = 0
         self._oom_kills = deque([_oom_kills()], maxlen=4)
 
@@ -45,7 +46,8 @@ class Vitals:
         text = b""
         for _ in range(20):
             time.sleep(0.05)
-            earlier, text = text, os.pread(self._stacks.fileno(), 2**20, 0)
+            earlier = text
+            text = os.pread(self._stacks.fileno(), 2**20, 0)
             if text and text == earlier:
                 break
         return text.decode(errors="replace").strip().rpartition("\n\n")[2].partition("\n")[2]

@@ -1,4 +1,4 @@
-"""Judges the workers' pulses: whether the gang has stalled, who is behind, and who is always slow."""
+"""Judges the workers' heartbeats: whether the gang has stalled, who is behind, and who is always slow."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ _START_FACTOR = 5
 _GAP_FACTOR = 10
 _EXCUSED_SECONDS = 3600
 _SILENT_SECONDS = 3
-_WINDOW_SECONDS, _WINDOWS, _SLOW_RATIO = 2, 5, 1.5
+_WINDOW_SECONDS = 2
+_WINDOWS = 5
+_SLOW_RATIO = 1.5
 
 
 class Stall(NamedTuple):
@@ -25,26 +27,30 @@ class Watchdog:
     """A gang has stalled when no worker finishes a batch for a time, unless one is waiting for storage."""
 
     def __init__(self, workers: int, seconds: float, now: float) -> None:
-        self._workers, self._seconds = workers, seconds
+        self._workers = workers
+        self._seconds = seconds
         self._pulses: dict[int, Event] = {}
         self._heard = [now] * workers
         self._moved = self._excused = self._asked = now
         self._longest_gap: float | None = None
 
-    def see(self, pulse: Event, now: float) -> None:
-        rank = pulse["from"]
-        if pulse["moves"] > self._pulses.get(rank, {"moves": 0})["moves"]:
+    def see(self, heartbeat: Event, now: float) -> None:
+        rank = heartbeat["from"]
+        if heartbeat["moves"] > self._pulses.get(rank, {"moves": 0})["moves"]:
             gap = 0 if self._longest_gap is None else now - max(self._moved, self._excused)
-            self._moved, self._longest_gap = now, max(gap, self._longest_gap or 0)
-        if pulse["excused"] and now - self._moved < _EXCUSED_SECONDS:
+            self._moved = now
+            self._longest_gap = max(gap, self._longest_gap or 0)
+        if heartbeat["excused"] and now - self._moved < _EXCUSED_SECONDS:
             self._excused = now
-        self._pulses[rank], self._heard[rank] = pulse, now
+        self._pulses[rank] = heartbeat
+        self._heard[rank] = now
 
     def stall(self, now: float) -> Stall | None:
-        """To be asked often. If it was not, the driver itself was held up, and may have missed pulses."""
+        """To be asked often. If it was not, the driver itself was held up, and may have missed heartbeats."""
         if now - self._asked > _SILENT_SECONDS:
             self._excused = now
-        self._asked, still = now, now - max(self._moved, self._excused)
+        self._asked = now
+        still = now - max(self._moved, self._excused)
         if self._longest_gap is None:
             limit = _START_FACTOR * self._seconds
         else:
@@ -65,11 +71,12 @@ class Pace:
 
     def __init__(self, workers: int) -> None:
         self._totals = [(0.0, 0)] * workers
-        self._marks, self._marked = list(self._totals), 0.0
+        self._marks = list(self._totals)
+        self._marked = 0.0
         self._ratios: deque[list[float]] = deque(maxlen=_WINDOWS)
 
-    def see(self, pulse: Event, now: float) -> None:
-        self._totals[pulse["from"]] = (pulse["busy"], pulse["micro_batches"])
+    def see(self, heartbeat: Event, now: float) -> None:
+        self._totals[heartbeat["from"]] = (heartbeat["busy"], heartbeat["micro_batches"])
         if len(self._totals) < 2 or now - self._marked < _WINDOW_SECONDS:
             return
         spans = [
@@ -79,7 +86,8 @@ class Pace:
             each = [seconds / count for seconds, count in spans]
             usual = statistics.median_low(each)
             self._ratios.append([seconds / usual for seconds in each])
-            self._marks, self._marked = list(self._totals), now
+            self._marks = list(self._totals)
+            self._marked = now
 
     def slow(self) -> dict[int, float]:
         """The ranks that were slow in every recent window, and how many times slower than the median."""

@@ -67,11 +67,14 @@ def start_of_first_member(file: Location, size: int) -> bytes:
 
 
 def _tar(members: Members, progress: Progress) -> Iterator[bytes]:
-    pending, done = bytearray(), 0
+    pending = bytearray()
+    done = 0
     for name, member in sorted(members.items()):
         header = tarfile.TarInfo(name)
         # Python trusts bytecode only if its source's time is unchanged.
-        header.size, header.mode, header.mtime = _size(member), 0o755, 0
+        header.size = _size(member)
+        header.mode = 0o755
+        header.mtime = 0
         if isinstance(member, Path):
             header.mtime = int(member.stat().st_mtime)
         pending += header.tobuf(tarfile.GNU_FORMAT)

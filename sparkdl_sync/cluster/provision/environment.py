@@ -93,7 +93,8 @@ def members(*, gpu: bool, exclude: Sequence[str] = ()) -> dict[str, Path | bytes
 
 
 def _interpreter() -> dict[str, Path | bytes]:
-    executable, stdlib = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
+    executable = Path(sys.executable).resolve()
+    stdlib = Path(sysconfig.get_path("stdlib"))
     home = f"{sys.platlibdir}/{_PYTHON}"
     library = {f"{home}/{name}": file for name, file in _walk(stdlib, _UNUSED_STDLIB)}
     binaries = [executable, *(file for file in library.values() if file.suffix == ".so")]

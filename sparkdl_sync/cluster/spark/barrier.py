@@ -12,8 +12,8 @@ from pyspark import BarrierTaskContext, SparkContext
 
 from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.cluster.launch.launcher import Request
-from sparkdl_sync.cluster.launch.local import local_allotments
-from sparkdl_sync.cluster.launch.supervisor import Allotment, Ticket, supervise
+from sparkdl_sync.cluster.launch.local import local_resources
+from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, supervise
 from sparkdl_sync.cluster.spark.job_errors import explain_gang
 from sparkdl_sync.cluster.spark.resources import computes_on_gpus, is_local, number
 from sparkdl_sync.cluster.spark.session import is_own, is_running, settings_of
@@ -21,7 +21,7 @@ from sparkdl_sync.cluster.spark.slots import most_workers, slots_now, wait_for_s
 from sparkdl_sync.console import say
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.errors import UsageError, WorkerLostError
-from sparkdl_sync.schedule.ranks import seats
+from sparkdl_sync.schedule.ranks import assign_ranks
 
 # How long a first gang that has its least number waits for the rest.
 _REST_SECONDS = 30
@@ -29,14 +29,19 @@ _REST_SECONDS = 30
 
 class BarrierLauncher:
     def __init__(self, context: SparkContext, request: Request) -> None:
-        self._context, self._request, self._group = context, request, ""
-        self._most, device = most_workers(context, request), request.device
-        conf, local = settings_of(context), is_local(context.master)
+        self._context = context
+        self._request = request
+        self._group = ""
+        self._most = most_workers(context, request)
+        device = request.device
+        conf = settings_of(context)
+        local = is_local(context.master)
         self.driver_address = "127.0.0.1" if local else conf.get("spark.driver.host", "")
         self.bind_address = "127.0.0.1" if local else conf.get("spark.driver.bindAddress", self.driver_address)
-        self.interface, self.ports = conf.get(network.INTERFACE), network.parse_ports(conf.get(network.PORTS))
+        self.interface = conf.get(network.INTERFACE)
+        self.ports = network.parse_ports(conf.get(network.PORTS))
         self.restarts = is_own(context)
-        self._local = local_allotments(self._most, device, request.bay) if local else None
+        self._local = local_resources(self._most, device, request.bay) if local else None
         self._cuda = computes_on_gpus(conf, device)
         if not local and not self._cuda and number(conf, "spark.task.resource.gpu.amount", 0):
             reason = "device=cpu" if device == "cpu" else "this cluster's GPUs are stand-ins"
@@ -58,9 +63,9 @@ class BarrierLauncher:
     def is_alive(self) -> bool:
         return is_running(self._context)
 
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, spec: GangSpec) -> None:
         self._group = f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
-        task = functools.partial(task_of, ticket, self._cuda, self._local)
+        task = functools.partial(task_of, spec, self._cuda, self._local)
         try:
             # A job group belongs to the calling thread, which is ours.
             self._context.setJobGroup(self._group, f"sparkdl-sync: a gang of {self.workers}", interruptOnCancel=True)
@@ -73,19 +78,21 @@ class BarrierLauncher:
             self._context.cancelJobGroup(self._group)
 
 
-def task_of(ticket: Ticket, cuda: bool, local: Sequence[Allotment] | None, _: Iterable[int]) -> list[None]:
+def task_of(spec: GangSpec, cuda: bool, local: Sequence[TaskResources] | None, _: Iterable[int]) -> list[None]:
     context = BarrierTaskContext.get()
-    supervise(ticket, local[context.partitionId()] if local else _allotment(context, cuda))
+    supervise(spec, local[context.partitionId()] if local else _allotment(context, cuda))
     return []
 
 
-def _allotment(context: BarrierTaskContext, cuda: bool) -> Allotment:
+def _allotment(context: BarrierTaskContext, cuda: bool) -> TaskResources:
     # The task infos come with the task. allGather would cost a second.
-    seat = seats([info.address.rpartition(":")[0] for info in context.getTaskInfos()])[context.partitionId()]
+    rank_info = assign_ranks([info.address.rpartition(":")[0] for info in context.getTaskInfos()])[
+        context.partitionId()
+    ]
     resource = context.resources().get("gpu")
     gpus = hardware.identify_gpus(resource.addresses) if resource else ()
     if cuda and not gpus:
-        raise UsageError(f"Spark gave the task on {seat.host} no GPU. Set spark.task.resource.gpu.amount=1.")
+        raise UsageError(f"Spark gave the task on {rank_info.host} no GPU. Set spark.task.resource.gpu.amount=1.")
     # A node may offer more virtual cores than it has, and threads beyond the real ones only contend.
-    cores = min(int(context.cpus()), hardware.host_cores() // seat.local_size)
-    return Allotment(seat, max(1, cores), gpus, cuda)
+    cores = min(int(context.cpus()), hardware.host_cores() // rank_info.local_size)
+    return TaskResources(rank_info, max(1, cores), gpus, cuda)

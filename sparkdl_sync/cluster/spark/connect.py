@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from sparkdl_sync.cluster.launch.launcher import Request
-from sparkdl_sync.cluster.launch.supervisor import Ticket
+from sparkdl_sync.cluster.launch.supervisor import GangSpec
 from sparkdl_sync.cluster.spark import preflight, yarn
 from sparkdl_sync.cluster.spark.barrier import task_of
 from sparkdl_sync.cluster.spark.job_errors import explain, explain_gang
@@ -54,14 +54,17 @@ class ConnectLauncher:
         self.workers = int(
             request.workers or min(request.most, (slots or 1) if not is_local(master) else min(slots or 1, 4))
         )
-        self.interface, self.ports = settings.get(network.INTERFACE), network.parse_ports(settings.get(network.PORTS))
+        self.interface = settings.get(network.INTERFACE)
+        self.ports = network.parse_ports(settings.get(network.PORTS))
         self.bind_address = self.driver_address = settings.get(CLIENT_HOST) or _address_towards(session.client.host)
-        self._session, self._cuda, self._tag = session, computes_on_gpus(settings, request.device), ""
+        self._session = session
+        self._cuda = computes_on_gpus(settings, request.device)
+        self._tag = ""
 
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, spec: GangSpec) -> None:
         self._tag = f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
         self._session.addTag(self._tag)  # A tag belongs to the calling thread, which is ours.
-        task = functools.partial(_task, ticket, self._cuda)
+        task = functools.partial(_task, spec, self._cuda)
         try:
             self._session.range(0, self.workers, 1, self.workers).mapInArrow(task, "id long", barrier=True).collect()
         except Exception as error:
@@ -104,9 +107,9 @@ def _mapped(function: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[
             yield batch.from_pylist([row | {"value": cloudpickle.dumps(result)}], batch.schema)
 
 
-def _task(ticket: Ticket, cuda: bool, batches: Iterable[Any]) -> Iterator[Any]:
+def _task(spec: GangSpec, cuda: bool, batches: Iterable[Any]) -> Iterator[Any]:
     rows = list(batches)
-    task_of(ticket, cuda, None, [])
+    task_of(spec, cuda, None, [])
     yield from rows
 
 

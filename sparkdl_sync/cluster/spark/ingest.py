@@ -39,7 +39,9 @@ class Executors:
         self, stack: contextlib.ExitStack, master: str | None, paths: Sequence[Location], slots: int = 1
     ) -> None:
         self._slots = slots
-        self._stack, self._master, self._paths = stack, master, paths
+        self._stack = stack
+        self._master = master
+        self._paths = paths
         self._context: SparkContext | None = None
 
     def start(self) -> SparkContext:

@@ -30,7 +30,8 @@ def set_up_problem(text: str) -> UsageError | None:
 
 def explain_gang(error: Exception) -> SparkdlError:
     """As `explain`, telling a lost task from a faulty one."""
-    explained, text = explain(error), str(error).partition("\n\tat ")[0]
+    explained = explain(error)
+    text = str(error).partition("\n\tat ")[0]
     if isinstance(explained, UsageError):
         return explained
     if re.search(r"Job \d+ cancelled", text):

@@ -27,7 +27,8 @@ def map_on_executors(
     on_progress: Callable[[int], None],
 ) -> list[R]:
     """Results come back in order. Progress is the summed weight of the items done."""
-    done, group = context.accumulator(0), f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
+    done = context.accumulator(0)
+    group = f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
 
     def apply(item: T) -> R | SparkdlError:
         try:

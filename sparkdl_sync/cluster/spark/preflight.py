@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.spark import yarn
 from sparkdl_sync.cluster.spark.resources import (
@@ -20,7 +21,8 @@ from sparkdl_sync.engine.comm import network
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 
-_TASK_GPUS, _EXECUTOR_GPUS = "spark.task.resource.gpu.amount", "spark.executor.resource.gpu.amount"
+_TASK_GPUS = "spark.task.resource.gpu.amount"
+_EXECUTOR_GPUS = "spark.executor.resource.gpu.amount"
 
 
 def check(settings: Settings, request: Request | None) -> None:
@@ -35,7 +37,7 @@ def check(settings: Settings, request: Request | None) -> None:
         if capacity is None:
             say("The ResourceManager's REST interface did not answer, so the job's size is not checked against it.")
         else:
-            executors = -(-_least_workers(settings, request) // Executor.of(settings).tasks) if request else 1
+            executors = ceil_div(_least_workers(settings, request), Executor.of(settings).tasks) if request else 1
             found += yarn.problems(capacity, settings, executors)
     if found:
         raise UsageError("\n".join(found))
@@ -91,7 +93,8 @@ def _yarn_gpus(settings: Settings, hadoop: Settings) -> Iterator[str]:
 
 
 def _task_gpus(settings: Settings, device: str) -> Iterator[str]:
-    each, held = number(settings, _TASK_GPUS, 0), number(settings, _EXECUTOR_GPUS, 0)
+    each = number(settings, _TASK_GPUS, 0)
+    held = number(settings, _EXECUTOR_GPUS, 0)
     if 0 < each < 1:
         yield f"{_TASK_GPUS}={each:g} would put several workers on one GPU. Set it to 1."
     elif each > held:
@@ -103,7 +106,8 @@ def _task_gpus(settings: Settings, device: str) -> Iterator[str]:
 
 
 def _sizes(settings: Settings, request: Request) -> Iterator[str]:
-    executor, workers = Executor.of(settings), _least_workers(settings, request)
+    executor = Executor.of(settings)
+    workers = _least_workers(settings, request)
     if executor.cores < number(settings, "spark.task.cpus", 1):
         yield "A task asks for more cores than an executor has. Raise spark.executor.cores to spark.task.cpus."
     if not executor.tasks:
@@ -111,14 +115,14 @@ def _sizes(settings: Settings, request: Request) -> Iterator[str]:
     if _slots(settings) < workers and not is_on(settings, "spark.dynamicAllocation.enabled"):
         yield (
             f"{workers} workers must run at once, and the job's executors have {count(_slots(settings), 'slot')}. "
-            f"Set spark.executor.instances={-(-workers // executor.tasks)} (--num-executors)."
+            f"Set spark.executor.instances={ceil_div(workers, executor.tasks)} (--num-executors)."
         )
     each = request.memory_mb(task_cores(settings), computes_on_gpus(settings, request.device))
     together = min(executor.tasks, planned_workers(settings, request))
     if executor.overhead_mb < each * together:
         yield (
             f"A worker needs about {each:,} MB outside the JVM, and an executor has {executor.overhead_mb:,} MB for "
-            f"{count(together, 'worker')}, so YARN would kill it. Use --memory-per-worker {-(-each // 1024)}g "
+            f"{count(together, 'worker')}, so YARN would kill it. Use --memory-per-worker {ceil_div(each, 1024)}g "
             f"(spark.executor.memoryOverhead={-(-each * together // 1024)}g)."
         )
 

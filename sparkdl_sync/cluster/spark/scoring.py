@@ -20,7 +20,8 @@ from sparkdl_sync.data.ingest.index.file import MAX_IMAGE_BYTES, Unreadable
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
 
-_AT_ONCE, _RESULT = 256, "_sparkdl_scores"
+_AT_ONCE = 256
+_RESULT = "_sparkdl_scores"
 # Given rows, a device and a number of threads, it gives each row's values and error.
 ScoreRows = Callable[[Sequence[Any], str, int], Sequence[tuple[list[float] | None, str | None]]]
 
@@ -70,7 +71,8 @@ def write_parquet(frame: DataFrame, folder: Location) -> None:
 
 def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None, score: ScoreRows) -> Column:
     """A struct of `prediction`, `values` and `error`."""
-    table, classes = card["preprocessing"].get("table"), card["classes"]
+    table = card["preprocessing"].get("table")
+    classes = card["classes"]
     if table:
         source = f.concat(*(numbers(frame, name) for name in inputs or table["features"]))
     else:

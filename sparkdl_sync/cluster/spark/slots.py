@@ -60,7 +60,8 @@ def wait_for_slots(
         return most  # Executors come only once there are tasks. A gang has been refused already.
     started = said = short = time.monotonic()
     while (slots := _slots_if_running(context)) < most:
-        now, limit = time.monotonic(), wait_seconds(settings)
+        now = time.monotonic()
+        limit = wait_seconds(settings)
         if slots >= least and (now - short >= grace or now - started > limit):
             break
         if slots < least:

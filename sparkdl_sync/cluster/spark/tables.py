@@ -153,7 +153,8 @@ def _surveyed(rows: DataFrame, features: Sequence[str], label: str, named: bool)
     joined = f.concat(*(f"x{i}" for i in range(len(features))))
     measures["largest"] = f.max(f.array_max(f.transform(joined, lambda x: f.abs(x))))
     for key in names:
-        is_bad, size = f.col(key).isNull(), f.lit(1)
+        is_bad = f.col(key).isNull()
+        size = f.lit(1)
         if key != "label" or not named:
             is_bad |= f.exists(key, lambda x: x.isNull() | f.isnan(x) | (f.abs(x) == float("inf")))
             size = f.size(key)

@@ -62,7 +62,8 @@ def read_capacity(hadoop: Settings) -> Capacity | None:
 
 
 def problems(capacity: Capacity, settings: Settings, executors: int) -> Iterator[str]:
-    executor, queue = Executor.of(settings), settings.get("spark.yarn.queue", "default")
+    executor = Executor.of(settings)
+    queue = settings.get("spark.yarn.queue", "default")
     gang = f"The job needs {count(executors, 'executor')} with {executor} each"
     room = sum(node.holds(executor) for node in capacity.nodes)
     if not capacity.nodes:
@@ -135,7 +136,8 @@ def _leaf_queues(queue: Mapping[str, Any]) -> Iterator[tuple[str, Amount | None]
     if "userLimitFactor" in queue:
         quota = None
         if "maxEffectiveCapacity" in queue and len(queue["capacities"]["queueCapacitiesByPartition"]) == 1:
-            most, share = _amount(queue["maxEffectiveCapacity"]), _amount(queue["minEffectiveCapacity"])
+            most = _amount(queue["maxEffectiveCapacity"])
+            share = _amount(queue["minEffectiveCapacity"])
             factor = queue["userLimitFactor"]
             quota = Amount(
                 *(min(a, int(b * factor)) if factor > 0 and b else a for a, b in zip(most, share, strict=True))

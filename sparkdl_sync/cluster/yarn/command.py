@@ -70,8 +70,11 @@ def home_folder(settings: Settings) -> Location:
 
 def build(own: Settings, site: Settings, program: Program, packed: str | None, *, gpu: bool) -> Command:
     """`own` are the job's settings, and `site` those of spark-defaults.conf. Nothing is uploaded yet."""
-    settings, uploads, known = dict(own), {}, {**site, **own}
-    in_cluster, files = own["spark.submit.deployMode"] == "cluster", list(program.files)
+    settings = dict(own)
+    uploads = {}
+    known = {**site, **own}
+    in_cluster = own["spark.submit.deployMode"] == "cluster"
+    files = list(program.files)
     if in_cluster and (marked := [word for word in program.arguments if "{{" in word or "}}" in word]):
         raise UsageError(f"YARN would rewrite the double braces in '{marked[0]}'. Rename it, or use client mode.")
 

@@ -23,16 +23,19 @@ from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.resources import shipped
 from sparkdl_sync.storage import Location, locate
 
-_SAY_SECONDS, _STOP_SECONDS = 20, 180
+_SAY_SECONDS = 20
+_STOP_SECONDS = 180
 _STATE = re.compile(r"Application report for (application_\d+_\d+) \(state: (\w+)\)")
 _DIAGNOSTICS = re.compile(r"^\t diagnostics: (.*?)\n\t ApplicationMaster host", re.MULTILINE | re.DOTALL)
 
 
 def run(command: Command, site: Settings) -> int:
-    settings, name = {**site, **command.settings}, uuid.uuid4().hex[:12]
+    settings = {**site, **command.settings}
+    name = uuid.uuid4().hex[:12]
     scratch = Path(tempfile.gettempdir())
     folder = home_folder(settings) / "reports" if command.in_cluster else locate(scratch)
-    file, log = folder / f"sparkdl-sync-{name}.json", scratch / f"sparkdl-sync-{name}.log"
+    file = folder / f"sparkdl-sync-{name}.json"
+    log = scratch / f"sparkdl-sync-{name}.log"
     file.write(b"", exclusive=True)
     logging = f"-Dlog4j.configurationFile={(shipped('conf') / 'submit-log4j2.properties').as_uri()}"
     # In cluster mode this JVM only uploads and waits, and does so sooner without the optimising compiler.
@@ -72,7 +75,10 @@ def _discard(file: Location) -> None:
 
 class _Job:
     def __init__(self, process: subprocess.Popen[bytes], log: Path, reader: outcome.Reader, settings: Settings) -> None:
-        self._process, self._log, self._reader, self._settings = process, log, reader, settings
+        self._process = process
+        self._log = log
+        self._reader = reader
+        self._settings = settings
         self._application: str | None = None
         self._state = ""
         self._submitted = self._said = 0.0
@@ -110,7 +116,8 @@ class _Job:
     def _watch_queue(self) -> None:
         if self._state not in ("", "NEW", "NEW_SAVING", "SUBMITTED", "ACCEPTED"):
             return
-        reports, now = _STATE.findall(self._text()), time.monotonic()
+        reports = _STATE.findall(self._text())
+        now = time.monotonic()
         if not reports:
             return
         if self._application is None:
@@ -118,7 +125,8 @@ class _Job:
             say(f"Submitted {reports[-1][0]}.")
         self._application, self._state = reports[-1]
         if self._state == "ACCEPTED" and self._process.poll() is None:
-            limit, queue = wait_seconds(self._settings), self._settings.get("spark.yarn.queue", "default")
+            limit = wait_seconds(self._settings)
+            queue = self._settings.get("spark.yarn.queue", "default")
             why = self._diagnostics()[:300]
             # Spark repeats YARN's reason only when the state changes, so either of these may stand for the other.
             if "is launched" in why or "is Activated" in why:

@@ -24,13 +24,17 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
 
 VARIABLE = "SPARKDL_SYNC_REPORT"
-_SEND_SECONDS, _KEPT_SECONDS, _LEAST_RECORDS = 1.0, 60, 200
+_SEND_SECONDS = 1.0
+_KEPT_SECONDS = 60
+_LEAST_RECORDS = 200
 Record = dict[str, Any]
 
 
 class _Copying(io.TextIOBase):
     def __init__(self, stream: TextIO, name: str, records: deque[Record]) -> None:
-        self._stream, self._name, self._records = stream, name, records
+        self._stream = stream
+        self._name = name
+        self._records = records
 
     def write(self, text: str) -> int:
         self._records.append({self._name: text})
@@ -53,10 +57,14 @@ def reported(run: Callable[[], int]) -> int:
     path = os.environ.pop(VARIABLE, None)
     if path is None:
         return run()
-    file, done, code = locate(path), threading.Event(), 1
+    file = locate(path)
+    done = threading.Event()
+    code = 1
     records: deque[Record] = deque()
     recent: deque[tuple[float, Record]] = deque()
-    driver, numbers, is_sent = uuid.uuid4().hex, itertools.count(), False
+    driver = uuid.uuid4().hex
+    numbers = itertools.count()
+    is_sent = False
 
     def send(**outcome: int) -> None:
         """The file is replaced whole, and holds only recent output, so it stays small however long the job."""
@@ -84,7 +92,8 @@ def reported(run: Callable[[], int]) -> int:
     sender = threading.Thread(target=keep_sending, name="report", daemon=True)
     sender.start()
     streams = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = _Copying(streams[0], "stdout", records), _Copying(streams[1], "stderr", records)
+    sys.stdout = _Copying(streams[0], "stdout", records)
+    sys.stderr = _Copying(streams[1], "stderr", records)
     try:
         code = run()
     except Exception as error:
@@ -99,7 +108,9 @@ def reported(run: Callable[[], int]) -> int:
 
 class Reader:
     def __init__(self, file: Location) -> None:
-        self._file, self._driver, self._shown = file, "", -1
+        self._file = file
+        self._driver = ""
+        self._shown = -1
         self.exit_code: int | None = None
 
     def ask_to_stop(self) -> bool:
@@ -114,7 +125,8 @@ class Reader:
         except (OSError, UsageError):
             return  # It is empty until the driver starts, and storage may be down for a while.
         if report["driver"] != self._driver:  # YARN's next attempt
-            self._driver, self._shown = report["driver"], -1
+            self._driver = report["driver"]
+            self._shown = -1
         self.exit_code = report.get("exit_code")
         for record in report["records"]:
             if record["number"] > self._shown:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.spark.installation import read_properties
 from sparkdl_sync.cluster.spark.resources import Executor, Settings, megabytes, number, task_cores
 from sparkdl_sync.cluster.spark.yarn import Capacity
@@ -56,7 +57,7 @@ def sized(profile: Settings, shape: Shape, least_memory_mb: int) -> dict[str, st
     if shape.memory_per_worker:
         memory = megabytes(shape.memory_per_worker)
     settings = dict(profile) | {
-        "spark.executor.instances": str(-(-shape.workers // together)),
+        "spark.executor.instances": str(ceil_div(shape.workers, together)),
         "spark.executor.cores": str(cores * together),
         "spark.task.cpus": str(cores),
         "spark.executor.memoryOverhead": f"{memory * together}m",

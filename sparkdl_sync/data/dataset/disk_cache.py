@@ -17,7 +17,8 @@ class DiskCache:
     """
 
     def __init__(self, budget: int) -> None:
-        self._budget, self.size = budget, 0
+        self._budget = budget
+        self.size = 0
         self._file = tempfile.TemporaryFile(buffering=0) if budget else None  # noqa: SIM115
         self._places: dict[Hashable, tuple[int, int, pa.Schema]] = {}
 

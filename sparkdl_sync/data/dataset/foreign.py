@@ -141,7 +141,8 @@ def _groups(root: Location, file: File, columns: image_columns.Columns, *, hash_
         image_columns.require_column(columns.image, stored.schema_arrow.names, file.path)
         small = [name for name in (columns.label, columns.split) if name in stored.schema_arrow.names]
         for index in range(stored.num_row_groups):
-            table, metadata = stored.read_row_group(index, columns=small), stored.metadata.row_group(index)
+            table = stored.read_row_group(index, columns=small)
+            metadata = stored.metadata.row_group(index)
             labels = _values(table, file, columns.label, image_columns.label_in)
             named = _values(table, file, columns.split, split_of_row)
             usual = split_in(file.path) or "train"

@@ -114,7 +114,9 @@ def image_in(value: Any) -> tuple[bytes | None, str | None]:
         return (None, value) if isinstance(value, str) else (value, None)
     if "bytes" in value:
         return value["bytes"], value.get("path")
-    height, width, channels = value["height"], value["width"], value["nChannels"]
+    height = value["height"]
+    width = value["width"]
+    channels = value["nChannels"]
     if min(height, width, channels) < 1 or len(value["data"]) != height * width * channels:
         return b"Spark could not decode it", value.get("origin")
     pixels = np.frombuffer(value["data"], np.uint8).reshape(height, width, channels)

@@ -10,7 +10,8 @@ from sparkdl_sync.storage.versions import read_versioned
 
 FORMAT_VERSION = 1
 MANIFEST = "_manifest.json"
-SKIPPED, DUPLICATES = "_skipped.jsonl", "_duplicates.jsonl"
+SKIPPED = "_skipped.jsonl"
+DUPLICATES = "_duplicates.jsonl"
 
 
 class _Record(BaseModel):

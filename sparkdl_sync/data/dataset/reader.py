@@ -39,7 +39,9 @@ class SplitReader:
         foreign: Foreign | None = None,
     ) -> None:
         self._foreign = foreign
-        self._folder, self._columns, self._budget = folder, columns, memory_bytes
+        self._folder = folder
+        self._columns = columns
+        self._budget = memory_bytes
         self._places = [(file, *numbered) for file in split.files for numbered in enumerate(file.row_groups)]
         self._starts = np.concatenate([[0], np.cumsum(split.group_rows)])
         self._held: dict[int, _Group] = {}

@@ -7,6 +7,7 @@ import io
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.data.dataset.manifest import Manifest
 from sparkdl_sync.data.dataset.reader import SplitReader
 from sparkdl_sync.data.images.decode import decode_image
@@ -14,7 +15,11 @@ from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import Output
 
-_COLUMNS, _ROWS, _SIDE, _GAP, _LINE = 8, 3, 144, 8, 22
+_COLUMNS = 8
+_ROWS = 3
+_SIDE = 144
+_GAP = 8
+_LINE = 22
 _WIDTH = _COLUMNS * (_SIDE + _GAP) + _GAP
 _MOST_SPLITS = 3
 # JPEG leaves a white margin a little darker than white.
@@ -24,23 +29,25 @@ _LEAST_WHITE = 250
 def draw_sheet(dataset: Location, manifest: Manifest, kind: str) -> bytes:
     """Up to 24 images of each split, spread over its first row group."""
     samples = {name: _samples(dataset, manifest, name) for name in manifest.splits}
-    rows = sum(-(-len(some) // _COLUMNS) for some in samples.values())
+    rows = sum(ceil_div(len(some), _COLUMNS) for some in samples.values())
     sheet = Image.new("RGB", (_WIDTH, _height(rows, len(samples))), "white")
     top = _GAP
     font = ImageFont.load_default(13)
-    pen, names = ImageDraw.Draw(sheet), manifest.class_names or manifest.classes
+    pen = ImageDraw.Draw(sheet)
+    names = manifest.class_names or manifest.classes
     for split, some in samples.items():
         pen.text((_GAP, top), f"{split}: {manifest.splits[split].rows:,} images", "black", ImageFont.load_default(18))
         top += _LINE + _GAP
         for number, (raw, label) in enumerate(some):
-            x, y = _GAP + number % _COLUMNS * (_SIDE + _GAP), top + number // _COLUMNS * (_SIDE + _LINE + _GAP)
+            x = _GAP + number % _COLUMNS * (_SIDE + _GAP)
+            y = top + number // _COLUMNS * (_SIDE + _LINE + _GAP)
             picture = Image.fromarray(decode_image(raw, exif_orientation=manifest.exif_orientation))
             sheet.paste(ImageOps.pad(picture, (_SIDE, _SIDE), color="#eeeeee"), (x, y))
             text = " ".join(names[label].split())[:60]
             while pen.textlength(text, font) > _SIDE:
                 text = f"{text[:-4]}..."
             pen.text((x, y + _SIDE + 3), text, "black", font)
-        top += -(-len(some) // _COLUMNS) * (_SIDE + _LINE + _GAP)
+        top += ceil_div(len(some), _COLUMNS) * (_SIDE + _LINE + _GAP)
     buffer = io.BytesIO()
     sheet.save(buffer, kind)
     return buffer.getvalue()

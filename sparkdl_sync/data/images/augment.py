@@ -14,7 +14,8 @@ from sparkdl_sync.data.images.decode import Picture, Pixels
 
 _CROP_TRIES = 10
 CROP_DRAWS = 2 * _CROP_TRIES + 2
-_MIN_AREA, _MAX_ASPECT = 0.08, 4 / 3
+_MIN_AREA = 0.08
+_MAX_ASPECT = 4 / 3
 
 
 class Box(NamedTuple):
@@ -29,10 +30,12 @@ def random_box(height: int, width: int, draws: list[float]) -> Box:
     for attempt in range(_CROP_TRIES):
         area = height * width * (_MIN_AREA + (1 - _MIN_AREA) * draws[2 * attempt])
         aspect = _MAX_ASPECT ** (2 * draws[2 * attempt + 1] - 1)
-        h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        h = round(math.sqrt(area / aspect))
+        w = round(math.sqrt(area * aspect))
         if 0 < h <= height and 0 < w <= width:
             return Box(int(draws[-2] * (height - h + 1)), int(draws[-1] * (width - w + 1)), h, w)
-    h, w = min(height, round(width * _MAX_ASPECT)), min(width, round(height * _MAX_ASPECT))
+    h = min(height, round(width * _MAX_ASPECT))
+    w = min(width, round(height * _MAX_ASPECT))
     return Box((height - h) // 2, (width - w) // 2, h, w)
 
 
@@ -46,7 +49,8 @@ def cut(picture: Picture, box: Box, size: int, *, flip: bool = False, mode: str 
     # Keeping twice the target size leaves the filter, not the JPEG decoder, to decide the result.
     shrink = min(box.height, box.width) / (2 * size)
     pixels = picture.pixels(shrink) if shrink >= 2 else picture.top(box.top + box.height)
-    down, across = pixels.shape[0] / picture.height if shrink >= 2 else 1, pixels.shape[1] / picture.width
+    down = pixels.shape[0] / picture.height if shrink >= 2 else 1
+    across = pixels.shape[1] / picture.width
     rows = slice(round(box.top * down), round((box.top + box.height) * down))
     columns = slice(round(box.left * across), round((box.left + box.width) * across))
     region = pixels[rows, columns]

@@ -12,6 +12,7 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.data.images import arrays, jpeg
 from sparkdl_sync.errors import UsageError
 
@@ -34,7 +35,8 @@ class Picture:
 
     def __init__(self, raw: bytes, *, upright: bool = True) -> None:
         """Without `upright`, EXIF orientation is ignored."""
-        self._raw, self._upright = raw, upright
+        self._raw = raw
+        self._upright = upright
         self._pixels: Pixels | None = None
         stored = _plain_jpeg_size(raw)
         if stored is None:
@@ -43,7 +45,8 @@ class Picture:
             self.height, self.width = self._pixels.shape[:2]
             return
         _require_size(*stored)
-        self._stored, self._orientation = stored, _jpeg_orientation(raw) if upright else 1
+        self._stored = stored
+        self._orientation = _jpeg_orientation(raw) if upright else 1
         self.height, self.width = stored[::-1] if self._orientation >= 5 else stored
 
     @property
@@ -71,7 +74,7 @@ class Picture:
         if self._pixels is not None:
             return self._pixels
         factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(shrink, 1))
-        height, width = (-(-side // factor) if factor > 1 else 0 for side in self._stored)
+        height, width = (ceil_div(side, factor) if factor > 1 else 0 for side in self._stored)
         try:
             pixels = simplejpeg.decode_jpeg(self._raw, "RGB", min_height=height, min_width=width)
         except ValueError:

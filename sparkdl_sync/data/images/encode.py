@@ -38,8 +38,10 @@ def png(pixels: Pixels) -> bytes:
 
 def stored(raw: bytes, storing: Storing) -> Stored:
     """Decode all of an image, as cheaply as its format allows. It raises UnreadableImageError."""
-    picture, channels = Picture(raw, upright=storing.exif_orientation), plain_channels(raw)
-    sides, grey = (picture.width, picture.height), channels == 1 and storing.keep_grey
+    picture = Picture(raw, upright=storing.exif_orientation)
+    channels = plain_channels(raw)
+    sides = (picture.width, picture.height)
+    grey = channels == 1 and storing.keep_grey
     shrink = max(sides) / storing.max_side if storing.max_side else 1
     if shrink <= 1 and (channels == 3 or grey):
         if storing.check:

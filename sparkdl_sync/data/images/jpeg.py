@@ -6,7 +6,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_SCAN, _APP1 = 0xDA, 0xE1
+_SCAN = 0xDA
+_APP1 = 0xE1
 # One more block of rows, because colour is interpolated from the rows below.
 _MARGIN = 16
 
@@ -24,7 +25,8 @@ def segments(raw: bytes) -> Iterator[Segment]:
         if marker in (0, 0xFF):
             position += 1
             continue
-        start, position = position + 4, position + 2 + struct.unpack_from(">H", raw, position + 2)[0]
+        start = position + 4
+        position = position + 2 + struct.unpack_from(">H", raw, position + 2)[0]
         yield Segment(marker, start, position)
 
 

@@ -23,7 +23,8 @@ from sparkdl_sync.data.ingest.writer import Shard, Writer, Written, is_mostly_gr
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location
 
-_GREY_SAMPLE, _EXAMPLES = 31, 10
+_GREY_SAMPLE = 31
+_EXAMPLES = 10
 Shape = tuple[int | None, ...]
 # Given a split's folder and its images' shape, a block after which the folder has Petastorm's metadata.
 Materializer = Callable[[Location, Shape], AbstractContextManager[object]]

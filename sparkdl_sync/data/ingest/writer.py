@@ -90,7 +90,8 @@ class Writer:
         return self.plan.parent / "written" / f"{shard.split}-{shard.name}.json"
 
     def _rows(self, shard: Shard, files: Sequence[File]) -> tuple[Written, list[tuple[str, bytes, int]]]:
-        written, hashes = Written(key=shard.key, split=shard.split), ["-" * HASH_DIGITS] * len(files)
+        written = Written(key=shard.key, split=shard.split)
+        hashes = ["-" * HASH_DIGITS] * len(files)
         rows: dict[int, tuple[str, bytes, int]] = {}
         for index, raw in read_files(files, self.root):
             name = storable(files[index].path)
@@ -102,14 +103,16 @@ class Writer:
                 written.skipped.append((name, storable(str(error))))
                 continue
             label = int(files[index].label or 0)
-            rows[index], hashes[index] = (name, content, label), hashlib.sha256(raw).hexdigest()[:HASH_DIGITS]
+            rows[index] = (name, content, label)
+            hashes[index] = hashlib.sha256(raw).hexdigest()[:HASH_DIGITS]
             written.sides[side] += 1
             written.class_rows[label] += 1
             written.converted += content is not raw
         digest = hashlib.sha256()
         for index in sorted(rows):
             digest.update(rows[index][0].encode() + struct.pack("<bq", 0, rows[index][2]) + hashes[index].encode())
-        written.digest, written.hashes = digest.hexdigest(), "".join(hashes)
+        written.digest = digest.hexdigest()
+        written.hashes = "".join(hashes)
         return written, [rows[index] for index in sorted(rows)]
 
 
@@ -123,7 +126,8 @@ class _Sink(io.RawIOBase):
 
     def __init__(self) -> None:
         self._held: list[bytes] = []
-        self.size, self.digest = 0, hashlib.sha256()
+        self.size = 0
+        self.digest = hashlib.sha256()
 
     def writable(self) -> bool:
         return True
@@ -135,13 +139,15 @@ class _Sink(io.RawIOBase):
         return len(data)
 
     def take(self) -> list[bytes]:
-        taken, self._held = self._held, []
+        taken = self._held
+        self._held = []
         return taken
 
 
 def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]], digest: str) -> DataFile:
     """A row group at a time, and in small pages, because memory that is used again is far quicker than new."""
-    sizes, sink = [len(image) for _, image, _ in rows], _Sink()
+    sizes = [len(image) for _, image, _ in rows]
+    sink = _Sink()
     runs = shards.row_groups(sizes)
 
     def content() -> Iterator[bytes]:

@@ -19,7 +19,8 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(self, jobs: Iterable[tuple[int, Callable[[], T]]], threads: int, budget: int) -> None:
-        self._budget, self._ahead = budget, 0
+        self._budget = budget
+        self._ahead = 0
         self._queue: deque[tuple[int, Future[T]]] = deque()
         self._changed = threading.Condition()
         self._closed = False

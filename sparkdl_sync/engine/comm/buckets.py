@@ -43,11 +43,14 @@ class GradientBuckets:
         bucket_bytes: float = math.inf,
         compressor: Compressor | None = None,
     ) -> None:
-        self._collective, self._compressor = collective, compressor
+        self._collective = collective
+        self._compressor = compressor
         self._units = compressor.units if compressor else exact_sums.UNITS
         # Gradients become ready in about the reverse of the order in which layers were made.
         trained = {name: parameter for name, parameter in reversed(list(parameters)) if parameter.requires_grad}
-        places, edges, end = [], [0], 0
+        places = []
+        edges = [0]
+        end = 0
         for parameter in trained.values():
             if (end - edges[-1]) * 4 >= bucket_bytes:
                 edges.append(end)
@@ -60,7 +63,8 @@ class GradientBuckets:
         self._exact = sums if exact else None
         self._spans = list(map(slice, edges, [*edges[1:], total]))
         self.gradients = self._flat[:end]
-        self.extras, self._uses = self._flat[end : end + extras], self._flat[end + extras :]
+        self.extras = self._flat[end : end + extras]
+        self._uses = self._flat[end + extras :]
         self._buckets = [
             Bucket(f"bucket.{number}", sums[span], {}, sums[end : span.stop]) for number, span in enumerate(self._spans)
         ]

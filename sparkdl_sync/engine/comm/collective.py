@@ -45,7 +45,9 @@ class Done:
 class Alone(Collective):
     """One process with no peers."""
 
-    name, rank, size = "none", 0, 1
+    name = "none"
+    rank = 0
+    size = 1
 
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
         return Done()

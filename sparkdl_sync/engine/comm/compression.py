@@ -40,7 +40,8 @@ class Compressor(Protocol):
 class Float16:
     """The workers first agree on a scale at which no sum can overflow, and the least is lost below the range."""
 
-    units, keeps_errors = exact_sums.UNITS, False
+    units = exact_sums.UNITS
+    keeps_errors = False
 
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
@@ -65,12 +66,17 @@ class PowerSgd:
     `carried` is the state, which a checkpoint holds: each matrix's right factor, and its summed error.
     """
 
-    units, keeps_errors = exact_sums.UNITS / _FACTOR_UNITS, True
+    units = exact_sums.UNITS / _FACTOR_UNITS
+    keeps_errors = True
 
     def __init__(
         self, collective: Collective, carried: dict[str, Tensor], rank: int, seed: int, *, exact: bool
     ) -> None:
-        self._collective, self._carried, self._rank, self._seed, self._exact = collective, carried, rank, seed, exact
+        self._collective = collective
+        self._carried = carried
+        self._rank = rank
+        self._seed = seed
+        self._exact = exact
         self._leave_errors_to_rank_0()
 
     def sum(self, bucket: Bucket) -> None:

@@ -11,7 +11,7 @@ import horovod.torch as hvd
 from torch import Tensor
 
 from sparkdl_sync.engine.comm.collective import Done, Pending, Ring
-from sparkdl_sync.engine.comm.placement import EXCHANGE_SECONDS, Place
+from sparkdl_sync.engine.comm.placement import EXCHANGE_SECONDS, Placement
 
 # A GPU is idle from the end of a sum until the host notices, so it is asked more often.
 _POLL_SECONDS = {"cpu": 0.0003, "cuda": 0.00002}
@@ -36,27 +36,29 @@ class _Handle:
 class HorovodRing(Ring):
     name = "horovod"
 
-    def __init__(self, place: Place, leaders: Sequence[int] = ()) -> None:
-        seat, store = place.seat, place.rendezvous
-        self.rank, self.size = seat.rank, seat.size
+    def __init__(self, placement: Placement, leaders: Sequence[int] = ()) -> None:
+        rank_info = placement.rank_info
+        store = placement.rendezvous
+        self.rank = rank_info.rank
+        self.size = rank_info.size
         settings = {
-            "RANK": seat.rank,
-            "SIZE": seat.size,
-            "LOCAL_RANK": seat.local_rank,
-            "LOCAL_SIZE": seat.local_size,
-            "CROSS_RANK": seat.cross_rank,
-            "CROSS_SIZE": seat.cross_size,
-            "HOSTNAME": seat.host,
+            "RANK": rank_info.rank,
+            "SIZE": rank_info.size,
+            "LOCAL_RANK": rank_info.local_rank,
+            "LOCAL_SIZE": rank_info.local_size,
+            "CROSS_RANK": rank_info.cross_rank,
+            "CROSS_SIZE": rank_info.cross_size,
+            "HOSTNAME": rank_info.host,
             "CONTROLLER": "gloo",
             "CPU_OPERATIONS": "gloo",
-            "GLOO_IFACE": place.interface,
+            "GLOO_IFACE": placement.interface,
             # Horovod appends ":PORT/..." to the address, which lets the secret ride in the path.
             "GLOO_RENDEZVOUS_ADDR": f"{store.host}:{store.port}/{store.secret}/horovod",
             "GLOO_RENDEZVOUS_PORT": 0,
         }
         os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(EXCHANGE_SECONDS))
-        if not place.cuda:
+        if not placement.cuda:
             # The background thread negotiates every cycle, on the same cores that compute. With one
             # leader, the ring carries nothing but the starting state.
             os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if len(leaders) == 1 else "5")

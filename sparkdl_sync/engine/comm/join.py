@@ -7,52 +7,57 @@ from collections.abc import Callable, Sequence
 
 from sparkdl_sync.engine.comm.collective import Collective, Ring
 from sparkdl_sync.engine.comm.neighbours import meet
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.comm.three_phase import ThreePhase
 from sparkdl_sync.errors import UsageError
 
 
-def join(place: Place, backend: str, say: Callable[[str], None], *, shared_memory: bool = False) -> Collective:
+def join(placement: Placement, backend: str, say: Callable[[str], None], *, shared_memory: bool = False) -> Collective:
     """Without `shared_memory` all sums go over the back end, which a user's own code may then call too."""
-    seat, ring = place.seat, _choose(place, backend, say)
-    if seat.size == 1:
-        return ring(place, seat.leaders)
+    rank_info = placement.rank_info
+    ring = _choose(placement, backend, say)
+    if rank_info.size == 1:
+        return ring(placement, rank_info.leaders)
     # NCCL finds the links within a host itself, and its rings enter each host once.
-    if not shared_memory or place.cuda or len(seat.leaders) == seat.size:
-        return ring(place, ())
-    if (neighbours := meet(place)) is None:
-        if seat.rank == 0:
+    if not shared_memory or placement.cuda or len(rank_info.leaders) == rank_info.size:
+        return ring(placement, ())
+    if (neighbours := meet(placement)) is None:
+        if rank_info.rank == 0:
             say("Workers on one host cannot share memory here, so all of them sum over the network.")
-        return ring(place, ())
-    return ThreePhase(ring(place, seat.leaders), neighbours)
+        return ring(placement, ())
+    return ThreePhase(ring(placement, rank_info.leaders), neighbours)
 
 
-def _choose(place: Place, backend: str, say: Callable[[str], None]) -> Callable[[Place, Sequence[int]], Ring]:
+def _choose(
+    placement: Placement, backend: str, say: Callable[[str], None]
+) -> Callable[[Placement, Sequence[int]], Ring]:
     if backend == "auto":
         # Rank 0 decides for all, because a gang split between back ends would wait for ever.
-        if place.seat.rank == 0:
-            obstacle = _horovod_obstacle(place)
+        if placement.rank_info.rank == 0:
+            obstacle = _horovod_obstacle(placement)
             if obstacle:
-                say(f"Using torch.distributed, because {obstacle}. {_fix(place)} to use Horovod.")
-            place.rendezvous.put("backend", b"torch" if obstacle else b"horovod")
-        backend = place.rendezvous.get("backend").decode()
+                say(f"Using torch.distributed, because {obstacle}. {_fix(placement)} to use Horovod.")
+            placement.rendezvous.put("backend", b"torch" if obstacle else b"horovod")
+        backend = placement.rendezvous.get("backend").decode()
     if backend == "torch":
         from sparkdl_sync.engine.comm.torch_group import TorchGroup
 
         return TorchGroup
-    if obstacle := _horovod_obstacle(place):
-        raise UsageError(f"Cannot use Horovod on {place.seat.host}: {obstacle}. {_fix(place)}, or set backend=torch.")
+    if obstacle := _horovod_obstacle(placement):
+        raise UsageError(
+            f"Cannot use Horovod on {placement.rank_info.host}: {obstacle}. {_fix(placement)}, or set backend=torch."
+        )
     from sparkdl_sync.engine.comm.horovod_ring import HorovodRing
 
     return HorovodRing
 
 
-def _fix(place: Place) -> str:
-    command = "install-horovod --nccl" if place.cuda else "install-horovod"
+def _fix(placement: Placement) -> str:
+    command = "install-horovod --nccl" if placement.cuda else "install-horovod"
     return f"Run `sparkdl-sync {command}` in the workers' environment"
 
 
-def _horovod_obstacle(place: Place) -> str | None:
+def _horovod_obstacle(placement: Placement) -> str | None:
     if importlib.util.find_spec("horovod") is None:
         return "Horovod is not installed"
     try:
@@ -61,4 +66,4 @@ def _horovod_obstacle(place: Place) -> str | None:
         nccl = horovod_ring.has_nccl()
     except Exception as error:  # A build for another torch fails in several ways.
         return f"Horovod does not load with this torch ({str(error).splitlines()[0]})"
-    return "Horovod was built without NCCL" if place.cuda and not nccl else None
+    return "Horovod was built without NCCL" if placement.cuda and not nccl else None

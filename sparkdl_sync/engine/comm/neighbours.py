@@ -22,7 +22,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparkdl_sync.engine.comm.placement import Place
+from sparkdl_sync.engine.comm.placement import Placement
 
 # A tensor that is not in shared memory passes through it in pieces of this size.
 STAGE_BYTES = 4 * 2**20
@@ -37,7 +37,10 @@ class Neighbours:
     """All must make the same calls in the same order, one at a time. Each worker does one part of every tensor."""
 
     def __init__(self, rank: int, links: list[socket.socket], spin_seconds: float) -> None:
-        self.rank, self.size, self._links, self._spin_seconds = rank, len(links) + 1, links, spin_seconds
+        self.rank = rank
+        self.size = len(links) + 1
+        self._links = links
+        self._spin_seconds = spin_seconds
         self._blocks: list[Tensor] = []  # bytes, with a row for each worker
         self._stage = self.zeros(STAGE_BYTES, torch.uint8)
 
@@ -72,7 +75,8 @@ class Neighbours:
                 piece.copy_(stage[: len(piece)])
             return
         # numpy's calls cost less than torch's, and never start threads.
-        part, width = rows.tensor_split(self.size, 1)[self.rank].numpy(), _CHUNK_BYTES // tensor.itemsize
+        part = rows.tensor_split(self.size, 1)[self.rank].numpy()
+        width = _CHUNK_BYTES // tensor.itemsize
         self._barrier()
         for start in range(0, part.shape[1], width):
             yield part[:, start : start + width]
@@ -106,28 +110,29 @@ def _receive(link: socket.socket, sleep_at: float) -> bytes:
     return link.recv(1)
 
 
-def meet(place: Place) -> Neighbours | None:
+def meet(placement: Placement) -> Neighbours | None:
     """None in the whole gang if any two workers of a host cannot meet, as when containers have their own networks."""
-    seat, store = place.seat, place.rendezvous
-    first = seat.rank - seat.local_rank
+    rank_info = placement.rank_info
+    store = placement.rendezvous
+    first = rank_info.rank - rank_info.local_rank
     with socket.socket(socket.AF_UNIX) as listener:
         name = f"\0sparkdl-sync-{secrets.token_hex(16)}".encode()
         with contextlib.suppress(OSError):  # The others then fail to connect.
             listener.bind(name)
             listener.listen(socket.SOMAXCONN)
-        store.put(f"neighbours/{seat.rank}", name)
-        called = [_call(store.get(f"neighbours/{rank}"), store.secret) for rank in range(first, seat.rank)]
+        store.put(f"neighbours/{rank_info.rank}", name)
+        called = [_call(store.get(f"neighbours/{rank}"), store.secret) for rank in range(first, rank_info.rank)]
         votes = store.add("neighbours/votes", 1 + _FAILED * (sys.platform != "linux" or None in called))
-        if votes % _FAILED == seat.size:
+        if votes % _FAILED == rank_info.size:
             store.put("neighbours/verdict", b"no" if votes > _FAILED else b"yes")
         if store.get("neighbours/verdict") == b"no":
             return None
         links = [link for link in called if link]
-        while len(links) < seat.local_size - 1:
+        while len(links) < rank_info.local_size - 1:
             link, _ = listener.accept()
             if _is_ours(link) and link.recv(len(store.secret), socket.MSG_WAITALL) == store.secret.encode():
                 links.append(link)
-    return Neighbours(seat.local_rank, links, _SPIN_SECONDS if len(seat.leaders) == 1 else 0)
+    return Neighbours(rank_info.local_rank, links, _SPIN_SECONDS if len(rank_info.leaders) == 1 else 0)
 
 
 def _call(name: bytes, secret: str) -> socket.socket | None:

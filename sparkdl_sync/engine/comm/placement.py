@@ -7,13 +7,14 @@ import time
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from sparkdl_sync.schedule.ranks import Seat
+from sparkdl_sync.schedule.ranks import RankInfo
 
 JOIN_SECONDS = 600
 # Longer than any wait that the watchdog excuses, so that it speaks first.
 EXCHANGE_SECONDS = 2 * 3600
 # Keys of the rendezvous store. A receipt can be read once.
-PAUSE, RECEIPTS = "pause", "receipts/"
+PAUSE = "pause"
+RECEIPTS = "receipts/"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Rendezvous:
 
     def get(self, key: str, seconds: float = JOIN_SECONDS) -> bytes:
         """Wait until another worker has put the key."""
-        deadline, pause = time.monotonic() + seconds, 0.005
+        deadline = time.monotonic() + seconds
+        pause = 0.005
         while (value := self.peek(key)) is None:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"No worker published '{key}' within {seconds} s.")
@@ -55,8 +57,8 @@ class Rendezvous:
 
 
 @dataclass(frozen=True)
-class Place:
-    seat: Seat
+class Placement:
+    rank_info: RankInfo
     rendezvous: Rendezvous
     address: str  # this host's own, on `interface`
     interface: str

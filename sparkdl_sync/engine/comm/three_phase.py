@@ -15,8 +15,11 @@ from sparkdl_sync.engine.comm.neighbours import Neighbours
 
 class ThreePhase:
     def __init__(self, ring: Ring, neighbours: Neighbours) -> None:
-        self.name, self.rank, self.size = ring.name, ring.rank, ring.size
-        self._ring, self._neighbours = ring, neighbours
+        self.name = ring.name
+        self.rank = ring.rank
+        self.size = ring.size
+        self._ring = ring
+        self._neighbours = neighbours
         self._background = Background()
         self._put_off: deque[Tensor] = deque()
 

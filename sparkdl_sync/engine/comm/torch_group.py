@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from sparkdl_sync.engine.comm.collective import Done, Pending, Ring
-from sparkdl_sync.engine.comm.placement import EXCHANGE_SECONDS, Place, Rendezvous
+from sparkdl_sync.engine.comm.placement import EXCHANGE_SECONDS, Placement, Rendezvous
 
 
 class _DriverStore(Store):
@@ -41,11 +41,12 @@ class _DriverStore(Store):
 class TorchGroup(Ring):
     name = "torch"
 
-    def __init__(self, place: Place, leaders: Sequence[int] = ()) -> None:
-        self.rank, self.size = place.seat.rank, place.seat.size
+    def __init__(self, placement: Placement, leaders: Sequence[int] = ()) -> None:
+        self.rank = placement.rank_info.rank
+        self.size = placement.rank_info.size
         # torch holds only the C++ half of the store, so the Python half must be kept alive here.
-        self._store = _DriverStore(place.rendezvous)
-        backend = "cpu:gloo,cuda:nccl" if place.cuda else "gloo"
+        self._store = _DriverStore(placement.rendezvous)
+        backend = "cpu:gloo,cuda:nccl" if placement.cuda else "gloo"
         timeout = timedelta(seconds=EXCHANGE_SECONDS)
         dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
         self._leaders: Any = dist.new_group(list(leaders), timeout) if len(leaders) > 1 else None

@@ -14,7 +14,8 @@ from torch import Tensor
 from sparkdl_sync.engine.optim import foreach
 from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-6
+_BETAS = (0.9, 0.999)
+_EPSILON = 1e-6
 
 
 class _Layerwise(LightOptimizer):

@@ -34,7 +34,9 @@ class ImageClassification:
     def __init__(
         self, config: RunConfig, subject: Subject, device: torch.device, label_map: Sequence[int] = ()
     ) -> None:
-        self.config, self.subject, self.inputs = config, subject, Inputs(config, subject, device)
+        self.config = config
+        self.subject = subject
+        self.inputs = Inputs(config, subject, device)
         self._label_map = label_map or range(len(subject.classes))
         self._weights = class_weights(subject.class_rows, device) if config.balance and subject.class_rows else None
         self.columns = [self.inputs.column, "label"]
@@ -91,7 +93,8 @@ class ImageClassification:
         return outputs.softmax(1)
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
-        inputs, labels = self.model_inputs(batch, training=True), batch[1]
+        inputs = self.model_inputs(batch, training=True)
+        labels = batch[1]
         if not self.config.mixup:
             return self._training_loss(self.forward(model, inputs), labels)
         # Mixup (Zhang et al., arXiv 1710.09412). A micro-batch is in random order, so neighbours are random pairs.
@@ -107,7 +110,8 @@ class ImageClassification:
         return Loss(total)
 
     def measure(self, model: nn.Module, batch: Batch) -> Measurement:
-        logits, labels = self.outputs(model, batch), batch[1]
+        logits = self.outputs(model, batch)
+        labels = batch[1]
         top1 = logits.argmax(1) == labels
         top5 = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         loss = functional.cross_entropy(logits, labels, reduction="sum")

@@ -17,7 +17,7 @@ from sparkdl_sync.data.dataset.manifest import Split
 from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Feed
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.task import Batch
 from sparkdl_sync.errors import UsageError
@@ -37,10 +37,8 @@ class Head(nn.Module):
 
     def __init__(self, features: Tensor, classes: int) -> None:
         super().__init__()
-        self.weight, self.bias = (
-            nn.Parameter(torch.zeros(classes, features.shape[-1])),
-            nn.Parameter(torch.zeros(classes)),
-        )
+        self.weight = nn.Parameter(torch.zeros(classes, features.shape[-1]))
+        self.bias = nn.Parameter(torch.zeros(classes))
         rows = features.flatten(0, 1).double().numpy()  # numpy's sums do not depend on the number of threads.
         self.mean = nn.Parameter(torch.tensor(rows.mean(0)).float(), requires_grad=False)
         self.scale = nn.Parameter(torch.tensor(rows.std(0) + rows.std(0).mean() + 1e-6).float(), requires_grad=False)
@@ -66,7 +64,9 @@ class HeadTask(ImageClassification):
         self, job: TrainingJob, processor: Processor, body: dict[str, Tensor], head: str, features: Tensor
     ) -> None:
         super().__init__(job.config, job.subject, processor.device)
-        self._body, self._layer, self._features = body, head, features
+        self._body = body
+        self._layer = head
+        self._features = features
 
     def build_model(self) -> nn.Module:
         head = Head(self._features, len(self.subject.classes))
@@ -94,13 +94,18 @@ class FeatureFeed:
     """`features` has a row for each sample, and in it one for each view."""
 
     def __init__(self, split: Split, features: Tensor, labels: Tensor, seed: int, device: torch.device) -> None:
-        self.split, self._features, self._labels, self._seed, self._device = split, features, labels, seed, device
+        self.split = split
+        self._features = features
+        self._labels = labels
+        self._seed = seed
+        self._device = device
 
     def batches(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
         for batch in order:
             chance = draws.uniform(draws.stream_seed(self._seed, "augment", batch.epoch), batch.samples, 1)[:, 0]
             views = (chance * self._features.shape[1]).astype(int)
-            features, labels = self._features[batch.samples, views], self._labels[batch.samples]
+            features = self._features[batch.samples, views]
+            labels = self._labels[batch.samples]
             yield (
                 features.to(self._device),
                 labels.to(self._device),
@@ -109,10 +114,11 @@ class FeatureFeed:
 
 
 def on_features(
-    job: TrainingJob, collective: Collective, processor: Processor, pulse: Pulse, emit: Emit
+    job: TrainingJob, collective: Collective, processor: Processor, heartbeat: Heartbeat, emit: Emit
 ) -> tuple[HeadTask, FeatureFeed, FeatureFeed]:
     """They are kept in the run, so that a relaunch does not compute them again."""
-    config, task = job.config, ImageClassification(job.config, job.subject, processor.device)
+    config = job.config
+    task = ImageClassification(job.config, job.subject, processor.device)
     model = task.build_model()
     if not isinstance(model.get_classifier(), nn.Linear):  # type: ignore[operator]
         raise UsageError(f"The last layer of {config.model} is not one linear layer. Set finetune.mode=full.")
@@ -135,7 +141,7 @@ def on_features(
         kept = safetensors.torch.load(file.read())
     else:
         model.to(processor.device).eval()
-        extractor = _Extractor(job, task, model, collective, processor, pulse, emit)
+        extractor = _Extractor(job, task, model, collective, processor, heartbeat, emit)
         kept = extractor.of("train", mirrored=config.image.augment and config.image.flip) | extractor.of(
             "val", mirrored=False
         )
@@ -156,40 +162,46 @@ class _Extractor:
         model: Any,
         collective: Collective,
         processor: Processor,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         emit: Emit,
     ) -> None:
-        self._job, self._task, self._model, self._collective = job, task, model, collective
-        self._processor, self._pulse, self._emit, self._done = processor, pulse, emit, 0
+        self._job = job
+        self._task = task
+        self._model = model
+        self._collective = collective
+        self._processor = processor
+        self._heartbeat = heartbeat
+        self._emit = emit
+        self._done = 0
 
     def of(self, name: str, *, mirrored: bool) -> dict[str, Tensor]:
-        job, collective, processor, model = self._job, self._collective, self._processor, self._model
-        split, width = job.manifest.splits[name], model.get_classifier().in_features
+        job = self._job
+        collective = self._collective
+        processor = self._processor
+        model = self._model
+        split = job.manifest.splits[name]
+        width = model.get_classifier().in_features
         if split.rows * (1 + mirrored) * width * 4 > MAX_BYTES:
             raise UsageError(f"The features of {split.rows:,} images would take over 1 GB. Set finetune.mode=full.")
         features = torch.zeros(split.rows, 1 + mirrored, width, device=processor.device)
         labels = torch.zeros(split.rows, dtype=torch.int64, device=processor.device)
         feed = Feed(job.dataset, job.manifest, name, self._task, processor, job.config.loader, training=False)
-        share, reported = (
-            list(evaluation_share(split.group_rows, job.config.micro_batch, collective.rank, collective.size)),
-            0.0,
-        )
+        share = list(evaluation_share(split.group_rows, job.config.micro_batch, collective.rank, collective.size))
+        reported = 0.0
         total = job.manifest.splits["train"].rows + job.manifest.splits["val"].rows
         with torch.no_grad(), processor.autocast():
             for planned, batch in zip(share, feed.batches(share), strict=True):
-                rows, images = (
-                    slice(planned.samples[0], planned.samples[-1] + 1),
-                    self._task.inputs.finish(batch[0], 0, training=False),
-                )
+                rows = slice(planned.samples[0], planned.samples[-1] + 1)
+                images = self._task.inputs.finish(batch[0], 0, training=False)
                 for view, pixels in enumerate([images, images.flip(3)] if mirrored else [images]):
                     features[rows, view] = model.forward_head(model.forward_features(pixels), pre_logits=True)
                 labels[rows] = batch[1]
                 self._done += len(images) * collective.size
-                self._pulse.move()
+                self._heartbeat.move()
                 if collective.rank == 0 and time.monotonic() - reported > 0.5:
                     reported = time.monotonic()
                     self._emit({"kind": "extracting", "done": self._done, "total": total})
-        self._pulse.reach_exchange()
+        self._heartbeat.reach_exchange()
         for tensor, what in ((features, "features"), (labels, "labels")):
             collective.start_sum(tensor, f"{name} {what}").wait()
         return {name: features.cpu(), f"{name} labels": labels.cpu()}

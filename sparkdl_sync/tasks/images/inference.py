@@ -45,7 +45,8 @@ class _PackedConvolution(nn.Module):
     def __init__(self, layer: nn.Conv2d) -> None:
         super().__init__()
         self._shape = layer.padding, layer.stride, layer.dilation, layer.groups
-        self._plain, self._bias = layer.weight, layer.bias
+        self._plain = layer.weight
+        self._bias = layer.bias
         self._packed: Tensor | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:

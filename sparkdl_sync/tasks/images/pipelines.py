@@ -23,7 +23,8 @@ def crop_fraction(settings: Image) -> float:
 
 
 def pipeline_for(settings: Image, seed: int, samples: int, *, training: bool, upright: bool) -> Photos | SmallImages:
-    size, augmented = settings.size or 224, training and settings.augment
+    size = settings.size or 224
+    augmented = training and settings.augment
     if settings.pipeline == "photo":
         return Photos(settings, size, seed, augmented=augmented, upright=upright)
     return SmallImages(settings, size, seed, samples, augmented=augmented, upright=upright)
@@ -34,7 +35,10 @@ class Photos:
 
     def __init__(self, settings: Image, size: int, seed: int, *, augmented: bool, upright: bool) -> None:
         self._upright = upright
-        self._settings, self._size, self._seed, self._augmented = settings, size, seed, augmented
+        self._settings = settings
+        self._size = size
+        self._seed = seed
+        self._augmented = augmented
 
     def __call__(self, batch: MicroBatch, images: list[bytes]) -> Pixels:
         result = np.empty((len(images), self._size, self._size, 3), np.uint8)
@@ -67,7 +71,10 @@ class SmallImages:
 
     def __init__(self, settings: Image, size: int, seed: int, samples: int, *, augmented: bool, upright: bool) -> None:
         self._upright = upright
-        self._settings, self._size, self._seed, self._augmented = settings, size, seed, augmented
+        self._settings = settings
+        self._size = size
+        self._seed = seed
+        self._augmented = augmented
         room = min(samples, _DECODED_CACHE_BYTES // (size * size * 3))
         self._decoded = np.empty((room, size, size, 3), np.uint8)
         self._known = np.zeros(room, bool)

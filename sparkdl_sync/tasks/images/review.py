@@ -18,7 +18,8 @@ from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.worker.jobs import TrainingJob
 
 FORMAT_VERSION = 1
-_WORST, _SIDE = 18, 160
+_WORST = 18
+_SIDE = 160
 
 
 def review(job: TrainingJob, verdicts: Tensor, step: int) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def review(job: TrainingJob, verdicts: Tensor, step: int) -> dict[str, Any]:
 
 
 def _pictures(job: TrainingJob, samples: list[int]) -> dict[int, dict[str, str]]:
-    manifest, found = job.manifest, {}
+    manifest = job.manifest
+    found = {}
     columns = ["image"] if manifest.foreign else ["image", "id"]
     reader = SplitReader(
         manifest.folder(job.dataset, "val"), manifest.splits["val"], columns, 2**30, foreign=manifest.foreign
@@ -50,10 +52,8 @@ def _pictures(job: TrainingJob, samples: list[int]) -> dict[int, dict[str, str]]
     ends = np.cumsum(manifest.splits["val"].group_rows)
     for sample in samples:
         rows = reader.rows(MicroBatch(0, 0, 0, np.array([sample]), (int(np.searchsorted(ends, sample, "right")),)))
-        image, buffer = (
-            Image.fromarray(decode_image(rows["image"][0], exif_orientation=manifest.exif_orientation)),
-            io.BytesIO(),
-        )
+        image = Image.fromarray(decode_image(rows["image"][0], exif_orientation=manifest.exif_orientation))
+        buffer = io.BytesIO()
         image.thumbnail((_SIDE, _SIDE))
         image.save(buffer, "JPEG", quality=85)
         found[sample] = {

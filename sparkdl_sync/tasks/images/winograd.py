@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sparkdl_sync.arithmetic import ceil_div
+
 # Polynomials are multiplied at these points and at infinity.
 _POINTS = (0, 1, -1, 2, -2)
 # With fewer channels, the transforms cost more than they save.
@@ -40,7 +42,8 @@ class Winograd(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         count, channels, height, width = inputs.shape
-        down, across = -(-height // 4), -(-width // 4)
+        down = ceil_div(height, 4)
+        across = ceil_div(width, 4)
         padded = functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, 1, 4 * across + 1 - width, 1, 4 * down + 1 - height))
         tiles = padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3).reshape(36, -1)
         products = torch.bmm((self._inward @ tiles).view(36, -1, channels), self._weights)

@@ -77,8 +77,8 @@ def torch_with(tmp_path, monkeypatch):
 def run_on(gpus, events):
     """Give the values of NCCL_P2P_DISABLE and NCCL_DEBUG in a worker on each GPU."""
     launcher = LocalLauncher(len(gpus), "cpu")
-    pairs = zip(launcher._allotments, gpus, strict=True)
-    launcher._allotments = [dataclasses.replace(allotment, gpus=(gpu,), cuda=True) for allotment, gpu in pairs]
+    pairs = zip(launcher._resources, gpus, strict=True)
+    launcher._resources = [dataclasses.replace(resources, gpus=(gpu,), cuda=True) for resources, gpu in pairs]
     names = ["NCCL_P2P_DISABLE", "NCCL_DEBUG"]
     return run_gang(launcher, "tests.cluster.launch.workers:read_environment", names, events.append)
 

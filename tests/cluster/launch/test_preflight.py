@@ -42,7 +42,7 @@ def test_no_worker_starts_if_a_path_is_not_seen(tmp_path):
 
 def test_a_worker_that_cannot_use_its_gpu_does_not_train_on_cpus():
     launcher = LocalLauncher(1, "cpu")
-    launcher._allotments = [dataclasses.replace(launcher._allotments[0], gpus=("GPU-absent",), cuda=True)]
+    launcher._resources = [dataclasses.replace(launcher._resources[0], gpus=("GPU-absent",), cuda=True)]
     with pytest.raises(UsageError, match=r"was given GPU-absent, but torch .* cannot use it"):
         run_gang(launcher, "sparkdl_sync.worker.entries:examine", "auto", print)
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkdl_sync.cluster.launch.gang import Oversight, run_gang
+from sparkdl_sync.cluster.launch.gang import Monitoring, run_gang
 from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.cluster.launch.retry import Retries
 from sparkdl_sync.cluster.launch.watchdog import Pace, Watchdog
@@ -14,8 +14,8 @@ def first_stall(pulse_at, seconds, workers=3, limit=10):
     watchdog = Watchdog(workers, limit, 0)
     for now in range(seconds):
         for rank in range(workers):
-            if (pulse := pulse_at(rank, now)) is not None:
-                watchdog.see({"from": rank, "moves": 1, "exchanges": 5, "excused": False} | pulse, now)
+            if (heartbeat := pulse_at(rank, now)) is not None:
+                watchdog.see({"from": rank, "moves": 1, "exchanges": 5, "excused": False} | heartbeat, now)
         if stall := watchdog.stall(now):
             return now, stall.rank
     return None
@@ -46,7 +46,7 @@ def test_a_hung_worker_is_ended_and_its_stack_is_shown():
             0,
             lambda _: None,
             (),
-            Oversight(1, lambda: False),
+            Monitoring(1, lambda: False),
         )
     assert caught.value.rank == 1
 

@@ -7,12 +7,12 @@ import subprocess
 import threading
 import time
 
-from sparkdl_sync.engine.heartbeat import Pulse
+from sparkdl_sync.engine.heartbeat import Heartbeat
 
 
 def report(job, place, emit):
-    print(f"hello from {place.seat.rank}")
-    return job, place.seat.rank, place.interface
+    print(f"hello from {place.rank_info.rank}")
+    return job, place.rank_info.rank, place.interface
 
 
 def blurt(job, place, emit):
@@ -25,14 +25,14 @@ def hang(job, place, emit):
     def hang_here():
         time.sleep(600)
 
-    pulse = Pulse()
-    pulse.start(place, emit)
-    place.rendezvous.put(f"up{place.seat.rank}", b"")
-    place.rendezvous.get(f"up{1 - place.seat.rank}")
-    pulse.move()
-    if place.seat.rank == 1:
+    heartbeat = Heartbeat()
+    heartbeat.start(place, emit)
+    place.rendezvous.put(f"up{place.rank_info.rank}", b"")
+    place.rendezvous.get(f"up{1 - place.rank_info.rank}")
+    heartbeat.move()
+    if place.rank_info.rank == 1:
         hang_here()
-    pulse.reach_exchange()
+    heartbeat.reach_exchange()
     time.sleep(600)
 
 
@@ -43,9 +43,9 @@ def allocate(job, place, emit):
 def misbehave(job, place, emit):
     helper = subprocess.Popen(["sleep", "600"])
     emit({"kind": "pids", "pids": [os.getpid(), helper.pid]})
-    place.rendezvous.put(f"up{place.seat.rank}", b"")
-    place.rendezvous.get(f"up{1 - place.seat.rank}")
-    if place.seat.rank == 0:
+    place.rendezvous.put(f"up{place.rank_info.rank}", b"")
+    place.rendezvous.get(f"up{1 - place.rank_info.rank}")
+    if place.rank_info.rank == 0:
         if job == "late":
             raise RuntimeError("Connection reset by peer")
         time.sleep(600)

@@ -13,8 +13,8 @@ from sparkdl_sync.data.images.augment import Box
 from sparkdl_sync.engine.comm import horovod_ring
 from sparkdl_sync.engine.comm.background import Background
 from sparkdl_sync.engine.comm.compression import Bucket, Float16, PowerSgd
-from sparkdl_sync.engine.comm.placement import Place, Rendezvous
-from sparkdl_sync.schedule.ranks import seats
+from sparkdl_sync.engine.comm.placement import Placement, Rendezvous
+from sparkdl_sync.schedule.ranks import assign_ranks
 from sparkdl_sync.worker.entries import tune_horovod
 from tests.engine.simulated_gpu.pretend import Stream, Streams
 from tests.images import encoded, pixels
@@ -59,8 +59,10 @@ def ring(streams, monkeypatch):
     monkeypatch.setattr(os, "environ", {"HOROVOD_ENABLE_ASYNC_COMPLETION": "1"} | os.environ)
     monkeypatch.setattr(horovod_ring, "hvd", PretendHorovod(streams))
     tune_horovod()
-    place = Place(seats(["a", "b"])[0], Rendezvous("", 0, ""), "", "lo", range(1), 1, ("GPU-0",), cuda=True)
-    return horovod_ring.HorovodRing(place)
+    placement = Placement(
+        assign_ranks(["a", "b"])[0], Rendezvous("", 0, ""), "", "lo", range(1), 1, ("GPU-0",), cuda=True
+    )
+    return horovod_ring.HorovodRing(placement)
 
 
 @pytest.mark.parametrize("compressor", [Float16, lambda ring: PowerSgd(ring, {}, 4, 0, exact=False)])

@@ -14,8 +14,8 @@ from tests.support import weights_of
 FLOATS = 5_000_000
 
 
-def sum_of_ones(backend, place, emit):
-    with joined(place, backend, emit, shared_memory=True) as collective:
+def sum_of_ones(backend, placement, emit):
+    with joined(placement, backend, emit, shared_memory=True) as collective:
         collective.start_sum(ones := torch.ones(FLOATS), "ones").wait()
         return ones.unique().tolist()
 

@@ -5,7 +5,7 @@ import psutil
 import sparkdl_sync as sds
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
-from sparkdl_sync.storage.retries import patience
+from sparkdl_sync.storage.retries import retrying
 from tests.integration.yarn.jobs import final_status, submitted
 from tests.support import ENDLESS, status_of, train_locally, wait_until, weights_of, words_of
 
@@ -38,7 +38,7 @@ def test_a_run_survives_its_container_the_namenode_and_its_driver_and_stops_with
         cluster.stop_daemon("namenode")
         time.sleep(settings["recovery.stall_seconds"] + 2)
         cluster.start_daemon("namenode")
-        with patience(120, print):
+        with retrying(120, print):
             assert steps_again(0)["attempts"] == status["attempts"]
 
         kill_jvm_above(lease.holder(RunFolder(run).leases)["pid"])

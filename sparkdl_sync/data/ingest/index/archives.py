@@ -22,8 +22,10 @@ from sparkdl_sync.text import decode_text
 
 MAX_NESTING = 3
 # Images hardly compress, so a real archive is nowhere near this.
-MAX_EXPANSION, FREE_BYTES = 100, 256 * 2**20
-_MAX_HEADER_BYTES, _MAX_LABEL_BYTES = 2**20, 64 * 1024
+MAX_EXPANSION = 100
+FREE_BYTES = 256 * 2**20
+_MAX_HEADER_BYTES = 2**20
+_MAX_LABEL_BYTES = 64 * 1024
 _SUFFIX = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -87,7 +89,9 @@ class _Guarded:
     """A tar's bytes, within the limits. tarfile would believe any size that a header gives."""
 
     def __init__(self, stream: BinaryIO, archive: File) -> None:
-        self.stream, self._archive, self.last = stream, archive, b""
+        self.stream = stream
+        self._archive = archive
+        self.last = b""
         self.tell = stream.tell
 
     def read(self, size: int) -> bytes:

@@ -21,7 +21,9 @@ class Spool:
     """One task's files in the work folder: the bytes that it copies, and the list of what it found."""
 
     def __init__(self, folder: Location) -> None:
-        self._folder, self._number, self._pending = folder, 0, bytearray()
+        self._folder = folder
+        self._number = 0
+        self._pending = bytearray()
         self._uri = str(folder / "0.bytes")
 
     def add(self, path: str, content: bytes, label: str | None = None, split: str | None = None) -> File:

@@ -38,7 +38,9 @@ class Mapper(Protocol):
 
 class Tree:
     def __init__(self, root: Location, work: Location, mapper: Mapper) -> None:
-        self.root, self._work, self._mapper = root, work, mapper
+        self.root = root
+        self._work = work
+        self._mapper = mapper
         self.files: list[File] = []
         self.consulted: set[str] = set()
         self.archives: set[str] = set()  # the folders that are really archives

@@ -24,7 +24,8 @@ def list_folder(root: Location, folder: Folder) -> tuple[list[File], list[Folder
         return [], []  # A symbolic link that leads back up.
     if len(folder.above) > MAX_DEPTH:
         raise UsageError(f"{place} is nested more than {MAX_DEPTH} folders deep. Move its images up.")
-    files, folders = [File(folder.path, 0)] if folder.path else [], []
+    files = [File(folder.path, 0)] if folder.path else []
+    folders = []
     for info in place.list():
         if is_hidden(info.name) or info.name == "lost+found":
             continue
@@ -37,7 +38,8 @@ def list_folder(root: Location, folder: Folder) -> tuple[list[File], list[Folder
 
 def walk(root: Location, folder: Folder) -> Iterator[File]:
     # Folders that link to one another many times over would otherwise take for ever.
-    seen, waiting = set(), [folder]
+    seen = set()
+    waiting = [folder]
     while waiting:
         folder = waiting.pop()
         if (real := (root / folder.path).resolved()) not in seen:

@@ -32,7 +32,8 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     if len({file.path.removesuffix(file.name) for file in ten + hundred}) > 1 or (ten and hundred):
         raise UsageError(f"{tree.root} has several sets of CIFAR files. Give the folder of one.")
     kind = "coarse" if (hints.label_column or "").startswith("coarse") else "fine"
-    files, opener = ten or hundred, functools.partial(_records, 1 if ten else 2, int(not ten and kind == "fine"))
+    files = ten or hundred
+    opener = functools.partial(_records, 1 if ten else 2, int(not ten and kind == "fine"))
     contents = zip(files, tree.open_all(files, opener), strict=True)
     splits = by_split((split_in(file.name), image) for file, images in contents for image in images)
     found = Found("CIFAR-10's binary files" if ten else f"CIFAR-100's binary files, with {kind} labels", splits)

@@ -10,7 +10,8 @@ from sparkdl_sync.data.ingest.index.tree import Tree
 from sparkdl_sync.errors import UsageError
 
 NAME = "the devkit"
-_TRUTH, _META = "ILSVRC2012_validation_ground_truth.txt", "meta.mat"
+_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
+_META = "meta.mat"
 _MAX_META_BYTES = 16 * 2**20
 _COMPRESSED = 15
 
@@ -21,7 +22,8 @@ def is_there(tree: Tree) -> bool:
 
 def validation_labels(tree: Tree) -> dict[int, str]:
     """By each image's number, from 1."""
-    file, classes = tree.named(_TRUTH)[0], {str(number): wnid for number, wnid, _ in _synsets(tree)}
+    file = tree.named(_TRUTH)[0]
+    classes = {str(number): wnid for number, wnid, _ in _synsets(tree)}
     ids = tree.text(file).split()
     if unknown := [word for word in ids if word not in classes]:
         raise UsageError(
@@ -50,7 +52,8 @@ def _synsets(tree: Tree) -> list[tuple[int, str, str]]:
 
 
 def _require_small(raw: bytes) -> None:
-    position, room = 128, _MAX_META_BYTES
+    position = 128
+    room = _MAX_META_BYTES
     while position + 8 <= len(raw):
         kind, size = struct.unpack_from("<II", raw, position)
         if kind == _COMPRESSED:

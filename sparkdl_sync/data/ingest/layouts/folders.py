@@ -58,7 +58,8 @@ def _labelled(groups: Mapping[str, Sequence[File]]) -> list[File]:
 
 def _split_folders(tree: Tree, top: str, under: Mapping[str, Sequence[File]]) -> dict[str, str]:
     """Each split's folder; none if the folders are classes, as "train" can be beside "bus" and "car"."""
-    root, named = f"{tree.root}/{top}".rstrip("/"), sorted(name for name in under if name.lower() in SPLIT_NAMES)
+    root = f"{tree.root}/{top}".rstrip("/")
+    named = sorted(name for name in under if name.lower() in SPLIT_NAMES)
     splits: dict[str, str] = {}
     for name in named:
         if _holds_classes(under[name], f"{top}{name}/"):

@@ -59,7 +59,8 @@ def first_paths(text: str, shape: Shape, count: int) -> list[str]:
 
 def rows_of(text: str, shape: Shape, hints: Hints, name: str) -> list[Row]:
     keys = list(map(plain_name, shape.header))
-    label, split = label_column(shape, hints, name)[1], keys.index("split") if "split" in keys else None
+    label = label_column(shape, hints, name)[1]
+    split = keys.index("split") if "split" in keys else None
     rows = []
     try:
         for cells in islice(_cells(text, shape.delimiter), shape.first, None):
@@ -118,7 +119,8 @@ def _shape(rows: Sequence[list[str]], delimiter: str, hints: Hints) -> Shape | N
         ]
         if not titled or delimiter == " ":
             return None
-        (_, header, column), first = titled[0], titled[0][0] + 1
+        (_, header, column) = titled[0]
+        first = titled[0][0] + 1
     if hints.image_column and hints.image_column in header:
         column = header.index(hints.image_column)
     filled = sorted({i for number, row in wide if number >= first for i, cell in enumerate(row) if cell} - {column})

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.data.ingest.index.file import File
 from sparkdl_sync.data.ingest.index.tree import Tree
 from sparkdl_sync.data.ingest.layouts import list_text
@@ -18,7 +19,8 @@ from sparkdl_sync.text import decode_text
 
 EXTENSIONS = (".csv", ".tsv", ".txt", ".lst", ".list")
 _NO_LABELS = re.compile("licen[cs]e|readme|credit|attribution|copying|authors|notice|submission", re.IGNORECASE)
-_MOST_TRIED, _PROBED_ROWS = 30, 12
+_MOST_TRIED = 30
+_PROBED_ROWS = 12
 _SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif")
 
 
@@ -26,7 +28,9 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | No
     """`given` is the list, where the user named one."""
     texts = [f for f in tree.files if f.path.lower().endswith(EXTENSIONS) and not _NO_LABELS.search(f.name)]
     texts.sort(key=lambda file: (file.path.count("/"), split_in(file.name) is None, file.path))
-    finder, lists, titles = _Finder(tree, hints), {}, set()
+    finder = _Finder(tree, hints)
+    lists = {}
+    titles = set()
     for file in [given] if given else texts[:_MOST_TRIED]:
         if shape := list_text.shape_of(decode_text(tree.head(file, 2**17)), hints):
             rows = (
@@ -64,7 +68,8 @@ class _Finder:
     """Finds the images that a list names. Their paths may start at the list's folder, or at one within it."""
 
     def __init__(self, tree: Tree, hints: Hints) -> None:
-        self._tree, self._hints = tree, hints
+        self._tree = tree
+        self._hints = hints
         self._known: dict[str, File] | None = None
 
     def is_list(self, file: File, shape: list_text.Shape) -> bool:
@@ -77,7 +82,7 @@ class _Finder:
             if (first := seen.setdefault((row.path, row.split), row)).label != row.label:
                 raise UsageError(f"{file.path} labels {row.path} as both {first.label} and {row.label}. Keep one.")
         rows = list(seen.values())
-        place = self._placing(file, [row.path for row in rows[:: -(-len(rows) // _PROBED_ROWS)]])
+        place = self._placing(file, [row.path for row in rows[:: ceil_div(len(rows), _PROBED_ROWS)]])
         if place is None:
             raise UsageError(
                 f"The images in {file.path}, such as {rows[0].path}, are not in its folder or in one within it. "

@@ -139,7 +139,8 @@ def spooled(
 ) -> File:
     """`place` names a row that has no name. Without one, its content does."""
     content, path = image_columns.image_in(row.get(columns.image))
-    label, split = image_columns.label_in(row.get(columns.label)), split_of_row(row.get(columns.split or ""))
+    label = image_columns.label_in(row.get(columns.label))
+    split = split_of_row(row.get(columns.split or ""))
     name = path or row.get(columns.name or "") or place or hashlib.sha256(content or b"").hexdigest()[:20]
     if content is not None:
         return spool.add(name, content, label, split)
@@ -154,7 +155,8 @@ def spooled(
 def _rows(columns: image_columns.Columns, root: Location, file: File, stream: BinaryIO, spool: Spool) -> Iterator[File]:
     with readable(file):
         parquet = pq.ParquetFile(stream, buffer_size=2**20)
-        metadata, fixed = parquet.metadata, partition_values(file)
+        metadata = parquet.metadata
+        fixed = partition_values(file)
         require_no_bomb(file, sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)))
         image_columns.require_column(columns.image, parquet.schema_arrow.names, file.path)
         stored = [name for name in columns.names() if name in parquet.schema_arrow.names]

@@ -19,7 +19,8 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     top = annotations.path.removesuffix(_ANNOTATIONS)
     rows = (re.split(r"[\s,;]+", line.strip()) for line in tree.text(annotations).splitlines())
     labels = {row[0]: row[1] for row in rows if len(row) > 1}
-    train, val = [], []
+    train = []
+    val = []
     for file in tree.images():
         split, *rest = file.path.removeprefix(top).split("/")
         if split == "train" and len(rest) > 1:

@@ -52,7 +52,7 @@ def _serve(channel: Connection, source: Source, decoders: Decoders) -> None:
     with contextlib.suppress(ConnectionError), channel, contextlib.ExitStack() as stack:
         if source.storage_seconds is not None:
             # The training process says what is awaited.
-            stack.enter_context(retries.patience(source.storage_seconds, lambda _: None))
+            stack.enter_context(retries.retrying(source.storage_seconds, lambda _: None))
         prefetcher = Prefetcher(_jobs(_requests(channel), source, decoders), decoders.count, source.budget)
         stack.callback(prefetcher.close)
         try:

@@ -165,7 +165,8 @@ def _validation_warnings(probe: _Probe) -> Iterator[str]:
 
 
 def _training_warnings(probe: _Probe) -> Iterator[str]:
-    task, model = probe.task, probe.parts.model.train()
+    task = probe.task
+    model = probe.parts.model.train()
     if hasattr(model, "training_step") and hasattr(model, "configure_optimizers"):
         yield (
             f"Only the forward method of {type(model).__name__} is used, and not Lightning's training_step, "
@@ -184,7 +185,8 @@ def _next_draws() -> tuple[float, float, float]:
 
 def _for_width(subject: Subject, width: int, loss: str, ignored: int | None) -> Subject:
     """The model's width says whether it classifies, which a label's type cannot: Spark ML's are all doubles."""
-    table, classes = subject.table, subject.classes
+    table = subject.table
+    classes = subject.classes
     kind: Kind = "classes" if width > 1 else "binary"
     if table and not classes:
         is_binary = width == 1 and re.search("BCE|binary", loss) and table.whole_labels
