@@ -37,6 +37,10 @@ class WorkerLostError(WorkerError):
         self.crashed = crashed
 
 
+class DivergedError(SparkdlError):
+    """The loss or the weights are no longer finite."""
+
+
 class RequirementError(SparkdlError):
     """Training finished, but a metric fell short of a `require.<metric>` setting."""
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from sparkdl_sync.config.schema import Loader
 from sparkdl_sync.console import say
 from sparkdl_sync.data.dataset.manifest import Manifest, Split
-from sparkdl_sync.data.dataset.reader import Columns, SplitReader
+from sparkdl_sync.data.dataset.reader import Rows, SplitReader
 from sparkdl_sync.data.images.decode import UnreadableImageError
 from sparkdl_sync.data.loading.prefetch import Prefetcher
 from sparkdl_sync.data.loading.processes.client import Ring
@@ -91,7 +91,7 @@ class _InProcesses:
         self._ring = ring
         self._task = task
         self._cuda = cuda
-        if cuda and not transfer.pin(ring.pixels):
+        if cuda and not transfer.pin(ring.slots):
             say("CUDA would not pin the loader's shared memory, so each batch is copied once more.")
 
     def batches(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
@@ -121,7 +121,7 @@ class _InThreads:
             size = max(stored + len(batch.samples) * self._sample_bytes, self._budget // loading.MOST_BATCHES_AHEAD)
             yield size, functools.partial(self._make, batch, rows)
 
-    def _make(self, planned: MicroBatch, rows: Columns) -> Batch:
+    def _make(self, planned: MicroBatch, rows: Rows) -> Batch:
         batch = self._collate(planned, rows)
         return _pinned(batch) if self._processor.is_cuda else batch
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from sparkdl_sync.data.dataset.reader import Columns
+from sparkdl_sync.data.dataset.reader import Rows
 from sparkdl_sync.data.loading.processes.messages import Decoding
 from sparkdl_sync.schedule.order import MicroBatch
 
 # Inputs and labels first. Its tensors are moved to the device, and anything else is left as it is.
 Batch = tuple[Any, ...]
-Collate = Callable[[MicroBatch, Columns], Batch]
+Collate = Callable[[MicroBatch, Rows], Batch]
 # In a measurement, this is the label of a row that the loss ignores.
 IGNORED = -1
 
@@ -56,7 +56,7 @@ class Task(Protocol):
     def decoding(self, *, training: bool) -> Decoding | None:
         """The part of collation that other processes can do, if there is one."""
 
-    def assemble(self, batch: MicroBatch, inputs: Any, rows: Columns) -> Batch:
+    def assemble(self, batch: MicroBatch, inputs: Any, rows: Rows) -> Batch:
         """The rest of collation: make a batch of its decoded inputs and its other columns."""
 
     def stage(self, batch: Batch) -> Batch:

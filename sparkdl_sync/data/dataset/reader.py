@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from sparkdl_sync.data.dataset import integrity, page_checksums
 from sparkdl_sync.data.dataset.disk_cache import DiskCache, spilled
@@ -17,7 +19,7 @@ from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location, locate
 
-Columns = dict[str, list[Any]]
+Rows = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,23 @@ class SplitReader:
         self._guard = integrity.Guard()
         self.memory_bytes = 0
 
-    def rows(self, batch: MicroBatch) -> Columns:
-        groups = np.searchsorted(self._starts, batch.samples, "right") - 1
-        places = list(zip(groups.tolist(), (batch.samples - self._starts[groups]).tolist(), strict=True))
+    def rows(self, batch: MicroBatch) -> Rows:
+        """Read a micro-batch, and let go of the row groups that no lane needs any longer."""
+        return self._rows(batch.samples, batch.lane, batch.window)
+
+    def rows_at(self, samples: Sequence[int]) -> Rows:
+        """Read a few rows by their numbers in the split."""
+        return self._rows(np.asarray(samples, np.int64), 0, ())
+
+    def _rows(self, samples: NDArray[np.int64], lane: int, window: range | tuple[int, ...]) -> Rows:
+        groups = np.searchsorted(self._starts, samples, "right") - 1
+        places = list(zip(groups.tolist(), (samples - self._starts[groups]).tolist(), strict=True))
         new = sorted({group for group, _ in places} - self._held.keys())
         for group in new:
             self._held[group] = self._load(group)
         rows = {name: [self._held[g].columns[name][row].as_py() for g, row in places] for name in self._columns}
-        if new or self._windows.get(batch.lane) != batch.window:
-            self._windows[batch.lane] = batch.window
+        if new or self._windows.get(lane) != window:
+            self._windows[lane] = window
             for group in self._held.keys() - set().union(*self._windows.values()):
                 self.memory_bytes -= self._held.pop(group).memory
         return rows

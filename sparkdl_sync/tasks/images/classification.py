@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.data.dataset.reader import Columns
+from sparkdl_sync.data.dataset.reader import Rows
 from sparkdl_sync.data.loading.processes.messages import Decoding
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.task import Batch, Collate, Loss, Measurement
@@ -64,7 +64,7 @@ class ImageClassification:
     def decoding(self, *, training: bool) -> Decoding | None:
         return self.inputs.decoding(training=training)
 
-    def assemble(self, batch: MicroBatch, inputs: Any, rows: Columns) -> Batch:
+    def assemble(self, batch: MicroBatch, inputs: Any, rows: Rows) -> Batch:
         return inputs, self.labels(rows["label"]), self.inputs.seed_of(batch)
 
     def stage(self, batch: Batch) -> Batch:

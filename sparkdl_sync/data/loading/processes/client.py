@@ -18,7 +18,7 @@ from multiprocessing.reduction import send_handle
 
 import numpy as np
 
-from sparkdl_sync.data.dataset.reader import Columns
+from sparkdl_sync.data.dataset.reader import Rows
 from sparkdl_sync.data.images.decode import Pixels
 from sparkdl_sync.data.loading.processes.decoders import lost
 from sparkdl_sync.data.loading.processes.messages import AWAITED, Request, Source
@@ -100,16 +100,16 @@ class Ring:
     """The decoded micro-batches of one split, in slots of shared memory that are used in turn."""
 
     def __init__(self, processes: LoaderProcesses, channel: Connection, pixels: Pixels, start: int) -> None:
-        self.pixels = pixels
+        self.slots = pixels
         self._processes = processes
         self._channel = channel
         self._replies = select.poll()  # The connection's own poll makes a new selector at every call.
         self._replies.register(channel, select.POLLIN)
         self._start = start
-        self._slots = itertools.cycle(range(len(pixels)))
+        self._free_slots = itertools.cycle(range(len(pixels)))
         self._asked: deque[tuple[MicroBatch, int]] = deque()
 
-    def batches(self, order: Iterable[MicroBatch], kept: int) -> Iterator[tuple[MicroBatch, Pixels, Columns]]:
+    def batches(self, order: Iterable[MicroBatch], kept: int) -> Iterator[tuple[MicroBatch, Pixels, Rows]]:
         """Yield each micro-batch with its pixels and its other columns.
 
         The pixels are a view of their slot. They stay as they are while `kept` further batches are taken.
@@ -117,7 +117,7 @@ class Ring:
         while self._asked:  # An earlier pass was left unfinished.
             self._take()
         remaining = iter(order)
-        ahead = len(self.pixels) - kept
+        ahead = len(self.slots) - kept
         # Asking for several batches in one message costs this process less.
         at_once = max(ahead // 8, 1)
         while True:
@@ -130,14 +130,14 @@ class Ring:
     def _ask(self, batches: Iterable[MicroBatch]) -> None:
         requests = []
         for batch in batches:
-            slot = next(self._slots)
-            requests.append(Request(batch, self._start + slot * self.pixels.strides[0]))
+            slot = next(self._free_slots)
+            requests.append(Request(batch, self._start + slot * self.slots.strides[0]))
             self._asked.append((batch, slot))
         if requests:
             with self._processes.noticing_loss():
                 self._channel.send(requests)
 
-    def _take(self) -> tuple[MicroBatch, Pixels, Columns]:
+    def _take(self) -> tuple[MicroBatch, Pixels, Rows]:
         with self._processes.noticing_loss():
             is_ready = self._replies.poll(_POLL_MILLISECONDS)
             while not is_ready:
@@ -148,4 +148,4 @@ class Ring:
         if isinstance(reply, Exception):
             raise reply
         batch, slot = self._asked.popleft()
-        return batch, self.pixels[slot, : len(batch.samples)], reply
+        return batch, self.slots[slot, : len(batch.samples)], reply

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
-from sparkdl_sync.data.dataset.reader import Columns
+from sparkdl_sync.data.dataset.reader import Rows
 from sparkdl_sync.data.loading.prefetch import Prefetcher
 from sparkdl_sync.data.loading.processes.decoders import Decoders
 from sparkdl_sync.data.loading.processes.messages import AWAITED, Request, Source
@@ -78,10 +78,8 @@ def _requests(channel: Connection) -> Iterator[Request]:
     return iter(received.get, None)
 
 
-def _jobs(
-    requests: Iterator[Request], source: Source, decoders: Decoders
-) -> Iterator[tuple[int, Callable[[], Columns]]]:
-    def decode(request: Request, images: list[bytes], others: Columns) -> Columns:
+def _jobs(requests: Iterator[Request], source: Source, decoders: Decoders) -> Iterator[tuple[int, Callable[[], Rows]]]:
+    def decode(request: Request, images: list[bytes], others: Rows) -> Rows:
         decoders.decode(source.decoding.decode, request, images)
         return others
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.data.dataset.manifest import Manifest
-from sparkdl_sync.data.dataset.reader import Columns, SplitReader
+from sparkdl_sync.data.dataset.reader import Rows, SplitReader
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
 from sparkdl_sync.engine.task import Batch
 from sparkdl_sync.errors import UsageError
@@ -49,7 +49,7 @@ class _Probe:
         reader = SplitReader(
             manifest.folder(dataset, "train"), split, self.task.columns, 2**30, foreign=manifest.foreign
         )
-        self._rows: Columns = reader.rows(_first(min(_MANY_ROWS, split.group_rows[0])))
+        self._rows: Rows = reader.rows(_first(min(_MANY_ROWS, split.group_rows[0])))
         self.count = min(_FEW_ROWS, split.group_rows[0])
 
     @property
