@@ -11,8 +11,9 @@ ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / ".gpu-wheels"
 # The machine itself must have torch, torchvision, timm, numpy, pandas, pyarrow, Pillow, safetensors and pytest.
 _PACKAGES = (
-    "annotated-types braceexpand cloudpickle execnet hypothesis psutil pydantic pydantic-core pytest-timeout "
-    "pytest-xdist pyyaml simplejpeg sortedcontainers tqdm typing-extensions typing-inspection"
+    "annotated-types braceexpand charset-normalizer cloudpickle execnet hypothesis jinja2 markupsafe psutil pydantic "
+    "pydantic-core pytest-timeout pytest-xdist pyyaml simplejpeg sortedcontainers tqdm typing-extensions "
+    "typing-inspection"
 ).split()
 _C_LIBRARIES = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014", "manylinux2010")
 

@@ -15,9 +15,10 @@ from pyspark.sql import SparkSession, functions, types
 
 import sparkdl_sync as sds
 from benchmarks.speed.contest import Contest, photographs, rate, spark
-from sparkdl_sync.api.datasets import prepare_with
 from sparkdl_sync.data.ingest.layouts.found import Hints
 from sparkdl_sync.data.ingest.preparation import Options
+from sparkdl_sync.driver.preparation import prepare
+from sparkdl_sync.storage import locate
 
 TRAIN = 14_400
 VAL = 1600
@@ -55,7 +56,7 @@ def with_binary_file(session: SparkSession, source: Path, out: Path) -> None:
 
 
 def unchecked(source: Path, out: Path) -> None:
-    prepare_with(source, out, Options(check=False), Hints())
+    prepare(locate(source), locate(out), Options(check=False), Hints())
 
 
 @contextlib.contextmanager

@@ -1,29 +1,15 @@
-"""Making datasets."""
+"""`prepare`, and the dataset that it gives."""
 
 from __future__ import annotations
 
-import contextlib
-import numbers
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
-from urllib.parse import unquote
 
-from sparkdl_sync.api.petastorm import require_petastorm
-from sparkdl_sync.console import count, say
-from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.storage import Location, PathLike, locate
-from sparkdl_sync.storage.replacing import require_outside
+from sparkdl_sync.storage import PathLike, locate
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
-
-    from sparkdl_sync.data.ingest.index.file import File
-    from sparkdl_sync.data.ingest.layouts.found import Hints
-    from sparkdl_sync.data.ingest.preparation import Options
-
-_MIN_SIDE = 8
 
 
 @dataclass(frozen=True)
@@ -80,117 +66,19 @@ def prepare(
     """
     from sparkdl_sync.data.ingest.layouts.found import Hints
     from sparkdl_sync.data.ingest.preparation import Options
+    from sparkdl_sync.driver import preparation
+    from sparkdl_sync.driver.data_kinds import is_dataframe
 
     options = Options(seed, val_fraction, max_skipped, max_side, exif_orientation)
     hints = Hints(layout, image_column, label_column, None if image_root is None else os.fspath(image_root))
-    return prepare_with(source, dataset, options, hints, writer, master, overwrite=overwrite)
-
-
-def prepare_with(
-    source: PathLike | DataFrame,
-    dataset: PathLike,
-    options: Options,
-    hints: Hints,
-    writer: str = "pyarrow",
-    master: str | None = None,
-    *,
-    overwrite: bool = False,
-) -> Dataset:
-    from sparkdl_sync.data.ingest import layouts, preparation, staging
-    from sparkdl_sync.data.ingest.index.tree import Tree
-
     target = locate(dataset)
-    frame = cast("DataFrame", source) if hasattr(type(source), "mapInArrow") else None
-    place = locate(cast(PathLike, source)) if frame is None else None
-    read = _folders_read_by(frame) if frame is not None and target.exists() else []
-    root, given = check_prepare(place, target, options, hints, writer, overwrite=overwrite, inputs=read)
-
-    from sparkdl_sync.cluster.spark import ingest
-
-    with staging.staged(target, overwrite=overwrite) as stage, contextlib.ExitStack() as stack:
-        executors = ingest.Executors(stack, master, [stage.work.parent, *([root] if frame is None else [])])
-        tree = Tree(root, stage.work, executors.map)
-        if frame is None:
-            say(f"Reading {place}.")
-            found = layouts.detect(tree, given, hints)
-        else:
-            from sparkdl_sync.cluster.spark import dataframes
-
-            columns = dataframes.columns_of(frame, hints)
-            found = dataframes.recognise(frame, columns, root, stage.work)
-        materializer = executors.materialized if writer == "petastorm" else None
-        manifest = preparation.write_dataset(tree, found, stage, options, executors.map, materializer)
-    rows = {name: split.rows for name, split in manifest.splits.items()}
-    classes = list(manifest.classes)
-    sizes = ", ".join(f"{number:,} {name}" for name, number in rows.items())
-    say(f"Wrote {target}: {sizes} images in {count(len(classes), 'class', 'classes')}.")
+    images = source if is_dataframe(source) else locate(cast(PathLike, source))
+    manifest = preparation.prepare(images, target, options, hints, writer, master, overwrite=overwrite)
     return Dataset(
-        str(target), rows, classes, list(manifest.class_names or classes), manifest.skipped, manifest.fingerprint
+        path=str(target),
+        splits={name: split.rows for name, split in manifest.splits.items()},
+        classes=list(manifest.classes),
+        class_names=list(manifest.class_names or manifest.classes),
+        skipped=manifest.skipped,
+        fingerprint=manifest.fingerprint,
     )
-
-
-def check_prepare(
-    source: Location | None,
-    target: Location,
-    options: Options,
-    hints: Hints,
-    writer: str,
-    *,
-    overwrite: bool,
-    inputs: Sequence[Location] = (),
-) -> tuple[Location, list[File]]:
-    """Make every check that needs no Spark. It gives the source's folder, and the files in it that were named.
-
-    `inputs` are what the command reads beside `source`.
-    """
-    from sparkdl_sync.data.ingest import staging
-    from sparkdl_sync.data.ingest.layouts import LAYOUTS, given
-
-    _check_options(options)
-    for name, value, choices in (("layout", hints.layout, list(LAYOUTS)), ("writer", writer, ["pyarrow", "petastorm"])):
-        if value is not None and value not in choices:
-            raise UsageError(f"There is no {name} '{value}'.{did_you_mean(value, choices)} Use {', '.join(choices)}.")
-    if writer == "petastorm":
-        require_petastorm()
-    if hints.image_root and not (images := locate(hints.image_root)).is_dir():
-        raise UsageError(f"--image-root {images} is not a folder.{images.suggestion()}")
-    root, files = given.resolve(source) if source else (locate(hints.image_root or "."), [])
-    read = list(inputs)
-    if source:
-        # Inside the source, a dataset could be taken for a class the next time.
-        require_outside(target, source)
-        read += places_read(source, root, files)
-    if hints.image_root:
-        read.append(locate(hints.image_root))
-    staging.require_free(target, overwrite=overwrite, inputs=read)
-    target.require_writable()
-    return root, files
-
-
-def places_read(source: Location, root: Location, files: Sequence[File]) -> list[Location]:
-    """Give a source, and the files that it names if it is a pattern."""
-    return [source, *(root / file.path for file in files)]
-
-
-def _folders_read_by(frame: DataFrame) -> list[Location]:
-    """Give the folders of the files behind a DataFrame, as far as Spark knows them."""
-    folders = []
-    for uri in {file.rpartition("/")[0] for file in frame.inputFiles()}:
-        with contextlib.suppress(UsageError):  # We cannot write to a store whose scheme we do not know.
-            folders.append(locate(unquote(uri)))
-    return folders
-
-
-def _check_options(options: Options) -> None:
-    if not isinstance(options.seed, numbers.Integral) or options.seed < 0:
-        raise UsageError(f"The seed is {options.seed!r}; use a whole number, 0 or more.")
-    if not 0 < options.val_fraction < 1:
-        raise UsageError(
-            f"The validation fraction is {options.val_fraction}; use a value between 0 and 1, such as 0.1."
-        )
-    if options.max_skipped is not None and not 0 <= options.max_skipped <= 1:
-        raise UsageError(f"--max-skipped is {options.max_skipped}; use a fraction from 0 to 1, such as 0.05.")
-    if options.max_side is not None and (
-        not isinstance(options.max_side, numbers.Integral) or options.max_side < _MIN_SIDE
-    ):
-        raise UsageError(f"--max-side is {options.max_side!r}; use a whole number of pixels, {_MIN_SIDE} or more.")

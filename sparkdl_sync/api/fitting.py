@@ -11,8 +11,8 @@ from sparkdl_sync.api.results import Run
 from sparkdl_sync.config.resolve import given_settings, resolve
 from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
 from sparkdl_sync.console import say
-from sparkdl_sync.driver import given_data
 from sparkdl_sync.driver.gangs import on_spark
+from sparkdl_sync.driver.given_data import GivenData, resolve_data
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
@@ -91,8 +91,8 @@ def fit(
         )
     chosen += [name for name, value in (("features=", features), ("label=", label)) if value]
     with contextlib.ExitStack() as stack:
-        columns = given_data.Columns([features] if isinstance(features, str) else features, label)
-        config, dataset = given_data.resolved(config, data, val_data, columns, folder, stack, master, workers)
+        given_data = GivenData(data, val_data, [features] if isinstance(features, str) else features, label)
+        config, dataset = resolve_data(config, given_data, folder, stack, master, workers)
         result = train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)
     return result if parts is None else _with_objects(folder, parts)
 

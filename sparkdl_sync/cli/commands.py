@@ -33,7 +33,7 @@ def demo(arguments: Namespace) -> None:
 def train(arguments: Namespace) -> None:
     from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
     from sparkdl_sync.driver.gangs import on_spark
-    from sparkdl_sync.driver.given_data import Columns, resolved
+    from sparkdl_sync.driver.given_data import GivenData, resolve_data
     from sparkdl_sync.driver.training import train
     from sparkdl_sync.report.terminal import metrics_line
     from sparkdl_sync.runs.folder import RunFolder
@@ -46,9 +46,7 @@ def train(arguments: Namespace) -> None:
     workers = arguments.workers
     try:
         with contextlib.ExitStack() as stack:
-            config, dataset = resolved(
-                config, arguments.data, None, Columns(), RunFolder(folder), stack, master, workers
-            )
+            config, dataset = resolve_data(config, GivenData(arguments.data), RunFolder(folder), stack, master, workers)
             run = train(config, dataset, folder, workers, on_spark(master), arguments.min_workers, given=given)
     except (RunStoppedError, RequirementError, WorkerError, KeyboardInterrupt):
         # A scheduler reads the outcome whatever it was.

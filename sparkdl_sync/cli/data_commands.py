@@ -33,9 +33,9 @@ def prepare(arguments: Namespace) -> None:
 
 
 def check_prepare(arguments: Namespace) -> None:
-    from sparkdl_sync.api.datasets import check_prepare
     from sparkdl_sync.data.ingest.layouts.found import Hints
     from sparkdl_sync.data.ingest.preparation import Options
+    from sparkdl_sync.driver.preparation import check_prepare
 
     options = Options(arguments.seed, arguments.val_fraction, arguments.max_skipped, arguments.max_side)
     hints = Hints(arguments.layout, image_root=arguments.image_root)

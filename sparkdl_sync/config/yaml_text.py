@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
 
 def parse(raw: bytes | str, name: str) -> Any:
     """Parse one YAML document; `name` says in errors where it came from."""
-    text = decode_text(raw) if isinstance(raw, bytes) else raw
+    text = decode_text(raw, name) if isinstance(raw, bytes) else raw
     # Editors indent with tabs and web pages with no-break spaces. No setting's value holds either.
     text = text.replace("\t", "  ").replace("\xa0", " ")
     try:

@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sparkdl_sync.api.datasets import places_read
 from sparkdl_sync.console import count, say
-from sparkdl_sync.data.dataset.manifest import is_dataset
+from sparkdl_sync.data.ingest import layouts
+from sparkdl_sync.data.ingest.index.file import File, read_files
+from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.layouts import given
+from sparkdl_sync.driver.data_kinds import ImageParquet, NumberParquet, Prepared, classify
 from sparkdl_sync.driver.prediction_output import NAMES, PREDICTIONS, WORK, WORK_MARKER, WORK_PATH, as_csv, as_parquet
 from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.runs import model_card
@@ -21,7 +24,7 @@ from sparkdl_sync.storage.replacing import discard, remove_own, require_outside,
 from sparkdl_sync.text import storable
 
 if TYPE_CHECKING:
-    from sparkdl_sync.data.ingest.index.tree import Tree
+    from sparkdl_sync.cluster.spark.executors import Executors
 
 _FILES_IN_A_TASK = 2048
 # Several of the model's batches, so that a GPU has one while the next is decoded.
@@ -35,6 +38,7 @@ class _Counts(NamedTuple):
 
 
 def score_rows(exported: Exported, rows: Sequence[Any], device: str, threads: int) -> Sequence[Any]:
+    """Give each row's values and error. An executor loads the model once, and keeps it."""
     from sparkdl_sync.tasks.scoring import scorer
 
     return scorer(exported, device, threads).score(rows)
@@ -48,7 +52,7 @@ def transform(
     *,
     top: bool = False,
 ) -> Any:
-    """With `top`, the probability is that of the predicted class alone."""
+    """Add a model's predictions to a DataFrame. With `top`, the probability is the predicted class's alone."""
     from sparkdl_sync.cluster.spark.scoring import with_scores
 
     if exported.objects:
@@ -59,32 +63,36 @@ def transform(
     return with_scores(frame, exported.card, inputs, functools.partial(score_rows, exported), names, top=top)
 
 
-def check_prediction(run: Location, source: Location, out: Location, *, overwrite: bool) -> None:
-    """Make every check that needs no Spark. Nothing is written."""
-    from sparkdl_sync.data.ingest.layouts import given
-
+def check_prediction(
+    run: Location, source: Location, out: Location, *, overwrite: bool
+) -> ImageParquet | NumberParquet | None:
+    """Make every check that needs no Spark, and give the table to score. Image files give None."""
     RunFolder(run).require_started()
     model_card.read_card(RunFolder(run).model)
-    scored = _scored_part(source)
-    inputs = [run, scored] if is_dataset(source) else [run, *places_read(source, *given.resolve(source))]
+    kind = classify(source)
+    if isinstance(kind, Prepared):
+        inputs = [run, source / "val"]
+        kind = classify(source / "val")
+    else:
+        inputs = [run, *given.places_read(source, *given.resolve(source))]
+    table = kind if isinstance(kind, ImageParquet | NumberParquet) else None
     # Among images, predictions do no harm. Within a table, they would be read as a part of it.
-    if scored.contains(out) and _table_listing(scored):
-        require_outside(out, scored)
+    if table and table.location.contains(out):
+        require_outside(out, table.location)
     place = require_replaceable(out, PREDICTIONS, inputs=inputs, overwrite=overwrite)
     require_replaceable(_work_folder(place), WORK, inputs=inputs)
     place.parent.require_writable()
+    return table
 
 
 def predict(run: Location, source: Location, out: Location, master: str | None, *, overwrite: bool) -> dict[str, Any]:
     """Score a source, and write the predictions to `out` once they are complete."""
-    check_prediction(run, source, out, overwrite=overwrite)
+    table = check_prediction(run, source, out, overwrite=overwrite)
 
-    from sparkdl_sync.cluster.spark.ingest import Executors
+    from sparkdl_sync.cluster.spark.executors import Executors
     from sparkdl_sync.tasks.export import read_exported
 
     exported = read_exported(RunFolder(run).model)
-    source = _scored_part(source)
-    table = _table_listing(source)
     if table is None and "table" in exported.card["preprocessing"]:
         raise UsageError(f"This model takes rows of numbers, and {source} has no Parquet. Give a Parquet table.")
     is_csv = out.name.lower().endswith(".csv")
@@ -93,7 +101,7 @@ def predict(run: Location, source: Location, out: Location, master: str | None, 
         if table is None:
             counts = _write_for_files(executors, source, exported, work / "out", is_csv=is_csv)
         else:
-            frame = executors.read_parquet(source, table)
+            frame = executors.read_parquet(table.location, table.listing)
             counts = _write_for_table(executors, frame, exported, work / "out", is_csv=is_csv)
         if counts.model_error:
             raise SparkdlError(f"No row of {source} could be scored, so nothing was written. {counts.model_error}")
@@ -104,21 +112,6 @@ def predict(run: Location, source: Location, out: Location, master: str | None, 
     errors = f", {counts.errors:,} of them with an error in place of a prediction" if counts.errors else ""
     say(f"Wrote {out}: {count(counts.rows, 'row')}{errors}.")
     return {"out": str(out), "rows": counts.rows, "errors": counts.errors}
-
-
-def _scored_part(source: Location) -> Location:
-    return source / "val" if is_dataset(source) else source
-
-
-def _table_listing(source: Location) -> Tree | None:
-    """List a source that is a table. One of images gives None."""
-    from sparkdl_sync.data.dataset.foreign import listed
-    from sparkdl_sync.data.ingest.layouts.parquet import data_files
-
-    if not source.exists():
-        return None
-    tree = listed(source)
-    return tree if len(data_files(tree)) > len(tree.images()) else None
 
 
 def _work_folder(out: Location) -> Location:
@@ -137,7 +130,7 @@ def _working_beside(out: Location) -> Iterator[Location]:
         discard(work, WORK_PATH.fullmatch)
 
 
-def _write_for_table(executors: Any, frame: Any, exported: Exported, out: Location, *, is_csv: bool) -> _Counts:
+def _write_for_table(executors: Executors, frame: Any, exported: Exported, out: Location, *, is_csv: bool) -> _Counts:
     from sparkdl_sync.cluster.spark.scoring import write_parquet
 
     # Written first in any case, so that the model runs once, and on all executors at a time.
@@ -154,19 +147,18 @@ def _write_for_table(executors: Any, frame: Any, exported: Exported, out: Locati
     return _Counts(rows, errors, example["error"] if example else None)
 
 
-def _write_for_files(executors: Any, source: Location, exported: Exported, out: Location, *, is_csv: bool) -> _Counts:
-    scored = _of_files(executors, source, exported, out.parent)
+def _write_for_files(
+    executors: Executors, source: Location, exported: Exported, out: Location, *, is_csv: bool
+) -> _Counts:
+    scored = _score_source(executors, source, exported, out.parent)
     out.write(as_csv(["id", *NAMES], scored) if is_csv else as_parquet(scored))
     errors = [row[-1] for row in scored if row[-1] is not None]
     raised = (error for error in errors if error.startswith(model_card.MODEL_RAISED))
     return _Counts(len(scored), len(errors), next(raised, None) if len(errors) == len(scored) else None)
 
 
-def _of_files(executors: Any, source: Location, exported: Exported, work: Location) -> list[tuple[Any, ...]]:
-    from sparkdl_sync.data.ingest import layouts
-    from sparkdl_sync.data.ingest.index.tree import Tree
-    from sparkdl_sync.data.ingest.layouts import given
-
+def _score_source(executors: Executors, source: Location, exported: Exported, work: Location) -> list[tuple[Any, ...]]:
+    """Score every image of a source, and give a row of (id, prediction, probability, error) for each."""
     root, files = given.resolve(source)
     tree = Tree(root, work, executors.map)
     layouts.index(tree, files)
@@ -180,17 +172,20 @@ def _of_files(executors: Any, source: Location, exported: Exported, work: Locati
     return [row for rows in done for row in rows]
 
 
-def _score_files(exported: Exported, root: Location, files: Sequence[Any]) -> list[tuple[Any, ...]]:
+def _score_files(exported: Exported, root: Location, files: Sequence[File]) -> list[tuple[Any, ...]]:
+    """Score one task's share of the images."""
     from sparkdl_sync.cluster.spark.scoring import task_processor
-    from sparkdl_sync.data.ingest.index.file import read_files
 
     contents = read_files(files, root)
-    rows = {}
-    processor = task_processor()
-    while some := list(islice(contents, _FILES_AT_ONCE)):
-        for (index, _), (values, error) in zip(
-            some, score_rows(exported, [raw for _, raw in some], *processor), strict=True
-        ):
-            name = values and exported.card["classes"][values.index(max(values))]
-            rows[index] = (storable(files[index].path), name, values and max(values), error and storable(error))
+    rows: dict[int, tuple[Any, ...]] = {}
+    device, threads = task_processor()
+    while some := dict(islice(contents, _FILES_AT_ONCE)):
+        results = score_rows(exported, list(some.values()), device, threads)
+        for index, (probabilities, error) in zip(some, results, strict=True):
+            name = storable(files[index].path)
+            if probabilities is None:
+                rows[index] = (name, None, None, storable(error))
+            else:
+                best = max(probabilities)
+                rows[index] = (name, exported.card["classes"][probabilities.index(best)], best, None)
     return [rows[index] for index in sorted(rows)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparkdl_sync.cli import main
-from sparkdl_sync.cluster.spark.ingest import Executors
+from sparkdl_sync.cluster.spark.executors import Executors
 from tests import images
 from tests.support import in_this_process
 

@@ -7,10 +7,10 @@ import shutil
 
 import pytest
 
-from sparkdl_sync.cluster.spark.ingest import Executors
+from sparkdl_sync.cluster.spark.executors import Executors
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.data.ingest import preparation
-from sparkdl_sync.driver import given_data
+from sparkdl_sync.driver.given_data import GivenData, resolve_data
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
@@ -38,9 +38,7 @@ def dataset_for(data, run):
     """Give the dataset that `train finetune` would train on."""
     with contextlib.ExitStack() as stack:
         folder = RunFolder(locate(run))
-        _, dataset = given_data.resolved(
-            resolve("finetune", {}), data, None, given_data.Columns(), folder, stack, None, 1
-        )
+        _, dataset = resolve_data(resolve("finetune", {}), GivenData(data), folder, stack, None, 1)
     return run / ".data" / dataset.name
 
 

@@ -30,15 +30,15 @@ def arrow_schema(frame: DataFrame) -> pa.Schema:
     return pa.schema(fields)
 
 
-def columns_of(frame: DataFrame, hints: Hints) -> image_columns.Columns:
-    options = ("image_column=", "label_column=")
-    return image_columns.choose_columns(
-        arrow_schema(frame), "the DataFrame", hints.image_column, hints.label_column, options
-    )
+def columns_of(frame: DataFrame, hints: Hints, options: tuple[str, str]) -> image_columns.ImageColumns:
+    """Choose the columns of images and labels. `options` are how the user would name the two."""
+    schema = arrow_schema(frame)
+    return image_columns.choose_columns(schema, "the DataFrame", hints.image_column, hints.label_column, options)
 
 
-def recognise(frame: DataFrame, columns: image_columns.Columns, root: Location, work: Location) -> Found:
-    """It is computed once. `root` is where its relative paths start."""
+def recognise(frame: DataFrame, hints: Hints, root: Location, work: Location) -> Found:
+    """Compute a DataFrame once, keeping its images in `work`. `root` is where its relative paths start."""
+    columns = columns_of(frame, hints, ("image_column=", "label_column="))
     chosen = frame.select(*(f"`{name.replace('`', '``')}`" for name in columns.names()))
     try:
         folders = chosen.mapInArrow(functools.partial(_spool, columns, root, work), "folder string").collect()
@@ -51,7 +51,7 @@ def recognise(frame: DataFrame, columns: image_columns.Columns, root: Location, 
 
 
 def _spool(
-    columns: image_columns.Columns, root: Location, work: Location, batches: Iterable[pa.RecordBatch]
+    columns: image_columns.ImageColumns, root: Location, work: Location, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     if problems := unseen([work.parent]):
         raise UsageError("\n".join(problems))

@@ -45,6 +45,6 @@ def encode_properties(settings: Mapping[str, str]) -> bytes:
 
 def read_properties(file: Path) -> dict[str, str]:
     """A file in the form of spark-defaults.conf."""
-    text = re.sub(r"\\\r?\n\s*", "", decode_text(file.read_bytes()))
+    text = re.sub(r"\\\r?\n\s*", "", decode_text(file.read_bytes(), file))
     pairs = (re.match(r"\s*([^\s=:#!][^\s=:]*)\s*[=:]?\s*(.*)", line) for line in text.splitlines())
     return {pair[1]: re.sub(r"\\([=:\\ ])", r"\1", pair[2].strip()) for pair in pairs if pair}

@@ -12,7 +12,7 @@ from pyspark.sql import functions as f
 
 from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.cluster.spark.dataframes import arrow_schema
-from sparkdl_sync.cluster.spark.ingest import spark_uri
+from sparkdl_sync.cluster.spark.executors import spark_uri
 from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.cluster.spark.tables import column, numbers
 from sparkdl_sync.data.dataset import image_columns

@@ -46,7 +46,7 @@ class _Group(NamedTuple):
 
 def describe(dataset: Location, image_column: str | None, label_column: str | None) -> tuple[Location, Manifest] | None:
     """The folder that the files are named from, and their manifest. None if there is no Parquet."""
-    tree = listed(dataset)
+    tree = list_on_driver(dataset)
     if not parquet.data_files(tree):
         return None
     files, schema = parquet.current_files(tree)
@@ -109,7 +109,7 @@ def canonical(table: pa.Table, file: DataFile, group: RowGroup, foreign: Foreign
     return pa.table({"image": images.fill_null(b""), "label": indices})
 
 
-def listed(dataset: Location) -> Tree:
+def list_on_driver(dataset: Location) -> Tree:
     """List a path on the driver. A table's earlier versions are listed too; see `parquet.current_files`."""
     info = dataset.info()
     if info is not None and not info.is_dir:
@@ -133,7 +133,7 @@ def _never(*_: Any, **__: Any) -> list[Any]:
     raise AssertionError("Describing a dataset needs no executors.")
 
 
-def _groups(root: Location, file: File, columns: image_columns.Columns, *, hash_whole: bool) -> list[_Group]:
+def _groups(root: Location, file: File, columns: image_columns.ImageColumns, *, hash_whole: bool) -> list[_Group]:
     groups = []
     with file.home(root).open() as stream, parquet.readable(file):
         sha256 = integrity.sha256_of(stream) if hash_whole else None
@@ -221,7 +221,7 @@ def _clumping(groups: Sequence[_Group]) -> float:
     )
 
 
-def _sides(root: Location, file: File, columns: image_columns.Columns, dataset: Location) -> list[int]:
+def _sides(root: Location, file: File, columns: image_columns.ImageColumns, dataset: Location) -> list[int]:
     with file.home(root).open() as stream, parquet.readable(file):
         batches = pq.ParquetFile(stream, buffer_size=2**20).iter_batches(_SAMPLED_IMAGES, columns=[columns.image])
         contents = [image_columns.image_in(value)[0] for value in next(batches).column(0).to_pylist()]

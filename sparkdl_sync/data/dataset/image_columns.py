@@ -28,7 +28,7 @@ _TEXT_TYPES = ("string", "large_string", "string_view")
 
 
 @dataclass(frozen=True)
-class Columns:
+class ImageColumns:
     image: str
     label: str
     name: str | None = None
@@ -55,7 +55,7 @@ def choose_columns(
     label: str | None,
     options: tuple[str, str],
     coded: Sequence[str] = (),
-) -> Columns:
+) -> ImageColumns:
     """`options` are how the user names the two. `coded` are those that Petastorm's schema marks as images."""
     types = dict(zip(schema.names, schema.types, strict=True))
     by_key = {plain_name(name): name for name in types}
@@ -71,7 +71,7 @@ def choose_columns(
             )
         return candidates[0]
 
-    texts = [name for name, kind in types.items() if _is_text(kind)]
+    texts = [name for name, kind in types.items() if is_text(kind)]
     holders = [name for name, kind in types.items() if holds_images(kind)]
     if image is None:
         image = only(
@@ -92,7 +92,7 @@ def choose_columns(
         label = only(named(LABEL_COLUMNS, scalars) or unknown, "label", options[1])
     if pa.types.is_nested(types[require_column(label, list(types), where)]):
         raise UsageError(f"The column {label} of {where} has the type {types[label]}; a label is a number or a name.")
-    return Columns(image, label, image if image in texts else name, by_key.get("split"))
+    return ImageColumns(image, label, image if image in texts else name, by_key.get("split"))
 
 
 def image_column(schema: pa.Schema, where: object, option: str) -> str:
@@ -143,5 +143,5 @@ def class_names(schema: pa.Schema, label: str) -> Mapping[int, str]:
     return {}
 
 
-def _is_text(kind: pa.DataType) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     return str(kind) in _TEXT_TYPES

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import struct
-import zlib
 
 import numpy as np
 import simplejpeg
@@ -23,7 +21,6 @@ Image.init()
 _FORMATS: list[str] = [
     f for f in ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000") if f in Image.OPEN
 ]
-_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 
 
 class UnreadableImageError(UsageError):
@@ -40,8 +37,7 @@ class Picture:
         self._pixels: Pixels | None = None
         stored = _plain_jpeg_size(raw)
         if stored is None:
-            self._pixels = _decode_array(raw) if arrays.is_array(raw) else _decode_bare_png(raw)
-            self._pixels = _decode_with_pillow(raw, upright) if self._pixels is None else self._pixels
+            self._pixels = _decode_array(raw) if arrays.is_array(raw) else _decode_with_pillow(raw, upright)
             self.height, self.width = self._pixels.shape[:2]
             return
         _require_size(*stored)
@@ -111,22 +107,6 @@ def _decode_array(raw: bytes) -> Pixels:
         return arrays.pixels(raw)
     except Exception as error:  # numpy and zipfile raise many types on damaged files.
         raise UnreadableImageError(str(error) or type(error).__name__) from None
-
-
-def _decode_bare_png(raw: bytes) -> Pixels | None:
-    """A small 8-bit file of only a header and one block of pixels. Opening it takes Pillow longer than decoding it."""
-    if not raw.startswith(_PNG_START) or raw[37:41] != b"IDAT":
-        return None
-    width, height, form, checksum, length = struct.unpack_from(">II5sII", raw, 16)
-    mode = {b"\x08\0\0\0\0": "L", b"\x08\x02\0\0\0": "RGB"}.get(form)
-    if not mode or len(raw) != length + 57 or not 0 < width * height <= 2**16 or zlib.crc32(raw[12:29]) != checksum:
-        return None
-    try:
-        image = Image.frombytes(mode, (width, height), raw[41:-16], "zip", mode)
-    except ValueError:
-        return None
-    pixels = np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(height, width, -1)
-    return pixels if mode == "RGB" else np.concatenate([pixels] * 3, 2)
 
 
 def _decode_with_pillow(raw: bytes, upright: bool) -> Pixels:

@@ -11,11 +11,11 @@ import pytest
 from deltalake import write_deltalake
 from pyspark.ml.linalg import Vectors
 
-from sparkdl_sync.cluster.spark.ingest import Executors
+from sparkdl_sync.cluster.spark.executors import Executors
 from sparkdl_sync.cluster.spark.tables import write_table
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import CUSTOM
-from sparkdl_sync.driver import given_data
+from sparkdl_sync.driver.given_data import GivenData, resolve_data
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
@@ -36,9 +36,9 @@ def _few_partitions(spark):
 
 def dataset_for(data, run, features, val_data=None):
     with contextlib.ExitStack() as stack:
-        columns = given_data.Columns(features)
+        given = GivenData(data, val_data, features)
         folder = RunFolder(locate(run))
-        _, dataset = given_data.resolved(resolve(CUSTOM, {}), data, val_data, columns, folder, stack, None, 1)
+        _, dataset = resolve_data(resolve(CUSTOM, {}), given, folder, stack, None, 1)
     return Path(dataset.path)
 
 

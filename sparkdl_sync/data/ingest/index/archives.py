@@ -138,7 +138,7 @@ def _tar(archive: File, guarded: _Guarded, spool: Spool, packed: bool) -> Iterat
 def _label(path: str, content: bytes) -> str | None:
     """WebDataset keeps each image's class in a file of its own, too many for the driver to read."""
     if path.lower().endswith(".cls"):
-        return decode_text(content).strip() or None
+        return decode_text(content, path).strip() or None
     with contextlib.suppress(ValueError, RecursionError, AttributeError):
         values = json.loads(content)
         label = next((values.get(key) for key in ("label", "cls", "class") if values.get(key) is not None), None)

@@ -116,7 +116,7 @@ class Tree:
             return stream.read(size)
 
     def text(self, file: File) -> str:
-        return decode_text(self.read(file))
+        return decode_text(self.read(file), file.path)
 
     def _run(self, title: str, tasks: Sequence[tuple[Location, Callable[[Spool], Iterable[File]]]]) -> list[list[File]]:
         if tasks:

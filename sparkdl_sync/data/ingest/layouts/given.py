@@ -31,6 +31,11 @@ def resolve(source: Location) -> tuple[Location, list[File]]:
     return source, []
 
 
+def places_read(source: Location, root: Location, files: list[File]) -> list[Location]:
+    """Give a source, and the files that it names if it is a pattern."""
+    return [source, *(root / file.path for file in files)]
+
+
 def _expanded(pattern: Location) -> tuple[Location, list[File]]:
     root = replace(pattern, path=posixpath.dirname(pattern.path.partition("{")[0]))
     counts = [abs(int(b) - int(a)) + 1 for a, b in re.findall(r"(-?\d+)\.\.(-?\d+)", pattern.path)]

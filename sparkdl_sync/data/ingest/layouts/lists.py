@@ -21,6 +21,7 @@ EXTENSIONS = (".csv", ".tsv", ".txt", ".lst", ".list")
 _NO_LABELS = re.compile("licen[cs]e|readme|credit|attribution|copying|authors|notice|submission", re.IGNORECASE)
 _MOST_TRIED = 30
 _PROBED_ROWS = 12
+_SAMPLED_BYTES = 2**17
 _SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif")
 
 
@@ -32,15 +33,19 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | No
     lists = {}
     titles = set()
     for file in [given] if given else texts[:_MOST_TRIED]:
-        if shape := list_text.shape_of(decode_text(tree.head(file, 2**17)), hints):
-            rows = (
-                list_text.rows_of(tree.text(file), shape, hints, file.path)
-                if given or finder.is_list(file, shape)
-                else []
-            )
-            if any(row.label for row in rows):
-                lists[file] = rows
-                titles.add(list_text.label_column(shape, hints, file.path)[0])
+        try:
+            start = _start_of(tree, file)
+        except UsageError:
+            if given:
+                raise
+            continue  # A file that is not text is no list.
+        shape = list_text.shape_of(start, hints)
+        if shape is None or not (given or finder.has_images(file, list_text.first_paths(start, shape, _PROBED_ROWS))):
+            continue
+        rows = list_text.rows_of(tree.text(file), shape, hints, file.path)
+        if any(row.label for row in rows):
+            lists[file] = rows
+            titles.add(list_text.label_column(shape, hints, file.path)[0])
     if not lists:
         if given:
             raise UsageError(
@@ -64,6 +69,15 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | No
     return numbered_by_file(Found(description, by_split(images)), tree)
 
 
+def _start_of(tree: Tree, file: File) -> str:
+    """Read enough of a file to tell whether it is a list."""
+    start = tree.head(file, _SAMPLED_BYTES)
+    # The cut must not split a character. It moves two bytes at a time, which is the unit of UTF-16.
+    while len(start) < file.size and not start[-1:].isascii():
+        start = start[:-2]
+    return decode_text(start, file.path)
+
+
 class _Finder:
     """Finds the images that a list names. Their paths may start at the list's folder, or at one within it."""
 
@@ -72,8 +86,8 @@ class _Finder:
         self._hints = hints
         self._known: dict[str, File] | None = None
 
-    def is_list(self, file: File, shape: list_text.Shape) -> bool:
-        paths = list_text.first_paths(decode_text(self._tree.head(file, 2**17)), shape, _PROBED_ROWS)
+    def has_images(self, file: File, paths: Sequence[str]) -> bool:
+        """Tell whether any of a list's paths leads to an image."""
         return self._placing(file, paths) is not None
 
     def find(self, file: File, rows: Sequence[Row]) -> list[tuple[Row, File]]:

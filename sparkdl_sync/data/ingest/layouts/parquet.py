@@ -95,13 +95,24 @@ def _is_about_images_beside_it(tree: Tree, hints: Hints) -> bool:
 
 def describe(
     tree: Tree, files: Sequence[File], hints: Hints, options: tuple[str, str], table_schema: pa.Schema | None = None
-) -> tuple[image_columns.Columns, Mapping[int, str]]:
+) -> tuple[image_columns.ImageColumns, Mapping[int, str]]:
     """Give the columns, and the names of the classes if the files have them."""
     # Hugging Face keeps versions of a dataset, such as other sizes, in folders side by side.
     folders = [posixpath.dirname(file.path).split("/") for file in files]
     versions = sorted({"/".join(p for p in parts if "=" not in p and not split_in(p)) for parts in folders})
     if len(versions) > 1:
         raise UsageError(f"{tree.root} has Parquet in both ./{versions[0]} and ./{versions[1]}. Give one of them.")
+    schema = read_schema(tree, files, table_schema)
+    coded: Sequence[str] = ()
+    if hints.image_column is None and (metadata := tree.named("_common_metadata")):
+        content = tree.read(metadata[0], petastorm_schema.MAX_BYTES)
+        coded = petastorm_schema.image_columns(content, tree.root / metadata[0].path, options[0])
+    columns = image_columns.choose_columns(schema, tree.root, hints.image_column, hints.label_column, options, coded)
+    return columns, image_columns.class_names(schema, columns.label)
+
+
+def read_schema(tree: Tree, files: Sequence[File], table_schema: pa.Schema | None) -> pa.Schema:
+    """Give the columns of the first training file, and those that only its folders or the table's log name."""
     first = next((file for file in files if split_in(file.path) in (None, "train")), files[0])
     with opened(first, tree.root) as stream, readable(first):
         schema = pq.ParquetFile(stream).schema_arrow
@@ -110,12 +121,7 @@ def describe(
     for field in table_schema or ():
         if field.name not in schema.names:  # It was added after the first file was written.
             schema = schema.append(field)
-    coded: Sequence[str] = ()
-    if hints.image_column is None and (metadata := tree.named("_common_metadata")):
-        content = tree.read(metadata[0], petastorm_schema.MAX_BYTES)
-        coded = petastorm_schema.image_columns(content, tree.root / metadata[0].path, options[0])
-    columns = image_columns.choose_columns(schema, tree.root, hints.image_column, hints.label_column, options, coded)
-    return columns, image_columns.class_names(schema, columns.label)
+    return schema
 
 
 def partition_values(file: File) -> dict[str, str | None]:
@@ -135,7 +141,7 @@ def readable(file: File) -> Iterator[None]:
 
 
 def spooled(
-    row: Mapping[str, Any], columns: image_columns.Columns, root: Location, spool: Spool, place: str | None
+    row: Mapping[str, Any], columns: image_columns.ImageColumns, root: Location, spool: Spool, place: str | None
 ) -> File:
     """`place` names a row that has no name. Without one, its content does."""
     content, path = image_columns.image_in(row.get(columns.image))
@@ -152,7 +158,9 @@ def spooled(
     return File(name, info.size, info.modified, str(home), label=label, split=split)
 
 
-def _rows(columns: image_columns.Columns, root: Location, file: File, stream: BinaryIO, spool: Spool) -> Iterator[File]:
+def _rows(
+    columns: image_columns.ImageColumns, root: Location, file: File, stream: BinaryIO, spool: Spool
+) -> Iterator[File]:
     with readable(file):
         parquet = pq.ParquetFile(stream, buffer_size=2**20)
         metadata = parquet.metadata

@@ -18,7 +18,7 @@ from sparkdl_sync.cluster.spark.session import spark_context
 from sparkdl_sync.cluster.spark.slots import wait_for_slots
 from sparkdl_sync.console import Progress
 from sparkdl_sync.data.dataset import delta, table_formats
-from sparkdl_sync.data.dataset.foreign import listed
+from sparkdl_sync.data.dataset.foreign import list_on_driver
 from sparkdl_sync.data.ingest.index.tree import Tree
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location
@@ -58,7 +58,7 @@ class Executors:
 
     def read_parquet(self, source: Location, tree: Tree | None = None) -> Any:
         """Give a DataFrame of the current rows at a path. `tree` is the path's listing, if there is one already."""
-        tree = tree or listed(source)
+        tree = tree or list_on_driver(source)
         snapshot = delta.read_snapshot(tree) if table_formats.identify(tree) is table_formats.DELTA else None
         session = connect_session() or SparkSession.getActiveSession() or SparkSession(self.start())
         if snapshot is None:

@@ -1,0 +1,131 @@
+"""Runs `prepare` on the driver: checks the request, recognises the source, and has executors write the dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import numbers
+from collections.abc import Sequence
+from importlib import metadata
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from sparkdl_sync.console import count, say
+from sparkdl_sync.data.dataset.manifest import Manifest
+from sparkdl_sync.data.ingest import layouts, staging
+from sparkdl_sync.data.ingest.index.file import File
+from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.layouts import given
+from sparkdl_sync.data.ingest.layouts.found import Hints
+from sparkdl_sync.data.ingest.preparation import Options, write_dataset
+from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.storage import Location, locate
+from sparkdl_sync.storage.replacing import require_outside
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+_MIN_SIDE = 8
+_PETASTORMS_LAST_PYARROW = 14
+
+
+def prepare(
+    source: Location | DataFrame,
+    target: Location,
+    options: Options,
+    hints: Hints,
+    writer: str = "pyarrow",
+    master: str | None = None,
+    *,
+    overwrite: bool = False,
+) -> Manifest:
+    """Write a source of images as a dataset, and give its manifest."""
+    root, named_files = check_prepare(source, target, options, hints, writer, overwrite=overwrite)
+
+    from sparkdl_sync.cluster.spark import dataframes
+    from sparkdl_sync.cluster.spark.executors import Executors
+
+    with staging.staged(target, overwrite=overwrite) as stage, contextlib.ExitStack() as stack:
+        if isinstance(source, Location):
+            say(f"Reading {source}.")
+            executors = Executors(stack, master, [stage.work.parent, root])
+            tree = Tree(root, stage.work, executors.map)
+            found = layouts.detect(tree, named_files, hints)
+        else:
+            executors = Executors(stack, master, [stage.work.parent])
+            tree = Tree(root, stage.work, executors.map)
+            found = dataframes.recognise(source, hints, root, stage.work)
+        materializer = executors.materialized if writer == "petastorm" else None
+        manifest = write_dataset(tree, found, stage, options, executors.map, materializer)
+    sizes = ", ".join(f"{split.rows:,} {name}" for name, split in manifest.splits.items())
+    say(f"Wrote {target}: {sizes} images in {count(len(manifest.classes), 'class', 'classes')}.")
+    return manifest
+
+
+def check_prepare(
+    source: Location | DataFrame, target: Location, options: Options, hints: Hints, writer: str, *, overwrite: bool
+) -> tuple[Location, list[File]]:
+    """Make every check that starts no Spark job. Give the source's folder, and the files in it that were named."""
+    _check_options(options)
+    if hints.layout is not None:
+        _require_choice("layout", hints.layout, list(layouts.LAYOUTS))
+    _require_choice("writer", writer, ["pyarrow", "petastorm"])
+    if writer == "petastorm":
+        require_petastorm()
+    image_root = locate(hints.image_root or ".")
+    if hints.image_root and not image_root.is_dir():
+        raise UsageError(f"--image-root {image_root} is not a folder.{image_root.suggestion()}")
+    if isinstance(source, Location):
+        root, named_files = given.resolve(source)
+        # Inside the source, a dataset could be taken for a class the next time.
+        require_outside(target, source)
+        inputs = given.places_read(source, root, named_files)
+    else:
+        root = image_root
+        named_files = []
+        inputs = _folders_read_by(source) if target.exists() else []
+    if hints.image_root:
+        inputs.append(image_root)
+    staging.require_free(target, overwrite=overwrite, inputs=inputs)
+    target.require_writable()
+    return root, named_files
+
+
+def require_petastorm() -> None:
+    """Refuse an environment in which Petastorm's own reader and writer cannot run."""
+    pyarrow = metadata.version("pyarrow")
+    is_installed = importlib.util.find_spec("petastorm") and importlib.util.find_spec("cv2")
+    if not is_installed or int(pyarrow.partition(".")[0]) > _PETASTORMS_LAST_PYARROW:
+        raise UsageError(
+            f"This needs Petastorm, OpenCV and pyarrow {_PETASTORMS_LAST_PYARROW} (here it is {pyarrow}). "
+            'In a new environment, run: pip install ".[petastorm]"'
+        )
+
+
+def _require_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise UsageError(f"There is no {name} '{value}'.{did_you_mean(value, choices)} Use {', '.join(choices)}.")
+
+
+def _folders_read_by(frame: DataFrame) -> list[Location]:
+    """Give the folders of the files behind a DataFrame, as far as Spark knows them."""
+    folders = []
+    for uri in {file.rpartition("/")[0] for file in frame.inputFiles()}:
+        with contextlib.suppress(UsageError):  # We cannot write to a store whose scheme we do not know.
+            folders.append(locate(unquote(uri)))
+    return folders
+
+
+def _check_options(options: Options) -> None:
+    if not isinstance(options.seed, numbers.Integral) or options.seed < 0:
+        raise UsageError(f"The seed is {options.seed!r}; use a whole number, 0 or more.")
+    if not 0 < options.val_fraction < 1:
+        raise UsageError(
+            f"The validation fraction is {options.val_fraction}; use a value between 0 and 1, such as 0.1."
+        )
+    if options.max_skipped is not None and not 0 <= options.max_skipped <= 1:
+        raise UsageError(f"--max-skipped is {options.max_skipped}; use a fraction from 0 to 1, such as 0.05.")
+    if options.max_side is not None and (
+        not isinstance(options.max_side, numbers.Integral) or options.max_side < _MIN_SIDE
+    ):
+        raise UsageError(f"--max-side is {options.max_side!r}; use a whole number of pixels, {_MIN_SIDE} or more.")
