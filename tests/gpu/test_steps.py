@@ -13,7 +13,7 @@ from benchmarks.speed.made_up_photos import photograph
 from sparkdl_sync.data.images.augment import Box
 from sparkdl_sync.data.images.device_decoding import Crop, Crops
 from sparkdl_sync.engine.device import Processor
-from tests.data.test_device_decoding import check_crops
+from tests.data.images.test_device_decoding import check_crops
 from tests.engine.simulated_gpu.pretend import Watching
 from tests.steps import Applying, Steps, with_layer
 

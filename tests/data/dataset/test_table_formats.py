@@ -14,7 +14,7 @@ from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.data.dataset.opening import open_dataset
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import locate
-from tests.data.test_foreign import read_all
+from tests.data.dataset.test_foreign import read_all
 from tests.images import encoded, pixels
 from tests.layouts import parquet, saved
 from tests.support import stored_rows, write_dataset

@@ -163,7 +163,7 @@ def test_the_loss_of_a_decoder_or_of_the_reader_is_named_and_can_be_retried(data
 
 WORKER = """
 import dataclasses, sys
-from tests.data.test_loader_processes import THREADS, LoaderProcesses, epoch_of, feed_of
+from tests.data.loading.test_loader_processes import THREADS, LoaderProcesses, epoch_of, feed_of
 feed = feed_of(sys.argv[1], dataclasses.replace(THREADS, loader_processes=LoaderProcesses(2)))
 next(feed.batches(epoch_of(feed)))
 print(flush=True)
