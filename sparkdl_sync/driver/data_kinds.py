@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from sparkdl_sync.data.dataset import foreign, image_columns
 from sparkdl_sync.data.dataset.manifest import is_dataset
-from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.index.tree import Listing
 from sparkdl_sync.data.ingest.layouts import parquet
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
@@ -55,7 +55,7 @@ class ImageParquet:
     """Parquet with a column of images."""
 
     location: Location
-    listing: Tree
+    listing: Listing
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class NumberParquet:
     """Parquet whose features are columns of numbers."""
 
     location: Location
-    listing: Tree
+    listing: Listing
     features: Sequence[str]
 
 

@@ -34,7 +34,8 @@ def on_spark(master: str | None) -> GangSource:
     def launcher(request: Request) -> Iterator[Launcher]:
         from sparkdl_sync.cluster.spark import preflight
         from sparkdl_sync.cluster.spark.barrier import BarrierLauncher
-        from sparkdl_sync.cluster.spark.connect import ConnectLauncher, connect_session
+        from sparkdl_sync.cluster.spark.connect import ConnectLauncher
+        from sparkdl_sync.cluster.spark.private import connect_session
         from sparkdl_sync.cluster.spark.session import spark_context
 
         if session := connect_session():

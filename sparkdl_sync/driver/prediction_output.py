@@ -67,7 +67,7 @@ def _is_own_file(file: Location) -> bool:
 
 
 def _is_own_csv(start: bytes) -> bool:
-    """Ours has our columns last, ends lines with CR LF, and has no row with both a prediction and an error."""
+    """Recognise our CSV: our columns come last, lines end in CR LF, and no row has a prediction and an error."""
     whole_lines = start.rpartition(b"\r\n")[0].decode(errors="replace")
     rows = csv.reader(io.StringIO(whole_lines, newline=""))
     try:
@@ -84,7 +84,7 @@ def _is_own_csv(start: bytes) -> bool:
 
 
 def _own_paths(folder: Location) -> OwnPaths | None:
-    """One Spark job wrote our table, so its files share an id and a schema. One footer is read."""
+    """Give the test for the paths of our table. One Spark job wrote it, so its files share an id and a schema."""
     parts = {info.name: match["job"] for info in folder.list() if (match := _SPARK_PART.fullmatch(info.name))}
     if not parts:
         return None

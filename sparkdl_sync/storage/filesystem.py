@@ -13,6 +13,8 @@ _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 
 
 class Info(NamedTuple):
+    """What a listing says of a file or a folder."""
+
     name: str
     is_dir: bool
     size: int
@@ -20,18 +22,20 @@ class Info(NamedTuple):
 
 
 class FileSystem(Protocol):
-    """Paths are absolute. Only a path that is really absent is reported as absent: other errors raise.
+    """The operations of a store. Paths are absolute.
 
+    Only a path that is really absent is reported as absent, and other errors raise.
     There is no append: on HDFS, a file whose appender was killed reads as empty or short until its lease is recovered.
     """
 
-    def info(self, path: str) -> Info | None: ...
+    def info(self, path: str) -> Info | None:
+        """Describe a path, or give None if it is absent."""
 
     def list(self, path: str) -> list[Info]:
-        """A folder's entries in any order; none if it is absent."""
+        """List a folder in any order. An absent one has no entries."""
 
     def open(self, path: str) -> BinaryIO:
-        """A seekable file to read."""
+        """Open a seekable file to read."""
 
     def write(self, path: str, content: Content, *, exclusive: bool) -> None:
         """Make the file appear whole or not at all, with its parent folders.
@@ -46,15 +50,16 @@ class FileSystem(Protocol):
         """Delete a file or a whole folder, if it exists."""
 
     def resolve(self, path: str) -> str:
-        """The path without symbolic links."""
+        """Give the path without symbolic links."""
 
 
 def chunks(content: Content) -> Iterable[bytes]:
+    """Give any content as pieces of bytes."""
     return [content] if isinstance(content, bytes) else content
 
 
 def partial_path(path: str) -> str:
-    """A hidden name beside a file, to write it under."""
+    """Make a hidden name beside a file, to write it under."""
     folder, name = posixpath.split(path)
     return posixpath.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
 

@@ -19,6 +19,7 @@ _MAX_VALUE = 100_000
 
 
 def settings_folder() -> Path | None:
+    """Find the folder of Hadoop's settings, if there is one."""
     home = os.environ.get("HADOOP_HOME")
     candidates = [
         # Where Spark puts the client's settings in a container, which may have no HADOOP_CONF_DIR.
@@ -32,16 +33,18 @@ def settings_folder() -> Path | None:
 
 
 def hadoop_settings() -> dict[str, str]:
+    """Read Hadoop's settings. Without Hadoop there are none."""
     folder = settings_folder()
     return read_folder(folder) if folder else {}
 
 
 def hadoop_user() -> str:
-    """Without Kerberos, containers run under YARN's own account, and Spark names the job's user."""
+    """Name the user to act as. Without Kerberos, containers run under YARN's account, and Spark names the user."""
     return os.environ.get("HADOOP_USER_NAME") or os.environ.get("SPARK_USER") or getpass.getuser()
 
 
 def read_folder(folder: Path) -> dict[str, str]:
+    """Read a folder's settings, and expand the variables in their values."""
     settings: dict[str, str] = {}
     for name in _FILES:
         if (folder / name).exists():
@@ -50,6 +53,7 @@ def read_folder(folder: Path) -> dict[str, str]:
 
 
 def read_file(file: Path, depth: int = 0) -> dict[str, str]:
+    """Read one XML file, and those that it includes."""
     if depth > _MAX_DEPTH:
         raise UsageError(f"{file} is included more than {_MAX_DEPTH} deep. Does it include itself?")
     try:

@@ -1,7 +1,7 @@
 """HDFS through hdfs-native, which needs neither a JVM nor libhdfs.
 
 It finds an HA name service's NameNodes in the settings, and authenticates with the delegation token
-in HADOOP_TOKEN_FILE_LOCATION or else with the user's Kerberos spec.
+in HADOOP_TOKEN_FILE_LOCATION or else with the user's Kerberos ticket.
 """
 
 from __future__ import annotations
@@ -26,15 +26,18 @@ _DENIED = re.compile("AccessControlException|InvalidToken|GSSAPI|SASL|Kerberos",
 
 
 class _NoNameNodeError(UsageError, ConnectionError):
-    """A wrong address to a quick command, and an outage to wait out in a run."""
+    """No NameNode answers. To a quick command that is a wrong address, and to a run it is an outage to wait out."""
 
 
 class Hdfs:
+    """The `FileSystem` of one NameNode or name service."""
+
     def __init__(self, authority: str) -> None:
         settings = hadoop_settings()
         self._url = f"hdfs://{authority}"
         if f"dfs.ha.namenodes.{authority}" not in settings:
-            self._url += "" if ":" in authority else ":8020"
+            if ":" not in authority:
+                self._url += ":8020"
             _require_listening(self._url)
         if settings.get("hadoop.security.authentication", "simple").lower() == "simple":
             os.environ.setdefault("HADOOP_USER_NAME", hadoop_user())
@@ -105,7 +108,7 @@ class Hdfs:
 
 
 def _require_listening(url: str) -> None:
-    """The library retries a NameNode that is down for about three minutes, in silence."""
+    """Refuse a NameNode that is down. The library would retry it for about three minutes, in silence."""
     host, _, port = url.removeprefix("hdfs://").rpartition(":")
     try:
         socket.create_connection((host, int(port)), timeout=10).close()

@@ -12,6 +12,8 @@ from sparkdl_sync.storage.filesystem import Content, Info, chunks, partial_path
 
 
 class LocalFileSystem:
+    """The `FileSystem` of this machine's own paths."""
+
     def info(self, path: str) -> Info | None:
         try:
             return _info(os.path.basename(path), os.stat(path))
@@ -37,7 +39,10 @@ class LocalFileSystem:
                 file.writelines(chunks(content))
                 file.flush()
                 os.fsync(file.fileno())
-            (_publish_once if exclusive else os.replace)(partial, target)
+            if exclusive:
+                _publish_once(partial, target)
+            else:
+                os.replace(partial, target)
         except OSError as error:
             if error.errno and error.filename is None:
                 error.filename = path  # An error from writing does not say which disk is full.

@@ -28,6 +28,8 @@ _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Location:
+    """A file or a folder on any store. Within `retries.retrying`, its operations ride out passing errors."""
+
     scheme: str
     authority: str
     path: str
@@ -40,14 +42,17 @@ class Location:
 
     @property
     def is_local(self) -> bool:
+        """Whether this is on a local disk or a mount."""
         return self.scheme == "file"
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return posixpath.basename(self.path)
 
     @property
     def parent(self) -> Location:
+        """The folder that holds this."""
         return replace(self, path=posixpath.dirname(self.path))
 
     @property
@@ -55,25 +60,31 @@ class Location:
         return _connect(self.scheme, self.authority)
 
     def info(self) -> Info | None:
+        """Describe this path, or give None if it is absent."""
         return with_retries(self, lambda: self._system.info(self.path))
 
     def exists(self, *, patient: bool = True) -> bool:
+        """Tell whether anything is here. Without `patient`, an error is never retried."""
         return (self.info() if patient else self._system.info(self.path)) is not None
 
     def is_dir(self) -> bool:
+        """Tell whether this is a folder."""
         info = self.info()
         return info is not None and info.is_dir
 
     def list(self) -> list[Info]:
+        """List this folder by name. An absent one has no entries."""
         return sorted(with_retries(self, lambda: self._system.list(self.path)))
 
     def open(self) -> BinaryIO:
+        """Open this file to read."""
         return io.BufferedReader(RetryingFile(self, self._open)) if is_retrying() else self._open()
 
     def _open(self) -> BinaryIO:
         return self._system.open(self.path)
 
     def read(self) -> bytes:
+        """Read the whole of this file."""
         try:
             return with_retries(self, self._read)
         except OSError:
@@ -87,20 +98,29 @@ class Location:
             return file.read()
 
     def write(self, content: Content, *, exclusive: bool = False) -> None:
-        """Only a write that is safe to repeat is patient: not a stream, and not an exclusive one."""
+        """Make this file appear whole or not at all. With `exclusive`, an existing one raises FileExistsError.
+
+        A stream and an exclusive write are not safe to repeat, so they are never retried.
+        """
         write = functools.partial(self._write, content, exclusive)
-        with_retries(self, write) if isinstance(content, bytes) and not exclusive else write()
+        if isinstance(content, bytes) and not exclusive:
+            with_retries(self, write)
+        else:
+            write()
 
     def _write(self, content: Content, exclusive: bool) -> None:
         self._system.write(self.path, content, exclusive=exclusive)
 
     def rename(self, target: Location) -> None:
+        """Move this file or folder to a free path on the same store."""
         self._system.rename(self.path, target.path)
 
     def remove(self) -> None:
+        """Delete this file or this whole folder, if it exists."""
         with_retries(self, lambda: self._system.remove(self.path))
 
     def resolved(self) -> Location:
+        """Give this path without symbolic links."""
         return replace(self, path=self._system.resolve(self.path))
 
     def contains(self, other: Location) -> bool:
@@ -119,7 +139,7 @@ class Location:
         return info is not None and info == replace(inner, path=outer.path).info()
 
     def nearest_existing(self) -> Location:
-        """This path, or else the closest one above it that exists."""
+        """Give this path, or else the closest one above it that exists."""
         return self if self.parent == self or self.exists() else self.parent.nearest_existing()
 
     def require_writable(self) -> None:
@@ -132,6 +152,7 @@ class Location:
                 raise UsageError(f"Cannot write {self}: {above} is not writable. Choose another path.")
 
     def read_json(self) -> dict[str, Any]:
+        """Read this file as a JSON object."""
         try:
             content = json.loads(self.read())
         except (ValueError, RecursionError):
@@ -141,10 +162,11 @@ class Location:
         return content
 
     def write_json(self, content: dict[str, Any], *, exclusive: bool = False) -> None:
+        """Write a JSON object, as `write` does."""
         self.write(json.dumps(content, indent=1).encode() + b"\n", exclusive=exclusive)
 
     def suggestion(self) -> str:
-        """For a path that is absent: a sentence naming a similar one that exists, or an empty string."""
+        """Give a sentence that names an existing path like this absent one, or an empty string."""
         folder = self.parent.nearest_existing()
         missing = self.path.removeprefix(folder.path).lstrip("/").partition("/")[0]
         try:
@@ -164,7 +186,7 @@ def _is_mounted_above(outer: str, inner: str) -> bool:
 
 
 def locate(where: PathLike | Location) -> Location:
-    """A path without a scheme is local, and is made absolute here because executors run elsewhere."""
+    """Parse a path or a URI. One without a scheme is local, and is made absolute because executors run elsewhere."""
     if isinstance(where, Location):
         return where
     if not isinstance(where, (str, os.PathLike)):
@@ -193,7 +215,7 @@ def locate(where: PathLike | Location) -> Location:
 
 
 def default_file_system() -> Location | None:
-    """The root of Hadoop's fs.defaultFS, unless that is unset or local."""
+    """Give the root of Hadoop's fs.defaultFS, unless that is unset or local."""
     uri = hadoop_settings().get("fs.defaultFS", "file:///")
     return None if uri.startswith("file:") else locate(uri)
 
@@ -201,14 +223,15 @@ def default_file_system() -> Location | None:
 def _default_authority(scheme: str, text: str) -> str:
     match = _URI.fullmatch(hadoop_settings().get("fs.defaultFS", ""))
     if match is None or match[1] != scheme or not match[2]:
+        missing = "NameNode" if "hdfs" in scheme else "bucket"
         fix = "Set HADOOP_CONF_DIR to the cluster's settings, or write" if scheme == "hdfs" else "Write"
-        raise UsageError(f"{text} names no {'NameNode' if 'hdfs' in scheme else 'bucket'}. {fix} {scheme}://NAME/PATH.")
+        raise UsageError(f"{text} names no {missing}. {fix} {scheme}://NAME/PATH.")
     return match[2]
 
 
 @functools.cache
 def _connect(scheme: str, authority: str) -> FileSystem:
-    """Each back end's library is imported only when a path needs it."""
+    """Give a store's back end. Its library is imported only when a path needs it."""
     if scheme == "file":
         return LocalFileSystem()
     if scheme == "hdfs":

@@ -20,6 +20,8 @@ _COPY_THREADS = 16
 
 
 class ObjectStore:
+    """The `FileSystem` of one bucket."""
+
     def __init__(self, scheme: str, bucket: str) -> None:
         self._bucket = bucket
         self._store = fs.GcsFileSystem() if scheme == "gs" else _s3(bucket)
@@ -53,9 +55,13 @@ class ObjectStore:
             self._store.copy_file(key, self._key(target) + key.removeprefix(self._key(source)))
 
         info = self.info(source)
-        for keys in reversed(self._files(source)) if info and info.is_dir else [(self._key(source),)]:
-            with ThreadPoolExecutor(_COPY_THREADS) as pool:
-                list(pool.map(copy, keys))
+        if info and info.is_dir:
+            own, deeper = self._files(source)
+            for keys in (deeper, own):
+                with ThreadPoolExecutor(_COPY_THREADS) as pool:
+                    list(pool.map(copy, keys))
+        else:
+            copy(self._key(source))
         self.remove(source)
 
     def remove(self, path: str) -> None:
@@ -63,7 +69,8 @@ class ObjectStore:
         if info is not None and not info.is_dir:
             self._store.delete_file(self._key(path))
         elif info is not None:
-            for key in self._files(path)[0]:
+            own, _ = self._files(path)
+            for key in own:
                 self._store.delete_file(key)
             self._store.delete_dir(self._key(path))
 
@@ -71,7 +78,7 @@ class ObjectStore:
         return path
 
     def _files(self, path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """A folder's own files, and those deeper. Its own vouch for the rest, so they come last and go first."""
+        """List a folder's own files, and those deeper. Its own vouch for the rest, so they come last and go first."""
         found = self._store.get_file_info(fs.FileSelector(self._key(path), recursive=True))
         keys = {info.path for info in found if info.is_file}
         own = {key for key in keys if posixpath.dirname(key) == self._key(path)}
@@ -82,7 +89,7 @@ class ObjectStore:
 
 
 def _s3(bucket: str) -> fs.S3FileSystem:
-    """Hadoop's fs.s3a settings reach every container, so they come first; then AWS's usual sources."""
+    """Connect to S3. Hadoop's fs.s3a settings reach every container, so they come before AWS's usual sources."""
     settings = hadoop_settings()
 
     def setting(name: str) -> str | None:

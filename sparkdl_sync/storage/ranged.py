@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class RangedFile(io.RawIOBase):
+    """A file of `size` bytes, which `read(offset, length)` fetches."""
+
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self._read = read
         self._size = size
@@ -28,7 +30,8 @@ class RangedFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readall(self) -> bytes:
@@ -47,7 +50,7 @@ class RangedFile(io.RawIOBase):
 
 
 class RetryingFile(RangedFile):
-    """Opens its file again after an error, and carries on from where it was."""
+    """A file that is opened again after an error, and carries on from where it was."""
 
     def __init__(self, where: object, opener: Callable[[], BinaryIO]) -> None:
         self._where = where

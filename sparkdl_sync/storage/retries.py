@@ -18,12 +18,14 @@ from sparkdl_sync.storage.full_disk import is_full
 T = TypeVar("T")
 _ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _LASTING = (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
-_FIRST_WORD_SECONDS = 5
-_WORD_SECONDS = 30
+_FIRST_REPORT_SECONDS = 5
+_REPORT_SECONDS = 30
 
 
 @dataclass(eq=False)
 class Operation:
+    """A storage operation in flight, and the last error that it met."""
+
     where: object
     started: float = field(default_factory=time.monotonic)
     error: str | None = None
@@ -35,6 +37,7 @@ _in_flight: list[Operation] = []
 
 
 def is_retrying() -> bool:
+    """Tell whether any thread is within `retrying`."""
     return bool(_limits)
 
 
@@ -48,14 +51,14 @@ def retrying(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
     """Within the block, an operation that fails is repeated for up to `seconds`."""
     done = threading.Event()
 
-    def comment() -> None:
+    def report() -> None:
         while not done.wait(1):
-            if waited := awaited(_FIRST_WORD_SECONDS):
+            if waited := awaited(_FIRST_REPORT_SECONDS):
                 say(waited)
-                done.wait(_WORD_SECONDS)
+                done.wait(_REPORT_SECONDS)
 
     _limits.append(seconds)
-    threading.Thread(target=comment, name="retrying", daemon=True).start()
+    threading.Thread(target=report, name="retrying", daemon=True).start()
     try:
         yield
     finally:
@@ -64,7 +67,8 @@ def retrying(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
 
 
 def oldest_operation() -> Operation | None:
-    return next(iter(_in_flight[:1]), None)
+    """Give the operation that has been in flight longest, if there is one."""
+    return next(iter(_in_flight.copy()), None)  # Other threads change the list.
 
 
 @contextlib.contextmanager
@@ -80,7 +84,7 @@ def in_flight(operation: Operation | None) -> Iterator[None]:
 
 
 def awaited(at_least: float) -> str | None:
-    """A sentence on the oldest operation in flight, if it has lasted so many seconds."""
+    """Give a sentence on the oldest operation in flight, if it has lasted so many seconds."""
     operation = oldest_operation()
     if operation and (age := time.monotonic() - operation.started) >= at_least:
         reason = f": {operation.error[:200]}" if operation.error else "."
@@ -89,7 +93,7 @@ def awaited(at_least: float) -> str | None:
 
 
 def with_retries(where: object, action: Callable[[], T]) -> T:
-    """`action` must be safe to repeat."""
+    """Call `action`. Within `retrying`, repeat it after an error that may pass, so it must be safe to repeat."""
     if not _limits:
         return action()
     operation = Operation(where)

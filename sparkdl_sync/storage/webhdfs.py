@@ -27,6 +27,8 @@ _ERRORS = {
 
 
 class WebHdfs:
+    """The `FileSystem` of one NameNode's web address."""
+
     def __init__(self, authority: str) -> None:
         self._authority = authority if ":" in authority else f"{authority}:9870"
 

@@ -15,9 +15,10 @@ from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.launch.local import local_resources
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, supervise
 from sparkdl_sync.cluster.spark.job_errors import explain_gang
+from sparkdl_sync.cluster.spark.private import is_running, slots_now
 from sparkdl_sync.cluster.spark.resources import computes_on_gpus, is_local, number
-from sparkdl_sync.cluster.spark.session import is_own, is_running, settings_of
-from sparkdl_sync.cluster.spark.slots import most_workers, slots_now, wait_for_slots
+from sparkdl_sync.cluster.spark.session import is_own, settings_of
+from sparkdl_sync.cluster.spark.slots import most_workers, wait_for_slots
 from sparkdl_sync.console import say
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.errors import UsageError, WorkerLostError

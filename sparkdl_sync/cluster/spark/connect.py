@@ -7,7 +7,6 @@ import os
 import pickle
 import re
 import socket
-import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -26,12 +25,6 @@ from sparkdl_sync.errors import SparkdlError, UsageError
 T = TypeVar("T")
 R = TypeVar("R")
 CLIENT_HOST = "spark.sparkdl.clientHost"
-
-
-def connect_session() -> Any:
-    """The user's, or None. Spark ML calls from threads that have no active one."""
-    module = sys.modules.get("pyspark.sql.connect.session")
-    return module and (module.SparkSession.getActiveSession() or module.SparkSession._default_session)
 
 
 class ConnectLauncher:

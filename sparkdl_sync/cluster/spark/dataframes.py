@@ -21,6 +21,7 @@ from sparkdl_sync.storage import Location
 
 
 def arrow_schema(frame: DataFrame) -> pa.Schema:
+    """Give a DataFrame's schema in Arrow's types."""
     fields = []
     for field in frame.schema.fields:
         try:
@@ -53,6 +54,7 @@ def recognise(frame: DataFrame, hints: Hints, root: Location, work: Location) ->
 def _spool(
     columns: image_columns.ImageColumns, root: Location, work: Location, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
+    """Keep one partition's images in a folder of `work`, and give the folder's name."""
     if problems := unseen([work.parent]):
         raise UsageError("\n".join(problems))
     name = uuid.uuid4().hex

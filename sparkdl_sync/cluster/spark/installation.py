@@ -14,6 +14,7 @@ from sparkdl_sync.text import decode_text
 
 
 def java() -> str:
+    """Find the java program that Spark would run."""
     home = os.environ.get("JAVA_HOME")
     found = shutil.which(str(Path(home, "bin", "java")) if home else "java")
     if found is None:
@@ -23,7 +24,7 @@ def java() -> str:
 
 
 def spark_home() -> Path:
-    """SPARK_HOME, or else the Spark inside the installed pyspark."""
+    """Find Spark: at SPARK_HOME, or else inside the installed pyspark."""
     spec = importlib.util.find_spec("pyspark")
     home = Path(os.environ.get("SPARK_HOME") or Path(spec.origin if spec and spec.origin else ".").parent)
     if not (home / "bin" / "spark-submit").exists():
@@ -32,11 +33,14 @@ def spark_home() -> Path:
 
 
 def site_settings() -> dict[str, str]:
+    """Read the site's spark-defaults.conf, if it has one."""
     file = Path(os.environ.get("SPARK_CONF_DIR") or spark_home() / "conf") / "spark-defaults.conf"
     return read_properties(file) if file.exists() else {}
 
 
 def encode_properties(settings: Mapping[str, str]) -> bytes:
+    """Write settings in the form of spark-defaults.conf."""
+
     def escaped(text: str) -> str:
         return re.sub(r"([\\ =:])", r"\\\1", text).replace("\n", "\\n")
 
@@ -44,7 +48,7 @@ def encode_properties(settings: Mapping[str, str]) -> bytes:
 
 
 def read_properties(file: Path) -> dict[str, str]:
-    """A file in the form of spark-defaults.conf."""
+    """Read a file in the form of spark-defaults.conf."""
     text = re.sub(r"\\\r?\n\s*", "", decode_text(file.read_bytes(), file))
     pairs = (re.match(r"\s*([^\s=:#!][^\s=:]*)\s*[=:]?\s*(.*)", line) for line in text.splitlines())
     return {pair[1]: re.sub(r"\\([=:\\ ])", r"\1", pair[2].strip()) for pair in pairs if pair}

@@ -22,6 +22,7 @@ _SET_UP = {
 
 
 def set_up_problem(text: str) -> UsageError | None:
+    """Recognise a fault of the executors' environment in a log or a trace, and say how to mend it."""
     for pattern, message in _SET_UP.items():
         if match := re.search(pattern, text):
             return UsageError(message.format(*match.groups()))
@@ -29,7 +30,7 @@ def set_up_problem(text: str) -> UsageError | None:
 
 
 def explain_gang(error: Exception) -> SparkdlError:
-    """As `explain`, telling a lost task from a faulty one."""
+    """Give the error for a barrier stage that failed, telling a lost task from a faulty one."""
     explained = explain(error)
     text = str(error).partition("\n\tat ")[0]
     if isinstance(explained, UsageError):

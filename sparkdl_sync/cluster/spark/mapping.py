@@ -26,7 +26,7 @@ def map_on_executors(
     weight: Callable[[T], int],
     on_progress: Callable[[int], None],
 ) -> list[R]:
-    """Results come back in order. Progress is the summed weight of the items done."""
+    """Call a function on each item, and give the results in order. Progress is the summed weight of those done."""
     done = context.accumulator(0)
     group = f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
 

@@ -17,7 +17,10 @@ from sparkdl_sync.storage import Location
 def materialized(
     context: SparkContext, folder: Location, shape: tuple[int | None, ...]
 ) -> AbstractContextManager[object]:
-    """The rows are written inside the block, with their own bytes: its image codec would encode them again."""
+    """Give a block after which `folder` has Petastorm's metadata.
+
+    We write the rows ourselves inside the block, because Petastorm's codec would encode the images again.
+    """
     fields = [
         UnischemaField("id", np.str_, (), None, False),
         UnischemaField("image", np.uint8, shape, CompressedImageCodec("jpeg", 95), False),

@@ -44,12 +44,14 @@ def check(settings: Settings, request: Request | None) -> None:
 
 
 def job_hadoop_settings(settings: Settings) -> dict[str, str]:
-    own = {k.removeprefix("spark.hadoop."): v for k, v in settings.items() if k.startswith("spark.hadoop.")}
+    """Give Hadoop's settings, with the job's spark.hadoop.* settings over them."""
+    prefix = "spark.hadoop."
+    own = {name.removeprefix(prefix): value for name, value in settings.items() if name.startswith(prefix)}
     return hadoop_settings() | own
 
 
 def planned_workers(settings: Settings, request: Request) -> int:
-    """On YARN, by default, every slot that the job asked for."""
+    """Give the size of a gang on YARN. By default it is every slot that the job asked for."""
     return request.workers or max(1, min(request.most, _slots(settings)))
 
 
@@ -58,13 +60,15 @@ def _least_workers(settings: Settings, request: Request) -> int:
 
 
 def problems(settings: Settings, hadoop: Settings, request: Request | None) -> list[str]:
+    """List what is wrong with the settings themselves, without asking the cluster."""
     on_yarn = settings["spark.master"] == "yarn"
     found: list[str] = []
     if on_yarn and Executor.of(settings).gpus:
         found += _yarn_gpus(settings, hadoop)
     if request is not None:
         found += [*_gang(settings), *_task_gpus(settings, request.device)]
-        found += _sizes(settings, request) if on_yarn else []
+        if on_yarn:
+            found += _sizes(settings, request)
     return found
 
 
@@ -123,7 +127,7 @@ def _sizes(settings: Settings, request: Request) -> Iterator[str]:
         yield (
             f"A worker needs about {each:,} MB outside the JVM, and an executor has {executor.overhead_mb:,} MB for "
             f"{count(together, 'worker')}, so YARN would kill it. Use --memory-per-worker {ceil_div(each, 1024)}g "
-            f"(spark.executor.memoryOverhead={-(-each * together // 1024)}g)."
+            f"(spark.executor.memoryOverhead={ceil_div(each * together, 1024)}g)."
         )
 
 

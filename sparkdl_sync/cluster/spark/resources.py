@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from sparkdl_sync.console import count
 from sparkdl_sync.errors import UsageError
 
 Settings = Mapping[str, str]
@@ -16,6 +17,8 @@ _MB = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 
 @dataclass(frozen=True)
 class Executor:
+    """The size of one executor, and how many tasks it runs at once."""
+
     cores: int
     gpus: int
     heap_mb: int
@@ -24,6 +27,7 @@ class Executor:
 
     @classmethod
     def of(cls, settings: Settings) -> Executor:
+        """Read the size from Spark's settings, with Spark's defaults."""
         cores = int(number(settings, "spark.executor.cores", 1))
         gpus = int(number(settings, "spark.executor.resource.gpu.amount", 0))
         heap = megabytes(settings.get("spark.executor.memory", "1g"))
@@ -36,6 +40,7 @@ class Executor:
 
     @property
     def memory_mb(self) -> int:
+        """The memory of the whole container."""
         return self.heap_mb + self.overhead_mb
 
     def __str__(self) -> str:
@@ -43,31 +48,38 @@ class Executor:
 
 
 def amounts(gpus: int, cores: int, memory_mb: int) -> str:
-    return f"{gpus} GPU{'s' * (gpus != 1)}, {cores} core{'s' * (cores != 1)} and {memory_mb / 1024:.3g} GB"
+    """Put a size into words."""
+    return f"{count(gpus, 'GPU')}, {count(cores, 'core')} and {memory_mb / 1024:.3g} GB"
 
 
 def is_local(master: str | None) -> bool:
+    """Tell whether a master runs its tasks in the driver's own JVM."""
     return (master or "local").partition("[")[0] == "local"
 
 
 def is_on(settings: Settings, name: str) -> bool:
+    """Tell whether a setting is true."""
     return settings.get(name, "").strip().lower() == "true"
 
 
 def computes_on_gpus(settings: Settings, device: str) -> bool:
+    """Tell whether workers with this `device` setting will use GPUs."""
     asked = number(settings, "spark.task.resource.gpu.amount", 0) > 0
     return device == "cuda" or (device == "auto" and asked and not is_on(settings, STAND_INS))
 
 
 def task_cores(settings: Settings) -> int:
+    """Give the number of cores that each task has."""
     return int(number(settings, "spark.task.cpus", 1))
 
 
 def wait_seconds(settings: Settings) -> float:
+    """Give how long to wait for executors."""
     return number(settings, WAIT, 600)
 
 
 def number(settings: Settings, name: str, default: float) -> float:
+    """Read a numeric setting."""
     try:
         return float(settings.get(name, default))
     except ValueError:
@@ -75,6 +87,7 @@ def number(settings: Settings, name: str, default: float) -> float:
 
 
 def megabytes(size: str) -> int:
+    """Read a size of memory, such as 8g. A bare number is in megabytes, as it is to Spark."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?\s*", size.lower())
     if match is None:
         raise UsageError(f"'{size}' is not a size of memory. Write it like 8g or 512m.")

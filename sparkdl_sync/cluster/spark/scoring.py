@@ -27,7 +27,7 @@ ScoreRows = Callable[[Sequence[Any], str, int], Sequence[tuple[list[float] | Non
 
 
 def task_processor() -> tuple[str, int]:
-    """The GPU that Spark gave this task, or else its cores."""
+    """Give this task's device, which is its GPU if Spark gave it one, and its number of cores."""
     context = TaskContext.get()
     resource = context.resources().get("gpu") if context else None
     cores = min(int(context.cpus()) if context else 1, hardware.host_cores())
@@ -45,18 +45,20 @@ def with_scores(
     *,
     top: bool,
 ) -> DataFrame:
-    """`names` are for the prediction, the probability and the error. An empty one leaves its column out."""
+    """Add the columns of the prediction, the probability and the error. An empty name leaves its column out."""
     from pyspark.ml.functions import array_to_vector
 
     if taken := [name for name in names if name in frame.columns]:
         raise UsageError(f"The DataFrame already has a column {taken[0]}. Drop or rename it.")
     result = f.col(_RESULT)
-    probability = (
-        f.array_max(result["values"])
-        if top
-        else f.when(result["values"].isNotNull(), array_to_vector(result["values"]))
-    )
-    added = zip(names, [result["prediction"], probability if card["classes"] else None, result["error"]], strict=True)
+    values = result["values"]
+    if not card["classes"]:
+        probability = None
+    elif top:
+        probability = f.array_max(values)
+    else:
+        probability = f.when(values.isNotNull(), array_to_vector(values))
+    added = zip(names, [result["prediction"], probability, result["error"]], strict=True)
     frame = frame.withColumn(_RESULT, _scored(frame, card, inputs, score))
     return frame.withColumns({name: value for name, value in added if name and value is not None}).drop(_RESULT)
 
@@ -70,20 +72,19 @@ def write_parquet(frame: DataFrame, folder: Location) -> None:
 
 
 def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None, score: ScoreRows) -> Column:
-    """A struct of `prediction`, `values` and `error`."""
+    """Give a struct column of `prediction`, `values` and `error`."""
     table = card["preprocessing"].get("table")
     classes = card["classes"]
     if table:
         source = f.concat(*(numbers(frame, name) for name in inputs or table["features"]))
     else:
-        source = column(
-            inputs[0] if inputs else image_columns.image_column(arrow_schema(frame), "the DataFrame", "inputCols")
-        )
-        if not isinstance(
-            frame.select(source).schema[0].dataType, (types.BinaryType, types.StringType, types.StructType)
-        ):
-            raise UsageError("The image column must hold bytes, paths or image structs.")
-    kind = "string" if card["named_labels"] else "array<double>" if table and table["label_width"] > 1 else "double"
+        source = _image_source(frame, inputs)
+    if card["named_labels"]:
+        kind = "string"
+    elif table and table["label_width"] > 1:
+        kind = "array<double>"
+    else:
+        kind = "double"
 
     def prediction(values: list[float] | None) -> Any:
         if values is None or not classes:
@@ -110,7 +111,16 @@ def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None
     return result
 
 
+def _image_source(frame: DataFrame, inputs: Sequence[str] | None) -> Column:
+    name = inputs[0] if inputs else image_columns.image_column(arrow_schema(frame), "the DataFrame", "inputCols")
+    stored = frame.select(column(name)).schema[0].dataType
+    if not isinstance(stored, types.BinaryType | types.StringType | types.StructType):
+        raise UsageError("The image column must hold bytes, paths or image structs.")
+    return column(name)
+
+
 def _image(cell: Any) -> Any:
+    """Give a cell's encoded image, reading it if the cell is a path. A null gives None."""
     if isinstance(cell, dict) and cell.get("bytes", cell.get("data")) is None and not cell.get("path"):
         return None
     content, path = image_columns.image_in(cell)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import subprocess
 import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from py4j.protocol import Py4JError
 from pyspark import SparkConf, SparkContext
-from pyspark.java_gateway import launch_gateway
 
 from sparkdl_sync.cluster.launch.hardware import host_cores
+from sparkdl_sync.cluster.spark import private
 from sparkdl_sync.cluster.spark.installation import java
 from sparkdl_sync.cluster.spark.resources import Settings, is_local
 from sparkdl_sync.errors import UsageError
@@ -30,31 +28,23 @@ Check = Callable[[Settings], None]
 
 
 def settings_of(context: SparkContext) -> dict[str, str]:
+    """Give all of a context's settings."""
     return dict(context.getConf().getAll())
 
 
 def is_own(context: SparkContext) -> bool:
+    """Tell whether we started a context, and so may start it again."""
     return context in _own
-
-
-def is_running(context: SparkContext) -> bool:
-    process = getattr(context._gateway, "proc", None)
-    if process is not None and process.poll() is not None:
-        return False
-    try:
-        return context._jsc is not None and not context._jsc.sc().isStopped()
-    except (Py4JError, ConnectionError):
-        return False
 
 
 @contextlib.contextmanager
 def spark_context(master: str | None = None, slots: int = 1, check: Check = lambda _: None) -> Iterator[SparkContext]:
-    """The active context, which is never stopped or changed; else spark-submit's; else our own.
+    """Give the active context, or else spark-submit's, or else our own. Only our own is stopped or changed.
 
-    Our own has at least `slots` task slots, unless `master` says otherwise. `check` sees the settings
-    before a new context asks the cluster for anything.
+    Our own has at least `slots` task slots, unless `master` says otherwise. `check` sees the settings before a new
+    context asks the cluster for anything.
     """
-    active = SparkContext._active_spark_context
+    active = private.active_context()
     if active is not None:
         check(settings_of(active))
     elif "PYSPARK_GATEWAY_PORT" in os.environ:
@@ -69,29 +59,22 @@ def spark_context(master: str | None = None, slots: int = 1, check: Check = lamb
 
 
 def settle_with_yarn(exit_code: int) -> None:
-    """For a driver in cluster mode that ends of its own accord: make its outcome YARN's final word.
+    """Make the outcome of a driver in cluster mode YARN's final word, when the driver ends of its own accord.
 
-    YARN fails an application whose driver never made a context, and runs a failed driver again. Its
-    next attempt should be only for a driver that was lost.
+    YARN fails an application whose driver never made a context, and runs a failed driver again. Its next attempt should
+    be only for a driver that was lost.
     """
-    active = SparkContext._active_spark_context
-    if active is not None and not is_running(active):
+    active = private.active_context()
+    if active is not None and not private.is_running(active):
         return
-    if SparkContext._gateway is None:
+    if not private.has_jvm():
         _submitted_context(lambda _: None)
     if exit_code:
-        # Spark has no public way to unregister. If this one fails, YARN merely tries again.
-        with contextlib.suppress(Py4JError, ConnectionError, AttributeError, TypeError):
-            jvm: Any = SparkContext._jvm
-            module = getattr(getattr(jvm.org.apache.spark.deploy.yarn, "ApplicationMaster$"), "MODULE$")
-            field = next(f for f in module.getClass().getDeclaredFields() if f.getName().endswith("master"))
-            field.setAccessible(True)
-            failed = jvm.org.apache.hadoop.yarn.api.records.FinalApplicationStatus.FAILED
-            field.get(module).unregister(failed, f"sparkdl-sync exited with code {exit_code}; see the driver's output.")
+        private.unregister_as_failed(f"sparkdl-sync exited with code {exit_code}; see the driver's output.")
 
 
 def _submitted_context(check: Check) -> SparkContext:
-    SparkContext._ensure_initialized()
+    private.join_submitted_jvm()
     conf = SparkConf().setIfMissing("spark.log.level", "ERROR")
     # Spark would wait for executors in silence; we wait ourselves, and say what for.
     conf.setIfMissing("spark.scheduler.minRegisteredResourcesRatio", "0")
@@ -111,7 +94,7 @@ def _own_context(master: str, check: Check) -> Iterator[SparkContext]:
         variables = {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
         # This JVM only schedules, so its optimising compiler would take cores from the workers for nothing.
         variables["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1"
-    had_jvm = SparkContext._gateway is not None
+    had_jvm = private.has_jvm()
     with tempfile.NamedTemporaryFile(prefix="sparkdl-sync-spark-", suffix=".log", delete=False) as log:
         keep_log = False
         logging.root.addFilter(_is_not_from_py4j)
@@ -126,10 +109,10 @@ def _own_context(master: str, check: Check) -> Iterator[SparkContext]:
                     error.add_note(f"Spark's log is {log.name}")
                 raise
             finally:
-                _stop(context)
+                private.stop(context)
         finally:
             if not had_jvm:
-                _end_jvm()
+                private.end_jvm()
             logging.root.removeFilter(_is_not_from_py4j)
             if not keep_log:
                 os.unlink(log.name)
@@ -139,10 +122,8 @@ def _start(settings: Mapping[str, str], variables: Mapping[str, str], log: IO[by
     try:
         with _environment(variables):
             with _output_to(log):  # The JVM inherits these, and so writes its noise there for good.
-                if SparkContext._gateway is None:
-                    # In a session of its own, it is spared a signal to our group while we checkpoint.
-                    gateway = launch_gateway(SparkConf().setAll(list(settings.items())), {"start_new_session": True})
-                    SparkContext._ensure_initialized(gateway=gateway)
+                if not private.has_jvm():
+                    private.start_jvm(SparkConf().setAll(list(settings.items())))
             conf = SparkConf().setAll(list(settings.items()))
             check(dict(conf.getAll()))
             return SparkContext(conf=conf)
@@ -155,32 +136,13 @@ def _start(settings: Mapping[str, str], variables: Mapping[str, str], log: IO[by
 
 
 def _is_not_from_py4j(record: logging.LogRecord) -> bool:
-    """It logs a page for each call to a JVM that has died, and then raises anyway."""
+    """Filter out py4j, which logs a page for each call to a JVM that has died, and then raises anyway."""
     return "py4j" not in record.pathname
-
-
-def _stop(context: SparkContext) -> None:
-    if not is_running(context):
-        context._jsc = None  # pyspark would try to reach a JVM that has died.
-    context.stop()
-
-
-def _end_jvm() -> None:
-    """A JVM keeps our settings as system properties, and would pass them to the user's next session."""
-    gateway = SparkContext._gateway
-    SparkContext._gateway = SparkContext._jvm = None
-    if gateway is not None:
-        with contextlib.suppress(Py4JError, OSError):
-            gateway.shutdown()
-        gateway.proc.stdin.close()
-        try:
-            gateway.proc.wait(timeout=10)
-        except subprocess.TimeoutExpired:
-            gateway.proc.kill()
 
 
 @contextlib.contextmanager
 def _environment(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Within the block, set those of the variables that are unset."""
     added = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(added)
     try:
@@ -192,6 +154,7 @@ def _environment(defaults: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _output_to(file: IO[bytes]) -> Iterator[None]:
+    """Within the block, send this process's standard output and error to a file."""
     sys.stdout.flush()
     sys.stderr.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}

@@ -1,4 +1,4 @@
-"""How many tasks Spark can run at once. Spark itself waits ten minutes before refusing a gang that is too large."""
+"""Waits for task slots. Spark itself would take ten minutes to refuse a gang that is too large."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from pyspark import SparkContext
 from sparkdl_sync.cluster.launch.hardware import host_gpus
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.spark import preflight, yarn
+from sparkdl_sync.cluster.spark.private import is_running, slots_now
 from sparkdl_sync.cluster.spark.resources import WAIT, Executor, Settings, is_local, is_on, wait_seconds
-from sparkdl_sync.cluster.spark.session import is_running, settings_of
+from sparkdl_sync.cluster.spark.session import settings_of
 from sparkdl_sync.console import count, say
 from sparkdl_sync.errors import UsageError
 
@@ -21,20 +22,15 @@ _MAX_DEFAULT_CPU_WORKERS = 4
 _SAY_SECONDS = 15
 
 
-def slots_now(context: SparkContext) -> int:
-    scala = context._jsc.sc()
-    return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
-
-
 def most_workers(context: SparkContext, request: Request) -> int:
-    """By default every slot of a cluster. On one machine, every GPU, or else a few workers that share the cores."""
+    """Choose the size of a gang, if there turns out to be room for it.
+
+    By default that is every slot of a cluster. On one machine it is every GPU, or a few workers that share the cores.
+    """
+    if request.workers and request.least and is_local(context.master):
+        return max(request.least, min(int(request.workers), slots_now(context)))
     if request.workers:
-        elastic_here = request.least and is_local(context.master)
-        return (
-            max(request.least or 1, min(int(request.workers), slots_now(context)))
-            if elastic_here
-            else int(request.workers)
-        )
+        return int(request.workers)
     if is_local(context.master):
         gpus = 0 if request.device == "cpu" else len(host_gpus())
         usual = gpus or (request.most if request.fill else _MAX_DEFAULT_CPU_WORKERS)
@@ -58,21 +54,23 @@ def wait_for_slots(
     settings = settings_of(context)
     if is_on(settings, "spark.dynamicAllocation.enabled"):
         return most  # Executors come only once there are tasks. A gang has been refused already.
-    started = said = short = time.monotonic()
+    limit = wait_seconds(settings)
+    started = time.monotonic()
+    last_said = started
+    last_too_few = started
     while (slots := _slots_if_running(context)) < most:
         now = time.monotonic()
-        limit = wait_seconds(settings)
-        if slots >= least and (now - short >= grace or now - started > limit):
+        if slots >= least and (now - last_too_few >= grace or now - started > limit):
             break
         if slots < least:
-            short = now
+            last_too_few = now
             if now - started > limit:
                 raise UsageError(
                     f"Gave up after {limit:g} s: {_awaited(settings, slots, least)} "
                     f"Ask for less, or wait longer with --wait ({WAIT})."
                 )
-            if now - said > _SAY_SECONDS:
-                said = now
+            if now - last_said > _SAY_SECONDS:
+                last_said = now
                 say(f"Waiting, for up to {limit - (now - started):.0f} s more: {_awaited(settings, slots, least)}")
         on_wait()
         time.sleep(0.1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
@@ -14,6 +13,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as f
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.spark import repeats
 from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.console import say, some
@@ -40,11 +40,12 @@ class _Tally(NamedTuple):
 
 
 def column(name: str) -> Column:
+    """Give the column of exactly this name, which may hold dots or backticks."""
     return f.col(f"`{name.replace('`', '``')}`")
 
 
 def numbers(frame: DataFrame, name: str, kind: str = "float") -> Column:
-    """A numeric, array or Spark ML vector column, as an array."""
+    """Give a numeric, array or Spark ML vector column as an array."""
     stored = frame.schema[require_column(name, frame.columns, "The DataFrame")].dataType
     if isinstance(stored, _SCALARS):
         return f.array(column(name).cast(kind))
@@ -74,20 +75,23 @@ def write_table(
     `recorded` is the fingerprint of the run that is being resumed. The first release kept all the copies of a row
     together, and a run that began so goes on so.
     """
-    named = isinstance(frame.schema[require_column(label, frame.columns, "The DataFrame")].dataType, types.StringType)
+    label_type = frame.schema[require_column(label, frame.columns, "The DataFrame")].dataType
+    named = isinstance(label_type, types.StringType)
     if label in features:
         raise UsageError(f"The label {label} is also a feature. Leave it out of the features.")
 
-    def chosen(source: DataFrame, validates: bool | None) -> DataFrame:
+    def hashed(source: DataFrame) -> DataFrame:
         parts = [numbers(source, name).alias(f"x{i}") for i, name in enumerate(features)]
-        rows = source.select(*parts, (column(label) if named else numbers(source, label, "double")).alias("label"))
-        rows = rows.withColumn("order", f.xxhash64(f.lit(seed), *rows.columns))
-        held = f.pmod(f.xxhash64("order"), f.lit(repeats.HELD_OUT_OF)) == 0
-        return rows.withColumn(
-            "split", f.when(held if validates is None else f.lit(validates), "val").otherwise("train")
-        )
+        target = column(label) if named else numbers(source, label, "double")
+        rows = source.select(*parts, target.alias("label"))
+        return rows.withColumn("order", f.xxhash64(f.lit(seed), *rows.columns))
 
-    rows = chosen(frame, None) if val_frame is None else chosen(frame, False).union(chosen(val_frame, True))
+    if val_frame is None:
+        is_held_out = f.pmod(f.xxhash64("order"), f.lit(repeats.HELD_OUT_OF)) == 0
+        rows = hashed(frame).withColumn("split", f.when(is_held_out, "val").otherwise("train"))
+    else:
+        rows = hashed(frame).withColumn("split", f.lit("train"))
+        rows = rows.union(hashed(val_frame).withColumn("split", f.lit("val")))
     table, tally, largest = _surveyed(rows, features, label, named)
     if largest >= _EXACT_IN_FLOAT32:
         frames = [frame] if val_frame is None else [frame, val_frame]
@@ -112,7 +116,8 @@ def write_table(
     dataset = folder / f"table-{fingerprint[:16]}"
     if is_dataset(dataset):
         return dataset
-    file_count = math.ceil(counts["train"] * (4 * table.width + 8) / FILE_BYTES)
+    row_bytes = 4 * table.width + 8  # The features are float32, and the label is float64.
+    file_count = ceil_div(counts["train"] * row_bytes, FILE_BYTES)
     files, written_total = _written(rows, len(features), file_count, classes, dataset)
     splits = {
         name: Split(
@@ -122,9 +127,18 @@ def write_table(
     }
     if written_total != tally.total or any(sum(split.group_rows) != split.rows for split in splits.values()):
         raise UsageError("The DataFrame gave other rows the second time. Cache it, or save it first.")
-    sizes = {"typical_side": 0, "side_range": (0, 0), "skipped": 0}
-    facts = {"fingerprint": fingerprint, "seed": seed, "classes": classes, "source": "a table", "table": table}
-    Manifest.model_validate(facts | sizes | {"splits": splits}).write(dataset)
+    manifest = Manifest(
+        fingerprint=fingerprint,
+        seed=seed,
+        classes=tuple(classes),
+        typical_side=0,
+        side_range=(0, 0),
+        skipped=0,
+        source="a table",
+        table=table,
+        splits=splits,
+    )
+    manifest.write(dataset)
     return dataset
 
 

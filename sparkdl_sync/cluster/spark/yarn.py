@@ -23,11 +23,14 @@ _SETTINGS = {
 
 
 class Amount(NamedTuple):
+    """An amount of GPUs, cores and memory."""
+
     gpus: int
     cores: int
     memory_mb: int
 
     def holds(self, executor: Executor) -> int:
+        """Count the executors that fit in this amount."""
         return min(have // need for have, need in zip(self, _need(executor), strict=True) if need)
 
     def __str__(self) -> str:
@@ -36,6 +39,8 @@ class Amount(NamedTuple):
 
 @dataclass(frozen=True)
 class Capacity:
+    """What a cluster has: each node's size, what is free on it, and the limits on a job."""
+
     nodes: Sequence[Amount]
     free: Sequence[Amount]
     # The most that one user gets in each leaf queue, by name and by path. None where it is not known.
@@ -49,19 +54,24 @@ class Capacity:
 
 
 def read_capacity(hadoop: Settings) -> Capacity | None:
-    """None if no ResourceManager answers without a login."""
+    """Ask the ResourceManager. The result is None if none answers without a login."""
     for address in _addresses(hadoop):
         try:
             nodes = (_get(address, "nodes?states=RUNNING")["nodes"] or {}).get("node", [])
             scheduler = _get(address, "scheduler")["scheduler"]["schedulerInfo"]
-            sizes = [[_amount(node[key]) for node in nodes] for key in ("totalResource", "availableResource")]
-            return Capacity(sizes[0], sizes[1], dict(_leaf_queues(scheduler)), _container_cores(scheduler))
+            return Capacity(
+                nodes=[_amount(node["totalResource"]) for node in nodes],
+                free=[_amount(node["availableResource"]) for node in nodes],
+                queues=dict(_leaf_queues(scheduler)),
+                container_cores=_container_cores(scheduler),
+            )
         except (OSError, http.client.HTTPException, ValueError, KeyError):
             continue
     return None
 
 
 def problems(capacity: Capacity, settings: Settings, executors: int) -> Iterator[str]:
+    """Yield the reasons why so many executors can never run."""
     executor = Executor.of(settings)
     queue = settings.get("spark.yarn.queue", "default")
     gang = f"The job needs {count(executors, 'executor')} with {executor} each"
@@ -93,6 +103,7 @@ def problems(capacity: Capacity, settings: Settings, executors: int) -> Iterator
 
 
 def free_now(capacity: Capacity | None) -> str:
+    """Give a sentence on what is free, with a leading space, or an empty string."""
     if capacity is None or not capacity.free:
         return ""
     return f" The cluster has {Amount(*map(sum, zip(*capacity.free, strict=True)))} free."
@@ -103,8 +114,14 @@ def _need(executor: Executor) -> Amount:
 
 
 def _addresses(hadoop: Settings) -> Iterator[str]:
-    secure = hadoop.get("yarn.http.policy") == "HTTPS_ONLY"
-    scheme, key, port = ("https", "webapp.https.address", 8090) if secure else ("http", "webapp.address", 8088)
+    if hadoop.get("yarn.http.policy") == "HTTPS_ONLY":
+        scheme = "https"
+        key = "webapp.https.address"
+        port = 8090
+    else:
+        scheme = "http"
+        key = "webapp.address"
+        port = 8088
     ids = [name.strip() for name in hadoop.get("yarn.resourcemanager.ha.rm-ids", "").split(",") if name.strip()]
     for suffix in [f".{name}" for name in ids] or [""]:
         host = hadoop.get(f"yarn.resourcemanager.hostname{suffix}")
@@ -130,17 +147,19 @@ def _container_cores(scheduler: Mapping[str, Any]) -> int | None:
 
 
 def _leaf_queues(queue: Mapping[str, Any]) -> Iterator[tuple[str, Amount | None]]:
-    """Only the capacity scheduler's. Its figures cover the default partition, so labelled nodes void them."""
+    """Yield each name of the capacity scheduler's leaf queues, with its quota for one user."""
     for child in (queue.get("queues") or {}).get("queue", []):
         yield from _leaf_queues(child)
     if "userLimitFactor" in queue:
-        quota = None
-        if "maxEffectiveCapacity" in queue and len(queue["capacities"]["queueCapacitiesByPartition"]) == 1:
-            most = _amount(queue["maxEffectiveCapacity"])
-            share = _amount(queue["minEffectiveCapacity"])
-            factor = queue["userLimitFactor"]
-            quota = Amount(
-                *(min(a, int(b * factor)) if factor > 0 and b else a for a, b in zip(most, share, strict=True))
-            )
         path = queue.get("queuePath", queue["queueName"])
-        yield from dict.fromkeys([queue["queueName"], path, path.removeprefix("root.")], quota).items()
+        for name in (queue["queueName"], path, path.removeprefix("root.")):
+            yield name, _user_quota(queue)
+
+
+def _user_quota(queue: Mapping[str, Any]) -> Amount | None:
+    """Give the most that one user gets in a queue. Its figures cover the default partition, so labels void them."""
+    if "maxEffectiveCapacity" not in queue or len(queue["capacities"]["queueCapacitiesByPartition"]) != 1:
+        return None
+    factor = queue["userLimitFactor"]
+    pairs = zip(_amount(queue["maxEffectiveCapacity"]), _amount(queue["minEffectiveCapacity"]), strict=True)
+    return Amount(*(min(most, int(share * factor)) if factor > 0 and share else most for most, share in pairs))

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from sparkdl_sync.data.dataset.table_formats import DELTA, through_spark
 from sparkdl_sync.data.ingest.index.file import File
-from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.index.tree import Listing
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
 
@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
     spark_schema: str  # the same, as Spark's JSON
 
 
-def read_snapshot(tree: Tree) -> Snapshot:
+def read_snapshot(tree: Listing) -> Snapshot:
     """Read the version that was current when a table's folder was listed."""
     root = tree.root
     try:
@@ -68,7 +68,7 @@ def read_snapshot(tree: Tree) -> Snapshot:
     return Snapshot(list(map(AddedFile, files, partitions)), pa.schema(schema.to_arrow()), schema.to_json())
 
 
-def _copy_log(tree: Tree, copy: Location) -> None:
+def _copy_log(tree: Listing, copy: Location) -> None:
     """Copy the last checkpoint and the commits since."""
     versions = {file.path: int(match[1]) for file in tree.files if (match := _LOG_ENTRY.fullmatch(file.path))}
     first = 0
@@ -108,7 +108,7 @@ def _partitions(actions: pa.Table, names: Sequence[str]) -> list[dict[str, str |
     return rows
 
 
-def _found(tree: Tree, uris: Sequence[str]) -> list[File]:
+def _found(tree: Listing, uris: Sequence[str]) -> list[File]:
     """Find the files that the log names. One that was committed during the listing is looked up by itself."""
     listed = {file.path: file for file in tree.files}
     files = []

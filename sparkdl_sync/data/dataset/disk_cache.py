@@ -23,12 +23,14 @@ class DiskCache:
         self._places: dict[Hashable, tuple[int, int, pa.Schema]] = {}
 
     def get(self, key: Hashable) -> pa.RecordBatch | None:
+        """Give a row group, if it was kept."""
         if self._file is None or key not in self._places:
             return None
         offset, length, schema = self._places[key]
         return pa.ipc.read_record_batch(pa.py_buffer(os.pread(self._file.fileno(), length, offset)), schema)
 
     def offer(self, key: Hashable, batch: pa.RecordBatch) -> None:
+        """Keep a row group, if there is room."""
         if self._file is None or self.size + batch.nbytes > self._budget:
             return
         data = batch.serialize()
@@ -45,7 +47,7 @@ class DiskCache:
 
 
 def spilled(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """The same rows, mapped from a file instead of held in memory."""
+    """Give the same rows, mapped from a file instead of held in memory."""
     with tempfile.TemporaryFile() as file:
         file.write(batch.serialize())
         file.flush()

@@ -21,7 +21,7 @@ from sparkdl_sync.data.dataset.manifest import DataFile, Foreign, Manifest, RowG
 from sparkdl_sync.data.images.decode import Picture, UnreadableImageError
 from sparkdl_sync.data.ingest.index import walk
 from sparkdl_sync.data.ingest.index.file import File
-from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.index.tree import Listing
 from sparkdl_sync.data.ingest.layouts import parquet
 from sparkdl_sync.data.ingest.layouts.found import Hints, class_order, distinct, split_in, split_of_row
 from sparkdl_sync.errors import UsageError
@@ -45,7 +45,7 @@ class _Group(NamedTuple):
 
 
 def describe(dataset: Location, image_column: str | None, label_column: str | None) -> tuple[Location, Manifest] | None:
-    """The folder that the files are named from, and their manifest. None if there is no Parquet."""
+    """Give the folder that the files are named from, and their manifest. A path with no Parquet gives None."""
     tree = list_on_driver(dataset)
     if not parquet.data_files(tree):
         return None
@@ -82,7 +82,7 @@ def describe(dataset: Location, image_column: str | None, label_column: str | No
 
 
 def require_mixed(dataset: Location, manifest: Manifest) -> None:
-    """Training shuffles only within windows of a few row groups, unless a split is small."""
+    """Refuse rows that are grouped by class. Training shuffles only a few row groups at a time, unless they are few."""
     clumped = manifest.foreign is not None and manifest.foreign.clumping > mixing.MOST_CLUMPING
     if clumped and not order.shuffled_whole(manifest.splits["train"].group_bytes):
         raise UsageError(
@@ -109,16 +109,16 @@ def canonical(table: pa.Table, file: DataFile, group: RowGroup, foreign: Foreign
     return pa.table({"image": images.fill_null(b""), "label": indices})
 
 
-def list_on_driver(dataset: Location) -> Tree:
+def list_on_driver(dataset: Location) -> Listing:
     """List a path on the driver. A table's earlier versions are listed too; see `parquet.current_files`."""
     info = dataset.info()
     if info is not None and not info.is_dir:
-        tree = Tree(dataset.parent, dataset, _never)
+        tree = Listing(dataset.parent)
         tree.files = [File(dataset.name, info.size, info.modified)]
         tree.is_chosen_files = True
         return tree
     # A folder of images is told at once, without listing them all.
-    tree = Tree(dataset, dataset, _never)
+    tree = Listing(dataset)
     seen = 0
     for file in walk.walk(dataset, walk.Folder("")):
         tree.files.append(file)
@@ -127,10 +127,6 @@ def list_on_driver(dataset: Location) -> Tree:
             if seen == _MOST_WITHOUT_PARQUET and not parquet.data_files(tree):
                 break
     return tree
-
-
-def _never(*_: Any, **__: Any) -> list[Any]:
-    raise AssertionError("Describing a dataset needs no executors.")
 
 
 def _groups(root: Location, file: File, columns: image_columns.ImageColumns, *, hash_whole: bool) -> list[_Group]:
@@ -170,7 +166,7 @@ def _values(table: pa.Table, file: File, column: str | None, meaning: Callable[[
 
 
 def _complete_splits(groups: Sequence[_Group], dataset: Location) -> None:
-    """Without a validation split, the test split validates; without either, a part of each class does."""
+    """Make sure that there is a validation split: the test split, or failing that a part of each class."""
     present = {name for group in groups for name in group.splits}
     if "train" not in present:
         raise UsageError(f"{dataset} has no labelled rows to train on. Give the folder that holds its training split.")
@@ -179,11 +175,10 @@ def _complete_splits(groups: Sequence[_Group], dataset: Location) -> None:
     source = "test" if "test" in present else "train"
     rows = [(group, i) for group in groups for i, name in enumerate(group.splits) if name == source]
     labels = [group.labels[i] or "" for group, i in rows]
-    held = (
-        [True] * len(rows)
-        if source == "test"
-        else shards.held_out(list(map(str, range(len(rows)))), labels, _VAL_FRACTION, 0)
-    )
+    if source == "test":
+        held = [True] * len(rows)
+    else:
+        held = shards.held_out([str(number) for number in range(len(rows))], labels, _VAL_FRACTION, 0)
     if not any(held):
         raise UsageError(f"No class of {dataset} has two rows, so none can be held out. Check {_OPTIONS[1]}.")
     for (group, i), is_held in zip(rows, held, strict=True):

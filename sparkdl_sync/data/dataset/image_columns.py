@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ PATH_COLUMNS = (
     "path file_path filepath image_path img_path filename file_name file image img image_name image_id id".split()
 )
 _IMAGE_COLUMNS = ("image", "img", "content", "bytes", "jpg", "png")
+_NOT_LABELS = ("split", "length", "modificationtime", "id", "idx", "index")
 # These go by name, because pyarrow 14 has no view types.
 _BINARY_TYPES = ("binary", "large_binary", "binary_view")
 _TEXT_TYPES = ("string", "large_string", "string_view")
@@ -29,20 +31,25 @@ _TEXT_TYPES = ("string", "large_string", "string_view")
 
 @dataclass(frozen=True)
 class ImageColumns:
+    """The columns of a table's images and labels, and of its rows' names and splits if it has them."""
+
     image: str
     label: str
     name: str | None = None
     split: str | None = None
 
     def names(self) -> list[str]:
+        """List the columns to read."""
         return list(dict.fromkeys(filter(None, [self.image, self.label, self.name, self.split])))
 
 
 def plain_name(title: str) -> str:
+    """Give a column's title in lower case, with underscores between its words."""
     return re.sub(r"[\s-]+", "_", title.strip().lower())
 
 
 def require_column(name: str, names: Sequence[str], where: object) -> str:
+    """Give `name` back, unless there is no such column."""
     if name not in names:
         raise UsageError(f"{where} has no column '{name}'.{did_you_mean(name, names)} It has: {', '.join(names)}.")
     return name
@@ -56,52 +63,54 @@ def choose_columns(
     options: tuple[str, str],
     coded: Sequence[str] = (),
 ) -> ImageColumns:
-    """`options` are how the user names the two. `coded` are those that Petastorm's schema marks as images."""
+    """Find the columns that the user did not name, and check those that they did.
+
+    `options` are how the user names the image and the label. `coded` are images by Petastorm's schema.
+    """
+    image_option, label_option = options
     types = dict(zip(schema.names, schema.types, strict=True))
-    by_key = {plain_name(name): name for name in types}
-
-    def named(keys: Sequence[str], among: Sequence[str]) -> list[str]:
-        return [by_key[key] for key in keys if by_key.get(key) in among][:1]
-
-    def only(candidates: Sequence[str], role: str, option: str) -> str:
-        if len(candidates) != 1:
-            listed = ", ".join(f"{name} ({str(kind)[:20]})" for name, kind in types.items() if name != "\0")
-            raise UsageError(
-                f"Cannot tell which column of {where} is the {role}: it has {listed}. Name it with {option}."
-            )
-        return candidates[0]
-
-    texts = [name for name, kind in types.items() if is_text(kind)]
-    holders = [name for name, kind in types.items() if holds_images(kind)]
     if image is None:
-        image = only(
-            named(_IMAGE_COLUMNS, holders) or coded or holders or named(PATH_COLUMNS, texts), "image", options[0]
-        )
-    if require_column(image, list(types), where) not in (*holders, *texts):
+        image = image_column(schema, where, image_option, coded)
+    require_column(image, schema.names, where)
+    if not holds_images(types[image]) and not is_text(types[image]):
         raise UsageError(
             f"The column {image} of {where} has the type {types[image]}; images are bytes, paths or structs."
         )
-    name = next(iter(named(PATH_COLUMNS, texts)), None)
-    scalars = [n for n, kind in types.items() if not pa.types.is_nested(kind) and n not in (image, name)]
+    paths = _preferred(PATH_COLUMNS, [name for name in types if is_text(types[name])])
     if label is None:
-        unknown = [
-            n
-            for n in scalars
-            if n not in holders and plain_name(n) not in ("split", "length", "modificationtime", "id", "idx", "index")
-        ]
-        label = only(named(LABEL_COLUMNS, scalars) or unknown, "label", options[1])
-    if pa.types.is_nested(types[require_column(label, list(types), where)]):
+        scalars = [name for name in types if not pa.types.is_nested(types[name]) and name not in (image, paths)]
+        unknown = [name for name in scalars if not holds_images(types[name]) and plain_name(name) not in _NOT_LABELS]
+        label = _preferred(LABEL_COLUMNS, scalars) or _only(unknown, schema, where, "label", label_option)
+    require_column(label, schema.names, where)
+    if pa.types.is_nested(types[label]):
         raise UsageError(f"The column {label} of {where} has the type {types[label]}; a label is a number or a name.")
-    return ImageColumns(image, label, image if image in texts else name, by_key.get("split"))
+    return ImageColumns(image, label, image if is_text(types[image]) else paths, _preferred(["split"], schema.names))
 
 
-def image_column(schema: pa.Schema, where: object, option: str) -> str:
-    """For a table that need have no labels."""
-    labelled = schema.append(pa.field("\0", pa.int64()))
-    return choose_columns(labelled, where, None, "\0", (option, "")).image
+def image_column(schema: pa.Schema, where: object, option: str, coded: Sequence[str] = ()) -> str:
+    """Find the column of images, or failing that of their paths."""
+    holders = [field.name for field in schema if holds_images(field.type)]
+    texts = [field.name for field in schema if is_text(field.type)]
+    if not holders and not coded and (paths := _preferred(PATH_COLUMNS, texts)):
+        return paths
+    return _preferred(_IMAGE_COLUMNS, holders) or _only(coded or holders, schema, where, "image", option)
+
+
+def _preferred(usual_names: Sequence[str], names: Sequence[str]) -> str | None:
+    """Give the column that has the first of the usual names, in any spelling."""
+    by_plain_name = {plain_name(name): name for name in names}
+    return next((by_plain_name[usual] for usual in usual_names if usual in by_plain_name), None)
+
+
+def _only(candidates: Sequence[str], schema: pa.Schema, where: object, role: str, option: str) -> str:
+    if len(candidates) != 1:
+        listed = ", ".join(f"{field.name} ({str(field.type)[:20]})" for field in schema)
+        raise UsageError(f"Cannot tell which column of {where} is the {role}: it has {listed}. Name it with {option}.")
+    return candidates[0]
 
 
 def holds_images(kind: pa.DataType) -> bool:
+    """Tell whether a type is bytes, or Hugging Face's or Spark's struct for an image."""
     if pa.types.is_struct(kind):
         fields = {field.name for field in kind}
         return "bytes" in fields or {"data", "height", "width", "nChannels"} <= fields
@@ -109,7 +118,7 @@ def holds_images(kind: pa.DataType) -> bool:
 
 
 def image_in(value: Any) -> tuple[bytes | None, str | None]:
-    """A cell's encoded image and its path. Either may be missing."""
+    """Give a cell's encoded image and its path. Either may be missing."""
     if not isinstance(value, dict):
         return (None, value) if isinstance(value, str) else (value, None)
     if "bytes" in value:
@@ -125,18 +134,20 @@ def image_in(value: Any) -> tuple[bytes | None, str | None]:
 
 
 def label_in(value: Any) -> str | None:
-    """-1 is how Hugging Face marks a row with no label."""
+    """Give a cell's label as text, or None. Hugging Face marks a row that has no label with -1."""
     if isinstance(value, bytes):
         value = arrays.load(value).item() if arrays.is_array(value) else value.decode(errors="replace")
     if isinstance(value, float):
-        if value == value and not value.is_integer():
+        if math.isnan(value):
+            return None
+        if not value.is_integer():
             raise UsageError(f"A label is {value}, which is no class. Choose a column of whole numbers or names.")
-        value = int(value) if value == value else None
+        value = int(value)
     return None if value is None or value in (-1, "") else str(value)
 
 
 def class_names(schema: pa.Schema, label: str) -> Mapping[int, str]:
-    """Those of a Hugging Face ClassLabel."""
+    """Give the names of the classes, if the label is a Hugging Face ClassLabel."""
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         names = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"][label]["names"]
         return {number: str(name).strip() or str(number) for number, name in enumerate(names)}
@@ -144,4 +155,5 @@ def class_names(schema: pa.Schema, label: str) -> Mapping[int, str]:
 
 
 def is_text(kind: pa.DataType) -> bool:
+    """Tell whether a type is one of Arrow's strings."""
     return str(kind) in _TEXT_TYPES

@@ -30,6 +30,7 @@ def stamp(store: Location, modified: float) -> float:
 
 
 def sha256_of(stream: BinaryIO) -> str:
+    """Hash the rest of a stream."""
     digest = hashlib.sha256()
     while chunk := stream.read(_CHUNK_BYTES):
         digest.update(chunk)

@@ -19,6 +19,8 @@ class _Record(BaseModel):
 
 
 class RowGroup(_Record):
+    """The part of a file that is read at once."""
+
     rows: int
     bytes: int
     # Only in a foreign dataset, where a split may have some of a file's row groups and some of their rows:
@@ -28,6 +30,8 @@ class RowGroup(_Record):
 
 
 class DataFile(_Record):
+    """One Parquet file, and what shows that it has not changed."""
+
     name: str
     size: int
     sha256: str | None = None
@@ -39,16 +43,20 @@ class DataFile(_Record):
 
 
 class Split(_Record):
+    """The rows that train, validate or test. `class_rows` counts them by class."""
+
     rows: int
     class_rows: tuple[int, ...]
     files: tuple[DataFile, ...]
 
     @property
     def group_rows(self) -> list[int]:
+        """The number of rows in each row group, over all the files."""
         return [group.rows for file in self.files for group in file.row_groups]
 
     @property
     def group_bytes(self) -> list[int]:
+        """The size of each row group, over all the files."""
         return [group.bytes for file in self.files for group in file.row_groups]
 
 
@@ -73,6 +81,8 @@ class Table(_Record):
 
 
 class Manifest(_Record):
+    """All that is known of a dataset without reading its rows."""
+
     format_version: int = FORMAT_VERSION
     fingerprint: str
     former_fingerprint: str | None = None  # of a foreign dataset, as the first release's runs recorded it
@@ -91,17 +101,21 @@ class Manifest(_Record):
     splits: dict[str, Split]
 
     def folder(self, dataset: Location, split: str) -> Location:
+        """Give the folder that a split's files are named from."""
         return dataset if self.foreign else dataset / split
 
     def write(self, dataset: Location) -> None:
+        """Write the manifest, which makes the folder a dataset."""
         (dataset / MANIFEST).write(self.model_dump_json(exclude_none=True).encode() + b"\n")
 
 
 def is_dataset(location: Location) -> bool:
+    """Tell whether a folder has a manifest."""
     return (location / MANIFEST).exists()
 
 
 def read_manifest(dataset: Location) -> Manifest:
+    """Read a prepared dataset's manifest, or say what the path is instead."""
     if not is_dataset(dataset):
         if not dataset.exists():
             raise UsageError(f"There is no dataset at {dataset}.{dataset.suggestion()}")
@@ -120,7 +134,9 @@ def read_manifest(dataset: Location) -> Manifest:
 
 def require_files(dataset: Location, manifest: Manifest) -> None:
     """Check, with one listing a split, that every file is there at its full size."""
-    for name, split in () if manifest.foreign else manifest.splits.items():
+    if manifest.foreign:
+        return
+    for name, split in manifest.splits.items():
         sizes = {entry.name: entry.size for entry in (dataset / name).list()}
         for file in split.files:
             if sizes.get(file.name) != file.size:

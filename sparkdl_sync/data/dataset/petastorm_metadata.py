@@ -26,6 +26,7 @@ class _Opcodes(bytes):
 
 
 def common_metadata(split: Split, shape: tuple[int | None, ...]) -> bytes:
+    """Give the file's content for a split whose images have this shape."""
     counts = {file.name: len(file.row_groups) for file in split.files}
     keys = {
         b"dataset-toolkit.unischema.v1": _unischema(shape),

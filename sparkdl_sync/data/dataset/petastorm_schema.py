@@ -45,7 +45,7 @@ class _Record(dict[Any, Any]):
 
 
 class _Unpickler(pickle._Unpickler):
-    """The Python one, because the C one allocates whatever size a pickle's memo asks for."""
+    """An unpickler of schemas. It is the Python one, because the C one allocates whatever size a memo asks for."""
 
     def find_class(self, module: str, name: str) -> type[_Record]:
         if not _ADMITTED.fullmatch(f"{module} {name}"):
@@ -56,7 +56,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def image_columns(common_metadata: bytes, where: object, option: str) -> list[str]:
-    """Those with the image codec, or else those with an ndarray codec and two or three dimensions."""
+    """List the columns with the image codec, or else those with an ndarray codec and two or three dimensions."""
     try:
         metadata = pq.read_metadata(pa.BufferReader(common_metadata)).metadata or {}
         data = metadata.get(b"dataset-toolkit.unischema.v1")
@@ -79,9 +79,12 @@ def _fields(schema: _Record) -> list[_Record]:
 
 
 def _field(record: _Record) -> tuple[str, int, str]:
+    """Give a field's name, its number of dimensions and its codec's name."""
     # A named tuple is pickled in three ways, by Python's protocol and by whether pyspark was imported.
-    name, _, shape, codec = (record.arguments if record.kind == "UnischemaField" else record.arguments[2])[:4]
-    kind = (
-        codec.arguments[0].kind if codec is not None and codec.kind == "_reconstructor" else getattr(codec, "kind", "")
-    )
-    return name, len(shape), kind
+    values = record.arguments if record.kind == "UnischemaField" else record.arguments[2]
+    name, _, shape, codec = values[:4]
+    if codec is None:
+        return name, len(shape), ""
+    if codec.kind == "_reconstructor":
+        codec = codec.arguments[0]
+    return name, len(shape), codec.kind

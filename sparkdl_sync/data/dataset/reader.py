@@ -29,7 +29,7 @@ class _Group:
 
 
 class SplitReader:
-    """Row groups past `memory_bytes` spill to the local temporary folder. For one thread at a time."""
+    """Reads one split, for one thread at a time. Row groups past `memory_bytes` spill to the temporary folder."""
 
     def __init__(
         self,
@@ -78,9 +78,10 @@ class SplitReader:
         if batch is None:
             batch = self._read(group)
             self._cache.offer(group, batch)
-        memory = batch.nbytes if self.memory_bytes + batch.nbytes <= self._budget else 0
-        if not memory:
+        memory = batch.nbytes
+        if self.memory_bytes + memory > self._budget:
             batch = spilled(batch)
+            memory = 0
         self.memory_bytes += memory
         return _Group({name: batch.column(name) for name in self._columns}, memory)
 

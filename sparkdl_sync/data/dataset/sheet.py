@@ -11,7 +11,6 @@ from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.data.dataset.manifest import Manifest
 from sparkdl_sync.data.dataset.reader import SplitReader
 from sparkdl_sync.data.images.decode import decode_image
-from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import Output
 
@@ -27,7 +26,7 @@ _LEAST_WHITE = 250
 
 
 def draw_sheet(dataset: Location, manifest: Manifest, kind: str) -> bytes:
-    """Up to 24 images of each split, spread over its first row group."""
+    """Draw up to 24 images of each split, spread over its first row group. `kind` is PNG or JPEG."""
     samples = {name: _samples(dataset, manifest, name) for name in manifest.splits}
     rows = sum(ceil_div(len(some), _COLUMNS) for some in samples.values())
     sheet = Image.new("RGB", (_WIDTH, _height(rows, len(samples))), "white")
@@ -80,5 +79,5 @@ def _samples(dataset: Location, manifest: Manifest, name: str) -> list[tuple[byt
     split = manifest.splits[name]
     reader = SplitReader(manifest.folder(dataset, name), split, ["image", "label"], 2**30, foreign=manifest.foreign)
     chosen = np.unique(np.linspace(0, split.group_rows[0] - 1, _COLUMNS * _ROWS).round().astype(np.int64))
-    rows = reader.rows(MicroBatch(0, 0, 0, chosen, (0,)))
+    rows = reader.rows_at(chosen.tolist())
     return sorted(zip(rows["image"], rows["label"], strict=True), key=lambda row: row[1])

@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.index.tree import Listing
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location
 
 
 class TableFormat(NamedTuple):
+    """A kind of table with a log: how it is recognised, and the line with which Spark reads it."""
+
     name: str
     log: str  # a folder at the table's root, if every table has one of the same name
     sign: str  # a pattern for paths from the root that only such a table has
@@ -47,7 +49,7 @@ _ANY_SIGN = re.compile("(?:^|/)(?:" + "|".join(f"(?P<f{n}>{kind.sign})" for n, k
 _IN_A_LOG = re.compile("(^|/)(_delta_log|_spark_metadata|[.]hoodie)/")
 
 
-def identify(tree: Tree) -> TableFormat | None:
+def identify(tree: Listing) -> TableFormat | None:
     """Give DELTA or STREAM if a listing is the whole of one, or None for plain Parquet. Refuse any other table."""
     found = _tables_in(file.path for file in tree.files)
     # A Delta table may have been converted from another format, or may publish itself in others too.

@@ -15,10 +15,12 @@ _MAX_BYTES = 2**29
 
 
 def is_array(raw: bytes) -> bool:
+    """Recognise numpy's .npy format, alone or zipped as Petastorm does it."""
     return raw.startswith(b"\x93NUMPY") or (raw.startswith(b"PK\3\4") and raw[30:37] == b"arr.npy")
 
 
 def load(raw: bytes) -> NDArray[Any]:
+    """Read a stored array."""
     if raw.startswith(b"\x93NUMPY"):
         return _read(io.BytesIO(raw))
     with zipfile.ZipFile(io.BytesIO(raw)) as archive, archive.open("arr.npy") as member:
@@ -28,7 +30,7 @@ def load(raw: bytes) -> NDArray[Any]:
 
 
 def pixels(raw: bytes) -> NDArray[np.uint8]:
-    """Height x width x 3. It raises ValueError for an array that is no image."""
+    """Read an array as height x width x 3 pixels. It raises ValueError for an array that is no image."""
     array = load(raw)
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3):
         array = array.transpose(1, 2, 0)
@@ -45,8 +47,8 @@ def pixels(raw: bytes) -> NDArray[np.uint8]:
 
 
 def _read(stream: IO[bytes]) -> NDArray[Any]:
-    first = npy.read_magic(stream) == (1, 0)
-    shape, _, kind = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, kind = read_header(stream)
     if math.prod(shape) * kind.itemsize > _MAX_BYTES:
         raise ValueError(f"the array is past the limit of {_MAX_BYTES:,} bytes")
     stream.seek(0)

@@ -19,6 +19,8 @@ _MAX_ASPECT = 4 / 3
 
 
 class Box(NamedTuple):
+    """A rectangle within an image, in pixels."""
+
     top: int
     left: int
     height: int
@@ -26,7 +28,7 @@ class Box(NamedTuple):
 
 
 def random_box(height: int, width: int, draws: list[float]) -> Box:
-    """Scale and aspect-ratio augmentation: 8 to 100% of the area, with sides between 3:4 and 4:3."""
+    """Choose a crop of 8 to 100% of the area, with sides between 3:4 and 4:3. It takes CROP_DRAWS draws."""
     for attempt in range(_CROP_TRIES):
         area = height * width * (_MIN_AREA + (1 - _MIN_AREA) * draws[2 * attempt])
         aspect = _MAX_ASPECT ** (2 * draws[2 * attempt + 1] - 1)
@@ -40,16 +42,21 @@ def random_box(height: int, width: int, draws: list[float]) -> Box:
 
 
 def centre_box(height: int, width: int, fraction: float) -> Box:
+    """Give the central square, whose side is a fraction of the shorter side."""
     side = max(1, round(min(height, width) * fraction))
     return Box((height - side) // 2, (width - side) // 2, side, side)
 
 
 def cut(picture: Picture, box: Box, size: int, *, flip: bool = False, mode: str = "bilinear") -> Pixels:
-    """The box, resized to size x size with an antialiased filter."""
+    """Give a box of a picture, resized to size x size with an antialiased filter."""
     # Keeping twice the target size leaves the filter, not the JPEG decoder, to decide the result.
     shrink = min(box.height, box.width) / (2 * size)
-    pixels = picture.pixels(shrink) if shrink >= 2 else picture.top(box.top + box.height)
-    down = pixels.shape[0] / picture.height if shrink >= 2 else 1
+    if shrink >= 2:
+        pixels = picture.pixels(shrink)
+        down = pixels.shape[0] / picture.height
+    else:
+        pixels = picture.top(box.top + box.height)
+        down = 1
     across = pixels.shape[1] / picture.width
     rows = slice(round(box.top * down), round((box.top + box.height) * down))
     columns = slice(round(box.left * across), round((box.left + box.width) * across))

@@ -28,10 +28,12 @@ class UnreadableImageError(UsageError):
 
 
 class Picture:
-    """An image whose upright size is known, and whose pixels are decoded on demand."""
+    """An image whose upright size is known, and whose pixels are decoded on demand.
+
+    Without `upright`, EXIF orientation is ignored.
+    """
 
     def __init__(self, raw: bytes, *, upright: bool = True) -> None:
-        """Without `upright`, EXIF orientation is ignored."""
         self._raw = raw
         self._upright = upright
         self._pixels: Pixels | None = None
@@ -43,7 +45,8 @@ class Picture:
         _require_size(*stored)
         self._stored = stored
         self._orientation = _jpeg_orientation(raw) if upright else 1
-        self.height, self.width = stored[::-1] if self._orientation >= 5 else stored
+        is_sideways = self._orientation >= 5
+        self.height, self.width = stored[::-1] if is_sideways else stored
 
     @property
     def is_plain_jpeg(self) -> bool:
@@ -59,14 +62,14 @@ class Picture:
                 self.pixels(shrink=8)
 
     def top(self, rows: int) -> Pixels:
-        """At full size, at least so many rows. Decoding stops below them where it can."""
+        """Decode at least the top so many rows, at full size. Decoding stops below them where it can."""
         if self.is_plain_jpeg and (shorter := jpeg.top_rows(self._raw, rows, self.height)):
             with contextlib.suppress(ValueError):
                 return np.asarray(simplejpeg.decode_jpeg(shorter, "RGB", strict=False))
         return self.pixels()
 
     def pixels(self, shrink: float = 1) -> Pixels:
-        """Height x width x 3. A JPEG may come back up to `shrink` times smaller, which is quicker."""
+        """Decode to height x width x 3. A JPEG may come back up to `shrink` times smaller, which is quicker."""
         if self._pixels is not None:
             return self._pixels
         factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(shrink, 1))

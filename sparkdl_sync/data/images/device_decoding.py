@@ -13,12 +13,16 @@ from sparkdl_sync.data.images.augment import Box
 
 
 class Crop(NamedTuple):
+    """An image, and the part of it that is to be cut out."""
+
     image: Tensor  # a JPEG's bytes, or the pixels of an image that needed our own decoder, H x W x 3
     box: Box
     flip: bool
 
 
 class Crops(list[Crop]):
+    """A micro-batch of images that are yet to be decoded and cut."""
+
     def cut(self, size: int, mode: str, device: torch.device) -> Tensor:
         """Give the crops as N x size x size x 3, from 0 to 255."""
         if device.type != "cuda":

@@ -15,10 +15,15 @@ from sparkdl_sync.data.images import jpeg
 from sparkdl_sync.data.images.decode import Picture, Pixels
 
 _JPEG_QUALITY = 90
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 3}  # The colour types are grey, RGB and palette.
+_WEBP_ALPHA = 0x10
+_WEBP_ANIMATION = 0x02
 
 
 @dataclass(frozen=True)
 class Storing:
+    """How a dataset stores its images."""
+
     exif_orientation: bool = True
     max_side: int | None = None
     keep_grey: bool = False
@@ -26,18 +31,21 @@ class Storing:
 
 
 class Stored(NamedTuple):
+    """An image as a dataset holds it."""
+
     content: bytes
     shorter_side: int
 
 
 def png(pixels: Pixels) -> bytes:
+    """Encode pixels as PNG."""
     buffer = io.BytesIO()
     Image.fromarray(np.ascontiguousarray(pixels)).save(buffer, "PNG", compress_level=3)
     return buffer.getvalue()
 
 
 def stored(raw: bytes, storing: Storing) -> Stored:
-    """Decode all of an image, as cheaply as its format allows. It raises UnreadableImageError."""
+    """Check a whole image, as cheaply as its format allows, and give what to store. It raises UnreadableImageError."""
     picture = Picture(raw, upright=storing.exif_orientation)
     channels = plain_channels(raw)
     sides = (picture.width, picture.height)
@@ -60,7 +68,7 @@ def stored(raw: bytes, storing: Storing) -> Stored:
 
 
 def plain_channels(raw: bytes) -> int | None:
-    """1 or 3 for the kinds that Petastorm's decoder, OpenCV, gives as 8-bit grey or RGB; None for any other."""
+    """Give 1 or 3 for an image that Petastorm's decoder, OpenCV, reads as 8-bit grey or RGB, and otherwise None."""
     if raw.startswith(b"\xff\xd8"):
         try:
             colours = simplejpeg.decode_jpeg_header(raw)[2]
@@ -69,12 +77,16 @@ def plain_channels(raw: bytes) -> int | None:
         # OpenCV is not always built to read arithmetic or lossless JPEG.
         return {"Gray": 1, "YCbCr": 3, "RGB": 3}.get(colours) if jpeg.huffman_frame(raw) else None
     if raw.startswith(b"\x89PNG") and len(raw) > 26:
-        chunks = raw[: raw.find(b"IDAT")]
-        return None if raw[24] > 8 or re.search(b"tRNS|acTL", chunks) else {0: 1, 2: 3, 3: 3}.get(raw[25])
+        bit_depth = raw[24]
+        colour_type = raw[25]
+        is_transparent_or_animated = re.search(b"tRNS|acTL", raw[: raw.find(b"IDAT")])
+        return None if bit_depth > 8 or is_transparent_or_animated else _PNG_CHANNELS.get(colour_type)
     if raw.startswith(b"BM"):
-        return 3 if raw[14:18] == b"\x28\0\0\0" and raw[28:30] == b"\x18\0" else None
+        has_usual_header = raw[14:18] == b"\x28\0\0\0"
+        has_24_bits = raw[28:30] == b"\x18\0"
+        return 3 if has_usual_header and has_24_bits else None
     if raw[8:16] == b"WEBPVP8X":
-        return None if len(raw) < 21 or raw[20] & 0x12 else 3
+        return None if len(raw) < 21 or raw[20] & (_WEBP_ALPHA | _WEBP_ANIMATION) else 3
     if raw[8:16] == b"WEBPVP8L":
-        return None if len(raw) < 25 or raw[24] & 0x10 else 3
+        return None if len(raw) < 25 or raw[24] & _WEBP_ALPHA else 3
     return 3 if raw[8:16] == b"WEBPVP8 " else None

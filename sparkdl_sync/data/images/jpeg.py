@@ -8,18 +8,22 @@ from typing import NamedTuple
 
 _SCAN = 0xDA
 _APP1 = 0xE1
+_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 # One more block of rows, because colour is interpolated from the rows below.
 _MARGIN = 16
 
 
 class Segment(NamedTuple):
+    """A part of the header."""
+
     marker: int
     start: int  # of its content
     end: int
 
 
 def segments(raw: bytes) -> Iterator[Segment]:
-    """Those before the first scan."""
+    """Yield the segments before the first scan."""
     position = 2
     while 0 <= (position := raw.find(b"\xff", position)) < len(raw) - 3 and (marker := raw[position + 1]) != _SCAN:
         if marker in (0, 0xFF):
@@ -31,20 +35,21 @@ def segments(raw: bytes) -> Iterator[Segment]:
 
 
 def huffman_frame(raw: bytes) -> Segment | None:
-    """The frame's header, unless the file is arithmetic or lossless."""
-    frame = next((s for s in segments(raw) if 0xC0 <= s.marker <= 0xCF and s.marker not in (0xC4, 0xC8, 0xCC)), None)
-    return frame if frame and frame.marker <= 0xC2 else None
+    """Find the frame's header, unless the file is arithmetic or lossless."""
+    frame = next((segment for segment in segments(raw) if segment.marker in _FRAMES), None)
+    return frame if frame and frame.marker in _HUFFMAN_FRAMES else None
 
 
 def has_metadata(raw: bytes) -> bool:
-    """EXIF or XMP, either of which can hold an orientation."""
+    """Tell whether there is EXIF or XMP, either of which can hold an orientation."""
     return any(segment.marker == _APP1 for segment in segments(raw))
 
 
 def top_rows(raw: bytes, rows: int, height: int) -> bytes | None:
-    """The same file, claiming to end soon after so many rows, where a decoder then stops. None if that gains nothing.
+    """Make the file claim to end soon after so many rows, so that a decoder stops there.
 
-    A decoder has to overlook the data that is left over, and would overlook a missing end as well.
+    The result is None if that gains nothing, or if the file is cut short: a decoder has to overlook the data that is
+    left over, and would overlook a missing end as well.
     """
     if rows + _MARGIN >= height or not raw.endswith(b"\xff\xd9") or (frame := huffman_frame(raw)) is None:
         return None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import statistics
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from sparkdl_sync.data.dataset.manifest import Manifest, Split
 from sparkdl_sync.data.images.encode import Storing
@@ -22,6 +23,7 @@ Splits = Mapping[str, Sequence[File]]
 
 
 def hold_out(files: Sequence[File], fraction: float, seed: int) -> dict[str, list[File]]:
+    """Divide files into train and val, holding out a fraction of each class."""
     splits: dict[str, list[File]] = {"train": [], "val": []}
     chosen = shards.held_out([file.path for file in files], [file.label or "" for file in files], fraction, seed)
     for file, held in zip(files, chosen, strict=True):
@@ -30,22 +32,24 @@ def hold_out(files: Sequence[File], fraction: float, seed: int) -> dict[str, lis
 
 
 def shuffled(files: Sequence[File], seed: int) -> list[File]:
-    """In an order that does not depend on the one they came in, even where two share a name."""
+    """Shuffle files into an order that does not depend on the one they came in, even where two share a name."""
     files = sorted(files, key=lambda file: (file.path, file.label or "", file.size, file.stamp))
     return [files[i] for i in draws.shuffled_names((file.path for file in files), seed, "rows")]
 
 
 def write_plan(plan: Location, splits: Splits, classes: Sequence[str], storing: Storing, root: Location) -> list[Shard]:
-    """One line for each shard: its files in order, each with its class's index as its label."""
+    """Cut the splits into shards, and write a line for each: its files in order, labelled by class index."""
     planned: list[Shard] = []
     index = {name: str(number) for number, name in enumerate(classes)}
     # A JPEG takes about a quarter of a byte a pixel.
-    most = storing.max_side**2 // 4 if storing.max_side else 2**62
+    most = storing.max_side**2 // 4 if storing.max_side else sys.maxsize
 
     def lines() -> Iterator[bytes]:
         offset = 0
         for split, files in splits.items():
-            for number, run in enumerate(shards.files([min(file.size, most) for file in files]) if files else ()):
+            if not files:
+                continue
+            for number, run in enumerate(shards.files([min(file.size, most) for file in files])):
                 rows = [file._replace(label=index.get(file.label or "")) for file in files[run.start : run.stop]]
                 line = json.dumps(rows).encode() + b"\n"
                 key = hashlib.sha256(ascii((storing, root)).encode() + line).hexdigest()
@@ -58,7 +62,7 @@ def write_plan(plan: Location, splits: Splits, classes: Sequence[str], storing: 
 
 
 def duplicates(splits: Splits, written: Sequence[Written]) -> list[tuple[str, str]]:
-    """Each validation image whose bytes are also a training image's, with that one."""
+    """List each validation image whose bytes are also a training image's, with that one."""
 
     def hashed(split: str) -> Iterator[tuple[str, str]]:
         joined = "".join(shard.hashes for shard in written if shard.split == split)
@@ -73,7 +77,7 @@ def duplicates(splits: Splits, written: Sequence[Written]) -> list[tuple[str, st
 
 
 def allowed_skips(images: int, max_skipped: float | None) -> int:
-    """By default 2%; a small source may lose 20 images, or a quarter if that is fewer."""
+    """Count the images that may be unreadable: by default 2%, or in a small source 20 but at most a quarter."""
     if max_skipped is None:
         return max(images // 50, min(20, images // 4))
     return int(images * max_skipped + 1e-9)
@@ -82,6 +86,7 @@ def allowed_skips(images: int, max_skipped: float | None) -> int:
 def build_manifest(
     written: Sequence[Written], found: Found, classes: Sequence[str], storing: Storing, seed: int, duplicates: int
 ) -> Manifest:
+    """Describe the dataset that the shards make."""
     splits = {}
     for name in dict.fromkeys(["train", "val", *(shard.split for shard in written)]):
         own = [shard for shard in written if shard.split == name]
@@ -95,19 +100,19 @@ def build_manifest(
         )
     names = tuple(map(storable, classes))
     # Row groups count because the data order depends on them.
-    content: list[Any] = [
+    content = [
         names,
-        [s.digest for s in written],
+        [shard.digest for shard in written],
         {name: split.group_rows for name, split in splits.items()},
+        [storing.exif_orientation, storing.max_side],
     ]
-    content.append([storing.exif_orientation, storing.max_side])
     sides = _total([shard.sides for shard in written if shard.split == "train"])
     readable = tuple(found.names.get(name, storable(name)) for name in classes)
     return Manifest(
         fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
         seed=seed,
         classes=names,
-        typical_side=_median(sides),
+        typical_side=statistics.median_low(sides.elements()),
         side_range=(min(sides), max(sides)),
         duplicates=duplicates,
         class_names=None if readable == names else readable,
@@ -124,12 +129,3 @@ def _total(counters: Sequence[Counter[int]]) -> Counter[int]:
     for counter in counters:
         total.update(counter)
     return total
-
-
-def _median(counts: Counter[int]) -> int:
-    left = counts.total() / 2
-    for value in sorted(counts):
-        left -= counts[value]
-        if left <= 0:
-            break
-    return value

@@ -16,6 +16,7 @@ from sparkdl_sync.data.dataset.manifest import DUPLICATES, SKIPPED, Manifest
 from sparkdl_sync.data.dataset.petastorm_metadata import common_metadata
 from sparkdl_sync.data.images.encode import Storing
 from sparkdl_sync.data.ingest import assemble
+from sparkdl_sync.data.ingest.index.file import File
 from sparkdl_sync.data.ingest.index.tree import Mapper, Tree
 from sparkdl_sync.data.ingest.layouts.found import MAX_CLASSES, Found
 from sparkdl_sync.data.ingest.staging import Stage
@@ -25,13 +26,15 @@ from sparkdl_sync.storage import Location
 
 _GREY_SAMPLE = 31
 _EXAMPLES = 10
-Shape = tuple[int | None, ...]
+ImageShape = tuple[int | None, ...]
 # Given a split's folder and its images' shape, a block after which the folder has Petastorm's metadata.
-Materializer = Callable[[Location, Shape], AbstractContextManager[object]]
+Materializer = Callable[[Location, ImageShape], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
 class Options:
+    """The choices that decide a dataset's content. `sparkdl_sync.prepare` describes each."""
+
     seed: int = 0
     val_fraction: float = 0.1
     max_skipped: float | None = None
@@ -43,8 +46,37 @@ class Options:
 def write_dataset(
     tree: Tree, found: Found, stage: Stage, options: Options, mapper: Mapper, materializer: Materializer | None = None
 ) -> Manifest:
+    """Write the images that were found as a dataset in the stage, and say what was left out or looks wrong."""
     classes = found.classes or sorted(found.labels())
     _report_source(tree, found, classes)
+    splits = _final_splits(found, options)
+    sample = [splits["train"][:_GREY_SAMPLE]]
+    (is_grey,) = mapper("Sampling", "parts", functools.partial(is_mostly_grey, tree.root), sample, lambda _: 1)
+    upright = found.exif_orientation if options.exif_orientation is None else options.exif_orientation
+    storing = Storing(upright, options.max_side, is_grey, options.check)
+    writer = Writer(tree.root, stage.work / "plan", stage.dataset, storing)
+    shape = (None, None) if is_grey else (None, None, 3)
+    with contextlib.ExitStack() as blocks:
+        if materializer:
+            for name in splits:
+                blocks.enter_context(materializer(stage.dataset / name, shape))
+        written = _write(assemble.write_plan(writer.plan, splits, classes, storing, tree.root), writer, mapper)
+        skipped = _skipped(written, sum(map(len, splits.values())), options.max_skipped)
+        duplicates = assemble.duplicates(splits, written)
+        manifest = assemble.build_manifest(written, found, classes, storing, options.seed, len(duplicates))
+        _clear_others(stage.dataset, manifest)
+    if not materializer:
+        for name, split in manifest.splits.items():
+            (stage.dataset / name / "_common_metadata").write(common_metadata(split, shape))
+    _write_lines(stage.dataset / SKIPPED, ({"id": name, "reason": reason} for name, reason in skipped))
+    _write_lines(stage.dataset / DUPLICATES, ({"val": val, "train": train} for val, train in duplicates))
+    manifest.write(stage.dataset)
+    _report_rows(manifest, written, skipped, duplicates)
+    return manifest
+
+
+def _final_splits(found: Found, options: Options) -> dict[str, list[File]]:
+    """Shuffle each split, and make sure that one validates."""
     splits = {name: assemble.shuffled(files, options.seed) for name, files in found.splits.items()}
     if not splits.get("val") and "test" in splits:
         say("There is no validation split, so the test split validates.")
@@ -52,30 +84,7 @@ def write_dataset(
     elif not splits.get("val"):
         say(f"There is no validation split, so {options.val_fraction * 100:g}% of each class is held out.")
         splits |= assemble.hold_out(splits["train"], options.val_fraction, options.seed)
-    splits = {name: splits[name] for name in ("train", "val", "test") if name in splits}
-    sample = [splits["train"][:_GREY_SAMPLE]]
-    (is_grey,) = mapper("Sampling", "parts", functools.partial(is_mostly_grey, tree.root), sample, lambda _: 1)
-    upright = found.exif_orientation if options.exif_orientation is None else options.exif_orientation
-    writer = Writer(
-        tree.root, stage.work / "plan", stage.dataset, Storing(upright, options.max_side, is_grey, options.check)
-    )
-    shape = (None, None) if is_grey else (None, None, 3)
-    with contextlib.ExitStack() as blocks:
-        if materializer:
-            for name in splits:
-                blocks.enter_context(materializer(stage.dataset / name, shape))
-        written = _write(assemble.write_plan(writer.plan, splits, classes, writer.storing, tree.root), writer, mapper)
-        skipped = _skipped(written, sum(map(len, splits.values())), options.max_skipped)
-        twins = assemble.duplicates(splits, written)
-        manifest = assemble.build_manifest(written, found, classes, writer.storing, options.seed, len(twins))
-        _clear_others(stage.dataset, manifest)
-    for name, split in () if materializer else manifest.splits.items():
-        (stage.dataset / name / "_common_metadata").write(common_metadata(split, shape))
-    _write_lines(stage.dataset / SKIPPED, ({"id": name, "reason": reason} for name, reason in skipped))
-    _write_lines(stage.dataset / DUPLICATES, ({"val": val, "train": train} for val, train in twins))
-    manifest.write(stage.dataset)
-    _report_rows(manifest, written, skipped, twins)
-    return manifest
+    return {name: splits[name] for name in ("train", "val", "test") if name in splits}
 
 
 def _write(planned: Sequence[Shard], writer: Writer, mapper: Mapper) -> list[Written]:
@@ -100,7 +109,7 @@ def _skipped(written: Sequence[Written], images: int, max_skipped: float | None)
 
 
 def _clear_others(dataset: Location, manifest: Manifest) -> None:
-    """An interrupted `prepare` of another source, or a killed task, may have left files."""
+    """Remove what an interrupted `prepare` of another source, or a killed task, may have left."""
     for entry in dataset.list():
         if entry.name not in manifest.splits:
             (dataset / entry.name).remove()
@@ -136,24 +145,33 @@ def _report_source(tree: Tree, found: Found, classes: Sequence[str]) -> None:
     if found.empty:
         say(f"Warning: {count(len(found.empty), 'class folder is', 'class folders are')} empty: {some(found.empty)}.")
     spellings: dict[str, str] = {}
-    if alike := [f"'{first}' and '{n}'" for n in classes if (first := spellings.setdefault(_loosely(n), n)) != n]:
+    alike = []
+    for name in classes:
+        first = spellings.setdefault(_loosely(name), name)
+        if first != name:
+            alike.append(f"'{first}' and '{name}'")
+    if alike:
         say(f"Warning: these are separate classes, though they are spelt almost alike: {some(alike)}.")
 
 
 def _report_rows(
-    manifest: Manifest, written: Sequence[Written], skipped: Sequence[tuple[str, str]], twins: Sequence[tuple[str, str]]
+    manifest: Manifest,
+    written: Sequence[Written],
+    skipped: Sequence[tuple[str, str]],
+    duplicates: Sequence[tuple[str, str]],
 ) -> None:
-    if converted := sum(shard.converted for shard in written):
-        how = (
-            "scaled down, or as plain RGB" if manifest.max_side else "as plain RGB in PNG, so that Petastorm reads them"
-        )
-        say(f"Stored {count(converted, 'image')} {how}.")
+    converted = sum(shard.converted for shard in written)
+    if converted and manifest.max_side:
+        say(f"Stored {count(converted, 'image')} scaled down, or as plain RGB.")
+    elif converted:
+        say(f"Stored {count(converted, 'image')} as plain RGB in PNG, so that Petastorm reads them.")
     if skipped:
         say(f"Skipped {count(len(skipped), 'unreadable image')}, listed in {SKIPPED}:{_examples(skipped)}")
-    if twins:
+    if duplicates:
+        subject = count(len(duplicates), "validation image is", "validation images are")
         say(
-            f"Warning: {count(len(twins), 'validation image is', 'validation images are')} identical to a training "
-            f"image, which flatters the accuracy. {DUPLICATES} lists them; the first is {' and '.join(twins[0])}."
+            f"Warning: {subject} identical to a training image, which flatters the accuracy. "
+            f"{DUPLICATES} lists them; the first is {' and '.join(duplicates[0])}."
         )
     rows = zip(manifest.classes, manifest.splits["train"].class_rows, strict=True)
     if untrained := [name for name, number in rows if not number]:

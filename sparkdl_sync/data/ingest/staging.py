@@ -17,6 +17,8 @@ _LEASES = ".lease"
 
 
 class Stage(NamedTuple):
+    """Where a dataset is built, and a folder for the files that building it needs."""
+
     dataset: Location
     work: Location
 

@@ -19,16 +19,15 @@ from sparkdl_sync.storage import Location
 def write_files(
     dataset: Location, classes: Sequence[str], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """The rows come sorted by `file`, which is a path in the dataset. Each file's description is given back."""
+    """Write rows that are sorted by `file`, which is a path in the dataset. Yield each file's description."""
     index = {name: number for number, name in enumerate(classes)}
     for path, pieces in itertools.groupby(_pieces(batches), lambda piece: piece["file"][0].as_py()):
         table = pa.Table.from_batches(list(pieces))
         features = _as_bytes(table["features"].combine_chunks().flatten().to_numpy(), np.float32, len(table))
-        values = (
-            [index[name] for name in table["label"].to_pylist()]
-            if classes
-            else table["label"].combine_chunks().flatten().to_numpy()
-        )
+        if classes:
+            values = [index[name] for name in table["label"].to_pylist()]
+        else:
+            values = table["label"].combine_chunks().flatten().to_numpy()
         labels = _as_bytes(values, np.float64, len(table))
         digest = _digest(features, labels)
         stored = pa.table({"features": features, "label": labels}, metadata={integrity.DIGEST_KEY: digest})
@@ -48,6 +47,7 @@ def write_files(
 
 
 def _pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Cut batches wherever the rows' file changes."""
     for batch in batches:
         start = 0
         for _, run in itertools.groupby(batch["file"].to_pylist()):

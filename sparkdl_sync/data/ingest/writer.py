@@ -31,7 +31,7 @@ _PAGE_BYTES = 2**19
 
 @dataclass(frozen=True)
 class Shard:
-    """Its files are a line of the plan, so that a task's size does not grow with the dataset."""
+    """One Parquet file to write. Its images are a line of the plan, so that a task stays small."""
 
     split: str
     name: str
@@ -57,7 +57,7 @@ class Written(BaseModel):
 
 @dataclass(frozen=True)
 class Writer:
-    """A file depends on its shard alone, so a task that Spark runs twice writes it twice, alike."""
+    """Writes shards. A file depends on its shard alone, so a task that Spark runs twice writes it twice, alike."""
 
     root: Location
     plan: Location
@@ -76,7 +76,7 @@ class Writer:
         return written
 
     def earlier(self, shard: Shard) -> Written | None:
-        """What an interrupted `prepare` wrote for the same shard."""
+        """Give what an interrupted `prepare` wrote for the same shard, if it can be kept."""
         try:
             written = Written.model_validate_json(self._receipt(shard).read())
         except (FileNotFoundError, ValidationError):
@@ -107,16 +107,19 @@ class Writer:
             hashes[index] = hashlib.sha256(raw).hexdigest()[:HASH_DIGITS]
             written.sides[side] += 1
             written.class_rows[label] += 1
-            written.converted += content is not raw
+            if content is not raw:
+                written.converted += 1
         digest = hashlib.sha256()
         for index in sorted(rows):
-            digest.update(rows[index][0].encode() + struct.pack("<bq", 0, rows[index][2]) + hashes[index].encode())
+            name, _, label = rows[index]
+            digest.update(name.encode() + struct.pack("<bq", 0, label) + hashes[index].encode())
         written.digest = digest.hexdigest()
         written.hashes = "".join(hashes)
         return written, [rows[index] for index in sorted(rows)]
 
 
 def is_mostly_grey(root: Location, files: Sequence[File]) -> bool:
+    """Tell whether more than half of some images are stored as grey."""
     kinds = [encode.plain_channels(raw) for _, raw in read_files(files, root) if isinstance(raw, bytes)]
     return 2 * kinds.count(1) > len(kinds)
 
@@ -145,7 +148,7 @@ class _Sink(io.RawIOBase):
 
 
 def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]], digest: str) -> DataFile:
-    """A row group at a time, and in small pages, because memory that is used again is far quicker than new."""
+    """Write a row group at a time, and in small pages, because memory that is used again is far quicker than new."""
     sizes = [len(image) for _, image, _ in rows]
     sink = _Sink()
     runs = shards.row_groups(sizes)

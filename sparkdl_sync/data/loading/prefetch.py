@@ -43,6 +43,7 @@ class Prefetcher(Generic[T]):
         return result
 
     def close(self) -> None:
+        """Stop drawing jobs, and wait for those that are running."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()

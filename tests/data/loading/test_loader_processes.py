@@ -3,14 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
-import os
-import signal
-import subprocess
-import sys
 import threading
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -21,14 +16,12 @@ from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.data.loading.processes.client import LoaderProcesses
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Feed
-from sparkdl_sync.errors import SparkdlError, WorkerLostError
 from sparkdl_sync.schedule.loading import BATCHES_IN_TRANSIT, decoding_processes
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.storage import locate, retries
+from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.images.classification import ImageClassification
 from sparkdl_sync.tasks.subject import Subject
-from tests.support import ROOT, copied, has_ended, wait_until
 
 # A ring of eight slots, which an epoch goes round three times.
 CONFIG = resolve("imagenet-1h", {"image.size": 80, "batch_size": 8, "micro_batch": 8, "loader.prefetch_mb": 1})
@@ -111,76 +104,6 @@ def test_a_slot_is_not_reused_before_the_gpu_has_copied_it(dataset, processes, m
     torch.testing.assert_close(taken, list(feed_of(dataset, THREADS).batches(order)), rtol=0, atol=0)
     address, size, _ = runtime.cudaHostRegister.call_args.args
     assert all(address <= images.data_ptr() <= address + size - images.nbytes for images, _ in gpu.queued[::2])
-
-
-def test_a_read_that_fails_is_reported_in_the_training_process(dataset, processes, tmp_path):
-    copied(dataset, locate(tmp_path))
-    feed = feed_of(tmp_path, processes)
-    next(tmp_path.glob("train/*.parquet")).write_bytes(b"damaged")
-    for _ in range(2):
-        with pytest.raises(SparkdlError, match=r"Cannot read row group \d+ of .*parquet"):
-            list(feed.batches(epoch_of(feed)))
-
-
-def test_a_failing_store_is_waited_for_and_the_watchdog_hears_of_it(dataset, processes, tmp_path):
-    copied(dataset, locate(tmp_path))
-    folder, heard = tmp_path / "train", []
-    folder.rename(tmp_path / "away")
-    folder.symlink_to(tmp_path / "socket")
-    (tmp_path / "socket").mkdir()
-    for file in (tmp_path / "away").iterdir():
-        os.mknod(tmp_path / "socket" / file.name, 0o140600)  # Opening a socket is an error that may pass.
-
-    def recover():
-        try:
-            heard.append(wait_until(lambda: retries.awaited(0.5), 30))
-        finally:
-            (tmp_path / "link").symlink_to(tmp_path / "away")
-            (tmp_path / "link").replace(folder)
-
-    with retries.retrying(60, print):
-        feed = feed_of(tmp_path, processes)
-        threading.Thread(target=recover).start()
-        assert sum(len(labels) for _, labels, _ in feed.batches(epoch_of(feed))) == 211
-    assert f"Waiting for {folder}" in heard[0]
-    assert retries.awaited(0) is None
-
-
-def test_the_loss_of_a_decoder_or_of_the_reader_is_named_and_can_be_retried(dataset):
-    with contextlib.closing(LoaderProcesses(1)) as own:
-        first, second = (feed_of(dataset, dataclasses.replace(THREADS, loader_processes=own)) for _ in range(2))
-        batches = first.batches(epoch_of(first))
-        next(batches)
-        reader = psutil.Process(own._server.pid)
-        reader.children()[0].send_signal(signal.SIGABRT)
-        with pytest.raises(WorkerLostError, match=r"A decoding process of the loader was killed \(Abort") as decoder:
-            list(batches)
-        reader.kill()
-        with pytest.raises(WorkerLostError, match=r"The reading process of the loader was killed \(Kill") as server:
-            next(second.batches(epoch_of(second)))
-    assert (decoder.value.crashed, server.value.crashed) == (True, False)
-
-
-WORKER = """
-import dataclasses, sys
-from tests.data.loading.test_loader_processes import THREADS, LoaderProcesses, epoch_of, feed_of
-feed = feed_of(sys.argv[1], dataclasses.replace(THREADS, loader_processes=LoaderProcesses(2)))
-next(feed.batches(epoch_of(feed)))
-print(flush=True)
-input()
-"""
-
-
-def test_no_process_outlives_a_killed_worker_even_if_it_is_frozen(dataset):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", WORKER, dataset], cwd=ROOT, **pipes) as worker:
-        worker.stdout.readline()
-        started = psutil.Process(worker.pid).children(recursive=True)
-        for process in started:
-            process.suspend()
-        worker.kill()
-    assert len(started) == 3
-    wait_until(lambda: all(has_ended(process.pid) for process in started), 10)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ MAX_EXPANSION = 100
 FREE_BYTES = 256 * 2**20
 _MAX_HEADER_BYTES = 2**20
 _MAX_LABEL_BYTES = 64 * 1024
+_ZIP_ENCRYPTED = 0x1
+_ZIP_UTF_8 = 0x800
 _SUFFIX = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -36,30 +38,35 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, gzip.BadGzipFile, zli
 
 
 def is_archive(file: File) -> bool:
+    """Tell whether a file is named like a zip or a tar."""
     return bool(_SUFFIX.search(file.path))
 
 
 def folder_of(archive: File) -> str:
+    """Give the folder that an archive stands for."""
     return _SUFFIX.sub("", archive.path)
 
 
 def members(archive: File, stream: BinaryIO, spool: Spool) -> Iterator[File]:
-    """Their paths are those within the archive. `archive.container` is set, and it is not itself zipped."""
+    """Yield an archive's files, by their paths within it. It must have a `container`, and not itself be zipped."""
     head = stream.read(265)
     stream.seek(0)
+    # A plain tar begins with its first member's name, which may look like any other format's mark.
+    is_plain_tar = head[257:262] == b"ustar"
+    decompress = next((opener for mark, opener in _DECOMPRESSORS.items() if head.startswith(mark)), None)
     try:
-        if head.startswith((b"PK\3\4", b"PK\5\6")) and head[257:262] != b"ustar":
-            found = _zip(archive, stream)
+        if head.startswith((b"PK\3\4", b"PK\5\6")) and not is_plain_tar:
+            yield from _zip(archive, stream)
+        elif decompress and not is_plain_tar:
+            yield from _tar(archive, _Guarded(decompress(stream), archive), spool, packed=True)
         else:
-            opener = next((o for magic, o in _DECOMPRESSORS.items() if head.startswith(magic)), None)
-            packed = opener is not None and head[257:262] != b"ustar"
-            found = _tar(archive, _Guarded(opener(stream) if opener and packed else stream, archive), spool, packed)
-        yield from found
+            yield from _tar(archive, _Guarded(stream, archive), spool, packed=False)
     except _DAMAGE as error:
         raise UsageError(f"{archive.path} is cut short or damaged ({error}). Download or copy it again.") from None
 
 
 def require_no_bomb(archive: File, unpacked: int) -> None:
+    """Refuse a file that unpacks to far more than its own size."""
     if unpacked > FREE_BYTES + MAX_EXPANSION * archive.size:
         raise UsageError(
             f"{archive.path} unpacks to more than {MAX_EXPANSION} times its size, which is the limit. "
@@ -73,12 +80,12 @@ def _zip(archive: File, stream: BinaryIO) -> Iterator[File]:
     require_no_bomb(archive, sum(member.file_size for member in listed))
     for member in listed:
         name = member.filename
-        if not member.flag_bits & 0x800:
+        if not member.flag_bits & _ZIP_UTF_8:
             with contextlib.suppress(UnicodeError):  # macOS and Linux write UTF-8 without saying so.
                 name = name.encode("cp437").decode()
         if (path := _clean(name.replace("\\", "/"), member.is_dir())) is None:
             continue
-        if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if member.flag_bits & _ZIP_ENCRYPTED or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise UsageError(f"{archive.path} is encrypted, or compressed by a method other than deflate. Unpack it.")
         place = max(archive.offset, 0) + member.header_offset
         zipped = (member.compress_type, member.compress_size, member.CRC)
@@ -109,7 +116,7 @@ class _Guarded:
         require_no_bomb(self._archive, position)
 
 
-def _tar(archive: File, guarded: _Guarded, spool: Spool, packed: bool) -> Iterator[File]:
+def _tar(archive: File, guarded: _Guarded, spool: Spool, *, packed: bool) -> Iterator[File]:
     tar = tarfile.TarFile(fileobj=cast(BinaryIO, guarded), encoding="utf-8")
     while (member := tar.next()) is not None:
         tar.members.clear()  # type: ignore[attr-defined]
@@ -136,7 +143,7 @@ def _tar(archive: File, guarded: _Guarded, spool: Spool, packed: bool) -> Iterat
 
 
 def _label(path: str, content: bytes) -> str | None:
-    """WebDataset keeps each image's class in a file of its own, too many for the driver to read."""
+    """Read the class in a WebDataset's .cls or .json file. There are too many for the driver to read."""
     if path.lower().endswith(".cls"):
         return decode_text(content, path).strip() or None
     with contextlib.suppress(ValueError, RecursionError, AttributeError):
@@ -148,4 +155,6 @@ def _label(path: str, content: bytes) -> str | None:
 
 def _clean(name: str, is_folder: bool) -> str | None:
     path = posixpath.normpath(f"/{name}").lstrip("/")
-    return None if not path or is_hidden(path) else path + "/" * is_folder
+    if not path or is_hidden(path):
+        return None
+    return f"{path}/" if is_folder else path

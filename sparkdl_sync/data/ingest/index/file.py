@@ -26,6 +26,8 @@ _REMOTE_THREADS = 8
 
 
 class File(NamedTuple):
+    """A file, an archive's member or a table's row, and where its bytes are."""
+
     path: str  # within the source, where an archive counts as a folder; a folder's own ends in a slash
     size: int
     stamp: float = 0  # changes when the content does
@@ -38,17 +40,22 @@ class File(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return posixpath.basename(self.path)
 
     @property
     def is_image(self) -> bool:
+        """Whether it is named like an image."""
         return self.path.lower().endswith(IMAGE_EXTENSIONS)
 
     def home(self, root: Location) -> Location:
+        """Give the stored file that holds the bytes."""
         return locate(self.container) if self.container else root / self.path
 
 
 class Unreadable(NamedTuple):
+    """Stands in place of the bytes of a file that cannot be read."""
+
     reason: str
 
 
@@ -60,12 +67,13 @@ def is_hidden(path: str) -> bool:
 
 @contextlib.contextmanager
 def opened(file: File, root: Location) -> Iterator[BinaryIO]:
+    """Open a file to read, inside its archive if it has one."""
     with file.home(root).open() as container:
         yield _within(container, file)
 
 
 def read_files(files: Sequence[File], root: Location) -> Iterator[tuple[int, bytes | Unreadable]]:
-    """Each file's index and bytes, in the order that is quickest to read."""
+    """Yield each file's index and bytes, in the order that is quickest to read."""
     order = sorted(range(len(files)), key=lambda i: (files[i].container or files[i].path, files[i].offset))
     groups = [list(run) for _, run in itertools.groupby(order, lambda i: files[i].container or files[i].path)]
     if root.is_local:
@@ -83,6 +91,7 @@ def read_files(files: Sequence[File], root: Location) -> Iterator[tuple[int, byt
 
 
 def _read_neighbours(files: Sequence[File], root: Location) -> Iterator[bytes | Unreadable]:
+    """Read files that share a container, opening it once."""
     with contextlib.ExitStack() as stack:
         container: BinaryIO | None = None
         for file in files:
@@ -121,6 +130,7 @@ def _within(container: BinaryIO, file: File) -> BinaryIO:
 
         return io.BufferedReader(RangedFile(read, file.size))
     # ZipFile would read the whole directory again in every task.
+    # A member's data follows its header, whose last fields give the lengths of a name and of extras.
     container.seek(file.offset + 26)
     container.seek(sum(struct.unpack("<HH", container.read(4))), io.SEEK_CUR)
     member = zipfile.ZipInfo(file.name)

@@ -27,40 +27,41 @@ class Spool:
         self._uri = str(folder / "0.bytes")
 
     def add(self, path: str, content: bytes, label: str | None = None, split: str | None = None) -> File:
+        """Keep some bytes, and give the file that they now are."""
         stamp = zlib.crc32(content)
         file = File(path, len(content), stamp, self._uri, len(self._pending), label=label, split=split)
         self._pending += content
         if len(self._pending) >= _SPOOL_BYTES:
-            self._turn(bytes(self._pending))
+            self._write_and_advance(bytes(self._pending))
         return file
 
     def copy(self, path: str, stream: BinaryIO, size: int) -> File:
-        """The next `size` bytes of a stream, however many."""
+        """Keep the next `size` bytes of a stream, however many."""
         return self.add(path, _exactly(stream, size)) if size <= _SPOOL_BYTES else self.copy_whole(path, stream, size)
 
     def copy_whole(self, path: str, stream: BinaryIO, size: int) -> File:
-        """Into a file of its own, which can be read at once."""
+        """Keep the next `size` bytes of a stream in a file of their own, which can be read at once."""
         if self._pending:
-            self._turn(bytes(self._pending))
+            self._write_and_advance(bytes(self._pending))
         file = File(path, size, 0, self._uri, 0)
-        self._turn(_exactly(stream, min(_CHUNK, size - done)) for done in range(0, size, _CHUNK))
+        self._write_and_advance(_exactly(stream, min(_CHUNK, size - done)) for done in range(0, size, _CHUNK))
         return file
 
     def record(self, files: Iterable[File]) -> None:
-        """The list appears last, so it marks a task that need not run again."""
+        """Write the list of what was found. It appears last, so it marks a task that need not run again."""
 
         def lines() -> Iterator[bytes]:
             remaining = iter(files)
             while some := list(islice(remaining, _LISTED_AT_ONCE)):
                 yield json.dumps(some).encode() + b"\n"
             if self._pending:
-                self._turn(bytes(self._pending))
+                self._write_and_advance(bytes(self._pending))
             yield b"[]\n"
 
         (self._folder / "files").write(lines())
 
     def is_recorded(self) -> bool:
-        """An object store can be left with the first part of a list."""
+        """Tell whether the list is complete. An object store can be left with the first part of one."""
         info = (self._folder / "files").info()
         if info is None or info.size < 3:
             return False
@@ -69,9 +70,10 @@ class Spool:
             return file.read() == b"[]\n"
 
     def recorded(self) -> list[File]:
+        """Read the list of what was found."""
         return [file for line in (self._folder / "files").read().splitlines() for file in decode(line)]
 
-    def _turn(self, content: bytes | Iterable[bytes]) -> None:
+    def _write_and_advance(self, content: bytes | Iterable[bytes]) -> None:
         (self._folder / f"{self._number}.bytes").write(content)
         self._number += 1
         self._uri = str(self._folder / f"{self._number}.bytes")
@@ -79,6 +81,7 @@ class Spool:
 
 
 def decode(line: bytes) -> list[File]:
+    """Read one line of a list of files."""
     # Millions of files share a few containers and labels.
     return [
         File(path, size, stamp, sys.intern(home), offset, zipped and tuple(zipped), label and sys.intern(label), *rest)

@@ -36,17 +36,53 @@ class Mapper(Protocol):
     ) -> list[R]: ...
 
 
-class Tree:
-    def __init__(self, root: Location, work: Location, mapper: Mapper) -> None:
+class Listing:
+    """The files under a root, and the reading of small ones on the driver."""
+
+    def __init__(self, root: Location) -> None:
         self.root = root
-        self._work = work
-        self._mapper = mapper
         self.files: list[File] = []
-        self.consulted: set[str] = set()
+        self.consulted: set[str] = set()  # the files that were of use, and so are not reported as left out
         self.archives: set[str] = set()  # the folders that are really archives
         self.is_chosen_files = False  # whether the source named some files of the root, and not all of it
 
+    def images(self) -> list[File]:
+        """Give the files that are named like images."""
+        return [file for file in self.files if file.is_image]
+
+    def named(self, *names: str) -> list[File]:
+        """Find files by name, in any letter case. The least deep come first."""
+        wanted = tuple(name.lower() for name in names)
+        found = [file for file in self.files if file.path.lower().endswith(wanted) and file.name.lower() in wanted]
+        return sorted(found, key=lambda file: (file.path.count("/"), wanted.index(file.name.lower()), file.path))
+
+    def read(self, file: File, limit: int = MAX_TEXT_BYTES) -> bytes:
+        """Read a file of labels. Images are read on executors."""
+        if file.size > limit:
+            raise UsageError(f"{file.path} has {file.size:,} bytes, past the limit of {limit:,} for such a file.")
+        self.consulted.add(file.path)
+        return self.head(file, file.size)
+
+    def head(self, file: File, size: int) -> bytes:
+        """Read the first bytes of a file."""
+        with opened(file, self.root) as stream:
+            return stream.read(size)
+
+    def text(self, file: File) -> str:
+        """Read a file of text."""
+        return decode_text(self.read(file), file.path)
+
+
+class Tree(Listing):
+    """A listing that fills itself through executors, which leave what they find in the folder `work`."""
+
+    def __init__(self, root: Location, work: Location, mapper: Mapper) -> None:
+        super().__init__(root)
+        self._work = work
+        self._mapper = mapper
+
     def walk(self) -> None:
+        """List every file under the root."""
         level = [walk.Folder("")]
         while 0 < len(level) < _FEW_FOLDERS:
             listings = [walk.list_folder(self.root, folder) for folder in level]
@@ -58,7 +94,7 @@ class Tree:
         self.files += [file for files in self._run("Listing", tasks) for file in files]
 
     def look_up(self, places: Sequence[Location]) -> dict[Location, File]:
-        """Those that exist, wherever they are, at the cost of a listing for each of their folders."""
+        """Give those of some files that exist, wherever they are. It costs a listing for each of their folders."""
 
         def listing(folder: Location) -> dict[Location, File]:
             infos = folder.list() if folder.is_dir() else []
@@ -71,7 +107,7 @@ class Tree:
             return {place: file for found in listings for place, file in found.items() if place in wanted}
 
     def open_all(self, files: Sequence[File], opener: Opener) -> list[list[File]]:
-        """What each file holds. A task that an interrupted `prepare` finished is not run again."""
+        """Give what each file holds. A task that an interrupted `prepare` finished is not run again."""
         self.consulted.update(file.path for file in files)
         tasks = []
         for file in files:
@@ -87,36 +123,16 @@ class Tree:
         for archive, members in zip(chosen, self.open_all(chosen, archives.members), strict=True):
             folder = folder_of(archive)
             self.archives.add(folder)
-            # train.zip usually holds a folder called train.
+            prefix = f"{folder}/" if folder else ""
+            # train.zip usually holds a folder called train, which is not repeated.
             own = f"{posixpath.basename(folder)}/"
-            repeats = members and all(member.path.startswith(own) for member in members)
-            prefix = folder.removesuffix(own[:-1]) if repeats or not folder else f"{folder}/"
+            if all(member.path.startswith(own) for member in members):
+                prefix = prefix.removesuffix(own)
             # A tar that was added to can hold a name twice, and the last counts.
-            self.files += {m.path: m._replace(path=prefix + m.path) for m in members}.values()
-            self.files += [File(f"{folder}/", 0)] if folder else []
-
-    def images(self) -> list[File]:
-        return [file for file in self.files if file.is_image]
-
-    def named(self, *names: str) -> list[File]:
-        """By name in any case, the least deep first."""
-        wanted = tuple(name.lower() for name in names)
-        found = [file for file in self.files if file.path.lower().endswith(wanted) and file.name.lower() in wanted]
-        return sorted(found, key=lambda file: (file.path.count("/"), wanted.index(file.name.lower()), file.path))
-
-    def read(self, file: File, limit: int = MAX_TEXT_BYTES) -> bytes:
-        """For labels. Images are read on executors."""
-        if file.size > limit:
-            raise UsageError(f"{file.path} has {file.size:,} bytes, past the limit of {limit:,} for such a file.")
-        self.consulted.add(file.path)
-        return self.head(file, file.size)
-
-    def head(self, file: File, size: int) -> bytes:
-        with opened(file, self.root) as stream:
-            return stream.read(size)
-
-    def text(self, file: File) -> str:
-        return decode_text(self.read(file), file.path)
+            latest = {member.path: member for member in members}
+            self.files += [member._replace(path=prefix + path) for path, member in latest.items()]
+            if folder:
+                self.files.append(File(f"{folder}/", 0))
 
     def _run(self, title: str, tasks: Sequence[tuple[Location, Callable[[Spool], Iterable[File]]]]) -> list[list[File]]:
         if tasks:
@@ -126,9 +142,10 @@ class Tree:
 
 
 def _record(task: tuple[Location, Callable[[Spool], Iterable[File]]]) -> None:
-    spool = Spool(task[0])
+    folder, find_files = task
+    spool = Spool(folder)
     if not spool.is_recorded():
-        spool.record(task[1](spool))
+        spool.record(find_files(spool))
 
 
 def _walk(root: Location, folders: Sequence[walk.Folder], _: Any) -> Iterator[File]:

@@ -13,11 +13,14 @@ MAX_DEPTH = 32
 
 
 class Folder(NamedTuple):
+    """A folder to list, and the real paths of those above it."""
+
     path: str  # empty, or ending in a slash
     above: tuple[str, ...] = ()  # without symbolic links
 
 
 def list_folder(root: Location, folder: Folder) -> tuple[list[File], list[Folder]]:
+    """Give a folder's files and its subfolders, without the hidden ones."""
     place = root / folder.path.rstrip("/") if folder.path else root
     real = f"{place.resolved().path.rstrip('/')}/"
     if any(ancestor.startswith(real) for ancestor in folder.above):
@@ -37,6 +40,7 @@ def list_folder(root: Location, folder: Folder) -> tuple[list[File], list[Folder
 
 
 def walk(root: Location, folder: Folder) -> Iterator[File]:
+    """Yield every file within a folder, at any depth."""
     # Folders that link to one another many times over would otherwise take for ever.
     seen = set()
     waiting = [folder]

@@ -30,7 +30,7 @@ _EXPECTED = (
 
 
 def index(tree: Tree, given: Sequence[File]) -> None:
-    """Only find the files, for a source that needs no labels."""
+    """Find a source's files and open its archives, without looking for labels."""
     tree.files += given
     if not given:
         tree.walk()
@@ -38,7 +38,7 @@ def index(tree: Tree, given: Sequence[File]) -> None:
 
 
 def detect(tree: Tree, given: Sequence[File], hints: Hints) -> Found:
-    """`given` are the files in the tree's root that the source names; none means the whole root."""
+    """Tell a source's layout, and find its images. `given` are the files that it names, or none for all the root."""
     if given:
         tree.files += given
         tree.is_chosen_files = True
@@ -55,10 +55,12 @@ def detect(tree: Tree, given: Sequence[File], hints: Hints) -> Found:
     if found is None:
         where = tree.root / given[0].path if given else tree.root
         seen = ", ".join(sorted(file.path for file in tree.files)[:4]) or "nothing"
-        kind = (
-            f"the layout {hints.layout}" if hints.layout else "a known layout: it has no class folders, and no labels"
-        )
-        raise UsageError(f"{where} does not have {kind}. It holds {seen}{', …' * (len(tree.files) > 4)}\n{_EXPECTED}")
+        if len(tree.files) > 4:
+            seen += ", …"
+        kind = "a known layout: it has no class folders, and no labels"
+        if hints.layout:
+            kind = f"the layout {hints.layout}"
+        raise UsageError(f"{where} does not have {kind}. It holds {seen}\n{_EXPECTED}")
     return found
 
 
@@ -66,13 +68,14 @@ def _recognise(tree: Tree, hints: Hints) -> Found | None:
     if hints.layout:
         return LAYOUTS[hints.layout](tree, hints)
     for name, recognise in LAYOUTS.items():
-        if (found := (_list_or_folders if name == "list" else recognise)(tree, hints)) is not None:
+        found = _list_or_folders(tree, hints) if name == "list" else recognise(tree, hints)
+        if found is not None:
             return found
     return None
 
 
 def _list_or_folders(tree: Tree, hints: Hints) -> Found | None:
-    """A list beside class folders may repeat them, pick from them, overrule them, or hold no classes at all."""
+    """Choose between a list and class folders. It may repeat them, pick from them, overrule them, or be no list."""
     try:
         foldered = folders.recognise(tree, hints)
     except UsageError:
@@ -99,7 +102,7 @@ def _list_or_folders(tree: Tree, hints: Hints) -> Found | None:
 
 
 def _open_archives(tree: Tree, *, alone: bool) -> None:
-    """Archives are opened unless they are strays among unpacked images, or have been unpacked beside themselves."""
+    """Open archives, unless they are strays among unpacked images or have been unpacked beside themselves."""
     for depth in range(archives.MAX_NESTING + 1):
         packed = [file for file in tree.files if archives.is_archive(file) and not imagenet.is_other_task(file)]
         if not packed:

@@ -20,6 +20,7 @@ _PIXEL_BYTES = 3 * 32 * 32
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
+    """Find the images of CIFAR's binary files, if the source has them."""
     binary = sorted(file for file in tree.files if file.path.endswith(".bin"))
     ten = [file for file in binary if re.fullmatch(r"(data_batch_\d+|test_batch)\.bin", file.name)]
     hundred = [f for f in binary if f.name in ("train.bin", "test.bin")]
@@ -32,15 +33,22 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     if len({file.path.removesuffix(file.name) for file in ten + hundred}) > 1 or (ten and hundred):
         raise UsageError(f"{tree.root} has several sets of CIFAR files. Give the folder of one.")
     kind = "coarse" if (hints.label_column or "").startswith("coarse") else "fine"
+    if ten:
+        opener = functools.partial(_records, 1, 0)
+        description = "CIFAR-10's binary files"
+        names_file = "batches.meta.txt"
+    else:
+        opener = functools.partial(_records, 2, ["coarse", "fine"].index(kind))
+        description = f"CIFAR-100's binary files, with {kind} labels"
+        names_file = f"{kind}_label_names.txt"
     files = ten or hundred
-    opener = functools.partial(_records, 1 if ten else 2, int(not ten and kind == "fine"))
     contents = zip(files, tree.open_all(files, opener), strict=True)
     splits = by_split((split_in(file.name), image) for file, images in contents for image in images)
-    found = Found("CIFAR-10's binary files" if ten else f"CIFAR-100's binary files, with {kind} labels", splits)
-    return numbered_by_file(found, tree, "batches.meta.txt" if ten else f"{kind}_label_names.txt")
+    return numbered_by_file(Found(description, splits), tree, names_file)
 
 
 def _records(label_bytes: int, chosen: int, file: File, stream: BinaryIO, spool: Spool) -> Iterator[File]:
+    """Yield a file's images. Each record starts with `label_bytes` labels, of which `chosen` is the one to use."""
     size = label_bytes + _PIXEL_BYTES
     if file.size % size:
         raise UsageError(f"{file.path} is cut short: its size is no multiple of {size:,} bytes. Download it again.")

@@ -17,11 +17,12 @@ _COMPRESSED = 15
 
 
 def is_there(tree: Tree) -> bool:
+    """Tell whether the source has the kit."""
     return bool(tree.named(_TRUTH) and tree.named(_META))
 
 
 def validation_labels(tree: Tree) -> dict[int, str]:
-    """By each image's number, from 1."""
+    """Give each validation image's class by the image's number, from 1."""
     file = tree.named(_TRUTH)[0]
     classes = {str(number): wnid for number, wnid, _ in _synsets(tree)}
     ids = tree.text(file).split()
@@ -34,11 +35,12 @@ def validation_labels(tree: Tree) -> dict[int, str]:
 
 
 def names(tree: Tree) -> dict[str, str]:
+    """Give each class's readable name, if the source has the kit."""
     return {wnid: words for _, wnid, words in _synsets(tree)} if is_there(tree) else {}
 
 
 def _synsets(tree: Tree) -> list[tuple[int, str, str]]:
-    """Only the leaves of the hierarchy are classes."""
+    """List each class's number, WordNet id and name. Only the leaves of the hierarchy are classes."""
     from scipy.io import loadmat
 
     file = tree.named(_META)[0]
@@ -52,6 +54,7 @@ def _synsets(tree: Tree) -> list[tuple[int, str, str]]:
 
 
 def _require_small(raw: bytes) -> None:
+    """Refuse a MATLAB file that unpacks past the limit, which scipy would not do."""
     position = 128
     room = _MAX_META_BYTES
     while position + 8 <= len(raw):

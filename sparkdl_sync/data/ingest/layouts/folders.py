@@ -14,6 +14,7 @@ from sparkdl_sync.errors import UsageError
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
+    """Label images by their folders, if they are in any."""
     images = [file for file in tree.images() if "/" in file.path]
     if not images:
         return None
@@ -32,13 +33,15 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
 
 
 def _top(images: Sequence[File]) -> str:
-    """Where the class or split folders are: below any folders that only wrap them."""
+    """Find where the class or split folders are: below any folders that only wrap them."""
     parts = wrapper([file.path for file in images]).split("/")[:-1]
     for depth, part in enumerate(parts):
         if part.lower() in SPLIT_NAMES:
             return "".join(f"{name}/" for name in parts[:depth])
     loose = sum(file.path.count("/") == len(parts) for file in images)
-    return "".join(f"{name}/" for name in (parts[:-1] if 2 * loose > len(images) else parts))
+    if 2 * loose > len(images):
+        parts = parts[:-1]  # The last folder holds images itself, so it is the only class.
+    return "".join(f"{name}/" for name in parts)
 
 
 def _grouped(images: Sequence[File], top: str) -> dict[str, list[File]]:
@@ -57,7 +60,7 @@ def _labelled(groups: Mapping[str, Sequence[File]]) -> list[File]:
 
 
 def _split_folders(tree: Tree, top: str, under: Mapping[str, Sequence[File]]) -> dict[str, str]:
-    """Each split's folder; none if the folders are classes, as "train" can be beside "bus" and "car"."""
+    """Give each split's folder. There are none if the folders are classes, as "train" can be beside "bus"."""
     root = f"{tree.root}/{top}".rstrip("/")
     named = sorted(name for name in under if name.lower() in SPLIT_NAMES)
     splits: dict[str, str] = {}

@@ -32,6 +32,8 @@ class Hints:
 
 @dataclass
 class Found:
+    """A source's labelled images, by split."""
+
     description: str
     splits: dict[str, list[File]]  # a file without a label has a fault
     classes: Sequence[str] | None = None  # if their order is not the sorted one
@@ -40,11 +42,12 @@ class Found:
     empty: Sequence[str] = ()  # class folders with no image
 
     def labels(self) -> set[str]:
+        """Give every label that an image has."""
         return {file.label for files in self.splits.values() for file in files if file.label is not None}
 
 
 def split_in(path: str) -> str | None:
-    """The split that a file's name mentions, or else its nearest folder's that does."""
+    """Give the split that a file's name mentions, or else that of the nearest folder which mentions one."""
     for part in reversed(path.lower().split("/")):
         named = {SPLIT_NAMES[word] for word in re.findall(r"t10k|[a-z]+", part) if word in SPLIT_NAMES}
         if len(named) == 1:
@@ -53,7 +56,7 @@ def split_in(path: str) -> str | None:
 
 
 def by_split(files: Iterable[tuple[str | None, File]]) -> dict[str, list[File]]:
-    """What names no split trains. A split with no label at all, as test splits often are, is left out."""
+    """Group files by split. Those with none train, and a split without any label is left out."""
     splits: dict[str, list[File]] = {}
     for split, file in files:
         unlabelled = file.label is None and not file.fault
@@ -62,6 +65,7 @@ def by_split(files: Iterable[tuple[str | None, File]]) -> dict[str, list[File]]:
 
 
 def split_of_row(value: object) -> str | None:
+    """Read a cell of a split column."""
     if value is None:
         return None
     if (name := str(value).strip().lower()) not in SPLIT_NAMES:
@@ -70,7 +74,7 @@ def split_of_row(value: object) -> str | None:
 
 
 def class_order(labels: set[str], names: Mapping[int, str], where: object = "") -> dict[str, str]:
-    """Each label's class, in the order of the indices. Numbers keep their values, and other labels are sorted."""
+    """Map each label to its class, in the order of the indices. Numbers keep their values, and words are sorted."""
     if not labels or not all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in labels):
         return {label: label for label in sorted(labels)}
     numbers = sorted(map(int, labels))
@@ -87,10 +91,17 @@ def class_order(labels: set[str], names: Mapping[int, str], where: object = "") 
 
 
 def numbered(found: Found, names: Mapping[int, str], where: object = "") -> Found:
-    """For a layout whose labels may be numbers. `names` names those."""
-    words = {n: name.split(None, 1) for n, name in names.items() if WORDNET_ID.fullmatch(name.split(None, 1)[0])}
-    found.names = {parts[0]: parts[-1] for parts in words.values()}
-    order = class_order(found.labels(), distinct({**names, **{n: parts[0] for n, parts in words.items()}}), where)
+    """Order the classes of a layout whose labels may be numbers. `names` names those numbers."""
+    classes = dict(names)
+    readable = {}
+    for number, name in names.items():
+        # A line such as "n01440764 tench" gives a class and its readable name.
+        words = name.split(None, 1)
+        if WORDNET_ID.fullmatch(words[0]):
+            classes[number] = words[0]
+            readable[words[0]] = words[-1]
+    found.names = readable
+    order = class_order(found.labels(), distinct(classes), where)
     found.classes = list(order.values())
     if any(label != name for label, name in order.items()):
         for files in found.splits.values():
@@ -99,13 +110,13 @@ def numbered(found: Found, names: Mapping[int, str], where: object = "") -> Foun
 
 
 def distinct(names: Mapping[int, str]) -> dict[int, str]:
-    """ImageNet has two classes called crane."""
+    """Add its number to a name that an earlier class has. ImageNet has two classes called crane."""
     first = {name: number for number, name in reversed(list(names.items()))}
     return {number: name if first[name] == number else f"{name} ({number})" for number, name in names.items()}
 
 
 def numbered_by_file(found: Found, tree: Tree, *more: str) -> Found:
-    """With the names in a file such as classes.txt, if the source has one."""
+    """Do as `numbered`, with the names in a file such as classes.txt if the source has one."""
     files = tree.named(*more, "classes.txt", "classnames.txt", "synset_words.txt", "synsets.txt")
     if not files:
         return numbered(found, {})
@@ -117,6 +128,6 @@ def numbered_by_file(found: Found, tree: Tree, *more: str) -> Found:
 
 
 def wrapper(paths: Sequence[str]) -> str:
-    """The folders that hold all the paths, such as the one at the top of a zip file, with a final slash."""
+    """Give the folders that hold all the paths, such as the one at the top of a zip file, with a final slash."""
     shared = posixpath.commonprefix([min(paths), max(paths)])
     return shared[: shared.rfind("/") + 1]

@@ -18,7 +18,7 @@ MAX_PATTERN_FILES = 1_000_000
 
 
 def resolve(source: Location) -> tuple[Location, list[File]]:
-    """A folder, and the files in it that are meant. None means all of it."""
+    """Give a source's folder, and the files in it that are meant. No files means all of it."""
     info = source.info()
     if info is None:
         if "{" not in source.path:

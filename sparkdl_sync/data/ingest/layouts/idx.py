@@ -27,6 +27,7 @@ _IMAGES = re.compile(r"(?:.*[-_/])?(train|t10k|test|val|valid|validation)[-_]ima
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
+    """Find the images and labels of IDX files, if the source has them."""
     related = {file.path: file for file in tree.files if "idx" in file.path.lower()}
     images: dict[str, File] = {}
     # Sorted names put a plain file before its gzipped twin.
@@ -69,7 +70,7 @@ def _images(file: File, stored: BinaryIO, spool: Spool) -> Iterator[File]:
 
 @contextlib.contextmanager
 def _open(file: File, stored: BinaryIO, dimensions: int) -> Iterator[tuple[BinaryIO, tuple[int, ...]]]:
-    """The file, unzipped and past its header, and its sizes."""
+    """Give the file, unzipped and past its header, and its sizes."""
     try:
         zipped = stored.read(2) == b"\x1f\x8b"
         stored.seek(0)

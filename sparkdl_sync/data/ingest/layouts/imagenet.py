@@ -19,21 +19,24 @@ _FOLDERS = {"ILSVRC2012_img_train": "train", "ILSVRC2012_img_val": "val"}
 
 
 def is_part(archive: File) -> bool:
+    """Tell whether an archive holds ImageNet's training images, its validation images or its devkit."""
     name = posixpath.basename(archives.folder_of(archive))
     return name in _FOLDERS or name.startswith("ILSVRC2012_devkit_t12") or bool(WORDNET_ID.fullmatch(name))
 
 
 def is_other_task(archive: File) -> bool:
-    """The test images have no labels, and the rest repeat training images or hold boxes."""
+    """Tell whether an archive is one of ImageNet's others, which have no labels, repeat images or hold boxes."""
     return archive.name.startswith("ILSVRC2012_") and not is_part(archive)
 
 
 def folder_of(archive: File) -> str:
+    """Give the folder that an archive stands for, with train and val in place of ImageNet's long names."""
     parent, name = posixpath.split(archives.folder_of(archive))
     return posixpath.join(parent, _FOLDERS.get(name, name))
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
+    """Find ImageNet's images and labels, if the source is ImageNet."""
     # By name, so that an image that is there both packed and unpacked counts once.
     train: dict[tuple[str, str], File] = {}
     val: dict[str, File] = {}
@@ -65,7 +68,7 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
         )
     labels = source.validation_labels(tree) if unlabelled else {}
     for name in unlabelled:
-        number = int(name[15:23])
+        number = int(name[len("ILSVRC2012_val_") :].partition(".")[0])
         if number not in labels:
             raise UsageError(f"{source.NAME} has no label for {name}. Download it again.")
         val[name] = val[name]._replace(label=labels[number])

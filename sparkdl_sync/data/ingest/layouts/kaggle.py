@@ -12,11 +12,12 @@ NAME = "LOC_val_solution.csv"
 
 
 def is_there(tree: Tree) -> bool:
+    """Tell whether the source has Kaggle's validation labels."""
     return bool(tree.named(NAME))
 
 
 def validation_labels(tree: Tree) -> dict[int, str]:
-    """By each image's number. A row repeats its class for each box."""
+    """Give each validation image's class by the image's number. A row repeats its class for each box."""
     labels = {}
     for line in tree.text(tree.named(NAME)[0]).splitlines():
         if image := re.search(r"ILSVRC2012_val_(\d{8})", line):
@@ -28,7 +29,7 @@ def validation_labels(tree: Tree) -> dict[int, str]:
 
 
 def names(tree: Tree) -> dict[str, str]:
-    """From Kaggle's list, or Caffe's or Tiny ImageNet's, which have the same form."""
+    """Give each class's readable name from Kaggle's list, or Caffe's or Tiny ImageNet's, which have the same form."""
     files = tree.named("LOC_synset_mapping.txt", "synset_words.txt", "words.txt")
     pairs = (re.match(r"\s*(n\d{8})\s+(.*\S)", line) for file in files[:1] for line in tree.text(file).splitlines())
     return {pair[1]: pair[2] for pair in pairs if pair}

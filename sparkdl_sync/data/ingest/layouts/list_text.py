@@ -21,12 +21,16 @@ _CAFFE = re.compile(rf"\s*(.*?(?:{'|'.join(map(re.escape, IMAGE_EXTENSIONS))}))\
 
 
 class Row(NamedTuple):
+    """One image of a list."""
+
     path: str
     label: str | None
     split: str | None
 
 
-class Shape(NamedTuple):
+class ListFormat(NamedTuple):
+    """How a list is laid out."""
+
     delimiter: str
     header: list[str]
     first: int  # the first row of data
@@ -34,41 +38,41 @@ class Shape(NamedTuple):
     filled: list[int]  # the other columns that hold anything
 
 
-def shape_of(text: str, hints: Hints) -> Shape | None:
-    """None if the text does not start like a list of images with something beside each."""
-    shapes = []
+def format_of(text: str, hints: Hints) -> ListFormat | None:
+    """Find how a list is laid out. The result is None unless it starts like images with something beside each."""
+    candidates: dict[int, ListFormat] = {}
     for delimiter in ("\t", ";", ",", "|", " "):
+        if delimiter == " " and candidates:
+            break  # Spaces also fill out other delimiters, so they delimit only if nothing else does.
         try:
             rows = list(islice(_cells(text[: 2**17], delimiter), _SAMPLE_ROWS))
         except csv.Error:
             continue
-        if (shape := _shape(rows, delimiter, hints)) is not None:
-            shapes.append((sum(len(row) > max(shape.path_column, shape.filled[0]) for row in rows), shape))
-    # Spaces also fill out other delimiters, so they delimit only if nothing else does.
-    return max(shapes, key=lambda pair: (pair[1].delimiter != " ", pair[0]))[1] if shapes else None
+        if (form := _format(rows, delimiter, hints)) is not None:
+            complete_rows = sum(len(row) > max(form.path_column, form.filled[0]) for row in rows)
+            candidates.setdefault(complete_rows, form)
+    return candidates[max(candidates)] if candidates else None
 
 
-def first_paths(text: str, shape: Shape, count: int) -> list[str]:
-    rows = islice(_cells(text, shape.delimiter), shape.first, shape.first + count)
-    return [
-        row[shape.path_column].replace("\\", "/")
-        for row in rows
-        if len(row) > shape.path_column and row[shape.path_column]
-    ]
+def first_paths(text: str, form: ListFormat, count: int) -> list[str]:
+    """Give the paths in a list's first rows."""
+    rows = islice(_cells(text, form.delimiter), form.first, form.first + count)
+    return [path.replace("\\", "/") for row in rows if (path := _cell(row, form.path_column))]
 
 
-def rows_of(text: str, shape: Shape, hints: Hints, name: str) -> list[Row]:
-    keys = list(map(plain_name, shape.header))
-    label = label_column(shape, hints, name)[1]
+def rows_of(text: str, form: ListFormat, hints: Hints, name: str) -> list[Row]:
+    """Read a whole list. `name` is what errors call it."""
+    keys = list(map(plain_name, form.header))
+    _, label = label_column(form, hints, name)
     split = keys.index("split") if "split" in keys else None
     rows = []
     try:
-        for cells in islice(_cells(text, shape.delimiter), shape.first, None):
-            path, value, part = (
-                cells[i] if i is not None and i < len(cells) else "" for i in (shape.path_column, label, split)
-            )
-            if path and cells != shape.header and not (path.startswith("#") and not _is_image(path)):
-                rows.append(Row(path.replace("\\", "/"), _label(value), split_of_row(part or None)))
+        for cells in islice(_cells(text, form.delimiter), form.first, None):
+            path = _cell(cells, form.path_column)
+            is_comment = path.startswith("#") and not _is_image(path)
+            if path and cells != form.header and not is_comment:
+                own_split = split_of_row(_cell(cells, split) or None)
+                rows.append(Row(path.replace("\\", "/"), _label(_cell(cells, label)), own_split))
     except csv.Error as error:
         raise UsageError(f"{name} is not valid CSV after {len(rows):,} rows: {error}. Is a quote left open?") from None
     if broken := next((row for row in rows if "\n" in row.path + (row.label or "")), None):
@@ -78,6 +82,10 @@ def rows_of(text: str, shape: Shape, hints: Hints, name: str) -> list[Row]:
         rows = [row._replace(label=row.label and str(int(re.split("[.,]", row.label)[0]))) for row in rows]
         rows = [row._replace(label=None) if row.label == "-1" else row for row in rows]
     return rows
+
+
+def _cell(row: Sequence[str], column: int | None) -> str:
+    return row[column] if column is not None and column < len(row) else ""
 
 
 def _cells(text: str, delimiter: str) -> Iterator[list[str]]:
@@ -96,7 +104,7 @@ def _cells(text: str, delimiter: str) -> Iterator[list[str]]:
             yield line.lstrip("# ").split() if set(line.lower().split()) & {*LABEL_COLUMNS} else line.split()
 
 
-def _shape(rows: Sequence[list[str]], delimiter: str, hints: Hints) -> Shape | None:
+def _format(rows: Sequence[list[str]], delimiter: str, hints: Hints) -> ListFormat | None:
     wide = [(number, row) for number, row in enumerate(rows) if sum(map(bool, row)) > 1]
     places = [(number, i) for number, row in wide for i, cell in enumerate(row) if _is_image(cell)]
     if places:
@@ -111,25 +119,26 @@ def _shape(rows: Sequence[list[str]], delimiter: str, hints: Hints) -> Shape | N
         # Kaggle's lists often leave the extension out, and then only the header says what a column is.
         known = [plain_name(hints.image_column)] if hints.image_column else PATH_COLUMNS
         titled = [
-            (n, row, i)
+            (number, index)
             for key in known
-            for n, row in wide[:10]
-            for i, cell in enumerate(row)
+            for number, row in wide[:10]
+            for index, cell in enumerate(row)
             if plain_name(cell) == key
         ]
         if not titled or delimiter == " ":
             return None
-        (_, header, column) = titled[0]
-        first = titled[0][0] + 1
+        header_number, column = titled[0]
+        header = rows[header_number]
+        first = header_number + 1
     if hints.image_column and hints.image_column in header:
         column = header.index(hints.image_column)
     filled = sorted({i for number, row in wide if number >= first for i, cell in enumerate(row) if cell} - {column})
-    return Shape(delimiter, header, first, column, filled) if filled else None
+    return ListFormat(delimiter, header, first, column, filled) if filled else None
 
 
-def label_column(shape: Shape, hints: Hints, name: str) -> tuple[str, int]:
-    """Its title and its index."""
-    titles = {shape.header[i] if i < len(shape.header) and shape.header[i] else str(i + 1): i for i in shape.filled}
+def label_column(form: ListFormat, hints: Hints, name: str) -> tuple[str, int]:
+    """Give the title and the index of the column of labels."""
+    titles = {form.header[i] if i < len(form.header) and form.header[i] else str(i + 1): i for i in form.filled}
     if hints.label_column:
         return hints.label_column, titles[require_column(hints.label_column, list(titles), name)]
     others = {title: i for title, i in titles.items() if plain_name(title) != "split"}
@@ -137,7 +146,7 @@ def label_column(shape: Shape, hints: Hints, name: str) -> tuple[str, int]:
         for title, i in others.items():
             if plain_name(title) == key:
                 return title, i
-    if empty := [title for title in shape.header if plain_name(title) in LABEL_COLUMNS]:
+    if empty := [title for title in form.header if plain_name(title) in LABEL_COLUMNS]:
         raise UsageError(f"The column {empty[0]} of {name} is empty. Fill it, or choose another with --label-column.")
     if len(others) != 1:
         raise UsageError(

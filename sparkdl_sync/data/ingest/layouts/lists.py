@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 import unicodedata
@@ -26,7 +27,7 @@ _SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif")
 
 
 def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | None:
-    """`given` is the list, where the user named one."""
+    """Find the images that a source's lists name, if it has any. `given` is the list, where the user named one."""
     texts = [f for f in tree.files if f.path.lower().endswith(EXTENSIONS) and not _NO_LABELS.search(f.name)]
     texts.sort(key=lambda file: (file.path.count("/"), split_in(file.name) is None, file.path))
     finder = _Finder(tree, hints)
@@ -39,13 +40,13 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | No
             if given:
                 raise
             continue  # A file that is not text is no list.
-        shape = list_text.shape_of(start, hints)
-        if shape is None or not (given or finder.has_images(file, list_text.first_paths(start, shape, _PROBED_ROWS))):
+        form = list_text.format_of(start, hints)
+        if form is None or not (given or finder.has_images(file, list_text.first_paths(start, form, _PROBED_ROWS))):
             continue
-        rows = list_text.rows_of(tree.text(file), shape, hints, file.path)
+        rows = list_text.rows_of(tree.text(file), form, hints, file.path)
         if any(row.label for row in rows):
             lists[file] = rows
-            titles.add(list_text.label_column(shape, hints, file.path)[0])
+            titles.add(list_text.label_column(form, hints, file.path)[0])
     if not lists:
         if given:
             raise UsageError(
@@ -64,7 +65,8 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | No
     images = [
         (row.split or splits[file], image) for file, rows in lists.items() for row, image in finder.find(file, rows)
     ]
-    description = f"the list{'s' * (len(lists) > 1)} {', '.join(file.path for file in lists)}"
+    noun = "lists" if len(lists) > 1 else "list"
+    description = f"the {noun} {', '.join(file.path for file in lists)}"
     description += f", with labels in the column {' and '.join(sorted(titles))}"
     return numbered_by_file(Found(description, by_split(images)), tree)
 
@@ -91,6 +93,7 @@ class _Finder:
         return self._placing(file, paths) is not None
 
     def find(self, file: File, rows: Sequence[Row]) -> list[tuple[Row, File]]:
+        """Pair each distinct row of a list with its image."""
         seen: dict[tuple[str, str | None], Row] = {}
         for row in rows:
             if (first := seen.setdefault((row.path, row.split), row)).label != row.label:
@@ -110,6 +113,7 @@ class _Finder:
         ]
 
     def _placing(self, file: File, paths: Sequence[str]) -> Callable[[str], str] | None:
+        """Find where a list's paths start and what extension they lack. Give the function that completes one."""
         folder = posixpath.dirname(file.path)
         if self._hints.image_root:
             ranks = [[str(locate(self._hints.image_root))]]
@@ -119,18 +123,22 @@ class _Finder:
             ranks = [[folder], own, [name for name in within if name not in own], [posixpath.join(folder, "..")]]
         suffixes = [""] if any(File(path, 0).is_image for path in paths) else _SUFFIXES
         for starts in ranks:
-            hits = {(s, x): sum(self._exists(_joined(s, p, x)) for p in paths) for s in starts for x in suffixes}
+            hits = {
+                (start, suffix): sum(self._exists(_joined(start, suffix, path)) for path in paths)
+                for start in starts
+                for suffix in suffixes
+            }
             best = [key for key, number in hits.items() if number == max(hits.values()) > 0]
             if len({start for start, _ in best}) > 1:
                 raise UsageError(
                     f"The images in {file.path} could be in {best[0][0]} or in {best[-1][0]}. Choose with --image-root."
                 )
             if best:
-                return lambda path, start=best[0][0], suffix=best[0][1]: _joined(start, path, suffix)  # type: ignore[misc]
+                return functools.partial(_joined, *best[0])
         return None
 
     def _folders_within(self, folder: str) -> list[str]:
-        """To two levels, as in images/train."""
+        """List the folders of images within a folder, to two levels, as in images/train."""
         top = f"{folder}/" if folder else ""
         names = {posixpath.dirname(path) for path in self._images()}
         names = {
@@ -161,25 +169,22 @@ class _Finder:
         return bool(self._images()) and not _is_absolute(path) and not path.startswith("../")
 
     def _look_up(self, paths: Sequence[str]) -> dict[str, File]:
-        found = {
-            p: f._replace(container=str(f.home(self._tree.root)))
-            for p in paths
-            if (f := self._images().get(_composed(p)))
-        }
+        found = {}
+        for path in paths:
+            if file := self._images().get(_composed(path)):
+                found[path] = file._replace(container=str(file.home(self._tree.root)))
         places = {path: self._place(path) for path in paths if path not in found and not self._is_listed(path)}
         files = self._tree.look_up(list(places.values()))
         return found | {path: files[place] for path, place in places.items() if place in files}
 
     def _place(self, path: str) -> Location:
+        if ":/" in path:
+            return locate(path)
         root = self._tree.root
-        return (
-            locate(path)
-            if ":/" in path
-            else Location(root.scheme, root.authority, posixpath.normpath(posixpath.join(root.path, path)))
-        )
+        return Location(root.scheme, root.authority, posixpath.normpath(posixpath.join(root.path, path)))
 
 
-def _joined(start: str, path: str, suffix: str) -> str:
+def _joined(start: str, suffix: str, path: str) -> str:
     if _is_absolute(path):
         return path + suffix
     return f"{start}/{path}{suffix}" if ":/" in start else posixpath.normpath(posixpath.join(start, path + suffix))

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 
 from sparkdl_sync.data.dataset import delta, image_columns, petastorm_schema, table_formats
 from sparkdl_sync.data.ingest.index.archives import require_no_bomb
-from sparkdl_sync.data.ingest.index.file import File, opened
+from sparkdl_sync.data.ingest.index.file import WHOLE, File, opened
 from sparkdl_sync.data.ingest.index.spool import Spool
-from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.index.tree import Listing, Tree
 from sparkdl_sync.data.ingest.layouts.found import (
     Found,
     Hints,
@@ -31,10 +31,12 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
 
 OPTIONS = ("--image-column", "--label-column")
+_ROW_OVERHEAD_BYTES = 100
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
+    """Find the images and labels in a source's Parquet, if it has any."""
     if not data_files(tree) or _is_about_images_beside_it(tree, hints):
         return None
     files, schema = current_files(tree)
@@ -48,12 +50,13 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     return numbered(found, names, files[0].path) if names else numbered_by_file(found, tree)
 
 
-def data_files(tree: Tree) -> list[File]:
+def data_files(tree: Listing) -> list[File]:
+    """List the Parquet files that are not metadata. They may include a table's earlier versions."""
     files = [file for file in tree.files if file.path.lower().endswith((".parquet", ".parq"))]
     return sorted(file for file in files if not _is_metadata(file))
 
 
-def current_files(tree: Tree) -> tuple[list[File], pa.Schema | None]:
+def current_files(tree: Listing) -> tuple[list[File], pa.Schema | None]:
     """Give the files that hold the current rows, and the schema if a table's log has one."""
     table = table_formats.identify(tree)
     if table is table_formats.DELTA:
@@ -94,7 +97,7 @@ def _is_about_images_beside_it(tree: Tree, hints: Hints) -> bool:
 
 
 def describe(
-    tree: Tree, files: Sequence[File], hints: Hints, options: tuple[str, str], table_schema: pa.Schema | None = None
+    tree: Listing, files: Sequence[File], hints: Hints, options: tuple[str, str], table_schema: pa.Schema | None = None
 ) -> tuple[image_columns.ImageColumns, Mapping[int, str]]:
     """Give the columns, and the names of the classes if the files have them."""
     # Hugging Face keeps versions of a dataset, such as other sizes, in folders side by side.
@@ -111,7 +114,7 @@ def describe(
     return columns, image_columns.class_names(schema, columns.label)
 
 
-def read_schema(tree: Tree, files: Sequence[File], table_schema: pa.Schema | None) -> pa.Schema:
+def read_schema(tree: Listing, files: Sequence[File], table_schema: pa.Schema | None) -> pa.Schema:
     """Give the columns of the first training file, and those that only its folders or the table's log name."""
     first = next((file for file in files if split_in(file.path) in (None, "train")), files[0])
     with opened(first, tree.root) as stream, readable(first):
@@ -125,13 +128,14 @@ def read_schema(tree: Tree, files: Sequence[File], table_schema: pa.Schema | Non
 
 
 def partition_values(file: File) -> dict[str, str | None]:
-    """Spark keeps a column that it partitions by in folder names, such as label=cat."""
+    """Give the values that Spark keeps in a file's folder names, such as label=cat."""
     pairs = (part.split("=", 1) for part in file.path.split("/")[:-1] if "=" in part)
     return {name: None if value == _NULL else unquote(value) for name, value in pairs}
 
 
 @contextlib.contextmanager
 def readable(file: File) -> Iterator[None]:
+    """Within the block, report damaged Parquet by its file's name."""
     try:
         yield
     except (pa.ArrowException, OSError) as error:
@@ -143,7 +147,7 @@ def readable(file: File) -> Iterator[None]:
 def spooled(
     row: Mapping[str, Any], columns: image_columns.ImageColumns, root: Location, spool: Spool, place: str | None
 ) -> File:
-    """`place` names a row that has no name. Without one, its content does."""
+    """Turn a row into a file, keeping its bytes in the spool. A nameless row is named by `place`, or by content."""
     content, path = image_columns.image_in(row.get(columns.image))
     label = image_columns.label_in(row.get(columns.label))
     split = split_of_row(row.get(columns.split or ""))
@@ -173,6 +177,8 @@ def _rows(
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             found = spooled(fixed | row, columns, root, spool, f"{file.path}#{number}")
             # A dictionary or a run can stand for any number of rows.
-            unpacked += 100 + found.size * (found.offset >= 0)
+            unpacked += _ROW_OVERHEAD_BYTES
+            if found.offset != WHOLE:
+                unpacked += found.size
             require_no_bomb(file, unpacked)
             yield found

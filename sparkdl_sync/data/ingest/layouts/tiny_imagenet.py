@@ -13,6 +13,7 @@ _ANNOTATIONS = "val/val_annotations.txt"
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
+    """Find Tiny ImageNet's images and labels, if the source has its annotations."""
     annotations = next((file for file in tree.named("val_annotations.txt") if file.path.endswith(_ANNOTATIONS)), None)
     if annotations is None:
         return None

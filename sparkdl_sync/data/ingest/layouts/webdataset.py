@@ -12,6 +12,7 @@ from sparkdl_sync.errors import UsageError
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
+    """Pair the images in shards with their labels, if they have any."""
     # Where a sample has both, .cls comes last and counts.
     marks = sorted(
         (file for file in tree.files if file.label is not None), key=lambda f: f.path.lower().endswith(".cls")

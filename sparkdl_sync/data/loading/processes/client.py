@@ -18,14 +18,16 @@ from multiprocessing.reduction import send_handle
 
 import numpy as np
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.data.dataset.reader import Rows
 from sparkdl_sync.data.images.decode import Pixels
+from sparkdl_sync.data.loading.processes import server
 from sparkdl_sync.data.loading.processes.decoders import lost
 from sparkdl_sync.data.loading.processes.messages import AWAITED, Request, Source
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import retries
 
-_SERVER = "from sparkdl_sync.data.loading.processes.server import main; main()"
+_SERVER = f"from {server.__name__} import main; main()"
 _POLL_MILLISECONDS = 500
 
 
@@ -45,7 +47,7 @@ class LoaderProcesses:
             self._start()
         start = os.fstat(self._memory_file).st_size
         shape = (slots, *source.decoding.shape)
-        length = math.ceil(math.prod(shape) / mmap.PAGESIZE) * mmap.PAGESIZE
+        length = ceil_div(math.prod(shape), mmap.PAGESIZE) * mmap.PAGESIZE
         os.ftruncate(self._memory_file, start + length)
         pixels: Pixels = np.ndarray(shape, np.uint8, mmap.mmap(self._memory_file, length, offset=start))
         ours, theirs = multiprocessing.Pipe()
@@ -73,6 +75,7 @@ class LoaderProcesses:
             raise lost("The reading process", self._server.wait()) from None
 
     def close(self) -> None:
+        """End the processes. The next ring starts them again."""
         if self._server is not None:
             self._server.kill()
             self._server.wait()

@@ -35,5 +35,7 @@ class Source:
 
 
 class Request(NamedTuple):
+    """Asks for one micro-batch to be decoded into the ring."""
+
     batch: MicroBatch
     offset: int  # of the slot for its pixels, in the shared memory file

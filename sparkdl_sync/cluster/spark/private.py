@@ -1,0 +1,89 @@
+"""Every use of Spark's private interfaces. Check this file against each new release of Spark."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+from typing import Any
+
+from py4j.protocol import Py4JError
+from pyspark import SparkConf, SparkContext
+from pyspark.java_gateway import launch_gateway
+
+
+def active_context() -> SparkContext | None:
+    """Give this process's context, without making one."""
+    return SparkContext._active_spark_context
+
+
+def connect_session() -> Any:
+    """Give the user's Spark Connect session, or None. Spark ML calls from threads that have no active one."""
+    module = sys.modules.get("pyspark.sql.connect.session")
+    return module and (module.SparkSession.getActiveSession() or module.SparkSession._default_session)
+
+
+def is_running(context: SparkContext) -> bool:
+    """Tell whether a context's JVM is alive, and the context has not been stopped."""
+    process = getattr(context._gateway, "proc", None)
+    if process is not None and process.poll() is not None:
+        return False
+    try:
+        return context._jsc is not None and not context._jsc.sc().isStopped()
+    except (Py4JError, ConnectionError):
+        return False
+
+
+def slots_now(context: SparkContext) -> int:
+    """Count the tasks that the present executors can run at once."""
+    scala = context._jsc.sc()
+    return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
+
+
+def stop(context: SparkContext) -> None:
+    """Stop a context, even if its JVM has died."""
+    if not is_running(context):
+        context._jsc = None  # pyspark would try to reach the JVM.
+    context.stop()
+
+
+def has_jvm() -> bool:
+    """Tell whether this process is connected to a JVM."""
+    return SparkContext._gateway is not None
+
+
+def join_submitted_jvm() -> None:
+    """Connect to the JVM of spark-submit, so that a new SparkConf has the job's settings."""
+    SparkContext._ensure_initialized()
+
+
+def start_jvm(conf: SparkConf) -> None:
+    """Start a JVM in a session of its own, where it is spared a signal to our group while we checkpoint."""
+    SparkContext._ensure_initialized(gateway=launch_gateway(conf, {"start_new_session": True}))
+
+
+def end_jvm() -> None:
+    """End the JVM. It keeps our settings as system properties, and would pass them to the user's next session."""
+    gateway = SparkContext._gateway
+    SparkContext._gateway = None
+    SparkContext._jvm = None
+    if gateway is None:
+        return
+    with contextlib.suppress(Py4JError, OSError):
+        gateway.shutdown()
+    gateway.proc.stdin.close()
+    try:
+        gateway.proc.wait(timeout=10)
+    except subprocess.TimeoutExpired:
+        gateway.proc.kill()
+
+
+def unregister_as_failed(diagnostics: str) -> None:
+    """Tell YARN that the application has failed for good. If that cannot be done, YARN merely tries it again."""
+    with contextlib.suppress(Py4JError, ConnectionError, AttributeError, TypeError):
+        jvm: Any = SparkContext._jvm
+        module = getattr(getattr(jvm.org.apache.spark.deploy.yarn, "ApplicationMaster$"), "MODULE$")
+        master = next(field for field in module.getClass().getDeclaredFields() if field.getName().endswith("master"))
+        master.setAccessible(True)
+        failed = jvm.org.apache.hadoop.yarn.api.records.FinalApplicationStatus.FAILED
+        master.get(module).unregister(failed, diagnostics)
