@@ -7,14 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import Data
 from sparkdl_sync.data.dataset.foreign import require_mixed
 from sparkdl_sync.data.dataset.opening import open_dataset
 from sparkdl_sync.data.dataset.reader import SplitReader
+from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule import mixing, order
 from sparkdl_sync.storage import locate
-from tests import layouts
+from tests import inline, layouts
 from tests.images import encoded, pixels
 from tests.layouts import parquet, saved
 from tests.support import train_locally, weights_of
@@ -24,7 +26,7 @@ def read_all(path, name, columns=None):
     root, manifest = open_dataset(locate(path), columns)
     split = manifest.splits[name]
     reader = SplitReader(manifest.folder(root, name), split, ["image", "label"], 10**9, foreign=manifest.foreign)
-    rows = reader.rows(order.MicroBatch(0, 0, 0, np.arange(split.rows), range(99)))
+    rows = reader.rows_at(range(split.rows))
     return list(zip(rows["image"], rows["label"], strict=True))
 
 
@@ -49,12 +51,17 @@ def test_a_tenth_of_each_class_is_held_out_and_a_row_without_a_label_is_left_out
     assert sorted(train + val) == sorted((raw, n // 30) for n, raw in enumerate(images[:89]))
 
 
-def test_sorted_rows_are_shuffled_whole_if_small_and_refused_if_not(tmp_path, monkeypatch):
+def test_sorted_rows_that_are_few_are_shuffled_whole_and_train_alike_on_any_gang(tmp_path):
     file, _ = sorted_table(tmp_path)
     settings = {"exact": True, "epochs": 4, "batch_size": 16, "micro_batch": 8, "data.label_column": "kind"}
-    one, two = (train_locally(file, tmp_path / f"run-{workers}", workers, **settings) for workers in (1, 2))
+    config = resolve("small-images", settings | {"device": "cpu"})
+    one = train(config, locate(file), locate(tmp_path / "one"), 1, inline.in_this_process)
     assert (one.classes, one.metrics["val_count"], one.metrics["val_top1"]) == (["ant", "bee", "cat"], 9, 1)
-    assert weights_of(one) == weights_of(two)
+    assert weights_of(train_locally(file, tmp_path / "two", 2, **settings)) == weights_of(one)
+
+
+def test_sorted_rows_that_are_too_many_to_shuffle_whole_are_refused(tmp_path, monkeypatch):
+    file, _ = sorted_table(tmp_path)
     monkeypatch.setattr(order, "SHUFFLE_WHOLE_BYTES", 1000)
     with pytest.raises(UsageError, match=r"sorted or grouped by class.*sparkdl-sync prepare"):
         require_mixed(*open_dataset(locate(file), Data(label_column="kind")))

@@ -16,11 +16,11 @@ from sparkdl_sync.data.dataset.opening import open_dataset
 from sparkdl_sync.data.dataset.reader import SplitReader
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import locate
+from tests import inline
 from tests.images import class_folders, encoded, pixels
 from tests.layouts import parquet, saved
-from tests.support import manifest_of, plain_processes, write_dataset
+from tests.support import manifest_of, write_dataset
 from tests.tables import write_table
 
 IMAGES = [encoded(pixels(number), "BMP") for number in range(20)]
@@ -79,7 +79,7 @@ def reader_of(root, manifest):
 
 
 def labels_from(reader, rows=range(20)):
-    labels = reader.rows(MicroBatch(0, 0, 0, np.array(rows), range(9)))["label"]
+    labels = reader.rows_at(rows)["label"]
     return [np.frombuffer(label)[0] if isinstance(label, bytes) else label for label in labels]
 
 
@@ -154,7 +154,7 @@ def test_a_dataset_that_is_replaced_while_the_gang_starts_trains_nothing(tmp_pat
     def swap_labels_and_start(request):
         (source / "ant").rename(source / "cat")
         write_dataset(source, dataset)
-        return plain_processes(request)
+        return inline.in_this_process(request)
 
     config = resolve("small-images", {"device": "cpu", "epochs": 1, "batch_size": 8, "micro_batch": 8})
     with pytest.raises(SparkdlError, match=r"has changed.*Put the dataset back"):

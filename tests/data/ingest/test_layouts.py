@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sparkdl_sync.data.ingest.index.file import File
+from sparkdl_sync.data.ingest.index.tree import Tree
+from sparkdl_sync.data.ingest.layouts import imagenet, index
+from sparkdl_sync.data.ingest.layouts.found import Hints
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.storage import locate
 from tests import layouts
 from tests.layouts import CLASSES, LABELS, LAYOUTS, NAMES, found_in, saved, tar, under
-from tests.support import manifest_of, shared_data, stored_rows, write_dataset
+from tests.support import in_this_process, manifest_of, shared_data, stored_rows, write_dataset
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -38,10 +43,14 @@ def test_all_of_imagenets_validation_labels_are_right(form, tmp_path):
         files = {"ILSVRC2012_devkit_t12.tar.gz": tar(kit, "gz")}
     else:
         files = {name: (meta / name).read_bytes() for name in ("LOC_val_solution.csv", "LOC_synset_mapping.txt")}
-    image = layouts.encoded(layouts.pixels(0, 1, 1), "BMP")
-    files["ILSVRC2012_img_val.tar"] = tar({f"ILSVRC2012_val_{n:08d}.JPEG": image for n in range(1, 50_001)})
-    dataset = write_dataset(saved(tmp_path / "source", files | {"train/n01440764/1.JPEG": image}), tmp_path / "data")
-    labels = [row["label"] for row in sorted(stored_rows(dataset, "val"), key=lambda row: row["id"])]
+    tree = Tree(locate(saved(tmp_path / "source", files)), locate(tmp_path / "work"), in_this_process)
+    index(tree, [])
+    # Labels follow from the images' names alone, so the images need only be listed.
+    tree.files += [File(f"val/ILSVRC2012_val_{n:08d}.JPEG", 1) for n in range(1, 50_001)]
+    tree.files.append(File("train/n01440764/1.JPEG", 1))
+    found = imagenet.recognise(tree, Hints())
+    indices = {name: number for number, name in enumerate(sorted(found.labels()))}
+    labels = [indices[file.label] for file in sorted(found.splits["val"])]
     assert labels == list(map(int, (meta / "val_class_index.txt").read_text().split()))
 
 
@@ -103,6 +112,17 @@ def test_a_list_is_read_however_it_was_saved_and_numbers_keep_their_values(text,
     found = found_in(saved(tmp_path, {"a b.png": RAW, "c.png": RAW, "list.txt": text}) / "list.txt")
     labels = [(file.path, found.classes.index(file.label), file.fault) for file in found.splits["train"]]
     assert labels == [("a b.png", 7, None), ("c.png", 10, None)]
+
+
+@pytest.mark.parametrize("padding", range(3))
+def test_a_long_list_is_recognised_wherever_its_sample_is_cut(padding, tmp_path):
+    text = " " * padding + f"1.png,{'ね' * 50}\n" * 1000
+    assert found_in(saved(tmp_path, {"1.png": RAW, "list.csv": text})).classes == ["ね" * 50]
+
+
+def test_a_stray_file_in_an_unknown_encoding_is_no_list(tmp_path):
+    files = layouts.folders() | {"notes.txt": "犬、猫".encode("shift_jis")}
+    assert found_in(saved(tmp_path, files)).description.startswith("class folders")
 
 
 def test_a_lists_paths_may_be_absolute_or_start_elsewhere_and_missing_ones_are_skipped(tmp_path):

@@ -5,11 +5,17 @@ import shutil
 import pytest
 from PIL import Image
 
+from sparkdl_sync.cli import main
 from sparkdl_sync.schedule import shards
 from tests import layouts
 from tests.images import class_folders, encoded, pixels
 from tests.layouts import saved
-from tests.support import command, in_this_process, manifest_of, stored_rows, write_dataset
+from tests.support import in_this_process, manifest_of, stored_rows, write_dataset
+
+
+@pytest.fixture(autouse=True)
+def _kept_signals(monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
 
 
 class Interrupting:
@@ -84,12 +90,16 @@ def test_grey_images_keep_their_bytes_only_where_most_are_grey(greys, modes, tmp
     assert {Image.open(io.BytesIO(row["image"])).mode for row in stored_rows(dataset, "train")} == modes
 
 
-def test_inspect_verifies_checksums_and_draws_a_sheet(dataset, tmp_path):
-    done = command("inspect", dataset, "--verify", "--sheet", tmp_path / "sheet.png")
-    assert "all intact" in done.stdout
-    assert "70 to 71 training images in a class" in done.stdout
+def test_inspect_verifies_checksums_and_draws_a_sheet(dataset, tmp_path, capsys):
+    assert main(["inspect", str(dataset), "--verify", "--sheet", str(tmp_path / "sheet.png")]) == 0
+    printed = capsys.readouterr().out
+    assert "all intact" in printed
+    assert "70 to 71 training images in a class" in printed
     assert len(Image.open(tmp_path / "sheet.png").getcolors(2**24)) > 1000
+
+
+def test_inspect_names_a_file_whose_checksum_is_wrong(dataset, tmp_path, capsys):
     file = shutil.copytree(dataset, tmp_path / "copy") / "val" / "part-00000.parquet"
     file.write_bytes(file.read_bytes().replace(b"IDAT", b"IDAX", 1))
-    done = command("inspect", tmp_path / "copy", "--verify")
-    assert (done.returncode, f"wrong for 1 file: {file}" in done.stderr) == (2, True)
+    assert main(["inspect", str(tmp_path / "copy"), "--verify"]) == 2
+    assert f"wrong for 1 file: {file}" in capsys.readouterr().err

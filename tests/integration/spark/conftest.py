@@ -11,6 +11,7 @@ def spark():
         patch.setenv("PYSPARK_PYTHON", sys.executable)
         patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
         builder = SparkSession.builder.master("local[3]").config("spark.ui.enabled", "false")
+        builder = builder.config("spark.sql.shuffle.partitions", "2")
         # Too small for a dataset's image bytes to come back to the driver.
         session = builder.config("spark.driver.maxResultSize", "100k").getOrCreate()
     yield session

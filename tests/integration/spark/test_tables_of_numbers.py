@@ -19,19 +19,12 @@ from sparkdl_sync.driver.given_data import GivenData, resolve_data
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
-from tests.layouts import parquet, saved
 from tests.support import manifest_of, stored_rows
 from tests.table_logs import overwritten_delta_table
 
 XOR = [(a, b, a ^ b) for a in (0, 1) for b in (0, 1)]
 
-
-@pytest.fixture(autouse=True)
-def _few_partitions(spark):
-    before = spark.conf.get("spark.sql.shuffle.partitions")
-    spark.conf.set("spark.sql.shuffle.partitions", 2)
-    yield
-    spark.conf.set("spark.sql.shuffle.partitions", before)
+pytestmark = pytest.mark.usefixtures("spark")
 
 
 def dataset_for(data, run, features, val_data=None):
@@ -76,10 +69,9 @@ def test_a_partitioned_delta_table_has_its_partition_values_and_its_later_column
     ]
 
 
-def test_a_hudi_table_of_numbers_is_refused_with_the_line_to_type(tmp_path):
-    files = {".hoodie/hoodie.properties": "", "0.parquet": parquet({"x": [1], "label": [0]})}
-    with pytest.raises(UsageError, match=r'spark\.read\.format\("hudi"\)'):
-        dataset_for(saved(tmp_path / "table", files), tmp_path / "run", ["x"])
+def test_a_frame_with_no_clear_column_of_images_is_refused_in_the_words_of_fit(spark, tmp_path):
+    with pytest.raises(UsageError, match=r"is the image: it has id .*Name it with features=, which also takes numbers"):
+        dataset_for(spark.range(3), tmp_path, None)
 
 
 def test_the_columns_whose_integers_float32_would_merge_are_named(spark, tmp_path, capsys):
