@@ -1,6 +1,4 @@
-"""The command line: parses, dispatches, and turns errors into exit codes."""
-
-from __future__ import annotations
+"""The command line. It runs a command or a user's script, and turns errors into exit codes."""
 
 import io
 import os
@@ -10,10 +8,11 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
+from sparkdl_sync.cli.commands import COMMANDS
 from sparkdl_sync.cli.parser import parse
 from sparkdl_sync.cluster.yarn.outcome import reported
 from sparkdl_sync.console import say
-from sparkdl_sync.errors import RunStoppedError, SparkdlError
+from sparkdl_sync.errors import RunStoppedError, SparkdlError, UsageError
 from sparkdl_sync.storage.full_disk import full_disk_message, is_full
 
 
@@ -22,12 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # cron often has an ASCII locale.
 
-    def command() -> int | None:
-        arguments = parse(sys.argv[1:] if argv is None else argv)
-        code: int | None = arguments.handler(arguments)
-        return code
+    def command() -> int:
+        arguments = parse(COMMANDS, sys.argv[1:] if argv is None else argv)
+        return arguments.command.run(arguments) or 0
 
-    return _settled(reported(lambda: _exit_code(command)))
+    return _run_as_driver(command)
 
 
 def run_script(argv: Sequence[str]) -> int:
@@ -45,28 +43,34 @@ def run_script(argv: Sequence[str]) -> int:
             return 1
         return 0
 
-    return _settled(reported(lambda: _exit_code(script)))
+    return _run_as_driver(script)
 
 
-def _exit_code(work: Callable[[], int | None]) -> int:
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        return work() or 0
-    except (RunStoppedError, KeyboardInterrupt) as stop:
-        say(str(stop) or "Stopped. Repeat the command to carry on.")
-        return RunStoppedError.exit_code
-    except (SparkdlError, OSError) as error:
-        message = full_disk_message(error) if isinstance(error, OSError) and is_full(error) else error
-        say("\n".join([f"error: {message}", *getattr(error, "__notes__", [])]))
-        if isinstance(error, SparkdlError):
-            return error.exit_code
-        return 2 if isinstance(error, PermissionError) else 1
-
-
-def _settled(code: int) -> int:
+def _run_as_driver(work: Callable[[], int]) -> int:
+    """Do the work, and tell `submit` and YARN how it ended, if they started this process."""
+    code = reported(lambda: _exit_code(work))
     if "CONTAINER_ID" in os.environ and "PYSPARK_GATEWAY_PORT" in os.environ:
         from sparkdl_sync.cluster.spark.session import settle_with_yarn
 
         settle_with_yarn(code)
     return code
+
+
+def _exit_code(work: Callable[[], int]) -> int:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return work()
+    except (RunStoppedError, KeyboardInterrupt) as stop:
+        say(str(stop) or "Stopped. Repeat the command to carry on.")
+        return RunStoppedError.exit_code
+    except SparkdlError as error:
+        _say_error(str(error), error)
+        return error.exit_code
+    except OSError as error:
+        _say_error(full_disk_message(error) if is_full(error) else str(error), error)
+        return UsageError.exit_code if isinstance(error, PermissionError) else SparkdlError.exit_code
+
+
+def _say_error(message: str, error: Exception) -> None:
+    say("\n".join([f"error: {message}", *getattr(error, "__notes__", [])]))

@@ -10,8 +10,8 @@ from sparkdl_sync.cluster.provision import archive, environment
 from sparkdl_sync.cluster.spark import preflight, yarn
 from sparkdl_sync.cluster.spark.installation import java, site_settings
 from sparkdl_sync.cluster.spark.resources import STAND_INS, Executor, Settings, is_on, task_cores
-from sparkdl_sync.cluster.yarn import command, follow
-from sparkdl_sync.cluster.yarn.shape import Shape, built_in_profiles, read_profile, sized, with_cores_that_fit
+from sparkdl_sync.cluster.yarn import follow, spark_submit
+from sparkdl_sync.cluster.yarn.sizing import JobSize, built_in_profiles, read_profile, sized, with_cores_that_fit
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.resources import cache_folder
 from sparkdl_sync.storage import Location, locate
@@ -33,10 +33,10 @@ _MEMORY_MARGIN = 1.25
 
 @dataclass(frozen=True)
 class Submission:
-    program: command.Program
+    program: spark_submit.Program
     request: Request | None  # None for a job with no gang
     profile: str
-    shape: Shape
+    size: JobSize
     settings: Settings  # the user's own, which override all others
     packed: str | None
 
@@ -45,7 +45,7 @@ def pack(out: Location | None, *, gpu: bool, exclude: Sequence[str]) -> Location
     """`out` is an archive to write, or a folder in which to keep one under its content's hash."""
     if out is None:
         on_cluster = default_file_system() is not None
-        out = (command.home_folder(site_settings()) if on_cluster else locate(cache_folder())) / "archives"
+        out = (spark_submit.home_folder(site_settings()) if on_cluster else locate(cache_folder())) / "archives"
     if out.name.endswith(".zip"):
         raise UsageError(f"{out} would be a zip file, which loses what may be run. Name it .tar or .tar.gz.")
     if out.name.endswith((".tar", ".tar.gz", ".tgz")):
@@ -61,35 +61,35 @@ def pack(out: Location | None, *, gpu: bool, exclude: Sequence[str]) -> Location
     return target
 
 
-def plan(submission: Submission, *, check: bool) -> command.Command:
+def plan(submission: Submission, *, check: bool) -> spark_submit.SparkSubmit:
     """With `check`, refuse a job that the cluster could never run."""
     if settings_folder() is None:
         raise UsageError("There are no Hadoop settings here. Set HADOOP_CONF_DIR to a copy of the cluster's.")
     java()
     site = site_settings()
     profile = read_profile(submission.profile)
-    shape = submission.shape
+    size = submission.size
     request = submission.request
     known = {**site, **profile, **submission.settings}
     real_gpus = not is_on(known, STAND_INS)
-    has_gpus = Executor.of(sized(profile, shape, 0)).gpus > 0
-    if check and has_gpus and submission.profile in built_in_profiles() and not shape.cores_per_worker:
-        shape = with_cores_that_fit(profile, shape, yarn.read_capacity(preflight.job_hadoop_settings(known)))
-    cores = task_cores({**sized(profile, shape, 0), **submission.settings})
+    has_gpus = Executor.of(sized(profile, size, 0)).gpus > 0
+    if check and has_gpus and submission.profile in built_in_profiles() and not size.cores_per_worker:
+        size = with_cores_that_fit(profile, size, yarn.read_capacity(preflight.job_hadoop_settings(known)))
+    cores = task_cores({**sized(profile, size, 0), **submission.settings})
     need = request.memory_mb(cores, has_gpus and real_gpus and request.device != "cpu") if request else 0
-    own = {**_FIXED, **sized(profile, shape, round(need * _MEMORY_MARGIN)), **submission.settings}
+    own = {**_FIXED, **sized(profile, size, round(need * _MEMORY_MARGIN)), **submission.settings}
     own.setdefault("spark.executor.maxNumFailures", str(max(20, 4 * int(own["spark.executor.instances"]))))
     if not has_gpus:
         # A site may ask for GPUs by default.
         own = {name: "0" for name in site if name.endswith(".resource.gpu.amount")} | own
-    own = command.with_discovery(own, site)
+    own = spark_submit.with_discovery(own, site)
     if check:
-        preflight.check(site | own, request and replace(request, workers=request.workers or shape.workers))
+        preflight.check(site | own, request and replace(request, workers=request.workers or size.workers))
     gpu = real_gpus and Executor.of(site | own).gpus > 0
-    return command.build(own, site, submission.program, submission.packed, gpu=gpu)
+    return spark_submit.build(own, site, submission.program, submission.packed, gpu=gpu)
 
 
-def submit(planned: command.Command) -> int:
+def submit(planned: spark_submit.SparkSubmit) -> int:
     for target, members in planned.uploads.items():
         archive.store_once(members, target)
     return follow.run(planned, site_settings())

@@ -17,7 +17,7 @@ from sparkdl_sync.cluster.spark.installation import encode_properties, spark_hom
 from sparkdl_sync.cluster.spark.job_errors import set_up_problem
 from sparkdl_sync.cluster.spark.resources import WAIT, Settings, wait_seconds
 from sparkdl_sync.cluster.yarn import outcome
-from sparkdl_sync.cluster.yarn.command import Command, home_folder
+from sparkdl_sync.cluster.yarn.spark_submit import SparkSubmit, home_folder
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.resources import shipped
@@ -29,7 +29,7 @@ _STATE = re.compile(r"Application report for (application_\d+_\d+) \(state: (\w+
 _DIAGNOSTICS = re.compile(r"^\t diagnostics: (.*?)\n\t ApplicationMaster host", re.MULTILINE | re.DOTALL)
 
 
-def run(command: Command, site: Settings) -> int:
+def run(command: SparkSubmit, site: Settings) -> int:
     settings = {**site, **command.settings}
     name = uuid.uuid4().hex[:12]
     scratch = Path(tempfile.gettempdir())

@@ -6,8 +6,8 @@ from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.spark import preflight
 from sparkdl_sync.cluster.spark.installation import encode_properties, read_properties
 from sparkdl_sync.cluster.spark.yarn import Amount, Capacity
-from sparkdl_sync.cluster.yarn.command import with_discovery
-from sparkdl_sync.cluster.yarn.shape import Shape, read_profile, sized, with_cores_that_fit
+from sparkdl_sync.cluster.yarn.sizing import JobSize, read_profile, sized, with_cores_that_fit
+from sparkdl_sync.cluster.yarn.spark_submit import with_discovery
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.schedule import memory
 
@@ -17,14 +17,14 @@ small = st.none() | st.integers(1, 8)
 
 @given(
     st.sampled_from(["gpu", "gpu-node-8", "cpu"]),
-    st.builds(Shape, st.integers(1, 300), small, st.none() | st.integers(0, 2), small),
+    st.builds(JobSize, st.integers(1, 300), small, st.none() | st.integers(0, 2), small),
     st.integers(0, 50_000),
 )
-def test_any_size_gives_settings_that_pass_the_preflight_with_no_idle_executor(profile, shape, need):
-    settings = with_discovery(sized(read_profile(profile), shape, need), {}) | {"spark.master": "yarn"}
-    assert preflight.problems(settings, HADOOP, Request(shape.workers, shape.workers, "auto", lambda *_: need)) == []
+def test_any_size_gives_settings_that_pass_the_preflight_with_no_idle_executor(profile, size, need):
+    settings = with_discovery(sized(read_profile(profile), size, need), {}) | {"spark.master": "yarn"}
+    assert preflight.problems(settings, HADOOP, Request(size.workers, size.workers, "auto", lambda *_: need)) == []
     tasks = int(settings["spark.executor.cores"]) // int(settings["spark.task.cpus"])
-    assert 0 <= int(settings["spark.executor.instances"]) * tasks - shape.workers < tasks
+    assert 0 <= int(settings["spark.executor.instances"]) * tasks - size.workers < tasks
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_any_size_gives_settings_that_pass_the_preflight_with_no_idle_executor(p
     ],
 )
 def test_settings_that_would_spoil_a_gang_are_named(change, fix):
-    settings = with_discovery(sized(read_profile("gpu"), Shape(4), 0), {}) | {"spark.master": "yarn"} | change
+    settings = with_discovery(sized(read_profile("gpu"), JobSize(4), 0), {}) | {"spark.master": "yarn"} | change
     assert [fix in problem for problem in preflight.problems(settings, HADOOP, Request(4, 4, "auto"))] == [True]
 
 
@@ -54,7 +54,7 @@ def test_written_properties_are_read_back(tmp_path_factory, values):
 @pytest.mark.parametrize(("profile", "images_a_second"), [("gpu", 2600), ("gpu-node-8", 4500)])
 def test_a_gpu_profile_has_the_cores_and_memory_to_feed_its_gpu_imagenet(profile, images_a_second):
     """The rates are an A100's and an H100's, and a core loads 425 images a second. One core trains."""
-    settings = with_discovery(sized(read_profile(profile), Shape(8), 0), {}) | {"spark.master": "yarn"}
+    settings = with_discovery(sized(read_profile(profile), JobSize(8), 0), {}) | {"spark.master": "yarn"}
     assert (int(settings["spark.task.cpus"]) - 1) * 425 >= images_a_second
 
     def memory_mb(cores, cuda):
@@ -69,5 +69,5 @@ def test_a_gpu_profile_has_the_cores_and_memory_to_feed_its_gpu_imagenet(profile
 )
 def test_a_profile_asks_for_no_more_cores_than_a_gpu_can_have(profile, node_cores, container_cores, expected, capsys):
     capacity = Capacity([Amount(8, node_cores, 2**19), Amount(0, 2, 2**13)], [], {}, container_cores)
-    assert with_cores_that_fit(read_profile(profile), Shape(8), capacity).cores_per_worker == expected
+    assert with_cores_that_fit(read_profile(profile), JobSize(8), capacity).cores_per_worker == expected
     assert ("YARN offers no more" in capsys.readouterr().err) == (expected is not None)

@@ -17,7 +17,7 @@ DISCOVERY_SCRIPT = "discover-gpus.sh"
 
 
 @dataclass(frozen=True)
-class Shape:
+class JobSize:
     """What is None comes from the profile."""
 
     workers: int
@@ -44,20 +44,20 @@ def read_profile(name: str) -> dict[str, str]:
     return settings
 
 
-def sized(profile: Settings, shape: Shape, least_memory_mb: int) -> dict[str, str]:
-    """The profile, resized. Unless the shape sets it, a worker's memory is at least `least_memory_mb`."""
+def sized(profile: Settings, size: JobSize, least_memory_mb: int) -> dict[str, str]:
+    """The profile, resized. Unless the size sets it, a worker's memory is at least `least_memory_mb`."""
     executor = Executor.of(profile)
     tasks = max(1, executor.tasks)
-    together = shape.workers_per_executor or tasks
-    cores = shape.cores_per_worker or task_cores(profile)
-    gpus = shape.gpus_per_worker
+    together = size.workers_per_executor or tasks
+    cores = size.cores_per_worker or task_cores(profile)
+    gpus = size.gpus_per_worker
     if gpus is None:
         gpus = int(number(profile, "spark.task.resource.gpu.amount", 0))
     memory = max(executor.overhead_mb // tasks, least_memory_mb)
-    if shape.memory_per_worker:
-        memory = megabytes(shape.memory_per_worker)
+    if size.memory_per_worker:
+        memory = megabytes(size.memory_per_worker)
     settings = dict(profile) | {
-        "spark.executor.instances": str(ceil_div(shape.workers, together)),
+        "spark.executor.instances": str(ceil_div(size.workers, together)),
         "spark.executor.cores": str(cores * together),
         "spark.task.cpus": str(cores),
         "spark.executor.memoryOverhead": f"{memory * together}m",
@@ -69,15 +69,15 @@ def sized(profile: Settings, shape: Shape, least_memory_mb: int) -> dict[str, st
     return settings
 
 
-def with_cores_that_fit(profile: Settings, shape: Shape, capacity: Capacity | None) -> Shape:
+def with_cores_that_fit(profile: Settings, size: JobSize, capacity: Capacity | None) -> JobSize:
     """Lower the profile's cores where the nodes have fewer for each GPU, and say so."""
-    executor = Executor.of(sized(profile, shape, 0))
+    executor = Executor.of(sized(profile, size, 0))
     most = capacity.cores_for(executor.gpus) if capacity else None
     if most is None or most >= executor.cores:
-        return shape
+        return size
     cores = max(most // executor.tasks, 1)
     say(
         f"Each worker gets {count(cores, 'core')}, because YARN offers no more for its GPU. A fast GPU needs "
         f"{task_cores(profile)} to decode its photographs; the run's report shows if it waits for data."
     )
-    return replace(shape, cores_per_worker=cores)
+    return replace(size, cores_per_worker=cores)

@@ -11,7 +11,7 @@ from pathlib import Path
 from sparkdl_sync.cluster.provision import archive, environment
 from sparkdl_sync.cluster.spark.installation import spark_home
 from sparkdl_sync.cluster.spark.resources import Executor, Settings
-from sparkdl_sync.cluster.yarn.shape import DISCOVERY_SCRIPT
+from sparkdl_sync.cluster.yarn.sizing import DISCOVERY_SCRIPT
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.resources import shipped
 from sparkdl_sync.storage import Location, locate
@@ -35,7 +35,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Command:
+class SparkSubmit:
     settings: dict[str, str]
     program: Program
     uploads: dict[Location, archive.Members]
@@ -68,7 +68,7 @@ def home_folder(settings: Settings) -> Location:
     return root / "user" / hadoop_user() / ".sparkdl-sync"
 
 
-def build(own: Settings, site: Settings, program: Program, packed: str | None, *, gpu: bool) -> Command:
+def build(own: Settings, site: Settings, program: Program, packed: str | None, *, gpu: bool) -> SparkSubmit:
     """`own` are the job's settings, and `site` those of spark-defaults.conf. Nothing is uploaded yet."""
     settings = dict(own)
     uploads = {}
@@ -103,7 +103,7 @@ def build(own: Settings, site: Settings, program: Program, packed: str | None, *
     )
     add("spark.yarn.dist.files", list(map(_uri, files)))
     add("spark.submit.pyFiles", list(map(_uri, program.py_files)))
-    return Command(settings, program, uploads)
+    return SparkSubmit(settings, program, uploads)
 
 
 def with_discovery(own: Settings, site: Settings) -> dict[str, str]:

@@ -1,0 +1,41 @@
+"""The command `evaluate`."""
+
+from argparse import ArgumentParser, Namespace
+
+from sparkdl_sync.cli import options
+from sparkdl_sync.cli.command import Command, Needs, one_gang
+from sparkdl_sync.cli.output import print_result
+from sparkdl_sync.storage import locate
+
+
+def _add_options(parser: ArgumentParser) -> None:
+    options.add_master(parser)
+    options.add_json(parser)
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("--data", required=True, metavar="DATASET", help="a dataset from prepare")
+    parser.add_argument("--split", default="val", help="the split to measure (default: val)")
+    options.add_workers(parser)
+    options.add_device(parser)
+
+
+def _run(arguments: Namespace) -> None:
+    from sparkdl_sync.driver.evaluation import evaluate
+    from sparkdl_sync.driver.gangs import on_spark
+    from sparkdl_sync.report.terminal import metrics_line
+
+    run = locate(arguments.run)
+    dataset = locate(arguments.data)
+    metrics = evaluate(run, dataset, arguments.split, arguments.workers, on_spark(arguments.master), arguments.device)
+    print_result(arguments, metrics, metrics_line(metrics))
+
+
+def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+    from sparkdl_sync.driver.evaluation import plan_evaluation
+
+    run = locate(arguments.run)
+    dataset = locate(arguments.data)
+    _, request = plan_evaluation(run, dataset, arguments.split, arguments.workers, arguments.device)
+    return one_gang(arguments, request)
+
+
+COMMAND = Command("evaluate", "measure a run's model on a dataset", _add_options, _run, _needs, ("run", "data"))

@@ -1,0 +1,66 @@
+"""The command `status`."""
+
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from typing import Any
+
+from sparkdl_sync.cli import options
+from sparkdl_sync.cli.command import Command
+from sparkdl_sync.cli.output import labelled, print_result
+from sparkdl_sync.console import count, one_line
+from sparkdl_sync.storage import Location, locate
+
+_SILENT_SECONDS = 60
+
+
+def _add_options(parser: ArgumentParser) -> None:
+    options.add_json(parser)
+    parser.add_argument("run", metavar="RUN")
+
+
+def _run(arguments: Namespace) -> None:
+    from sparkdl_sync.report.terminal import metrics_line
+    from sparkdl_sync.runs.folder import RunFolder
+
+    folder = RunFolder(locate(arguments.run))
+    folder.require_started()
+    status = folder.status()
+    rows = {
+        "state": _state(status, folder.leases),
+        "step": f"{status['step']:,} of {status['total_steps']:,} ({count(status['epoch'], 'epoch')} done)",
+        "metrics": one_line(metrics_line(status["metrics"])),
+    }
+    if status["best_step"]:
+        rows["best"] = f"the checkpoint of step {status['best_step']:,}"
+    rows["attempts"] = str(status["attempts"])
+    if status["interruption"]:
+        rows["attempts"] += f"; last interrupted so: {status['interruption']}"
+    if status["gpu_hours"]:
+        rows["GPU-hours"] = f"{status['gpu_hours']:,.3g}"
+    rows["back end"] = status["backend"]
+    for worker in status["workers"]:
+        rows[f"rank {worker['rank']}"] = f"process {worker['pid']} on {worker['host']} ({worker['device']})"
+    rows["slow"] = "; ".join(
+        f"rank {worker['rank']} on {worker['host']} takes {worker['ratio']} times as long"
+        for worker in status["slow_workers"]
+    )
+    rows["error"] = status["error"]
+    print_result(arguments, status, "\n".join(labelled(rows)))
+
+
+def _state(status: Mapping[str, Any], leases: Location) -> str:
+    """Give the stored state, with a warning if the run only seems to be running."""
+    from sparkdl_sync.runs import lease
+
+    if status["state"] != "running":
+        return str(status["state"])
+    if lease.holder(leases) is None:
+        return "running, but its driver has gone: repeat its command to resume"
+    silence = time.time() - status["updated"]
+    if silence > _SILENT_SECONDS:
+        return f"running, but silent for {silence:,.0f} s: repeat its command to resume"
+    return "running"
+
+
+COMMAND = Command("status", "show how a run is doing", _add_options, _run)

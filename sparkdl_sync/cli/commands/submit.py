@@ -1,0 +1,157 @@
+"""The command `submit`, which checks another command or takes a script, and has a driver run it on YARN."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from argparse import REMAINDER, ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from sparkdl_sync.cli.command import DEFAULT_WORKERS, Command, Needs
+from sparkdl_sync.cli.options import at_least
+from sparkdl_sync.cli.parser import parse, to_words
+from sparkdl_sync.console import say
+from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.storage import locate
+
+if TYPE_CHECKING:
+    from sparkdl_sync.cluster.yarn.spark_submit import Program
+
+_TASKS_WITHOUT_GANG = 8
+
+
+def _add_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    modes = ["client", "cluster"]
+    add("--deploy-mode", choices=modes, default="client", help="where the driver runs (default: client)")
+    add("--queue", metavar="Q", help="the YARN queue")
+    add("--profile", metavar="NAME", help="gpu, gpu-node-8, cpu, prepare, or a file of Spark settings")
+    add("--workers", type=at_least(1), metavar="N", help="if COMMAND does not say (default: 2, or 8 for prepare)")
+    add("--workers-per-executor", type=at_least(1), metavar="N")
+    add("--gpus-per-worker", type=at_least(0), metavar="N", help="0 trains on CPUs (default: 1)")
+    add("--cores-per-worker", type=at_least(1), metavar="N")
+    add("--memory-per-worker", metavar="SIZE", help="such as 8g (default: the profile's, or more if the job needs it)")
+    add("--archive", metavar="URI", help="a packed environment (default: this one, packed and cached)")
+    add("--py-files", action="append", default=[], metavar="FILES", help="your .py or .zip files, comma-separated")
+    add("--files", action="append", default=[], metavar="FILES", help="files for each container's working folder")
+    add("--conf", action="append", default=[], metavar="KEY=VALUE", help="a Spark setting, which overrides all others")
+    add("--name", help="the application's name")
+    add("--wait", type=at_least(1), metavar="SECONDS", help="how long to wait for YARN's containers (default: 600)")
+    add("--dry-run", action="store_true", help="print the spark-submit command, and do nothing")
+    add("words", nargs=REMAINDER, metavar="COMMAND", help="such as train, or FILE.py")
+
+
+def _run(options: Namespace) -> int:
+    from sparkdl_sync.cluster.yarn.sizing import JobSize
+    from sparkdl_sync.driver import submission
+
+    is_script = options.words and options.words[0].endswith(".py")
+    program, needs = _script(options) if is_script else _restated_command(options)
+    program = replace(program, files=[*program.files, *_listed(options.files)], py_files=_listed(options.py_files))
+    size = JobSize(
+        workers=(needs.gang and needs.gang.workers) or options.workers or _TASKS_WITHOUT_GANG,
+        workers_per_executor=options.workers_per_executor,
+        gpus_per_worker=options.gpus_per_worker if needs.can_use_gpus else 0,
+        cores_per_worker=options.cores_per_worker,
+        memory_per_worker=options.memory_per_worker,
+    )
+    profile = options.profile or _default_profile(needs, size.gpus_per_worker)
+    job = submission.Submission(program, needs.gang, profile, size, _spark_settings(options), options.archive)
+    planned = submission.plan(job, check=not options.dry_run)
+    if not options.dry_run:
+        return submission.submit(planned)
+
+    # Each setting, and the job's file, begins a line.
+    print(re.sub(r" (--conf|\S+/jobs/)", r" \\\n  \1", shlex.join(planned.words())))
+    if planned.secrets:
+        say(f"SECRETS stands for a private copy of spark-defaults.conf, with {', '.join(planned.secrets)} added.")
+    for target in planned.uploads:
+        say(f"Without --dry-run, {target} is uploaded first if it is not there.")
+    return 0
+
+
+def _script(options: Namespace) -> tuple[Program, Needs]:
+    from sparkdl_sync.cluster.launch.launcher import Request
+    from sparkdl_sync.cluster.yarn.spark_submit import Program
+
+    file, *arguments = options.words
+    on_driver = os.path.basename(file) if options.deploy_mode == "cluster" else locate(file).path
+    workers = options.workers or DEFAULT_WORKERS
+    return Program("script.py", [on_driver, *arguments], [file]), Needs(Request(workers, workers, "auto"))
+
+
+def _restated_command(options: Namespace) -> tuple[Program, Needs]:
+    """Check the submitted command, and restate it so that it means the same on another host."""
+    from sparkdl_sync.cluster.yarn.spark_submit import Program
+
+    arguments = _parse_submitted(options.words)
+    command = arguments.command
+    if arguments.master:
+        raise UsageError("submit always runs on YARN. Leave --master out.")
+    for name in command.paths:
+        if path := getattr(arguments, name):
+            setattr(arguments, name, str(locate(path)))
+    if "workers" in arguments and arguments.workers is None:
+        arguments.workers = options.workers
+    needs = command.needs(arguments, options.dry_run)
+    files = []
+    if "recipe" in arguments and options.deploy_mode == "cluster" and _is_local_file(arguments.recipe):
+        files.append(arguments.recipe)
+        arguments.recipe = f"./{os.path.basename(arguments.recipe)}"
+    return Program(f"{command.name}.py", to_words(arguments), files), needs
+
+
+def _parse_submitted(words: Sequence[str]) -> Namespace:
+    from sparkdl_sync.cli.commands import COMMANDS
+
+    names = [name for name, command in COMMANDS.items() if command.needs]
+    if not words:
+        raise UsageError(f"Say what to submit: {', '.join(names)} with its arguments, or a .py file.")
+    if words[0] not in names:
+        raise UsageError(
+            f"'{words[0]}' cannot be submitted.{did_you_mean(words[0], names)} Give {', '.join(names)} or a .py file. "
+            "The other commands run here, on hdfs:// paths too."
+        )
+    return parse(COMMANDS, words)
+
+
+def _is_local_file(recipe: str) -> bool:
+    from sparkdl_sync.config.sweep import built_in
+
+    return recipe not in built_in() and locate(recipe).is_local
+
+
+def _default_profile(needs: Needs, gpus_per_worker: int | None) -> str:
+    if gpus_per_worker:
+        return "gpu"
+    if needs.gang is None:
+        return "prepare"
+    return "cpu" if needs.gang.device == "cpu" else "gpu"
+
+
+def _spark_settings(options: Namespace) -> dict[str, str]:
+    from sparkdl_sync.cluster.spark.resources import WAIT
+
+    given = {
+        "spark.submit.deployMode": options.deploy_mode,
+        "spark.app.name": options.name or f"sparkdl-sync {os.path.basename(options.words[0])}",
+        "spark.yarn.queue": options.queue,
+        WAIT: options.wait,
+    }
+    settings = {key: str(value) for key, value in given.items() if value is not None}
+    for pair in options.conf:
+        key, equals, value = pair.partition("=")
+        if not equals or not key.startswith("spark."):
+            raise UsageError(f"--conf {pair} is not a Spark setting. Write it like spark.driver.memory=4g.")
+        settings[key] = value
+    return settings
+
+
+def _listed(values: Sequence[str]) -> list[str]:
+    return [item for value in values for item in value.split(",") if item]
+
+
+COMMAND = Command("submit", "run a command or a script on YARN", _add_options, _run)

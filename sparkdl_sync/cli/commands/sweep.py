@@ -1,0 +1,78 @@
+"""The command `sweep`."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from sparkdl_sync.cli import options
+from sparkdl_sync.cli.command import Command, Needs
+from sparkdl_sync.cli.options import at_least
+from sparkdl_sync.cli.output import aligned, print_result
+from sparkdl_sync.storage import locate
+
+if TYPE_CHECKING:
+    from sparkdl_sync.config.sweep import Case
+
+_PARALLEL_ON_YARN = 2
+
+
+def _add_options(parser: ArgumentParser) -> None:
+    options.add_master(parser)
+    options.add_json(parser)
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="a recipe, or a sweep: large-batch-fashion, large-batch-imagenet or a file")
+    add("settings", nargs="*", default=[], metavar="key=value", help="changes for every run")
+    add("--data", required=True, metavar="DATASET", help="a dataset from prepare, or Parquet")
+    add("--out", required=True, metavar="FOLDER", help="for the runs, the table and the plots")
+    add("--vary", action="append", default=[], metavar="KEY=A,B", help="values to try; several make a grid")
+    add("--seeds", type=at_least(1), metavar="N", help="runs of each case (default: the file's, or 1)")
+    add("--workers", type=at_least(1), metavar="N", help="for each run (default: 1)")
+    add("--parallel", type=at_least(1), metavar="N", help="runs side by side (default: as many as fit)")
+
+
+def _run(arguments: Namespace) -> None:
+    from sparkdl_sync.driver.gangs import on_spark
+    from sparkdl_sync.driver.sweeping import sweep
+    from sparkdl_sync.report import sweep as view
+
+    data = locate(arguments.data)
+    out = locate(arguments.out)
+    workers = arguments.workers or 1
+    rows, error = sweep(_cases(arguments), data, out, workers, arguments.parallel, on_spark(arguments.master))
+    text = aligned([view.HEADER, *map(view.cells, rows)])
+    if any(row.errors for row in rows):
+        text += f"\nThe plots are in {out}/sweep.html"
+    print_result(arguments, view.facts(rows), text)
+    if error:
+        raise error
+
+
+def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+    """Ask for the workers of all the runs that go side by side, each as large as the most demanding run needs."""
+    from sparkdl_sync.cluster.launch.launcher import Request
+    from sparkdl_sync.driver.sweeping import unfinished
+    from sparkdl_sync.driver.training import fetch_weights
+
+    workers = arguments.workers or 1
+    members = unfinished(_cases(arguments), locate(arguments.data), locate(arguments.out), workers)
+    if not members:
+        return Needs(Request(workers, workers, "cpu"))
+    if not dry_run:
+        for member in members:
+            fetch_weights(member.plan)
+    total = workers * min(arguments.parallel or _PARALLEL_ON_YARN, len(members))
+    largest = max((member.plan.request for member in members), key=lambda request: request.memory_mb(1, False))
+    return Needs(replace(largest, workers=total, most=total))
+
+
+def _cases(arguments: Namespace) -> Sequence[Case]:
+    from sparkdl_sync.config.resolve import parse_pairs
+    from sparkdl_sync.config.sweep import cases
+
+    return cases(arguments.recipe, parse_pairs(arguments.settings), arguments.vary, arguments.seeds)
+
+
+COMMAND = Command("sweep", "train a grid of settings", _add_options, _run, _needs, ("data", "out"))

@@ -1,0 +1,66 @@
+"""The command `train`."""
+
+import contextlib
+import json
+from argparse import ArgumentParser, Namespace
+
+from sparkdl_sync.cli import options
+from sparkdl_sync.cli.command import Command, Needs, one_gang
+from sparkdl_sync.cli.output import print_result
+from sparkdl_sync.errors import RequirementError, RunStoppedError, WorkerError
+from sparkdl_sync.storage import locate
+
+
+def _add_options(parser: ArgumentParser) -> None:
+    options.add_master(parser)
+    options.add_json(parser)
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="finetune, imagenet-1h, imagenet-short, small-images, or a YAML file")
+    add("settings", nargs="*", default=[], metavar="key=value", help="changes to the recipe, such as epochs=5")
+    add("--data", required=True, metavar="DATASET", help="a dataset from prepare, or Parquet; for finetune, images too")
+    add("--run", required=True, metavar="RUN", help="the folder for the status, checkpoints and model")
+    options.add_workers(parser)
+    add("--min-workers", type=int, metavar="N", help="the fewest to train on (default: all at first, 1 after a loss)")
+
+
+def _run(arguments: Namespace) -> None:
+    from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
+    from sparkdl_sync.driver.gangs import on_spark
+    from sparkdl_sync.driver.given_data import GivenData, resolve_data
+    from sparkdl_sync.driver.training import train
+    from sparkdl_sync.report.terminal import metrics_line
+    from sparkdl_sync.runs.folder import RunFolder
+
+    overrides = parse_pairs(arguments.settings)
+    config = resolve(arguments.recipe, overrides)
+    given = given_settings(arguments.recipe, overrides)
+    folder = RunFolder(locate(arguments.run))
+    master = arguments.master
+    workers = arguments.workers
+    try:
+        with contextlib.ExitStack() as stack:
+            config, dataset = resolve_data(config, GivenData(arguments.data), folder, stack, master, workers)
+            run = train(config, dataset, folder.root, workers, on_spark(master), arguments.min_workers, given=given)
+    except (RunStoppedError, RequirementError, WorkerError, KeyboardInterrupt):
+        # A scheduler reads the outcome whatever it was.
+        if arguments.json and folder.is_started():
+            print(json.dumps(folder.status()), flush=True)
+        raise
+    text = f"{metrics_line(run.metrics)}\nThe model is in {run.path}/model, beside report.html"
+    print_result(arguments, run.status, text)
+
+
+def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+    from sparkdl_sync.config.resolve import parse_pairs, resolve
+    from sparkdl_sync.driver.training import fetch_weights, plan_training
+
+    config = resolve(arguments.recipe, parse_pairs(arguments.settings))
+    plan = plan_training(
+        config, locate(arguments.data), locate(arguments.run), arguments.workers, arguments.min_workers
+    )
+    if not dry_run:
+        fetch_weights(plan)  # A driver on the cluster may have no internet.
+    return one_gang(arguments, plan.request)
+
+
+COMMAND = Command("train", "train a model, or resume an unfinished run", _add_options, _run, _needs, ("data", "run"))
