@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,23 @@ from sparkdl_sync.data.ingest import layouts, preparation, staging
 from sparkdl_sync.data.ingest.index.tree import Tree
 from sparkdl_sync.data.ingest.layouts import given
 from sparkdl_sync.data.ingest.layouts.found import Hints
+from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.training import train
+from sparkdl_sync.engine.comm.placement import Placement
+from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.storage import PathLike, locate
+from sparkdl_sync.worker.jobs import Job
+
+
+@dataclass(frozen=True)
+class Call(Job):
+    """A job that calls `function(argument, placement, send)` in each worker, with no back end initialised."""
+
+    function: Callable[[Any, Placement, Send], Any]
+    argument: Any = None
+
+    def execute(self, placement: Placement, send: Send) -> Any:
+        return self.function(self.argument, placement, send)
 
 
 def in_this_process(title: str, unit: str, function: Callable[[Any], Any], items: Sequence[Any], weight: Any) -> Any:
@@ -36,10 +51,19 @@ def write_dataset(source: PathLike, dataset: Path, mapper: Any = in_this_process
 
 
 def plain_processes(request: Request) -> contextlib.AbstractContextManager[Launcher]:
+    """Give a gang of fresh processes on this machine. This function is a `GangSource`."""
     return contextlib.nullcontext(LocalLauncher(request.workers or 1, request.device))
 
 
-def train_locally(dataset: PathLike, run: PathLike, workers: int, recipe: str = "small-images", **settings: Any) -> Run:
-    """Train on a gang of plain processes, on CPUs unless `device` says otherwise."""
+def train_locally(
+    dataset: PathLike,
+    run: PathLike,
+    workers: int,
+    recipe: str = "small-images",
+    *,
+    gangs: GangSource = plain_processes,
+    **settings: Any,
+) -> Run:
+    """Train without Spark, on CPUs unless `device` says otherwise."""
     config = resolve(recipe, {"device": "cpu"} | settings)
-    return train(config, locate(dataset), locate(run), workers, plain_processes)
+    return train(config, locate(dataset), locate(run), workers, gangs)

@@ -13,10 +13,10 @@ from sparkdl_sync.errors import RequirementError, RunBusyError, RunStoppedError,
 if TYPE_CHECKING:
     from sparkdl_sync.api.datasets import Dataset, prepare
     from sparkdl_sync.api.fitting import fit
+    from sparkdl_sync.api.functions import run
     from sparkdl_sync.api.petastorm import petastorm_reader
     from sparkdl_sync.api.results import Run, load
     from sparkdl_sync.data.images.decode import decode_image
-    from sparkdl_sync.driver.gangs import run
     from sparkdl_sync.estimator import Estimator, Model
 
 __version__ = "0.1.0"
@@ -50,7 +50,7 @@ _HOMES = {
     "load": "api.results",
     "petastorm_reader": "api.petastorm",
     "prepare": "api.datasets",
-    "run": "driver.gangs",
+    "run": "api.functions",
 }
 
 

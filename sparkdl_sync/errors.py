@@ -1,4 +1,8 @@
-"""The errors that users see. Each carries the exit code that the command line gives it."""
+"""The errors that users see.
+
+Each has the exit code that the command line gives it, and a kind. The kind names the error where its class cannot: on
+its way from a worker to the driver, and in a run's status.json.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +13,21 @@ from collections.abc import Iterable
 class SparkdlError(Exception):
     """Base of every error that sparkdl-sync raises on purpose."""
 
+    kind = "error"
     exit_code = 1
 
 
 class UsageError(SparkdlError):
     """Bad input, settings or set-up. Nothing was changed."""
 
+    kind = "usage"
     exit_code = 2
 
 
 class WorkerError(SparkdlError):
     """A worker raised or died. The message holds its rank and its own traceback."""
+
+    kind = "worker"
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
@@ -32,34 +40,41 @@ class WorkerLostError(WorkerError):
     `crashed` means that it may be the job's fault after all, as with a segmentation fault.
     """
 
+    kind = "lost"
+
     def __init__(self, message: str, rank: int | None = None, *, crashed: bool = False) -> None:
         super().__init__(message, rank)
         self.crashed = crashed
 
 
-class DivergedError(SparkdlError):
+class DivergedError(WorkerError):
     """The loss or the weights are no longer finite."""
+
+    kind = "diverged"
 
 
 class RequirementError(SparkdlError):
     """Training finished, but a metric fell short of a `require.<metric>` setting."""
 
+    kind = "requirement"
     exit_code = 3
 
 
 class RunBusyError(SparkdlError):
     """Another driver holds the run."""
 
+    kind = "busy"
     exit_code = 4
 
 
 class RunStoppedError(SparkdlError):
     """The run stopped at a budget or on request. The same call resumes it."""
 
+    kind = "stopped"
     exit_code = 75
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the closest choice, with a leading space, or an empty string."""
+    """Give a sentence that suggests the closest choice, with a leading space, or an empty string."""
     close = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {close[0]}?" if close else ""

@@ -1,17 +1,19 @@
 """Runs a gang of one worker in the test's own process, which takes milliseconds where a launch takes seconds."""
 
 import contextlib
+import gc
 import os
-import pickle
 from types import SimpleNamespace
 from unittest import mock
 
-import cloudpickle
 import torch
 
+from sparkdl_sync.cluster.launch.channel import decode, encode, pack, unpack
+from sparkdl_sync.cluster.launch.control import Cleared, Findings
 from sparkdl_sync.driver import attempts
 from sparkdl_sync.engine.comm.collective import Alone
 from sparkdl_sync.engine.heartbeat import Heartbeat
+from sparkdl_sync.runs.messages import Beat
 from sparkdl_sync.tasks.inputs import kept_randomness
 from sparkdl_sync.worker import entries
 
@@ -25,6 +27,7 @@ def in_this_process(request):
             mock.patch.object(attempts, "run_gang", _run_gang),
             mock.patch.object(entries, "joined", return_value=contextlib.nullcontext(Alone())),
             mock.patch.object(Heartbeat, "start"),
+            mock.patch.object(gc, "freeze"),
             mock.patch.dict(os.environ),
             kept_randomness(),
         ):
@@ -34,10 +37,18 @@ def in_this_process(request):
         torch.set_deterministic_debug_mode("default")
 
 
-def _run_gang(launcher, entry, job, on_event, *_):
-    def emit(event):
-        on_event(event | {"from": 0})
+def cleared():
+    """Give the message by which a gang of one worker on CPUs passes its preflight."""
+    return Cleared([Findings(0, "localhost", "127.0.0.1", "lo", 1, [], {}, [], [])])
 
-    emit({"kind": "cleared", "findings": [{"host": "localhost", "gpus": []}]})
-    place = SimpleNamespace(cores=1, cuda=False)
-    return [entries.train(pickle.loads(cloudpickle.dumps(job)), place, emit)]
+
+def _run_gang(launcher, job, on_message, paths, monitoring):
+    def send(message):
+        if isinstance(message, Beat):
+            monitoring.on_beat(0, message)
+        else:
+            on_message(decode(encode(message)))
+
+    on_message(cleared())
+    placement = SimpleNamespace(cores=1, cuda=False)
+    return [unpack(pack(job)).execute(placement, send)]

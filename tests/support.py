@@ -1,5 +1,6 @@
 """Runs the product the ways that tests need: without Spark, and as a user's command."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,8 +15,11 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from deploy.sparkless import in_this_process, plain_processes, train_locally, write_dataset  # noqa: F401
+from deploy import sparkless
+from deploy.sparkless import in_this_process, write_dataset  # noqa: F401
+from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.storage import locate
+from tests.forking import ForkedLauncher
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
@@ -29,6 +33,21 @@ ENDLESS = {
     "micro_batch": 8,
     "checkpoint.every_steps": 7,
 }
+
+
+def plain_processes(request):
+    """Give a gang of processes on this machine that start quickly. This function is a `GangSource`."""
+    return contextlib.nullcontext(ForkedLauncher(request.workers or 1, request.device))
+
+
+def train_locally(*arguments, gangs=plain_processes, **settings):
+    """Train as `sparkless.train_locally` does, on workers that start quickly."""
+    return sparkless.train_locally(*arguments, gangs=gangs, **settings)
+
+
+def call_in_workers(workers, function, argument=None, on_message=print, **options):
+    """Call `function(argument, placement, send)` in a gang on CPUs, and give the results by rank."""
+    return run_gang(ForkedLauncher(workers, "cpu"), sparkless.Call(function, argument), on_message, **options)
 
 
 def shared_data(name):

@@ -2,13 +2,13 @@
 
 import pyarrow as pa
 
-from deploy.sparkless import plain_processes
 from sparkdl_sync.api import fitting
 from sparkdl_sync.data.dataset.manifest import DataFile, Manifest, Split, Table
 from sparkdl_sync.data.ingest.table_writer import write_files
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
+from tests.support import plain_processes
 
 
 def write_table(folder, features, labels):

@@ -11,16 +11,19 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.contest import Contest
+from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.engine.comm.placement import Placement
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    Send,
+)
 from sparkdl_sync.worker.entries import joined
 
 FLOATS = 25_600_000
 
 
-def worker(way: tuple[str, bool], placement: Placement, emit: Emit) -> float:
+def worker(way: tuple[str, bool], placement: Placement, emit: Send) -> float:
     """The tensor is allocated as gradients are. Over torch alone, a sum is a bare `torch.distributed.all_reduce`."""
     with joined(placement, way[0], emit, shared_memory=way[1]) as collective:
         tensor = collective.zeros(FLOATS, torch.float32, torch.device("cpu"))
@@ -38,7 +41,7 @@ def worker(way: tuple[str, bool], placement: Placement, emit: Emit) -> float:
 @contextlib.contextmanager
 def contest(folder: Path) -> Iterator[Contest]:
     def side(backend: str, *, shared: bool) -> float:
-        return float(max(run_gang(LocalLauncher(2, "cpu"), f"{__name__}:worker", (backend, shared), lambda _: None)))
+        return float(max(run_gang(LocalLauncher(2, "cpu"), Call(worker, (backend, shared)), lambda _: None)))
 
     sides = {
         "ours": lambda: side("auto", shared=True),

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.local import LocalLauncher
-from sparkdl_sync.driver.gangs import show_output
+from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.storage import locate
@@ -51,8 +52,7 @@ def spark(slots: int = 2) -> Iterator[SparkSession]:
 
 def in_worker(function: Callable[..., float], job: object, device: str = "cpu") -> float:
     """Call a function of (job, place, emit) in a fresh process, with the environment that our workers have."""
-    entry = f"{function.__module__}:{function.__name__}"
-    return float(run_gang(LocalLauncher(1, device), entry, job, show_output)[0])
+    return float(run_gang(LocalLauncher(1, device), Call(function, job), show_output)[0])
 
 
 def rate(count: int, work: Callable[[], object]) -> float:

@@ -18,7 +18,9 @@ from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    Send,
+)
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
@@ -42,7 +44,7 @@ def contest(folder: Path) -> Iterator[Contest]:
     yield Contest("microseconds an image", sides, [("ours", "threads")], rounds=5)
 
 
-def ours(job: tuple[Path, bool], placement: Placement, emit: Emit) -> float:
+def ours(job: tuple[Path, bool], placement: Placement, emit: Send) -> float:
     dataset = locate(job[0])
     in_processes = job[1]
     loader = {"processes": placement.cores if in_processes else 0, "threads": placement.cores}
@@ -56,7 +58,7 @@ def ours(job: tuple[Path, bool], placement: Placement, emit: Emit) -> float:
     return _microseconds(feed.batches(order.micro_batch(j) for order in orders for j in range(geometry.micro_batches)))
 
 
-def data_loader(photos: Path, placement: Placement, emit: Emit) -> float:
+def data_loader(photos: Path, placement: Placement, emit: Send) -> float:
     return _microseconds(plain_loop.batches(photos, 224, BATCH, placement.cores, pinned=False))
 
 

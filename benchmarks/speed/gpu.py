@@ -26,7 +26,8 @@ from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.state import new_state
 from sparkdl_sync.engine.step import Stepper
-from sparkdl_sync.runs.events import Emit, read_events
+from sparkdl_sync.runs.events import read_events
+from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.images.classification import ImageClassification
@@ -115,7 +116,7 @@ def _contest(folder: Path, size: Size) -> Contest:
     return Contest("images/s", sides, pairs, once=list(sides)[3:], details=details)
 
 
-def synthetic(size: Size, placement: Placement, emit: Emit) -> float:
+def synthetic(size: Size, placement: Placement, emit: Send) -> float:
     """Take our own steps on one batch that is on the device already. No loader can beat this."""
     config = resolve(RECIPE, size.settings)
     processor = device.claim(config, placement)

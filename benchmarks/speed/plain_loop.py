@@ -16,7 +16,9 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchvision.transforms import v2
 
 from sparkdl_sync.engine.comm.placement import Placement
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    Send,
+)
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
@@ -41,7 +43,7 @@ def batches(folder: Path, size: int, batch_size: int, processes: int, *, pinned:
     )
 
 
-def train(job: Job, placement: Placement, emit: Emit) -> float:
+def train(job: Job, placement: Placement, emit: Send) -> float:
     """Give the images a second. The loop uses channels_last, bfloat16 on a GPU, and a fused optimizer."""
     device = "cuda" if placement.cuda else "cpu"
     torch.backends.cudnn.benchmark = True

@@ -7,6 +7,7 @@ import signal
 import time
 from dataclasses import replace
 
+from sparkdl_sync.cluster.launch.control import Cleared, Findings
 from sparkdl_sync.cluster.launch.gang import Monitoring, run_gang
 from sparkdl_sync.cluster.launch.launcher import Launcher, Request
 from sparkdl_sync.cluster.launch.retry import Retries
@@ -25,9 +26,8 @@ from sparkdl_sync.errors import (
 from sparkdl_sync.report import page
 from sparkdl_sync.report.notebook import LiveView, in_notebook
 from sparkdl_sync.report.terminal import TrainingDisplay
-from sparkdl_sync.runs import identity
+from sparkdl_sync.runs import identity, messages
 from sparkdl_sync.runs.definition import Definition
-from sparkdl_sync.runs.events import Event
 from sparkdl_sync.runs.lease import Lease
 from sparkdl_sync.runs.recorder import Recorder
 from sparkdl_sync.schedule.steps import Geometry
@@ -59,28 +59,28 @@ class Driver:
             raise  # The files are another driver's now.
         except RunStoppedError as error:
             reason = self.stops.reason() or str(error)
-            self._finish("stopped", reason)
+            self._record_stop(reason)
             steps = self.job.run.checkpoints.steps()
             kept = f", with a checkpoint of step {steps[-1]:,}" if steps else ""
             message = f"Stopped{kept}. {reason} Repeat the command to carry on."
             is_ctrl_c = self.stops.signals.first == signal.SIGINT
             raise (KeyboardInterrupt if is_ctrl_c else RunStoppedError)(message) from None
         except KeyboardInterrupt:
-            self._finish("stopped", "It was interrupted.")
+            self._record_stop("It was interrupted.")
             raise
         except OSError as error:
             explained = self.job.run.explain(error)
-            self._finish("failed", str(explained))
+            self._finish("failed", explained)
             raise explained from error
         except BaseException as error:
-            self._finish("failed", str(error))
+            self._finish("failed", error)
             raise
 
     def tick(self, gpus: int) -> None:
         self.held.check()
         self.stops.count_gpus(gpus)
         self.recorder.status["gpu_hours"] = round(self._earlier_gpu_hours + self.stops.gpu_hours, 6)
-        self.recorder.tick()
+        self.recorder.flush_if_due()
 
     def _train(self, gangs: GangSource, request: Request) -> None:
         """The outer loop turns again only if Spark itself was lost, which helps if it was our own."""
@@ -122,7 +122,7 @@ class Driver:
 
     def _recover(self, lost: WorkerLostError) -> None:
         step = self.job.checkpoint.step if self.job.checkpoint else 0
-        self.recorder.record({"kind": "interruption", "reason": str(lost), "rank": lost.rank})
+        self.recorder.record(messages.Interrupted(str(lost), lost.rank))
         delay = self._retries.delay_after(lost, step)
         say(f"{lost}\nLaunching again from step {step:,}" + (f", in {delay:.0f} s." if delay else "."))
         deadline = time.monotonic() + delay
@@ -143,12 +143,14 @@ class Driver:
         if reason := self.stops.reason() if self.recorder.has_begun else self.stops.request():
             raise RunStoppedError(reason)
 
-    def _finish(self, state: str, reason: str) -> None:
+    def _record_stop(self, reason: str) -> None:
+        self.recorder.status["interruption"] = reason
+        self._finish("stopped")
+
+    def _finish(self, state: str, error: BaseException | None = None) -> None:
         with contextlib.suppress(OSError, RunBusyError):  # The first error matters more.
             self.held.check(now=True)
-            if state == "stopped":
-                self.recorder.status["interruption"] = reason
-            self.recorder.finish(state, reason if state == "failed" else None)
+            self.recorder.finish(state, error)
             self._report()
 
     def _report(self) -> None:
@@ -163,7 +165,7 @@ class _Attempt:
         self._launcher = launcher
         self._job = driver.job
         unit = "rows" if self._job.manifest.table else "images"
-        self._times: dict[int, Event] = {}
+        self._times: dict[int, dict[str, float | str]] = {}
         self._timed = time.monotonic()
         self._display = TrainingDisplay(driver.recorder, launcher.workers, unit, driver.live)
         self._pace = Pace(launcher.workers)
@@ -178,64 +180,71 @@ class _Attempt:
         paths = [job.dataset, job.run.root, *([job.start_weights.file] if job.start_weights else [])]
         # What is remote was seen before, and is waited for if it is down now.
         paths = [path for path in paths if path.is_local or not self._driver.recorder.has_begun]
-        monitoring = Monitoring(job.config.recovery.stall_seconds, self._on_tick, lambda: self._driver.has_trained)
+        monitoring = Monitoring(
+            job.config.recovery.stall_seconds, self._on_tick, self._on_beat, lambda: self._driver.has_trained
+        )
         try:
-            results = run_gang(
-                self._launcher, "sparkdl_sync.worker.entries:train", job, self._on_event, paths, monitoring
-            )
+            results = run_gang(self._launcher, job, self._on_message, paths, monitoring)
         finally:
             self._display.close()
             self._record_times()
         return dict(results[0])
 
-    def _on_event(self, event: Event) -> None:
+    def _on_message(self, message: messages.Message) -> None:
+        driver = self._driver
+        if isinstance(message, messages.Notice) and message.once:
+            if message.text in driver.notices:
+                return
+            driver.notices.add(message.text)
+        self._display.show(message)
+        if isinstance(message, messages.Event):
+            driver.recorder.record(message)
+        match message:
+            case Cleared():
+                self._begin(message.findings)
+            case messages.WriteRequest():
+                # Rank 0 waits for the answer, so one whose driver has lost the run cannot write.
+                driver.held.check(now=True)
+                driver.recorder.flush()
+            case messages.StepTaken():
+                self._has_stepped = True
+                driver.has_trained = True
+            case messages.CheckpointWritten() if message.step < driver.recorder.status["total_steps"]:
+                self._grow_if_there_is_room()
+
+    def _begin(self, findings: list[Findings]) -> None:
+        """Record the start of the attempt. Until the preflight has passed, nothing in the run is changed."""
         driver = self._driver
         job = self._job
-        kind = event["kind"]
-        if kind == "notice" and event.get("once"):
-            # Every worker, in every attempt, may have the same to say.
-            if event["text"] in driver.notices:
-                return
-            driver.notices.add(event["text"])
-        self._display.show(event)
-        driver.recorder.record(event)
-        if kind == "cleared":
-            self._hosts = [found["host"] for found in event["findings"]]
-            self._gpus = sum(len(found["gpus"]) for found in event["findings"])
-            driver.held.check(now=True)
-            # Until the preflight has passed, nothing in the run is changed.
-            identity.record(job.run, job.config, job.dataset, job.manifest.fingerprint)
-            identity.record_definition(job.run, driver.definition, is_resumed=job.checkpoint is not None)
-            driver.recorder.begin(job.checkpoint)
-        elif kind == "may write":
-            # Rank 0 writes only on a receipt, so one whose driver has lost the run cannot.
-            driver.held.check(now=True)
-            driver.recorder.flush()
-        elif kind == "step":
-            self._has_stepped = True
-            driver.has_trained = True
-        elif kind == "heartbeat":
-            self._has_stepped |= event["times"]["steps"] > 0
-            self._note_pace(event)
-        elif kind == "checkpoint" and not self.growing and event["step"] < driver.recorder.status["total_steps"]:
-            self.growing = self._launcher.room() > self._launcher.workers
-            if self.growing:
-                say(f"There is room for {count(self._launcher.room(), 'worker')} now; growing.")
+        self._hosts = [found.host for found in findings]
+        self._gpus = sum(len(found.gpus) for found in findings)
+        driver.held.check(now=True)
+        identity.record(job.run, job.config, job.dataset, job.manifest.fingerprint)
+        identity.record_definition(job.run, driver.definition, is_resumed=job.checkpoint is not None)
+        driver.recorder.begin(job.checkpoint)
 
-    def _note_pace(self, heartbeat: Event) -> None:
-        self._pace.see(heartbeat, time.monotonic())
-        slow = [{"rank": r, "host": self._hosts[r], "ratio": round(x, 1)} for r, x in self._pace.slow().items()]
-        self._driver.recorder.status["slow_workers"] = slow
-        self._times[heartbeat["from"]] = heartbeat["times"] | {"host": self._hosts[heartbeat["from"]]}
+    def _grow_if_there_is_room(self) -> None:
+        if not self.growing and (room := self._launcher.room()) > self._launcher.workers:
+            self.growing = True
+            say(f"There is room for {count(room, 'worker')} now; growing.")
+
+    def _on_beat(self, rank: int, beat: messages.Beat) -> None:
+        self._display.show(beat)  # A notebook's view is redrawn only when it is shown something.
+        if beat.times["steps"] > 0:
+            self._has_stepped = True
+        self._pace.see(rank, beat, time.monotonic())
+        self._driver.recorder.status["slow_workers"] = [
+            {"rank": slow_rank, "host": self._hosts[slow_rank], "ratio": round(ratio, 1)}
+            for slow_rank, ratio in self._pace.slow().items()
+        ]
+        self._times[rank] = {**beat.times, "host": self._hosts[rank]}
         if time.monotonic() - self._timed > _TIMES_SECONDS:
             self._record_times()
 
     def _record_times(self) -> None:
         self._timed = time.monotonic()
         if self._times and len(self._times) == len(self._hosts):
-            self._driver.recorder.record(
-                {"kind": "times", "workers": [self._times[rank] for rank in sorted(self._times)]}
-            )
+            self._driver.recorder.record(messages.TimesMeasured([self._times[rank] for rank in sorted(self._times)]))
 
     def _on_tick(self) -> bool:
         driver = self._driver

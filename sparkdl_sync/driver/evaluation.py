@@ -10,11 +10,12 @@ from sparkdl_sync.config.schema import flatten
 from sparkdl_sync.console import Progress, say
 from sparkdl_sync.data.dataset.manifest import require_files
 from sparkdl_sync.data.dataset.opening import open_dataset
-from sparkdl_sync.driver.gangs import GangSource, check_request, show_output
+from sparkdl_sync.driver.gangs import GangSource, check_request
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.runs import model_card
-from sparkdl_sync.runs.events import Event
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.runs.messages import Evaluating, Message
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.storage import Location
 from sparkdl_sync.worker.jobs import EvaluationJob
@@ -71,9 +72,9 @@ def evaluate(
     job, request = plan_evaluation(run, dataset, split, workers, device)
     with gangs(request) as launcher, Progress("Evaluating", job.manifest.splits[split].rows, "images") as progress:
 
-        def on_event(event: Event) -> None:
-            show_output(event)
-            if event["kind"] == "evaluating":
-                progress.update(event["done"])
+        def on_message(message: Message) -> None:
+            show_output(message)
+            if isinstance(message, Evaluating):
+                progress.update(message.done)
 
-        return dict(run_gang(launcher, "sparkdl_sync.worker.entries:evaluate", job, on_event, paths=[job.dataset])[0])
+        return dict(run_gang(launcher, job, on_message, paths=[job.dataset])[0])

@@ -12,10 +12,11 @@ from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import count, say
 from sparkdl_sync.data.dataset.opening import open_dataset
-from sparkdl_sync.driver.gangs import GangSource, show_output
+from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.training import completed_config
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.runs.events import Event
+from sparkdl_sync.report.terminal import show_output
+from sparkdl_sync.runs.messages import Message, WorkerJoined
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.schedule.forecast import PAYLOAD, Forecast, Model, Network, Speeds
 from sparkdl_sync.storage import Location
@@ -75,12 +76,12 @@ def model_of(
         started = time.monotonic()
         joined = []
 
-        def on_event(event: Event) -> None:
-            show_output(event)
-            if event["kind"] == "worker":
+        def on_message(message: Message) -> None:
+            show_output(message)
+            if isinstance(message, WorkerJoined):
                 joined.append(time.monotonic() - started)
 
-        results = run_gang(launcher, "sparkdl_sync.worker.timing:measure", job, on_event, [job.dataset])
+        results = run_gang(launcher, job, on_message, [job.dataset])
     slowest = max(results, key=lambda result: result["speeds"]["compute"])
     load = {"load": config.micro_batch / given.load} if given.load else {}
     speeds = Speeds(**slowest["speeds"] | load, start=max(joined))

@@ -13,9 +13,13 @@ from torch import Tensor
 from sparkdl_sync.config import schema
 from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.state import TrainState
-from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.errors import DivergedError, SparkdlError
 from sparkdl_sync.runs.checkpoints import Checkpoints
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    CheckpointWritten,
+    Send,
+    WriteRequest,
+)
 
 # By default checkpoints are as frequent as they can be while taking this part of one core's time.
 _SHARE = 0.01
@@ -26,7 +30,7 @@ _MOST_SECONDS = 300
 class CheckpointWriter:
     """Rank 0 alone writes, by its own clock."""
 
-    def __init__(self, checkpoints: Checkpoints, settings: schema.Checkpoint, heartbeat: Heartbeat, emit: Emit) -> None:
+    def __init__(self, checkpoints: Checkpoints, settings: schema.Checkpoint, heartbeat: Heartbeat, emit: Send) -> None:
         self._checkpoints = checkpoints
         self._settings = settings
         self._heartbeat = heartbeat
@@ -82,10 +86,10 @@ class CheckpointWriter:
         started = time.thread_time()
         # A loss is measured before its step's update, so a finite one does not vouch for the weights.
         if not all(tensor.isfinite().all() for name, tensor in tensors.items() if name not in self._masks):
-            raise SparkdlError(f"The weights are not finite after step {step}. Start a new run with a lower lr.base.")
+            raise DivergedError(f"The weights are not finite after step {step}. Start a new run with a lower lr.base.")
         data = safetensors.torch.save(tensors)
         # A resume repeats no step before its checkpoint, so the driver must have stored their events.
-        self._emit({"kind": "may write", "receipt": True})
+        self._emit(WriteRequest())
         best = self._checkpoints.write(step, data, values, self._settings.keep)
         self._cost = copy_seconds + time.thread_time() - started
-        self._emit({"kind": "checkpoint", "step": step, "best_step": best})
+        self._emit(CheckpointWritten(step=step, best_step=best))

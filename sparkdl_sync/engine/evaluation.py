@@ -15,7 +15,10 @@ from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Batches
 from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.task import Measurement, Task
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    Evaluating,
+    Send,
+)
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.order import evaluation_share
 from sparkdl_sync.tasks.inputs import seed_generators
@@ -24,7 +27,7 @@ from sparkdl_sync.tasks.own.custom import metric_value
 
 class Evaluator:
     def __init__(
-        self, task: Task, feed: Batches, batch_size: int, collective: Collective, processor: Processor, emit: Emit
+        self, task: Task, feed: Batches, batch_size: int, collective: Collective, processor: Processor, emit: Send
     ) -> None:
         self._task = task
         self._feed = feed
@@ -60,7 +63,7 @@ class Evaluator:
                     return None
                 if collective.rank == 0 and time.monotonic() - reported > 0.5:
                     reported = time.monotonic()
-                    self._emit({"kind": "evaluating", "done": min(seen * collective.size, split.rows)})
+                    self._emit(Evaluating(done=min(seen * collective.size, split.rows)))
         heartbeat.reach_exchange()
         metrics = tally.metrics(collective)
         self.verdicts = tally.verdicts

@@ -9,7 +9,10 @@ import time
 from collections.abc import Iterator
 
 from sparkdl_sync.engine.comm.placement import PAUSE, Placement
-from sparkdl_sync.runs.events import Emit, Event
+from sparkdl_sync.runs.messages import (
+    Beat,
+    Send,
+)
 from sparkdl_sync.storage.retries import awaited
 
 _SECONDS = 0.5
@@ -23,7 +26,7 @@ class Heartbeat:
         self._times = {"steps": 0.0, "data": 0.0, "compute": 0.0, "exchange": 0.0}
         self.pause_wanted = False
 
-    def start(self, placement: Placement, emit: Emit) -> None:
+    def start(self, placement: Placement, emit: Send) -> None:
         def keep_beating() -> None:
             while True:
                 emit(self.event())
@@ -34,10 +37,9 @@ class Heartbeat:
 
         threading.Thread(target=keep_beating, name="heartbeat", daemon=True).start()
 
-    def event(self) -> Event:
-        counts = {"moves": self._moves, "exchanges": self._exchanges}
-        work = {"busy": self._busy, "micro_batches": self._micro_batches, "times": dict(self._times)}
-        return {"kind": "heartbeat", **counts, **work, "excused": self._checkpointing or bool(awaited(_SECONDS))}
+    def event(self) -> Beat:
+        is_excused = self._checkpointing or bool(awaited(_SECONDS))
+        return Beat(self._moves, self._exchanges, self._busy, self._micro_batches, dict(self._times), is_excused)
 
     def move(self) -> None:
         """A batch is done."""

@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.engine.state import TrainState
-from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.errors import DivergedError
+from sparkdl_sync.runs.messages import (
+    Send,
+    StepTaken,
+)
 from sparkdl_sync.schedule.steps import Step
 
 _SECONDS = 0.5
@@ -25,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 class Journal:
-    def __init__(self, state: TrainState, epoch_samples: int, micro_batch: int, emit: Emit) -> None:
+    def __init__(self, state: TrainState, epoch_samples: int, micro_batch: int, emit: Send) -> None:
         self._state = state
         self._epoch_samples = epoch_samples
         self._micro_batch = micro_batch
@@ -47,17 +50,17 @@ class Journal:
         for step, rate, numbers in pending:
             loss, *squares = islice(read, len(numbers))
             if not math.isfinite(loss):
-                raise SparkdlError(
+                raise DivergedError(
                     f"The loss became {loss} at step {step.number}, with a learning rate of {rate:.3g}. "
                     "Start a new run with a lower lr.base or a longer lr.warmup_epochs."
                 )
             if step.samples_before % self._epoch_samples == 0:
                 self._state.epoch_loss = 0.0
             self._state.epoch_loss += loss * step.samples
-            event = {"kind": "step", "step": step.number, "epoch": step.epoch + 1, "lr": rate, "train_loss": loss}
             if squares:
                 self._state.noise.add(self._micro_batch, squares[0], step.batch_size, squares[1])
-            self._emit(event | ({"noise_scale": noise} if squares and (noise := self._state.noise.value) else {}))
+            noise = (self._state.noise.value or None) if squares else None
+            self._emit(StepTaken(step.number, step.epoch + 1, rate, loss, noise))
 
     def epoch_mean(self) -> float:
         self.flush()

@@ -22,7 +22,13 @@ from sparkdl_sync.engine.state import new_state
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import RunStoppedError
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    BatchGrown,
+    Notice,
+    Send,
+    Validated,
+    WriteRequest,
+)
 from sparkdl_sync.schedule import noise, order
 from sparkdl_sync.schedule.rates import learning_rate
 from sparkdl_sync.schedule.steps import Geometry, Step
@@ -40,7 +46,7 @@ class Trainer:
         collective: Collective,
         processor: Processor,
         heartbeat: Heartbeat,
-        emit: Emit,
+        emit: Send,
     ) -> None:
         config = job.config
         splits = job.manifest.splits
@@ -49,12 +55,12 @@ class Trainer:
         self._collective = collective
         self._heartbeat = heartbeat
         self._leads = collective.rank == 0
-        self._emit: Emit = emit if self._leads else lambda _: None
+        self._emit: Send = emit if self._leads else lambda _: None
         self._device = processor.device
         self._state = new_state(config, task, processor)
 
         def say(text: str) -> None:
-            emit({"kind": "notice", "text": text, "once": True})
+            emit(Notice(text, once=True))
 
         heartbeat.reach_exchange()
         start_alike(self._state, job, task, collective, processor.device, say)
@@ -90,7 +96,7 @@ class Trainer:
             self._evaluator.measure(state.model, "val", self._heartbeat)
         if self._leads:
             with self._heartbeat.checkpointing():
-                self._emit({"kind": "may write", "receipt": True})
+                self._emit(WriteRequest())
                 if self._evaluator.verdicts is not None:
                     self._job.run.review_file.write_json(review(self._job, self._evaluator.verdicts, state.step))
                 if not config.require.unmet(state.metrics):
@@ -109,7 +115,7 @@ class Trainer:
             state.growth.append((step.number, size))
             self._geometry = self._geometry.grown(state.growth)
             self._total = self._geometry.total_steps(config.epochs, config.max_steps)
-            self._emit({"kind": "growth", "step": step.number, "batch_size": size})
+            self._emit(BatchGrown(step=step.number, batch_size=size))
 
     def _wants_checkpoint(self, step: Step) -> bool:
         due = self._leads and (self._heartbeat.pause_wanted or self._writer.is_due(step.number))
@@ -147,7 +153,7 @@ class Trainer:
             self._pause()
         state.metrics = {"train_loss": loss} | measured
         state.validated_step = state.step
-        self._emit({"kind": "validation", "step": state.step, "metrics": state.metrics})
+        self._emit(Validated(step=state.step, metrics=state.metrics))
 
     def _pause(self) -> NoReturn:
         """Only rank 0 hears of a pause. It needs nothing from the others, which the driver ends."""

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from sparkdl_sync.report import page
 from sparkdl_sync.report.summary import Smoother, Summary, summarise
-from sparkdl_sync.runs.events import Event
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.runs.messages import ComputingFeatures, Message, StepTaken, Validated
 
 _SECONDS = 0.7
 
@@ -52,24 +52,23 @@ class LiveView:
     def _total(self) -> int:
         return int(self._run.status["total_steps"])
 
-    def show(self, event: Event) -> None:
-        kind = event["kind"]
+    def show(self, message: Message) -> None:
         now = time.monotonic()
-        if kind == "step" and event["step"] > self._step:
-            self._step = event["step"]
-            self._first = self._first or (event["step"], now)
-            self._loss.add(event["step"], event["train_loss"])
+        if isinstance(message, StepTaken) and message.step > self._step:
+            self._step = message.step
+            self._first = self._first or (message.step, now)
+            self._loss.add(message.step, message.train_loss)
             rate = (self._step - self._first[0]) / max(now - self._first[1], 1e-3)
             left = f", {tqdm.format_interval((self._total - self._step) / rate)} left" if rate else ""
             self._note = (
-                f"epoch {event['epoch']}, step {self._step:,} of {self._total:,}, loss {event['train_loss']:.3f}{left}"
+                f"epoch {message.epoch}, step {self._step:,} of {self._total:,}, loss {message.train_loss:.3f}{left}"
             )
-        elif kind == "validation":
-            for key, value in event["metrics"].items():
+        elif isinstance(message, Validated):
+            for key, value in message.metrics.items():
                 if key.startswith("val_") and key != "val_count":
-                    self._run.curves[key].append((event["step"], value))
-        elif kind == "extracting":
-            self._note = f"computing features: {event['done']:,} images done"
+                    self._run.curves[key].append((message.step, value))
+        elif isinstance(message, ComputingFeatures):
+            self._note = f"computing features: {message.done:,} images done"
         if now - self._drawn > _SECONDS:
             self.draw()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparkdl_sync.arithmetic import ceil_div
-from sparkdl_sync.runs.events import Event, read_events
+from sparkdl_sync.runs.events import StoredEvent, read_events
 from sparkdl_sync.runs.folder import RunFolder
 
 POINTS = 300
@@ -26,8 +26,8 @@ class Summary:
     name: str
     status: dict[str, Any]
     curves: dict[str, Series] = field(default_factory=lambda: defaultdict(list))  # by step
-    attempts: list[Event] = field(default_factory=list)
-    times: list[Event] = field(default_factory=list)  # of the attempt that took most steps, by rank
+    attempts: list[StoredEvent] = field(default_factory=list)
+    times: list[StoredEvent] = field(default_factory=list)  # of the attempt that took most steps, by rank
 
 
 class Smoother:
@@ -55,7 +55,7 @@ def summarise(folder: RunFolder, name: str) -> Summary:
     smoothers = {key: Smoother(curves[key], total) for key in ("train_loss", "lr")}
     smoothers["noise_scale"] = Smoother(curves["noise_scale"], ceil_div(total, 5))
     curves["batch_size"].append((0, batch_size))
-    mark: Event | None = None
+    mark: StoredEvent | None = None
     for event in read_events(folder.events_file):
         kind = event["kind"]
         if kind == "step":
@@ -103,7 +103,7 @@ def useful_batch(run: Summary) -> str:
     )
 
 
-def bottleneck(times: list[Event]) -> str:
+def bottleneck(times: list[StoredEvent]) -> str:
     """Waiting for a slower worker counts as exchange, so only the least such time is the exchange's own."""
     each = [{phase: worker[phase] / max(worker["steps"], 1) for phase in PHASES} for worker in times]
     step = max(sum(worker.values()) for worker in each)

@@ -11,6 +11,7 @@ from typing import Any
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.config.sweep import Case
+from sparkdl_sync.errors import DivergedError
 from sparkdl_sync.report import page
 from sparkdl_sync.report.charts import COLOURS, PICTURE, Axis, Line, counting, picture
 from sparkdl_sync.report.summary import Series
@@ -51,7 +52,14 @@ def folder_of(out: Location, case: Case, config: RunConfig) -> RunFolder:
 
 
 def has_diverged(folder: RunFolder) -> bool:
-    return folder.is_started() and bool(_DIVERGED.match(folder.status()["error"] or ""))
+    """Tell whether a run failed because its loss or its weights were no longer finite."""
+    if not folder.is_started():
+        return False
+    status = folder.status()
+    if "error_kind" in status:
+        return bool(status["error_kind"] == DivergedError.kind)
+    # The first release stored only the error's words.
+    return bool(_DIVERGED.match(status["error"] or ""))
 
 
 def rows(cases: Sequence[Case], out: Location) -> list[Row]:

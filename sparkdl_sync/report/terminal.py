@@ -1,4 +1,4 @@
-"""Shows a training's events to the person watching it."""
+"""Shows a gang's messages to the person who is watching it."""
 
 from __future__ import annotations
 
@@ -8,69 +8,106 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
+from sparkdl_sync.cluster.launch.control import Output
 from sparkdl_sync.console import Progress, count, say
-from sparkdl_sync.driver.gangs import show_output
 from sparkdl_sync.report.notebook import LiveView
 from sparkdl_sync.report.page import shown
-from sparkdl_sync.runs.events import Event
+from sparkdl_sync.runs import messages
 from sparkdl_sync.runs.recorder import Recorder
+
+# Every survivor of a lost worker prints this. The driver reports the cause instead.
+_HOROVOD_PEER_ERROR = "Horovod background loop uncaught exception"
+_METRICS_LEFT_OUT = ("val_top5", "val_count")
+_VALIDATION_LINE_SECONDS = 1
+
+
+def show_output(message: messages.Message) -> None:
+    """Print a message if it is a worker's output or a notice."""
+    if isinstance(message, Output) and _HOROVOD_PEER_ERROR not in message.text:
+        say(f"[rank {message.rank}] {message.text}")
+    elif isinstance(message, messages.Notice):
+        say(message.text)
 
 
 def metrics_line(metrics: Mapping[str, float]) -> str:
+    """List metrics and their values on one line."""
     return ", ".join(f"{name} {shown(name, value)}" for name, value in metrics.items())
 
 
 class TrainingDisplay:
+    """Shows one attempt's progress: in a notebook's live view if there is one, and otherwise in the terminal."""
+
     def __init__(self, recorder: Recorder, workers: int, unit: str, live: LiveView | None) -> None:
         self._recorder = recorder
+        self._workers = workers
         self._unit = unit
         self._live = live
-        self._said = 0.0
-        self._extraction: Progress | None = None
-        self._done = 0
-        self._workers = workers
-        self._absent = workers
-        self._progress: Progress | None = None
-        self._started = time.monotonic()
+        self._joined = 0
+        self._samples_done = 0
+        self._features_bar: Progress | None = None
+        self._training_bar: Progress | None = None
+        self._started_at = time.monotonic()
+        self._validation_shown_at = 0.0
 
-    def show(self, event: Event) -> None:
-        show_output(event)
-        kind = event["kind"]
-        geometry = self._recorder.geometry
-        steps = self._recorder.status["total_steps"]
-        epochs = math.ceil(geometry.epochs_after(steps))
+    def show(self, message: messages.Message) -> None:
+        """Show what a message means to the user, if anything."""
+        show_output(message)
         if self._live:
-            self._live.show(event)
-        elif kind == "extracting":
-            self._extraction = self._extraction or Progress("Computing features", event["total"], "images")
-            self._extraction.update(min(event["done"], event["total"]))
-        elif kind == "worker":
-            self._absent -= 1
-            if not self._absent:
-                processors = "GPUs" if event["device"] == "cuda" else "CPUs"
-                say(f"{count(self._workers, 'worker')} joined on {processors}; the back end is {event['backend']}.")
-        elif kind == "step":
-            if self._progress is None:
-                self.close()
-                total = geometry.samples_after(steps)
-                done = geometry.samples_after(event["step"])
-                self._progress = Progress("Training", total, self._unit, done)
-            self._done = event["step"]
-            note = f"epoch {event['epoch']}/{epochs}, loss {event['train_loss']:.3f}"
-            self._progress.update(geometry.samples_after(self._done), note)
-        elif kind == "growth":
-            say(f"The batch grows to {event['batch_size']:,} after step {event['step']:,}.")
-        elif kind == "evaluating" and self._progress:
-            self._progress.update(geometry.samples_after(self._done), f"validating, {event['done']:,} images done")
-        elif kind == "validation" and (time.monotonic() - self._said > 1 or event["step"] == steps):
-            self._said = time.monotonic()
-            epoch = math.ceil(geometry.epochs_after(event["step"]))
-            metrics = {name: value for name, value in event["metrics"].items() if name not in ("val_top5", "val_count")}
-            elapsed = tqdm.format_interval(time.monotonic() - self._started)
-            say(f"Epoch {epoch}/{epochs}, step {event['step']:,}: {metrics_line(metrics)} ({elapsed})")
+            self._live.show(message)
+            return
+        match message:
+            case messages.WorkerJoined():
+                self._show_worker(message)
+            case messages.ComputingFeatures():
+                self._features_bar = self._features_bar or Progress("Computing features", message.total, "images")
+                self._features_bar.update(min(message.done, message.total))
+            case messages.StepTaken():
+                self._show_step(message)
+            case messages.BatchGrown():
+                say(f"The batch grows to {message.batch_size:,} after step {message.step:,}.")
+            case messages.Evaluating() if self._training_bar:
+                self._training_bar.update(self._samples_done, f"validating, {message.done:,} {self._unit} done")
+            case messages.Validated():
+                self._show_validation(message)
 
     def close(self) -> None:
-        for progress in filter(None, (self._progress, self._extraction)):
-            progress.close()
+        """End the progress bars, or draw the live view a last time."""
+        for bar in (self._training_bar, self._features_bar):
+            if bar:
+                bar.close()
         if self._live:
             self._live.draw()
+
+    @property
+    def _total_steps(self) -> int:
+        return int(self._recorder.status["total_steps"])
+
+    def _epoch_of(self, step: int) -> int:
+        return math.ceil(self._recorder.geometry.epochs_after(step))
+
+    def _show_worker(self, worker: messages.WorkerJoined) -> None:
+        self._joined += 1
+        if self._joined == self._workers:
+            processors = "GPUs" if worker.device == "cuda" else "CPUs"
+            say(f"{count(self._workers, 'worker')} joined on {processors}; the back end is {worker.backend}.")
+
+    def _show_step(self, taken: messages.StepTaken) -> None:
+        geometry = self._recorder.geometry
+        self._samples_done = geometry.samples_after(taken.step)
+        if self._training_bar is None:
+            self.close()
+            total = geometry.samples_after(self._total_steps)
+            self._training_bar = Progress("Training", total, self._unit, self._samples_done)
+        note = f"epoch {taken.epoch}/{self._epoch_of(self._total_steps)}, loss {taken.train_loss:.3f}"
+        self._training_bar.update(self._samples_done, note)
+
+    def _show_validation(self, validated: messages.Validated) -> None:
+        """Print a validation's metrics. Where epochs are very short, some are passed over, but never the last."""
+        now = time.monotonic()
+        if now - self._validation_shown_at <= _VALIDATION_LINE_SECONDS and validated.step != self._total_steps:
+            return
+        self._validation_shown_at = now
+        epoch = f"{self._epoch_of(validated.step)}/{self._epoch_of(self._total_steps)}"
+        metrics = {name: value for name, value in validated.metrics.items() if name not in _METRICS_LEFT_OUT}
+        elapsed = tqdm.format_interval(now - self._started_at)
+        say(f"Epoch {epoch}, step {validated.step:,}: {metrics_line(metrics)} ({elapsed})")

@@ -16,8 +16,7 @@ from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import discard
 from sparkdl_sync.storage.retries import with_retries
 
-Event = dict[str, Any]
-Emit = Callable[[Event], None]
+StoredEvent = dict[str, Any]
 _RENAMING = ("file", "hdfs", "webhdfs")
 # A longer file is merged less often, so that the cost of each event stays about the same.
 _LEAST_SEGMENTS = 10
@@ -25,7 +24,7 @@ _MOST_SEGMENTS = 200
 _BYTES_A_SEGMENT = 50_000
 
 
-def read_events(file: Location) -> Iterator[Event]:
+def read_events(file: Location) -> Iterator[StoredEvent]:
     rest = b""  # A last line with no end was torn by a kill.
     for chunk in _chunks(file):
         *lines, rest = (rest + chunk).split(b"\n")
@@ -76,7 +75,7 @@ class EventLog:
         self._size = info.size if (info := self._file.info()) else 0
         return metrics
 
-    def add(self, events: Iterable[Event]) -> None:
+    def add(self, events: Iterable[StoredEvent]) -> None:
         data = _encode(events)
         if self._file.is_local:
             with_retries(self._file, lambda: self._write_at_end(data))
@@ -122,5 +121,5 @@ def _chunks(file: Location) -> Iterator[bytes]:
             yield chunk
 
 
-def _encode(events: Iterable[Event]) -> bytes:
+def _encode(events: Iterable[StoredEvent]) -> bytes:
     return "".join(json.dumps(event) + "\n" for event in events).encode()

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True)
 class Message:
-    """The fields of every message are of JSON's types."""
+    """The base of all messages. One travels as its class's name and its fields, which must be of JSON's types."""
+
+    types: ClassVar[dict[str, type[Message]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Message.types[cls.__name__] = cls
 
 
 Send = Callable[[Message], None]
@@ -21,9 +26,15 @@ class Event(Message):
 
     kind: ClassVar[str]
 
+    def stored(self) -> dict[str, Any]:
+        """Give the event as it is stored, but for its time."""
+        return {"kind": self.kind} | vars(self)
+
 
 @dataclass(frozen=True)
 class WorkerJoined(Event):
+    """A worker has joined its gang's collective."""
+
     kind = "worker"
 
     rank: int
@@ -36,17 +47,25 @@ class WorkerJoined(Event):
 
 @dataclass(frozen=True)
 class StepTaken(Event):
+    """The weights were updated. Steps and epochs count from 1."""
+
     kind = "step"
 
     step: int
     epoch: int
     lr: float
     train_loss: float
-    noise_scale: float | None = None  # It is stored only where it was measured.
+    noise_scale: float | None = None
+
+    def stored(self) -> dict[str, Any]:
+        """Give the event as it is stored, with a noise scale only where one was measured."""
+        return {name: value for name, value in super().stored().items() if value is not None}
 
 
 @dataclass(frozen=True)
 class BatchGrown(Event):
+    """The steps after this one have a larger batch."""
+
     kind = "growth"
 
     step: int
@@ -55,6 +74,8 @@ class BatchGrown(Event):
 
 @dataclass(frozen=True)
 class Validated(Event):
+    """The model was measured on the validation split after a step."""
+
     kind = "validation"
 
     step: int
@@ -63,10 +84,51 @@ class Validated(Event):
 
 @dataclass(frozen=True)
 class CheckpointWritten(Event):
+    """A checkpoint is complete in storage."""
+
     kind = "checkpoint"
 
     step: int
     best_step: int | None
+
+
+@dataclass(frozen=True)
+class AttemptStarted(Event):
+    """The driver has cleared a gang to train."""
+
+    kind = "attempt"
+
+    attempt: int
+    from_step: int
+
+
+@dataclass(frozen=True)
+class TimesMeasured(Event):
+    """Where each worker's time has gone in this attempt, as the driver knows it from the heartbeats."""
+
+    kind = "times"
+
+    workers: list[dict[str, float | str]]  # by rank: the `times` of a `Beat`, and the "host"
+
+
+@dataclass(frozen=True)
+class Interrupted(Event):
+    """The driver has lost its gang."""
+
+    kind = "interruption"
+
+    reason: str
+    rank: int | None
+
+
+@dataclass(frozen=True)
+class Ended(Event):
+    """The driver has left the run in a state: "succeeded", "stopped" or "failed"."""
+
+    kind = "end"
+
+    state: str
+    error: str | None
 
 
 @dataclass(frozen=True)
@@ -79,11 +141,15 @@ class Notice(Message):
 
 @dataclass(frozen=True)
 class Evaluating(Message):
+    """About so many samples of an evaluation are done."""
+
     done: int
 
 
 @dataclass(frozen=True)
 class ComputingFeatures(Message):
+    """About so many images have been through the frozen part of a pretrained model."""
+
     done: int
     total: int
 

@@ -1,4 +1,4 @@
-"""Keeps status.json and events.jsonl up to date from the workers' events."""
+"""Keeps status.json and events.jsonl up to date from a run's events."""
 
 from __future__ import annotations
 
@@ -7,23 +7,27 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.runs import messages
 from sparkdl_sync.runs.checkpoints import Checkpoint
-from sparkdl_sync.runs.events import Event, EventLog
+from sparkdl_sync.runs.events import EventLog, StoredEvent
 from sparkdl_sync.runs.folder import FORMAT_VERSION, RunFolder
 from sparkdl_sync.schedule.steps import Geometry
 
-_STORED = ("attempt", "worker", "step", "growth", "validation", "checkpoint", "times", "interruption", "end")
+_LOCAL_FLUSH_SECONDS = 0.5
+_REMOTE_FLUSH_SECONDS = 10.0
 
 
 class Recorder:
+    """Writes a run's status and history, but nothing before `begin`. `geometry` follows a batch that grows."""
+
     def __init__(self, folder: RunFolder, config: RunConfig, geometry: Geometry) -> None:
-        """Nothing is written before `begin`. `geometry` and the status follow a batch that grows."""
         self._folder = folder
         self._config = config
         self.geometry = geometry
-        self._pending: list[Event] = []
-        self._interval = 0.5 if folder.root.is_local else 10.0
-        self._flushed = 0.0
+        self._pending: list[StoredEvent] = []
+        self._flush_seconds = _LOCAL_FLUSH_SECONDS if folder.root.is_local else _REMOTE_FLUSH_SECONDS
+        self._flushed_at = 0.0
         self._log = EventLog(folder.events_file)
         self.has_begun = False
         earlier = folder.status() if folder.is_started() else {}
@@ -42,56 +46,60 @@ class Recorder:
             "gpu_hours": earlier.get("gpu_hours", 0.0),
             "interruption": earlier.get("interruption"),
             "error": None,
+            "error_kind": None,
         }
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
-        """Start an attempt that continues from a checkpoint."""
+        """Start an attempt that continues from a checkpoint, or from the start."""
         self.flush()
-        status = self.status
-        step, validated = (checkpoint.step, checkpoint.values["validated_step"]) if checkpoint else (0, 0)
-        status["metrics"] = self._log.rewind(step, validated)
+        step = checkpoint.step if checkpoint else 0
+        validated_step = checkpoint.values["validated_step"] if checkpoint else 0
+        self.status["metrics"] = self._log.rewind(step, validated_step)
         self.has_begun = True
-        self._follow(checkpoint.growth if checkpoint else ())
-        status.update(step=step, epoch=int(self.geometry.epochs_after(step)), workers=[], slow_workers=[])
-        status["attempts"] += 1
-        self.record({"kind": "attempt", "attempt": status["attempts"], "from_step": step})
+        self._set_growth(checkpoint.growth if checkpoint else ())
+        self._set_step(step)
+        self.status.update(workers=[], slow_workers=[])
+        self.status["attempts"] += 1
+        self.record(messages.AttemptStarted(self.status["attempts"], from_step=step))
         self.flush()
 
-    def record(self, event: Event) -> None:
+    def record(self, event: messages.Event) -> None:
+        """Bring the status up to date with an event, and keep the event for the next flush."""
         status = self.status
-        kind = event["kind"]
-        if kind == "worker":
-            worker = {key: event[key] for key in ("rank", "host", "pid", "device", "gpu")}
-            status["workers"] = sorted([*status["workers"], worker], key=lambda known: known["rank"])
-            status["backend"] = event["backend"]
-        elif kind == "step":
-            status.update(step=event["step"], epoch=int(self.geometry.epochs_after(event["step"])))
-            status["metrics"] = status["metrics"] | {"train_loss": event["train_loss"]}
-        elif kind == "growth":
-            self._follow([*self.geometry.growth, (event["step"], event["batch_size"])])
-        elif kind == "validation":
-            status["metrics"] = event["metrics"]
-        elif kind == "checkpoint":
-            status["best_step"] = event["best_step"]
-        elif kind == "interruption":
-            status.update(interruption=event["reason"], workers=[])
-        if kind in _STORED:
-            self._pending.append({"time": round(time.time(), 3)} | {k: v for k, v in event.items() if k != "from"})
+        match event:
+            case messages.WorkerJoined():
+                worker = {name: getattr(event, name) for name in ("rank", "host", "pid", "device", "gpu")}
+                status["workers"] = sorted([*status["workers"], worker], key=lambda known: known["rank"])
+                status["backend"] = event.backend
+            case messages.StepTaken():
+                self._set_step(event.step)
+                status["metrics"] = status["metrics"] | {"train_loss": event.train_loss}
+            case messages.BatchGrown():
+                self._set_growth([*self.geometry.growth, (event.step, event.batch_size)])
+            case messages.Validated():
+                status["metrics"] = event.metrics
+            case messages.CheckpointWritten():
+                status["best_step"] = event.best_step
+            case messages.Interrupted():
+                status.update(interruption=event.reason, workers=[])
+        self._pending.append({"time": _now()} | event.stored())
 
-    def _follow(self, growth: Iterable[Sequence[int]]) -> None:
-        self.geometry = self.geometry.grown(growth)
-        self.status["total_steps"] = self.geometry.total_steps(self._config.epochs, self._config.max_steps)
-
-    def tick(self) -> None:
-        if time.monotonic() - self._flushed >= self._interval:
-            self.flush()
-
-    def finish(self, state: str, error: str | None = None) -> None:
-        self.status.update(state=state, error=error)
-        self.record({"kind": "end", "state": state, "error": error})
+    def finish(self, state: str, error: BaseException | None = None) -> None:
+        """Record the state in which the run ends, and the error if it has failed."""
+        text = None if error is None else str(error)
+        self.status.update(state=state, error=text)
+        if error is not None:
+            self.status["error_kind"] = error.kind if isinstance(error, SparkdlError) else SparkdlError.kind
+        self.record(messages.Ended(state, text))
         self.flush(merge=True)
 
+    def flush_if_due(self) -> None:
+        """Flush, unless that was done a short time ago."""
+        if time.monotonic() - self._flushed_at >= self._flush_seconds:
+            self.flush()
+
     def flush(self, *, merge: bool = False) -> None:
+        """Write the pending events and the status. With `merge`, the history ends up in one file."""
         if not self.has_begun:
             return
         if self._pending:
@@ -99,6 +107,17 @@ class Recorder:
             self._pending.clear()
         if merge:
             self._log.merge()
-        self.status["updated"] = round(time.time(), 3)
+        self.status["updated"] = _now()
         self._folder.status_file.write_json(self.status)
-        self._flushed = time.monotonic()
+        self._flushed_at = time.monotonic()
+
+    def _set_step(self, step: int) -> None:
+        self.status.update(step=step, epoch=int(self.geometry.epochs_after(step)))
+
+    def _set_growth(self, growth: Iterable[Sequence[int]]) -> None:
+        self.geometry = self.geometry.grown(growth)
+        self.status["total_steps"] = self.geometry.total_steps(self._config.epochs, self._config.max_steps)
+
+
+def _now() -> float:
+    return round(time.time(), 3)

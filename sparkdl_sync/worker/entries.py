@@ -22,7 +22,11 @@ from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.loop import Trainer
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    Notice,
+    Send,
+    WorkerJoined,
+)
 from sparkdl_sync.storage.retries import retrying
 from sparkdl_sync.tasks.export import build_model, subject_of
 from sparkdl_sync.tasks.images.features import on_features
@@ -33,7 +37,7 @@ from sparkdl_sync.worker.jobs import EvaluationJob, FunctionJob, TrainingJob
 _FLOAT32_NOTICE = "Your model computes in float32. On a GPU, precision=bfloat16 is usually much faster for images."
 
 
-def train(job: TrainingJob, placement: Placement, emit: Emit) -> dict[str, float]:
+def train(job: TrainingJob, placement: Placement, emit: Send) -> dict[str, float]:
     tune_horovod()
     warnings.filterwarnings("ignore", module="PIL")
     heartbeat = Heartbeat()
@@ -41,7 +45,7 @@ def train(job: TrainingJob, placement: Placement, emit: Emit) -> dict[str, float
     processor = device.claim(job.config, placement)
 
     def say(text: str) -> None:
-        emit({"kind": "notice", "text": text})
+        emit(Notice(text))
 
     heartbeat.reach_exchange()
     with (
@@ -61,7 +65,7 @@ def train(job: TrainingJob, placement: Placement, emit: Emit) -> dict[str, float
                 )
                 feeds = feed("train", training=True), feed("val", training=False)
             if _is_slow_by_default(job, processor):
-                emit({"kind": "notice", "text": _FLOAT32_NOTICE, "once": True})
+                emit(Notice(_FLOAT32_NOTICE, once=True))
             metrics = Trainer(job, task, feeds, collective, processor, heartbeat, emit).run()
             emit(heartbeat.event())
             return metrics
@@ -84,7 +88,7 @@ def tune_horovod() -> None:
     os.environ["HOROVOD_ENABLE_ASYNC_COMPLETION"] = "0"
 
 
-def evaluate(job: EvaluationJob, placement: Placement, emit: Emit) -> dict[str, float] | None:
+def evaluate(job: EvaluationJob, placement: Placement, emit: Send) -> dict[str, float] | None:
     warnings.filterwarnings("ignore", module="PIL")
     config = job.config
     processor = device.claim(job.config, placement)
@@ -96,7 +100,7 @@ def evaluate(job: EvaluationJob, placement: Placement, emit: Emit) -> dict[str, 
         return evaluator.measure(model if config.is_custom else channels_last(model), job.split, Heartbeat())
 
 
-def call(job: FunctionJob, placement: Placement, emit: Emit) -> Any:
+def call(job: FunctionJob, placement: Placement, emit: Send) -> Any:
     if placement.rank_info.rank == 0:
         with network.listen(placement.address, placement.ports) as probe:
             placement.rendezvous.put("master", f"{placement.address} {probe.getsockname()[1]}".encode())
@@ -117,7 +121,7 @@ def _suit_existing_scripts(placement: Placement) -> None:
         torch.cuda.set_device = lambda device: set_device(device if torch.cuda.device_count() > 1 else 0)
 
 
-def examine(backend: str, placement: Placement, emit: Emit) -> str:
+def examine(backend: str, placement: Placement, emit: Send) -> str:
     """Sum over the ring on the worker's own device, and name that device."""
     with joined(placement, backend, emit) as collective:
         ones = torch.ones(2**20, device="cuda" if placement.cuda else "cpu")
@@ -130,14 +134,21 @@ def examine(backend: str, placement: Placement, emit: Emit) -> str:
 
 
 @contextlib.contextmanager
-def joined(placement: Placement, backend: str, emit: Emit, *, shared_memory: bool = False) -> Iterator[Collective]:
+def joined(placement: Placement, backend: str, emit: Send, *, shared_memory: bool = False) -> Iterator[Collective]:
     device.require_gpu(placement)
-    collective = join(
-        placement, backend, lambda text: emit({"kind": "notice", "text": text}), shared_memory=shared_memory
-    )
+    collective = join(placement, backend, lambda text: emit(Notice(text)), shared_memory=shared_memory)
     gpu = ",".join(placement.gpus) or None
-    where = {"host": placement.rank_info.host, "pid": os.getpid(), "device": "cuda" if placement.cuda else "cpu"}
-    emit({"kind": "worker", "rank": collective.rank, "backend": collective.name, "gpu": gpu, **where})
+    where = "cuda" if placement.cuda else "cpu"
+    emit(
+        WorkerJoined(
+            rank=collective.rank,
+            backend=collective.name,
+            gpu=gpu,
+            host=placement.rank_info.host,
+            pid=os.getpid(),
+            device=where,
+        )
+    )
     yield collective
     # Not after an error: the ring must stay up until the cause is reported, ahead of the peers' errors.
     collective.close()

@@ -1,23 +1,43 @@
-"""What the driver asks of each worker, as plain values. The driver imports this, and so no torch."""
+"""What the driver asks of each worker, as plain values.
+
+The driver imports this module and must not import torch, so each job imports its function only when it runs.
+"""
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.data.dataset.manifest import Manifest
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.runs.checkpoints import Checkpoint
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.worker.importing import garbage_collection_paused
+
+
+class Job(abc.ABC):
+    """Work for a gang. The driver pickles it, and every worker runs it."""
+
+    # Whether it is a user's function, to which neither a run's settings nor our tuning of a worker apply.
+    own_loop: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def execute(self, placement: Placement, send: Send) -> Any:
+        """Do one worker's part, and give its result. `send` carries messages to the driver."""
 
 
 @dataclass(frozen=True)
-class TrainingJob:
+class TrainingJob(Job):
+    """Trains a run from its checkpoint to its end, and gives the last metrics."""
+
     config: RunConfig
     dataset: Location
     manifest: Manifest
@@ -26,9 +46,16 @@ class TrainingJob:
     checkpoint: Checkpoint | None
     start_weights: StartWeights | None
 
+    def execute(self, placement: Placement, send: Send) -> Any:
+        with garbage_collection_paused():
+            from sparkdl_sync.worker.entries import train
+        return train(self, placement, send)
+
 
 @dataclass(frozen=True)
-class EvaluationJob:
+class EvaluationJob(Job):
+    """Measures an exported model on a split, and gives the metrics."""
+
     config: RunConfig
     dataset: Location
     manifest: Manifest
@@ -36,17 +63,50 @@ class EvaluationJob:
     model: Exported
     label_map: Sequence[int]
 
+    def execute(self, placement: Placement, send: Send) -> Any:
+        with garbage_collection_paused():
+            from sparkdl_sync.worker.entries import evaluate
+        return evaluate(self, placement, send)
+
 
 @dataclass(frozen=True)
-class TimingJob:
+class TimingJob(Job):
+    """Times a few steps of loading, computing and exchange, for a forecast."""
+
     config: RunConfig
     dataset: Location
     manifest: Manifest
 
+    def execute(self, placement: Placement, send: Send) -> Any:
+        with garbage_collection_paused():
+            from sparkdl_sync.worker.timing import measure
+        return measure(self, placement, send)
+
 
 @dataclass(frozen=True)
-class FunctionJob:
+class DoctorJob(Job):
+    """Checks a sum over the ring, and gives the name of the worker's device."""
+
+    backend: str
+
+    def execute(self, placement: Placement, send: Send) -> Any:
+        with garbage_collection_paused():
+            from sparkdl_sync.worker.entries import examine
+        return examine(self.backend, placement, send)
+
+
+@dataclass(frozen=True)
+class FunctionJob(Job):
+    """Calls a user's function once the back end is initialised, and gives what it returns."""
+
+    own_loop = True
+
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     backend: str
+
+    def execute(self, placement: Placement, send: Send) -> Any:
+        with garbage_collection_paused():
+            from sparkdl_sync.worker.entries import call
+        return call(self, placement, send)

@@ -22,7 +22,9 @@ from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.state import new_state
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Batch
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    Send,
+)
 from sparkdl_sync.schedule import order
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.tasks.images.classification import ImageClassification
@@ -70,7 +72,7 @@ def message_sizes(config: RunConfig, classes: int) -> list[int]:
     return [size for _, size in bench.noting.sent]
 
 
-def measure(job: TimingJob, placement: Placement, emit: Emit) -> dict[str, Any]:
+def measure(job: TimingJob, placement: Placement, emit: Send) -> dict[str, Any]:
     config = job.config
     processor = device.claim(job.config, placement)
     tune_horovod()

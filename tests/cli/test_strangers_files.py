@@ -17,6 +17,7 @@ from sparkdl_sync.cluster.provision import environment
 from sparkdl_sync.driver import attempts, gangs
 from sparkdl_sync.estimator import saving
 from sparkdl_sync.storage import locate
+from tests.inline import cleared
 from tests.strangers import contents, put
 from tests.support import plain_processes, write_dataset
 
@@ -62,8 +63,8 @@ def small_dataset(photos, tmp_path_factory):
 
 @pytest.fixture
 def _stand_ins(monkeypatch, photos, tmp_path):
-    def stop_after_preflight(launcher, entry, job, on_event, *_):
-        on_event({"kind": "cleared", "findings": [{"host": "here", "gpus": []}]})
+    def stop_after_preflight(launcher, job, on_message, *_):
+        on_message(cleared())
         raise sds.RunStoppedError("The test has seen enough.")
 
     def save_metadata(stage, path, *_, **__):

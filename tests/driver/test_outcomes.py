@@ -73,6 +73,7 @@ def test_a_diverging_run_stops_and_names_the_step(dataset, tmp_path):
     with pytest.raises(sds.WorkerError, match=r"(at|after) step \d+.*lr\.base"):
         train_locally(dataset, tmp_path, 1, batch_size=32, lr={"base": 1e30}, checkpoint={"every_steps": 1})
     assert "lr.base" in status_of(tmp_path)["error"]
+    assert status_of(tmp_path)["error_kind"] == "diverged"
     assert status_of(tmp_path)["attempts"] == 1
     assert not (tmp_path / "model").exists()
     kept = Checkpoints(locate(tmp_path / "checkpoints")).newest(print)

@@ -10,16 +10,17 @@ import threading
 import pytest
 
 import sparkdl_sync as sds
-from sparkdl_sync.cluster.launch.local import LocalLauncher, local_resources
+from sparkdl_sync.cluster.launch.local import local_resources
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.sweep import cases
 from sparkdl_sync.driver.sweeping import sweep
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.storage import locate
+from tests.forking import ForkedLauncher
 from tests.support import ENDLESS, ROOT, command, status_of, train_locally, wait_until, weights_of
 
 
-class Elastic(LocalLauncher):
+class Elastic(ForkedLauncher):
     """Starts with one worker and then has room for two, each of which holds a stand-in GPU."""
 
     def room(self):

@@ -5,9 +5,11 @@ import importlib.util
 import pytest
 import torch
 
+from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch import hardware, preflight, supervisor
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.local import LocalLauncher
+from tests.gpu.workers import sum_and_train
 from tests.support import train_locally, weights_of
 
 BACKENDS = ["torch", *(["horovod"] if importlib.util.find_spec("horovod") else [])]
@@ -34,7 +36,7 @@ def two_devices(device, backend, monkeypatch):
 
 
 def test_sums_are_right_and_compression_leaves_both_ranks_with_the_same_weights(device, backend):
-    first, second = run_gang(LocalLauncher(2, device), "tests.gpu.workers:sum_and_train", backend, print)
+    first, second = run_gang(LocalLauncher(2, device), Call(sum_and_train, backend), print)
     assert first["sum"] == second["sum"] == [3 * index for index in range(1000)]
     for compression in ("none", "float16", "powersgd"):
         torch.testing.assert_close(first[compression], second[compression], rtol=0, atol=0)

@@ -1,35 +1,64 @@
-"""JSON messages over a socket, one a line."""
+"""Carries messages over a socket, as one line of JSON each."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
+import pickle
 import socket
 import threading
 from collections.abc import Iterator
+from typing import Any
 
-from sparkdl_sync.runs.events import Event
+import cloudpickle
+
+from sparkdl_sync.runs.messages import Message
 
 
 class Channel:
+    """One end of a connection. Any thread may send, and one iterates over what arrives until the connection ends."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()
 
-    def send(self, message: Event) -> None:
-        """A closed peer is not an error here: whoever reads the channel sees it end."""
+    def send(self, message: Message) -> None:
+        """Send a message. A closed peer is not an error here, because whoever reads the channel sees it end."""
         with self._sending, contextlib.suppress(OSError):
-            self._connection.sendall(json.dumps(message).encode() + b"\n")
+            self._connection.sendall(encode(message))
 
-    def __iter__(self) -> Iterator[Event]:
+    def __iter__(self) -> Iterator[Message]:
         with contextlib.suppress(OSError):
             for line in self._lines:
                 if line.endswith(b"\n"):
-                    yield json.loads(line)
+                    yield decode(line)
 
     def close(self) -> None:
+        """End the connection, and with it the iteration at both ends."""
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
         self._lines.close()
         self._connection.close()
+
+
+def encode(message: Message) -> bytes:
+    """Give the line that stands for a message."""
+    return json.dumps([type(message).__name__, vars(message)]).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message:
+    """Give the message that a line stands for."""
+    name, fields = json.loads(line)
+    return Message.types[name](**fields)
+
+
+def pack(value: object) -> str:
+    """Pickle a job or its result, which may be any object, into text that a message can hold."""
+    return base64.b64encode(cloudpickle.dumps(value)).decode()
+
+
+def unpack(text: str) -> Any:
+    """Undo `pack`. The text must come from a process of our own, over a link that only the attempt's secret opens."""
+    return pickle.loads(base64.b64decode(text))

@@ -7,30 +7,33 @@ import signal
 from collections.abc import Mapping, Sequence
 
 from sparkdl_sync.cluster.launch import advice, nccl_errors
-from sparkdl_sync.errors import RunStoppedError, SparkdlError, UsageError, WorkerError, WorkerLostError
-from sparkdl_sync.runs.events import Event
+from sparkdl_sync.cluster.launch.control import Disconnected, Exited, Failure, Raised
+from sparkdl_sync.errors import DivergedError, RunStoppedError, SparkdlError, UsageError, WorkerError, WorkerLostError
 
+# Other programs' errors have no kind, and can be told only by their words.
 _PEER_ERROR = re.compile(
     r"HorovodInternalError|DistBackendError|DistNetworkError|gloo/transport|Connection (closed|reset) by peer"
 )
 _BROKEN_GPU = re.compile(r"uncorrectable (ECC|NVLink) error|unspecified launch failure")
 _CONTAINER_MEMORY = re.compile(r"exceeding \w* ?memory limits|beyond .*memory limit|OOMKilled")
+# A worker that dies of one of these was ended by someone, and has not crashed.
 _SENT_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
-def is_consequence(failure: Event) -> bool:
+def is_consequence(failure: Failure) -> bool:
     """Tell whether a failure may only mean that a peer has gone."""
     if nccl_errors.error_in(failure):
         return True
-    return failure["kind"] == "raised" and bool(_PEER_ERROR.search(failure["summary"]))
+    return isinstance(failure, Raised) and bool(_PEER_ERROR.search(failure.summary))
 
 
-def name(rank: int, hosts: Mapping[int, str]) -> str:
-    return f"Worker {rank}" + (f" on {hosts[rank]}" if rank in hosts else "")
+def worker_name(rank: int, hosts: Mapping[int, str]) -> str:
+    """Name a worker at the start of a sentence, with its host if that is known."""
+    return f"Worker {rank} on {hosts[rank]}" if rank in hosts else f"Worker {rank}"
 
 
 def cause(
-    failures: Sequence[Event], hosts: Mapping[int, str], *, has_trained: bool = False, own_loop: bool = False
+    failures: Sequence[Failure], hosts: Mapping[int, str], *, has_trained: bool = False, own_loop: bool = False
 ) -> SparkdlError:
     """Give the error to show, from the failures in the order that they arrived.
 
@@ -38,20 +41,21 @@ def cause(
     `own_loop` says that the workers ran a user's function.
     """
     failure = min(failures, key=_precedence)
-    rank = failure["from"]
-    who = name(rank, hosts)
-    if failure["kind"] == "unlinked":
-        return WorkerLostError(f"{who} was lost with its task, its executor or its host.", rank)
+    who = worker_name(failure.rank, hosts)
+    if isinstance(failure, Disconnected):
+        return WorkerLostError(f"{who} was lost with its task, its executor or its host.", failure.rank)
     if error := nccl_errors.error_in(failure):
-        return _nccl_failure(failure, error, who, has_trained=has_trained, own_loop=own_loop)
-    if failure["kind"] == "exited":
-        return _exit(failure, who, rank)
-    return _exception(failure, who, rank, own_loop=own_loop)
+        return _explain_nccl(failure, error, who, has_trained=has_trained, own_loop=own_loop)
+    if isinstance(failure, Exited):
+        return _explain_exit(failure, who)
+    if failure.error_kind is not None:
+        return _own_error(failure)
+    return _explain_exception(failure, who, own_loop=own_loop)
 
 
 def with_launchers_reason(lost: WorkerLostError, error: Exception | None) -> Exception:
-    """A task that vanishes says nothing, but whoever launched it may know why."""
-    if error is None:
+    """Add the launcher's error to a loss. A task that vanishes says nothing, but its launcher may know why."""
+    if error is None or error is lost:
         return lost
     if _CONTAINER_MEMORY.search(str(error)):
         return WorkerError(f"{lost} Its container ran out of host memory. {advice.MORE_HOST_MEMORY}", lost.rank)
@@ -60,17 +64,17 @@ def with_launchers_reason(lost: WorkerLostError, error: Exception | None) -> Exc
     return WorkerLostError(f"{lost} {error}", lost.rank, crashed=lost.crashed or error.crashed)
 
 
-def _precedence(failure: Event) -> int:
+def _precedence(failure: Failure) -> int:
     """Rank a failure by how much it explains. The lowest is the cause."""
     if not is_consequence(failure):
-        return 0 if failure["kind"] == "raised" else 1
+        return 0 if isinstance(failure, Raised) else 1
     return 2 if nccl_errors.is_local_fault(failure) else 3
 
 
-def _nccl_failure(failure: Event, error: str, who: str, *, has_trained: bool, own_loop: bool) -> WorkerError:
+def _explain_nccl(failure: Failure, error: str, who: str, *, has_trained: bool, own_loop: bool) -> WorkerError:
     """Judge an NCCL error that no other failure explains. A fault of the set-up would only come again."""
-    rank = failure["from"]
-    details = failure.get("traceback", error).rstrip()
+    rank = failure.rank
+    details = failure.traceback.rstrip() if isinstance(failure, Raised) else error
     if advice.is_out_of_gpu_memory(error):
         return WorkerError(f"{who} {advice.for_exception(error, own_loop=own_loop)}\n{details}", rank)
     if _BROKEN_GPU.search(error):
@@ -81,31 +85,41 @@ def _nccl_failure(failure: Event, error: str, who: str, *, has_trained: bool, ow
     return WorkerError(message, rank)
 
 
-def _exit(failure: Event, who: str, rank: int) -> WorkerError:
-    code = failure["code"]
-    tail = f" Its last output:\n{failure['tail']}" if failure["tail"] else ""
-    if failure["out_of_memory"]:
+def _explain_exit(failure: Exited, who: str) -> WorkerError:
+    rank = failure.rank
+    output = f" Its last output:\n{failure.last_output}" if failure.last_output else ""
+    if failure.out_of_memory:
         return WorkerError(f"{who} ran out of host memory, and the kernel killed it. {advice.MORE_HOST_MEMORY}", rank)
-    if code >= 0:
-        return WorkerLostError(f"{who} exited with code {code} before it finished.{tail}", rank, crashed=True)
-    known = {member.value: member.name for member in signal.Signals}
-    message = f"{who} was killed by {known.get(-code, f'signal {-code}')}.{tail}"
-    return WorkerLostError(message, rank, crashed=-code not in _SENT_SIGNALS)
+    if failure.code >= 0:
+        return WorkerLostError(f"{who} exited with code {failure.code} before it finished.{output}", rank, crashed=True)
+    number = -failure.code
+    names = {member.value: member.name for member in signal.Signals}
+    name = names.get(number, f"signal {number}")
+    return WorkerLostError(f"{who} was killed by {name}.{output}", rank, crashed=number not in _SENT_SIGNALS)
 
 
-def _exception(failure: Event, who: str, rank: int, *, own_loop: bool) -> SparkdlError:
-    summary = failure["summary"]
-    trace = failure["traceback"].rstrip()
-    if failure["lost"]:
-        return WorkerLostError(failure["message"], rank, crashed=failure.get("crashed", False))
-    for kind in (UsageError, RunStoppedError):
-        if failure["exit_code"] == kind.exit_code:
-            return kind(failure["message"])
-    if failure["exit_code"] is not None:
-        return WorkerError(failure["message"], rank)
-    if known := advice.for_exception(summary, own_loop=own_loop):
-        return WorkerError(f"{who} {known}\n{trace}", rank)
+def _own_error(failure: Raised) -> SparkdlError:
+    """Rebuild an error that we raised on purpose. Its message says all, so it is shown with no traceback."""
+    match failure.error_kind:
+        case UsageError.kind:
+            return UsageError(failure.message)
+        case RunStoppedError.kind:
+            return RunStoppedError(failure.message)
+        case DivergedError.kind:
+            return DivergedError(failure.message, failure.rank)
+        case WorkerLostError.kind:
+            return WorkerLostError(failure.message, failure.rank, crashed=failure.crashed)
+    return WorkerError(failure.message, failure.rank)
+
+
+def _explain_exception(failure: Raised, who: str, *, own_loop: bool) -> WorkerError:
+    rank = failure.rank
+    trace = failure.traceback.rstrip()
+    if known_fix := advice.for_exception(failure.summary, own_loop=own_loop):
+        return WorkerError(f"{who} {known_fix}\n{trace}", rank)
     if is_consequence(failure):
         return WorkerLostError(f"{who} lost its connection to the others:\n{trace}", rank)
     message = f"{who} failed (rank {rank}):\n{trace}"
-    return WorkerLostError(message, rank, crashed=True) if _BROKEN_GPU.search(summary) else WorkerError(message, rank)
+    if _BROKEN_GPU.search(failure.summary):
+        return WorkerLostError(message, rank, crashed=True)
+    return WorkerError(message, rank)

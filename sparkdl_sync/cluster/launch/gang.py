@@ -2,203 +2,228 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import json
-import pickle
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cloudpickle
-
-from sparkdl_sync.cluster.launch import failures, peer_access, preflight
+from sparkdl_sync.cluster.launch import control, failures, peer_access, preflight
+from sparkdl_sync.cluster.launch.channel import pack, unpack
 from sparkdl_sync.cluster.launch.hub import Hub
 from sparkdl_sync.cluster.launch.launcher import Launcher
-from sparkdl_sync.cluster.launch.supervisor import CLEARED, USER_ENTRY, GangSpec
-from sparkdl_sync.cluster.launch.watchdog import Stall, Watchdog
+from sparkdl_sync.cluster.launch.supervisor import CLEARED, GangSpec
+from sparkdl_sync.cluster.launch.watchdog import Watchdog
 from sparkdl_sync.engine.comm.placement import PAUSE
 from sparkdl_sync.errors import UsageError, WorkerError, WorkerLostError
-from sparkdl_sync.runs.events import Emit, Event
+from sparkdl_sync.runs.messages import Beat, Message, Notice, Send, WriteRequest
 from sparkdl_sync.storage import Location
 
-# How long to wait for the cause, after a failure that is only a consequence.
+if TYPE_CHECKING:
+    from sparkdl_sync.worker.jobs import Job
+
+# How long to wait for other failures: after one that is only a consequence, and after one that may be the cause.
 _CAUSE_SECONDS = 5.0
+_OTHER_FAILURES_SECONDS = 0.3
 # How long tasks get to end by themselves. YARN tells Spark why an executor was lost within three seconds.
 _END_SECONDS = 5.0
+_CANCEL_SECONDS = 10.0
+_STACK_SECONDS = 2.0
 _TICK_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Monitoring:
-    """For a gang whose workers send heartbeats.
-
-    `on_tick` says whether rank 0 should checkpoint and pause.
-    `has_trained` says whether this gang or an earlier one has taken a step.
-    """
+    """How the driver watches a gang whose workers send heartbeats."""
 
     stall_seconds: float
-    on_tick: Callable[[], bool]
+    # It is called several times a second, and says whether rank 0 should checkpoint and pause.
+    on_tick: Callable[[], bool] = lambda: False
+    # It is called with a worker's rank and its heartbeat.
+    on_beat: Callable[[int, Beat], None] = lambda rank, beat: None
+    # It says whether this gang or an earlier one has taken a step.
     has_trained: Callable[[], bool] = lambda: False
 
 
 def run_gang(
     launcher: Launcher,
-    entry: str,
-    job: object,
-    on_event: Emit,
+    job: Job,
+    on_message: Send,
     paths: Sequence[Location] = (),
     monitoring: Monitoring | None = None,
 ) -> list[Any]:
-    """Call `entry` in every worker and give the results by rank. No worker outlives the call.
+    """Run a job in every worker, and give the results by rank. No worker outlives the call.
 
-    No worker starts until every task has passed the preflight, which includes seeing `paths`; a
-    "cleared" event then carries their findings. The callbacks run in the calling thread.
+    No worker starts until every task has passed the preflight, which includes seeing `paths`. `on_message` then gets
+    `Cleared`, and after it the workers' output and what their job sends. The callbacks run in the calling thread.
     """
     try:
-        payload = cloudpickle.dumps(job)
+        packed_job = pack(job)
     except Exception as error:
         raise UsageError(
             f"The function or its arguments cannot be sent to the workers: {error}\n"
             "Open files, locks and Spark objects inside the function, or leave them out."
         ) from error
     hub = Hub(launcher.bind_address, launcher.driver_address, launcher.ports)
-    launch_errors: list[Exception] = []
-
-    def launch() -> None:
-        try:
-            launcher.launch(GangSpec(hub.rendezvous, entry, payload, tuple(paths), launcher.interface, launcher.ports))
-        except Exception as error:
-            launch_errors.append(error)
-            hub.events.put({"kind": "launch failed", "error": error})
-
-    thread = threading.Thread(target=launch, name="gang", daemon=True)
-    reason = None
-    thread.start()
+    spec = GangSpec(hub.rendezvous, packed_job, job.own_loop, tuple(paths), launcher.interface, launcher.ports)
+    launch = _Launch(launcher, spec)
     try:
-        try:
-            return _Follower(hub, launcher, on_event, monitoring, own_loop=entry == USER_ENTRY).follow()
-        finally:
-            hub.close()
-            thread.join(_END_SECONDS)
-            reason = next(iter(launch_errors), None)
-            if thread.is_alive():
-                launcher.cancel()
-                thread.join(timeout=10)
+        with contextlib.closing(launch), contextlib.closing(hub):
+            return _Follower(hub, launch, on_message, monitoring).follow()
     except WorkerLostError as lost:
-        raise failures.with_launchers_reason(lost, None if reason is lost else reason) from None
+        raise failures.with_launchers_reason(lost, launch.error) from None
+
+
+class _Launch:
+    """Runs the launcher, which blocks until its tasks have ended, in a thread of its own."""
+
+    def __init__(self, launcher: Launcher, spec: GangSpec) -> None:
+        self.launcher = launcher
+        self.spec = spec
+        self.error: Exception | None = None
+        self._is_cancelled = False
+        self._thread = threading.Thread(target=self._run, name="gang", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Wait for the tasks to end, and cancel those that do not."""
+        self._thread.join(_END_SECONDS)
+        if self._thread.is_alive():
+            self._is_cancelled = True
+            self.launcher.cancel()
+            self._thread.join(_CANCEL_SECONDS)
+
+    def _run(self) -> None:
+        try:
+            self.launcher.launch(self.spec)
+        except Exception as error:
+            if not self._is_cancelled:
+                self.error = error
 
 
 class _Follower:
-    def __init__(
-        self, hub: Hub, launcher: Launcher, on_event: Emit, monitoring: Monitoring | None, *, own_loop: bool
-    ) -> None:
+    """Handles the messages of a gang's tasks until all have ended, or until the cause of a failure is known."""
+
+    def __init__(self, hub: Hub, launch: _Launch, on_message: Send, monitoring: Monitoring | None) -> None:
         self._hub = hub
-        self._launcher = launcher
-        self._workers = launcher.workers
-        self._on_event = on_event
+        self._launch = launch
+        self._workers = launch.launcher.workers
+        self._on_message = on_message
         self._monitoring = monitoring
-        self._own_loop = own_loop
         self._watchdog: Watchdog | None = None
-        self._findings: dict[int, Event] = {}
-        self._hosts: dict[int, str] = {}
+        self._findings: dict[int, control.Findings] = {}
         self._results: dict[int, str] = {}
-        self._failed: dict[int, Event] = {}
+        self._failures: dict[int, control.Failure] = {}
         self._ended: set[int] = set()
-        self._deadline = float("inf")
+        self._deadline = math.inf
 
     def follow(self) -> list[Any]:
-        ticked = 0.0
+        """Give the workers' results by rank, or raise the cause of their failure."""
+        ticked_at = 0.0
         while len(self._ended) < self._workers and time.monotonic() < self._deadline:
-            if time.monotonic() - ticked >= _TICK_SECONDS and not self._failed:
+            if self._launch.error and self._hub.inbox.empty():
+                if self._failures:
+                    break
+                raise self._launch.error
+            if time.monotonic() - ticked_at >= _TICK_SECONDS and not self._failures:
                 self._tick()
-                ticked = time.monotonic()
+                ticked_at = time.monotonic()
             try:
-                event = self._hub.events.get(timeout=_TICK_SECONDS)
+                rank, message = self._hub.inbox.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 continue
-            self._take(event)
-        if self._failed:
-            failed = list(self._failed.values())
-            has_trained = self._monitoring is not None and self._monitoring.has_trained()
-            raise failures.cause(failed, self._hosts, has_trained=has_trained, own_loop=self._own_loop)
-        return [_unpickled(self._results[rank], rank) for rank in range(self._workers)]
+            self._handle(rank, message)
+        if self._failures:
+            raise failures.cause(
+                list(self._failures.values()),
+                self._hosts(),
+                has_trained=self._monitoring is not None and self._monitoring.has_trained(),
+                own_loop=self._launch.spec.own_loop,
+            )
+        return [self._result(rank) for rank in range(self._workers)]
 
     def _tick(self) -> None:
         if self._monitoring and self._monitoring.on_tick():
             self._hub.values[PAUSE] = b""
         # Spark would hold a barrier stage back for as long as it lacks a slot.
-        if len(self._findings) < self._workers and self._launcher.room() < self._workers:
+        if len(self._findings) < self._workers and self._launch.launcher.room() < self._workers:
             raise WorkerLostError("An executor was lost before the workers started.")
         if self._watchdog and (stall := self._watchdog.stall(time.monotonic())):
-            raise self._stalled(stall, " Raise recovery.stall_seconds if that is normal here.")
+            raise self._stalled(stall.rank, f"{stall.reason}. Raise recovery.stall_seconds if that is normal here.")
 
-    def _take(self, event: Event) -> None:
-        kind = event["kind"]
-        if kind == "launch failed":
-            if not self._failed:
-                raise event["error"]
-            self._deadline = 0
-        elif kind == "probe":
-            self._clear(event)
-        elif kind == "returned":
-            self._results[event["from"]] = event["value"]
-        elif kind in ("raised", "exited", "unlinked"):
-            self._end(event)
-        elif kind == "frozen":
-            if not self._failed:
-                raise self._stalled(Stall(event["from"], "was frozen by a signal"), "")
-        else:
-            if kind == "heartbeat" and self._watchdog:
-                self._watchdog.see(event, time.monotonic())
-            self._on_event(event)
-            if "receipt" in event:
-                self._hub.values[event["receipt"]] = b""
+    def _handle(self, rank: int, message: Message) -> None:
+        match message:
+            case control.Findings():
+                self._findings[rank] = message
+                if len(self._findings) == self._workers:
+                    self._clear()
+            case control.Returned():
+                self._results[rank] = message.value
+            case control.Raised():
+                self._note_failure(message)
+            case control.Exited() | control.Disconnected():
+                self._note_failure(message)
+                self._ended.add(rank)
+            case control.Frozen():
+                if not self._failures:
+                    raise self._stalled(rank, "was frozen by a signal.")
+            case Beat() if self._monitoring and self._watchdog:
+                self._watchdog.see(rank, message, time.monotonic())
+                self._monitoring.on_beat(rank, message)
+            case WriteRequest():
+                self._on_message(message)
+                self._hub.send(rank, control.WriteAllowed())
+            case _:
+                self._on_message(message)
 
-    def _clear(self, findings: Event) -> None:
-        self._findings[findings["from"]] = findings
-        self._hosts[findings["from"]] = findings["host"]
-        if len(self._findings) == self._workers:
-            by_rank = [self._findings[rank] for rank in range(self._workers)]
-            if problems := preflight.problems(by_rank):
-                raise UsageError("\n".join(problems))
-            self._on_event({"kind": "cleared", "findings": by_rank})
-            defaults = {}
-            if peer_access.must_disable(by_rank):
-                defaults[peer_access.DISABLE_P2P] = "1"
-                self._on_event({"kind": "notice", "text": peer_access.NOTICE, "once": True})
-            self._hub.values[CLEARED] = json.dumps(defaults).encode()
-            if self._monitoring:
-                self._watchdog = Watchdog(self._workers, self._monitoring.stall_seconds, time.monotonic())
+    def _clear(self) -> None:
+        """Judge all tasks' findings, and let the workers start."""
+        findings = [self._findings[rank] for rank in range(self._workers)]
+        if problems := preflight.problems(findings):
+            raise UsageError("\n".join(problems))
+        self._on_message(control.Cleared(findings))
+        default_environment = {}
+        if peer_access.must_disable(findings):
+            default_environment[peer_access.DISABLE_P2P] = "1"
+            self._on_message(Notice(peer_access.NOTICE, once=True))
+        self._hub.values[CLEARED] = json.dumps(default_environment).encode()
+        if self._monitoring:
+            self._watchdog = Watchdog(self._workers, self._monitoring.stall_seconds, time.monotonic())
 
-    def _end(self, event: Event) -> None:
-        rank = event["from"]
-        if rank not in self._results and rank not in self._failed:
-            self._failed[rank] = event
-            wait = _CAUSE_SECONDS if failures.is_consequence(event) else 0.3
-            self._deadline = min(self._deadline, time.monotonic() + wait)
-        if event["kind"] != "raised":
-            self._ended.add(rank)
+    def _note_failure(self, failure: control.Failure) -> None:
+        """Keep a worker's first failure, unless it has returned, and limit the wait for the others'."""
+        if failure.rank in self._results or failure.rank in self._failures:
+            return
+        self._failures[failure.rank] = failure
+        wait = _CAUSE_SECONDS if failures.is_consequence(failure) else _OTHER_FAILURES_SECONDS
+        self._deadline = min(self._deadline, time.monotonic() + wait)
 
-    def _stalled(self, stall: Stall, advice: str) -> WorkerLostError:
-        self._hub.tell(stall.rank, {"kind": "stack"})
-        stack = ""
-        deadline = time.monotonic() + 2
+    def _stalled(self, rank: int, reason: str) -> WorkerLostError:
+        stack = self._stack_of(rank)
+        shown = f"Its Python stack, innermost call first:\n{stack}" if stack else "It gave no Python stack."
+        who = failures.worker_name(rank, self._hosts())
+        return WorkerLostError(f"The gang stalled: {who} (rank {rank}) {reason} {shown}", rank)
+
+    def _stack_of(self, rank: int) -> str:
+        """Ask for a worker's stack. The attempt is ending, so other messages are dropped."""
+        self._hub.send(rank, control.StackRequest())
+        deadline = time.monotonic() + _STACK_SECONDS
         with contextlib.suppress(queue.Empty):
-            while (event := self._hub.events.get(timeout=max(0, deadline - time.monotonic())))["kind"] != "stack":
-                pass
-            stack = event["text"]
-        shown = f" Its Python stack, innermost call first:\n{stack}" if stack else " It gave no Python stack."
-        who = f"{failures.name(stall.rank, self._hosts)} (rank {stall.rank})"
-        return WorkerLostError(f"The gang stalled: {who} {stall.reason}.{advice}{shown}", stall.rank)
+            while True:
+                _, message = self._hub.inbox.get(timeout=max(0, deadline - time.monotonic()))
+                if isinstance(message, control.Stack):
+                    return message.text
+        return ""
 
+    def _hosts(self) -> dict[int, str]:
+        return {rank: found.host for rank, found in self._findings.items()}
 
-def _unpickled(value: str, rank: int) -> Any:
-    # It came from our own worker, over a link that only the attempt's secret opens.
-    try:
-        return pickle.loads(base64.b64decode(value))
-    except Exception as error:
-        raise WorkerError(f"The result of worker {rank} cannot be loaded on the driver: {error}", rank) from error
+    def _result(self, rank: int) -> Any:
+        try:
+            return unpack(self._results[rank])
+        except Exception as error:
+            raise WorkerError(f"The result of worker {rank} cannot be loaded on the driver: {error}", rank) from error

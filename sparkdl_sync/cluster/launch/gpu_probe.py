@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
-from sparkdl_sync.cluster.launch import gpu_support, hardware, peer_access
+from sparkdl_sync.cluster.launch import gpu_support
 from sparkdl_sync.cluster.launch.gpu_support import Report
 
 # Importing torch from a cold network disk can take minutes. The other tasks wait for twice as long.
@@ -17,18 +16,11 @@ _REPORT_SECONDS = 300
 _good_reports: dict[str, Report] = {}
 
 
-def findings(gpus: Sequence[str], environment: Mapping[str, str]) -> dict[str, Any]:
-    """Describe a task's GPUs as its worker would find them, given the worker's environment."""
-    return {
-        "report": _report(environment),
-        "mig": hardware.in_mig_mode(gpus),
-        "visible": hardware.gpu_uuids(),
-        "sets_p2p": peer_access.DISABLE_P2P in environment,
-    }
+def cuda_report(environment: Mapping[str, str]) -> Report:
+    """Give torch's report on the GPU of a worker with this environment.
 
-
-def _report(environment: Mapping[str, str]) -> Report:
-    """Give torch's report on the GPU. A bad one is not remembered, because the fault may be mended."""
+    A bad report is not remembered, because the fault may be mended.
+    """
     devices = environment["CUDA_VISIBLE_DEVICES"]
     if devices in _good_reports:
         return _good_reports[devices]

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import hmac
-import json
 import queue
 import secrets
 import socket
@@ -16,30 +15,38 @@ import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
+from sparkdl_sync.cluster.launch.channel import decode, encode
+from sparkdl_sync.cluster.launch.control import Disconnected
 from sparkdl_sync.engine.comm import network
-from sparkdl_sync.engine.comm.placement import RECEIPTS, Rendezvous
-from sparkdl_sync.runs.events import Event
+from sparkdl_sync.engine.comm.placement import Rendezvous
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.runs.messages import Message
+from sparkdl_sync.schedule.ranks import RankInfo
 
 _MAX_VALUE_BYTES = 16 * 2**20
+_CONNECT_SECONDS = 20
 
 
 class Hub(socketserver.ThreadingTCPServer):
+    """Serves from the moment that it is made. Tasks' messages arrive in `inbox`, each with its sender's rank."""
+
     daemon_threads = True
 
     def __init__(self, bind: str, advertised: str, ports: range = network.ANY_PORT) -> None:
         self.socket = network.listen(bind, ports, backlog=4096)
         socketserver.BaseServer.__init__(self, self.socket.getsockname(), _Handler)
         self.rendezvous = Rendezvous(advertised, self.server_address[1], secrets.token_hex(16))
-        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self.values: dict[str, bytes] = {}
         self.links: dict[int, socket.socket] = {}
         self.lock = threading.Lock()
         self.closed = False
         threading.Thread(target=self.serve_forever, args=(0.05,), name="hub", daemon=True).start()
 
-    def tell(self, rank: int, message: Event) -> None:
+    def send(self, rank: int, message: Message) -> None:
+        """Send a message to a task, if it is still there."""
         with contextlib.suppress(KeyError, OSError):
-            self.links[rank].sendall(json.dumps(message).encode() + b"\n")
+            self.links[rank].sendall(encode(message))
 
     def close(self) -> None:
         """End every link. A task ends its worker when its link ends."""
@@ -52,7 +59,7 @@ class Hub(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def handle_error(self, request: object, client_address: object) -> None:
-        """A client that vanishes mid-request is reported through its link."""
+        """Print nothing. A client that vanishes mid-request is reported through its link."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -69,8 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
         return False
 
     def do_GET(self) -> None:
-        values = self.server.values
-        value = values.pop(self.key, None) if self.key.startswith(RECEIPTS) else values.get(self.key)
+        value = self.server.values.get(self.key)
         self._reply(HTTPStatus.NOT_FOUND if value is None else HTTPStatus.OK, value or b"")
 
     def do_PUT(self) -> None:
@@ -78,34 +84,37 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(HTTPStatus.OK)
 
     def do_PATCH(self) -> None:
+        """Add to a counter, and reply with its new value."""
         amount = int(self._body())
         with self.server.lock:
-            total = self.server.values[self.key] = b"%d" % (int(self.server.values.get(self.key, 0)) + amount)
+            earlier = int(self.server.values.get(self.key, 0))
+            total = str(earlier + amount).encode()
+            self.server.values[self.key] = total
         self._reply(HTTPStatus.OK, total)
 
     def do_DELETE(self) -> None:
-        """Horovod's sign that a rank is done with a scope. The store ends with the attempt anyway."""
+        """Accept Horovod's sign that a rank is done with a scope. The store ends with the attempt anyway."""
         self._reply(HTTPStatus.OK)
 
     def do_POST(self) -> None:
-        """A task's link: JSON lines until either side closes it."""
+        """Serve a task's link, which carries messages until either side closes it."""
         rank = int(self.key.removeprefix("link/"))
         with self.server.lock:
             if self.server.closed:
                 return
             self.server.links[rank] = self.connection
         self.connection.settimeout(None)
-        keep_alive(self.connection)
+        _keep_alive(self.connection)
         secret = self.server.rendezvous.secret.encode()
         try:
             for line in self.rfile:
                 # Horovod has the secret in its environment, and may print it.
-                self.server.events.put(json.loads(line.replace(secret, b"[secret]")) | {"from": rank})
+                self.server.inbox.put((rank, decode(line.replace(secret, b"[secret]"))))
         finally:
-            self.server.events.put({"kind": "unlinked", "from": rank})
+            self.server.inbox.put((rank, Disconnected(rank)))
 
     def log_message(self, format: str, *args: object) -> None:
-        """Requests are not logged: their paths hold the secret."""
+        """Log nothing, because the paths of requests hold the secret."""
 
     def _body(self) -> bytes:
         return self.rfile.read(min(int(self.headers.get("Content-Length", 0)), _MAX_VALUE_BYTES))
@@ -117,7 +126,22 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
-def keep_alive(connection: socket.socket) -> None:
+def open_link(rendezvous: Rendezvous, rank_info: RankInfo) -> socket.socket:
+    """Connect a task to the driver's hub, for messages in both directions."""
+    try:
+        connection = socket.create_connection((rendezvous.host, rendezvous.port), timeout=_CONNECT_SECONDS)
+    except OSError as error:
+        raise UsageError(
+            f"The task on {rank_info.host} cannot reach the driver at {rendezvous.host}:{rendezvous.port} ({error}). "
+            "Set spark.driver.host to an address that executors can reach, and open the driver's ports to them."
+        ) from None
+    connection.settimeout(None)
+    _keep_alive(connection)
+    connection.sendall(f"POST /{rendezvous.secret}/link/{rank_info.rank} HTTP/1.0\r\n\r\n".encode())
+    return connection
+
+
+def _keep_alive(connection: socket.socket) -> None:
     """Notice within about two minutes that the other host has gone without closing."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 15), ("TCP_KEEPCNT", 6)):

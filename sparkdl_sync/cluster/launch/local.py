@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from sparkdl_sync.cluster.launch import hardware
-from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, supervise
+from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, start_interpreter, supervise
 from sparkdl_sync.engine.comm.network import ANY_PORT
 from sparkdl_sync.schedule.ranks import assign_ranks
 
@@ -23,10 +23,14 @@ def local_resources(workers: int, device: str, bay: tuple[int, int] = (0, 1)) ->
 
 
 class LocalLauncher:
-    bind_address = driver_address = "127.0.0.1"
+    """A `Launcher` whose tasks are threads of the driver."""
+
+    bind_address = "127.0.0.1"
+    driver_address = "127.0.0.1"
     interface: str | None = None
     ports = ANY_PORT
     restarts = False
+    start_process = staticmethod(start_interpreter)
 
     def __init__(self, workers: int, device: str = "auto", bay: tuple[int, int] = (0, 1)) -> None:
         self.workers = workers
@@ -34,7 +38,7 @@ class LocalLauncher:
 
     def launch(self, spec: GangSpec) -> None:
         with ThreadPoolExecutor(self.workers) as pool:
-            list(pool.map(supervise, [spec] * self.workers, self._resources))
+            list(pool.map(lambda resources: supervise(spec, resources, self.start_process), self._resources))
 
     def cancel(self) -> None:
         """Every task here ends when its link does."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from sparkdl_sync.runs.events import Event
+from sparkdl_sync.cluster.launch.control import Exited, Failure, Raised
 
 _REMOTE_EXIT = "remote process exited"
 # How the texts of ncclGetErrorString start.
@@ -40,14 +40,14 @@ def announces_abort(line: str) -> bool:
     return bool(_ABORT.search(line))
 
 
-def error_in(failure: Event) -> str | None:
+def error_in(failure: Failure) -> str | None:
     """Give the text of the NCCL error that a worker raised or was aborted for, or None for any other failure."""
-    if failure["kind"] == "raised" and _RAISED.match(failure["summary"]):
-        return str(failure["summary"])
-    return failure.get("nccl_abort")
+    if isinstance(failure, Raised) and _RAISED.match(failure.summary):
+        return failure.summary
+    return failure.nccl_abort if isinstance(failure, Exited) else None
 
 
-def is_local_fault(failure: Event) -> bool:
+def is_local_fault(failure: Failure) -> bool:
     """Tell whether a failure is an NCCL error that says more than that a peer has gone."""
     error = error_in(failure)
     return error is not None and _REMOTE_EXIT not in error

@@ -10,7 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from sparkdl_sync.runs.events import Event
+from sparkdl_sync.cluster.launch.control import Findings
 
 DISABLE_P2P = "NCCL_P2P_DISABLE"
 NOTICE = (
@@ -20,18 +20,18 @@ NOTICE = (
 )
 
 
-def must_disable(findings: Sequence[Event]) -> bool:
+def must_disable(findings: Sequence[Findings]) -> bool:
     """Tell whether some worker cannot see a peer's GPU, unless the user has set P2P for every worker."""
     by_host = defaultdict(list)
     for found in findings:
-        if found.get("cuda"):
-            by_host[found["host"]].append(found)
-    if all(found["cuda"]["sets_p2p"] for workers in by_host.values() for found in workers):
+        if found.cuda_report is not None:
+            by_host[found.host].append(found)
+    if all(found.sets_p2p for workers in by_host.values() for found in workers):
         return False
     pairs = (pair for workers in by_host.values() for pair in itertools.permutations(workers, 2))
     return any(_is_hidden(owner, peer) for owner, peer in pairs)
 
 
-def _is_hidden(owner: Event, peer: Event) -> bool:
+def _is_hidden(owner: Findings, peer: Findings) -> bool:
     """Tell whether nvidia-smi shows a worker's GPU to that worker, but not to its peer."""
-    return any(gpu in owner["cuda"]["visible"] and gpu not in peer["cuda"]["visible"] for gpu in owner["gpus"])
+    return any(gpu in owner.visible_gpus and gpu not in peer.visible_gpus for gpu in owner.gpus)

@@ -7,14 +7,15 @@ import platform
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import metadata
 
 from sparkdl_sync import __version__
-from sparkdl_sync.cluster.launch import gpu_probe
+from sparkdl_sync.cluster.launch import gpu_probe, hardware, peer_access
+from sparkdl_sync.cluster.launch.control import Findings
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.runs.events import Event
 from sparkdl_sync.storage import Location
 
 REQUIRED = ("torch", "torchvision", "numpy", "pyarrow", "pillow", "simplejpeg", "safetensors", "pydantic")
@@ -45,7 +46,7 @@ def unseen(paths: Sequence[Location]) -> list[str]:
 
 
 @contextlib.contextmanager
-def probe(placement: Placement, paths: Sequence[Location], environment: Mapping[str, str]) -> Iterator[Event]:
+def probe(placement: Placement, paths: Sequence[Location], environment: Mapping[str, str]) -> Iterator[Findings]:
     """Give this task's findings, for a worker with `environment`.
 
     Other hosts can test their way to this one until the block ends.
@@ -53,26 +54,37 @@ def probe(placement: Placement, paths: Sequence[Location], environment: Mapping[
     rank_info = placement.rank_info
     # Any port, whatever range is set, because this stands for Gloo's and NCCL's sockets, which take no range.
     with network.listen(placement.address, network.ANY_PORT, backlog=rank_info.size) as listener:
-        unreachable = []
-        if rank_info.local_rank == 0:
-            placement.rendezvous.put(
-                f"probe/{rank_info.cross_rank}", f"{placement.address} {listener.getsockname()[1]}".encode()
+        port = listener.getsockname()[1]
+        unreachable_peers = _unreachable_peers(placement, port) if rank_info.local_rank == 0 else []
+        findings = Findings(
+            rank=rank_info.rank,
+            host=rank_info.host,
+            address=placement.address,
+            interface=placement.interface,
+            cores=placement.cores,
+            gpus=list(placement.gpus),
+            versions=versions(),
+            path_problems=unseen(paths),
+            unreachable_peers=unreachable_peers,
+        )
+        if placement.cuda:
+            findings = replace(
+                findings,
+                cuda_report=gpu_probe.cuda_report(environment),
+                mig_gpus=hardware.in_mig_mode(placement.gpus),
+                visible_gpus=hardware.gpu_uuids(),
+                sets_p2p=peer_access.DISABLE_P2P in environment,
             )
-            peers = [placement.rendezvous.get(f"probe/{host}").decode() for host in range(rank_info.cross_size)]
-            with ThreadPoolExecutor(32) as pool:
-                unreachable = list(filter(None, pool.map(_failure_to_reach, peers)))
-        yield {
-            "kind": "probe",
-            "host": rank_info.host,
-            "address": placement.address,
-            "interface": placement.interface,
-            "cores": placement.cores,
-            "gpus": list(placement.gpus),
-            "cuda": gpu_probe.findings(placement.gpus, environment) if placement.cuda else None,
-            "versions": versions(),
-            "unseen": unseen(paths),
-            "unreachable": unreachable,
-        }
+        yield findings
+
+
+def _unreachable_peers(placement: Placement, port: int) -> list[str]:
+    """Publish this host's port, connect to that of every host, and list those that fail."""
+    rank_info = placement.rank_info
+    placement.rendezvous.put(f"probe/{rank_info.cross_rank}", f"{placement.address} {port}".encode())
+    peers = [placement.rendezvous.get(f"probe/{host}").decode() for host in range(rank_info.cross_size)]
+    with ThreadPoolExecutor(32) as pool:
+        return [failure for failure in pool.map(_failure_to_reach, peers) if failure]
 
 
 def _failure_to_reach(peer: str) -> str | None:

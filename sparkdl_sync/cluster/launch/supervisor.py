@@ -1,4 +1,4 @@
-"""What each task does: starts a worker process, relays its events and output, and ends it.
+"""What each task does: it starts a worker process, relays its messages and output, and ends it.
 
 The worker is a fresh process because Spark reuses its Python workers, and Horovod cannot be
 initialised twice in one.
@@ -6,12 +6,10 @@ initialised twice in one.
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import http.client
 import json
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -19,41 +17,40 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import IO
 
-from sparkdl_sync.cluster.launch import nccl_errors, vitals
-from sparkdl_sync.cluster.launch.channel import Channel
-from sparkdl_sync.cluster.launch.hub import keep_alive
+from sparkdl_sync.cluster.launch import child, control, nccl_errors, vitals
+from sparkdl_sync.cluster.launch.channel import Channel, pack
+from sparkdl_sync.cluster.launch.hub import open_link
 from sparkdl_sync.cluster.launch.probe import probe
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.placement import Placement, Rendezvous
-from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule.ranks import RankInfo
 from sparkdl_sync.storage import Location
 
 # The driver sets this key once the preflight has passed. Its value is JSON: defaults for the workers' environment.
 CLEARED = "cleared"
-_TAIL_LINES = 30
-_LINE_BYTES = 8192
-USER_ENTRY = "sparkdl_sync.worker.entries:call"
 # glibc returns large tensors to the kernel, which then clears and maps every page anew in each step. This keeps
 # them. Without the caches of small blocks, freed ones merge again; with them, the heap grows to twice its size.
-KEEP_MEMORY = {
-    "GLIBC_TUNABLES": ":".join(
-        f"glibc.malloc.{setting}" for setting in ("mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
-    )
-}
+_MALLOC_SETTINGS = ("mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
+KEEP_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC_SETTINGS)}
+_LAST_LINES = 30
+_LINE_BYTES = 8192
+# A process that has left the worker's group may hold its output open for ever.
+_OUTPUT_SECONDS = 5
+
+StartProcess = Callable[[int, int, Mapping[str, str]], subprocess.Popen[bytes]]
 
 
 @dataclass(frozen=True)
 class GangSpec:
-    """The same for every task. `entry` names a function of (job, place, emit); `job` is pickled."""
+    """What every task of a gang is told."""
 
     rendezvous: Rendezvous
-    entry: str
-    job: bytes
+    job: str  # packed, because a task must not import what a job holds
+    own_loop: bool  # whether the job is a user's function
     paths: tuple[Location, ...]  # that every task must be able to see
     interface: str | None
     ports: range
@@ -70,44 +67,42 @@ class TaskResources:
     import_paths: tuple[str, ...] = ()
 
 
-def supervise(spec: GangSpec, resources: TaskResources) -> None:
-    rank_info = resources.rank_info
-    rendezvous = spec.rendezvous
-    connection = _link(rendezvous, rank_info)
-    interface, address = network.choose_interface(connection.getsockname()[0], spec.interface)
-    placement = Placement(
-        rank_info, rendezvous, address, interface, spec.ports, resources.cores, resources.gpus, resources.cuda
+def start_interpreter(channel: int, stacks: int, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """Start a worker in a fresh Python and a session of its own, with the two descriptors that `child.main` takes."""
+    return subprocess.Popen(
+        [sys.executable, "-c", f"from {child.__name__} import main; main({channel}, {stacks})"],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=(channel, stacks),
+        start_new_session=True,
     )
-    ours, theirs = socket.socketpair()
-    tuned = not placement.cuda and spec.entry != USER_ENTRY
-    environment = (KEEP_MEMORY if tuned else {}) | _environment(placement, resources.import_paths)
-    with (
-        contextlib.closing(Channel(connection)) as driver,
-        contextlib.closing(Channel(ours)) as worker,
-        tempfile.TemporaryFile() as stacks,
-    ):
-        descriptors = [theirs.fileno(), stacks.fileno()]
-        with theirs:
-            gang_defaults = _await_clearance(placement, spec, environment, driver)
-            if gang_defaults is None:
-                return
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    "from sparkdl_sync.cluster.launch.child import main; main()",
-                    *map(str, descriptors),
-                ],
-                env=gang_defaults | environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=descriptors,
-                start_new_session=True,
-            )
-        with process:
-            worker.send({"work": base64.b64encode(pickle.dumps((spec.entry, placement, spec.job))).decode()})
-            _watch(process, vitals.Vitals(process.pid, stacks), worker, driver)
+
+
+def supervise(spec: GangSpec, resources: TaskResources, start_process: StartProcess = start_interpreter) -> None:
+    """Do one task's part in an attempt. When this returns, its worker has ended."""
+    rank_info = resources.rank_info
+    connection = open_link(spec.rendezvous, rank_info)
+    with contextlib.closing(Channel(connection)) as driver:
+        interface, address = network.choose_interface(connection.getsockname()[0], spec.interface)
+        placement = Placement(
+            rank_info, spec.rendezvous, address, interface, spec.ports, resources.cores, resources.gpus, resources.cuda
+        )
+        environment = _environment(placement, resources.import_paths)
+        if not placement.cuda and not spec.own_loop:
+            environment = KEEP_MEMORY | environment
+        gang_defaults = _await_clearance(placement, spec, environment, driver)
+        if gang_defaults is None:
+            return
+        our_end, workers_end = socket.socketpair()
+        with contextlib.closing(Channel(our_end)) as worker, tempfile.TemporaryFile() as stacks:
+            with workers_end:
+                process = start_process(workers_end.fileno(), stacks.fileno(), gang_defaults | environment)
+            with process:
+                relay = _Relay(rank_info.rank, process, stacks, worker, driver)
+                worker.send(control.Start(pack(placement), spec.job))
+                relay.run()
 
 
 def _await_clearance(
@@ -125,76 +120,85 @@ def _await_clearance(
         return None  # The driver has ended the attempt, and says why.
 
 
-def _watch(process: subprocess.Popen[bytes], signs: vitals.Vitals, worker: Channel, driver: Channel) -> None:
-    tail: deque[str] = deque(maxlen=_TAIL_LINES)
-    # Kept apart from the tail, which an abort fills with the stacks of all threads.
-    nccl_aborts: deque[str] = deque(maxlen=1)
-    ended = threading.Event()
+class _Relay:
+    """Stands between a running worker and the driver. It kills the worker when the driver's link ends."""
 
-    def relay_events() -> None:
-        for event in worker:
-            driver.send(event)
+    def __init__(
+        self, rank: int, process: subprocess.Popen[bytes], stacks: IO[bytes], worker: Channel, driver: Channel
+    ) -> None:
+        self._rank = rank
+        self._process = process
+        self._vitals = vitals.Vitals(process.pid, stacks)
+        self._worker = worker
+        self._driver = driver
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+        # It is kept apart from the last lines, which an abort fills with the stacks of all threads.
+        self._nccl_abort: str | None = None
+        self._ended = threading.Event()
 
-    def relay_output(output: IO[bytes]) -> None:
-        while line := output.readline(_LINE_BYTES):
-            tail.append(line.decode(errors="replace").rstrip())
-            if nccl_errors.announces_abort(tail[-1]):
-                nccl_aborts.append(tail[-1])
-            driver.send({"kind": "output", "text": tail[-1]})
+    def run(self) -> None:
+        """Relay until the worker has ended, and then tell the driver how it did."""
+        messages = _in_thread(self._relay_messages)
+        output = _in_thread(self._relay_output)
+        _in_thread(self._serve_driver)
+        _in_thread(self._watch_vitals)
+        try:
+            code = self._process.wait()
+        finally:
+            self._kill_process_group()
+        out_of_memory = code == -signal.SIGKILL and self._vitals.kernel_ran_out()
+        messages.join()
+        output.join(_OUTPUT_SECONDS)
+        nccl_abort = self._nccl_abort if code == -signal.SIGABRT else None
+        self._driver.send(control.Exited(self._rank, code, "\n".join(self._last_lines), out_of_memory, nccl_abort))
 
-    def end_worker() -> None:
-        if not ended.is_set():
-            ended.set()
+    def _relay_messages(self) -> None:
+        for message in self._worker:
+            self._driver.send(message)
+
+    def _relay_output(self) -> None:
+        assert self._process.stdout is not None
+        while line := self._process.stdout.readline(_LINE_BYTES):
+            text = line.decode(errors="replace").rstrip()
+            self._last_lines.append(text)
+            if nccl_errors.announces_abort(text):
+                self._nccl_abort = text
+            self._driver.send(control.Output(self._rank, text))
+
+    def _serve_driver(self) -> None:
+        for message in self._driver:
+            if isinstance(message, control.StackRequest):
+                self._driver.send(control.Stack(self._vitals.stack()))
+            else:
+                self._worker.send(message)
+        self._kill_process_group()
+
+    def _watch_vitals(self) -> None:
+        while not self._ended.wait(vitals.SAMPLE_SECONDS):
+            self._vitals.sample()
+            if self._vitals.is_frozen():
+                self._driver.send(control.Frozen())
+
+    def _kill_process_group(self) -> None:
+        """Kill the worker and whatever it started. This is done once, because the group's id may be given out again."""
+        if not self._ended.is_set():
+            self._ended.set()
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-    def end_with_link() -> None:
-        for _ in driver:  # The driver asks for only one thing.
-            driver.send({"kind": "stack", "text": signs.stack()})
-        end_worker()
-
-    def look_on() -> None:
-        while not ended.wait(vitals.SECONDS):
-            signs.sample()
-            if signs.is_frozen():
-                driver.send({"kind": "frozen"})
-
-    relays = [_start(relay_events), _start(relay_output, process.stdout)]
-    _start(end_with_link)
-    _start(look_on)
-    try:
-        code = process.wait()
-    finally:
-        end_worker()  # Also ends whatever the worker started.
-    out_of_memory = code == -signal.SIGKILL and signs.kernel_ran_out()
-    for relay in relays:
-        relay.join(timeout=None if relay is relays[0] else 5)
-    exited = {"kind": "exited", "code": code, "out_of_memory": out_of_memory, "tail": "\n".join(tail)}
-    if code == -signal.SIGABRT and nccl_aborts:
-        exited["nccl_abort"] = nccl_aborts[0]
-    driver.send(exited)
-
-
-def _link(rendezvous: Rendezvous, rank_info: RankInfo) -> socket.socket:
-    try:
-        connection = socket.create_connection((rendezvous.host, rendezvous.port), timeout=20)
-    except OSError as error:
-        raise UsageError(
-            f"The task on {rank_info.host} cannot reach the driver at {rendezvous.host}:{rendezvous.port} ({error}). "
-            "Set spark.driver.host to an address that executors can reach, and open the driver's ports to them."
-        ) from None
-    connection.settimeout(None)
-    keep_alive(connection)
-    connection.sendall(f"POST /{rendezvous.secret}/link/{rank_info.rank} HTTP/1.0\r\n\r\n".encode())
-    return connection
+                os.killpg(self._process.pid, signal.SIGKILL)
 
 
 def _environment(placement: Placement, import_paths: tuple[str, ...]) -> dict[str, str]:
+    """Give the worker's environment: our defaults, then the task's own variables, and last what must be so."""
     rank_info = placement.rank_info
+    defaults = {"GLOO_SOCKET_IFNAME": placement.interface, "NCCL_SOCKET_IFNAME": f"={placement.interface}"}
+    if placement.cuda:
+        defaults["NCCL_DEBUG"] = "WARN"  # Otherwise NCCL gives no reason for its errors.
+    if "CONTAINER_ID" in os.environ and os.path.isdir("tmp"):
+        # A YARN container's own folder is on the node's data disks, and is cleared when it ends.
+        defaults["TMPDIR"] = os.path.abspath("tmp")
     # Spark puts a large jar on the path, which would be searched on every import.
     paths = [path for path in (*sys.path, *import_paths) if path and not path.endswith(".jar")]
-    defaults = {"GLOO_SOCKET_IFNAME": placement.interface, "NCCL_SOCKET_IFNAME": f"={placement.interface}"}
-    settings = {
+    required = {
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
         "PYTHONUNBUFFERED": 1,
         "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus) if placement.cuda else "",
@@ -204,15 +208,10 @@ def _environment(placement: Placement, import_paths: tuple[str, ...]) -> dict[st
         "LOCAL_RANK": rank_info.local_rank,
         "LOCAL_WORLD_SIZE": rank_info.local_size,
     }
-    if placement.cuda:
-        defaults["NCCL_DEBUG"] = "WARN"  # Otherwise NCCL gives no reason for its errors.
-    if "CONTAINER_ID" in os.environ and os.path.isdir("tmp"):
-        # A YARN container's own folder is on the node's data disks, and is cleared when it ends.
-        defaults["TMPDIR"] = os.path.abspath("tmp")
-    return defaults | dict(os.environ) | {name: str(value) for name, value in settings.items()}
+    return defaults | dict(os.environ) | {name: str(value) for name, value in required.items()}
 
 
-def _start(function: Callable[..., None], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, daemon=True)
+def _in_thread(function: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=function, daemon=True)
     thread.start()
     return thread

@@ -13,7 +13,7 @@ from typing import IO
 
 import psutil
 
-SECONDS = 0.5
+SAMPLE_SECONDS = 0.5
 FROZEN_SECONDS = 2
 
 
@@ -26,13 +26,13 @@ class Vitals:
         self._oom_kills = deque([_oom_kills()], maxlen=4)
 
     def sample(self) -> None:
-        """To be called every SECONDS."""
+        """To be called every SAMPLE_SECONDS."""
         self._oom_kills.append(_oom_kills())
         with contextlib.suppress(psutil.Error):
             self._stopped = self._stopped + 1 if self._process.status() == psutil.STATUS_STOPPED else 0
 
     def is_frozen(self) -> bool:
-        return self._stopped * SECONDS >= FROZEN_SECONDS
+        return self._stopped * SAMPLE_SECONDS >= FROZEN_SECONDS
 
     def kernel_ran_out(self) -> bool:
         """Whether the kernel has just killed some process on this host for lack of memory."""

@@ -6,90 +6,112 @@ import statistics
 from collections import deque
 from typing import NamedTuple
 
-from sparkdl_sync.runs.events import Event
+from sparkdl_sync.runs.messages import Beat
 
-# Imports, tuning kernels and filling the first windows all come before the first batch.
+# Imports, tuning kernels and filling the first windows all come before the first batch, so it gets this much longer.
 _START_FACTOR = 5
+# A pause is a stall only if it is this much longer than the longest that was seen between two batches.
 _GAP_FACTOR = 10
-_EXCUSED_SECONDS = 3600
+_MOST_EXCUSED_SECONDS = 3600
 _SILENT_SECONDS = 3
-_WINDOW_SECONDS = 2
-_WINDOWS = 5
+# A worker is slow if it takes this many times the median in each of the last few windows.
 _SLOW_RATIO = 1.5
+_WINDOWS = 5
+_WINDOW_SECONDS = 2
 
 
 class Stall(NamedTuple):
+    """The worker that holds a gang up. The reason follows its name in a sentence."""
+
     rank: int
     reason: str
 
 
 class Watchdog:
-    """A gang has stalled when no worker finishes a batch for a time, unless one is waiting for storage."""
+    """Finds a stall: no worker has finished a batch for a time, and none is waiting for storage."""
 
-    def __init__(self, workers: int, seconds: float, now: float) -> None:
+    def __init__(self, workers: int, stall_seconds: float, now: float) -> None:
         self._workers = workers
-        self._seconds = seconds
-        self._pulses: dict[int, Event] = {}
-        self._heard = [now] * workers
-        self._moved = self._excused = self._asked = now
-        self._longest_gap: float | None = None
+        self._stall_seconds = stall_seconds
+        self._beats: dict[int, Beat] = {}
+        self._heard_at = [now] * workers
+        self._progressed_at = now
+        self._excused_at = now
+        self._asked_at = now
+        self._longest_gap: float | None = None  # None until the first batch
 
-    def see(self, heartbeat: Event, now: float) -> None:
-        rank = heartbeat["from"]
-        if heartbeat["moves"] > self._pulses.get(rank, {"moves": 0})["moves"]:
-            gap = 0 if self._longest_gap is None else now - max(self._moved, self._excused)
-            self._moved = now
-            self._longest_gap = max(gap, self._longest_gap or 0)
-        if heartbeat["excused"] and now - self._moved < _EXCUSED_SECONDS:
-            self._excused = now
-        self._pulses[rank] = heartbeat
-        self._heard[rank] = now
+    def see(self, rank: int, beat: Beat, now: float) -> None:
+        """Take note of a worker's heartbeat."""
+        earlier_batches = self._beats[rank].batches if rank in self._beats else 0
+        if beat.batches > earlier_batches:
+            self._longest_gap = 0 if self._longest_gap is None else max(self._longest_gap, self._idle_seconds(now))
+            self._progressed_at = now
+        if beat.is_excused and now - self._progressed_at < _MOST_EXCUSED_SECONDS:
+            self._excused_at = now
+        self._beats[rank] = beat
+        self._heard_at[rank] = now
 
     def stall(self, now: float) -> Stall | None:
-        """To be asked often. If it was not, the driver itself was held up, and may have missed heartbeats."""
-        if now - self._asked > _SILENT_SECONDS:
-            self._excused = now
-        self._asked = now
-        still = now - max(self._moved, self._excused)
+        """Give the stall, if there is one.
+
+        Call this often. A long time since the last call means that the driver was held up, and missed heartbeats.
+        """
+        if now - self._asked_at > _SILENT_SECONDS:
+            self._excused_at = now
+        self._asked_at = now
         if self._longest_gap is None:
-            limit = _START_FACTOR * self._seconds
+            limit = _START_FACTOR * self._stall_seconds
         else:
-            limit = max(self._seconds, _GAP_FACTOR * self._longest_gap)
-        if still < limit:
+            limit = max(self._stall_seconds, _GAP_FACTOR * self._longest_gap)
+        idle = self._idle_seconds(now)
+        if idle < limit:
             return None
-        rank = self._heard.index(min(self._heard))
-        if now - self._heard[rank] > min(_SILENT_SECONDS, limit / 2) or rank not in self._pulses:
-            return Stall(rank, f"has been silent for {now - self._heard[rank]:.0f} s")
-        reached = [self._pulses.get(rank, {"exchanges": 0})["exchanges"] for rank in range(self._workers)]
+        quietest = self._heard_at.index(min(self._heard_at))
+        silence = now - self._heard_at[quietest]
+        if silence > min(_SILENT_SECONDS, limit / 2) or quietest not in self._beats:
+            return Stall(quietest, f"has been silent for {silence:.0f} s")
+        reached = [self._beats[rank].exchanges if rank in self._beats else 0 for rank in range(self._workers)]
         if self._workers > 1 and min(reached) == max(reached):
-            return Stall(0, f"has been stuck for {still:.0f} s at the same point as all the others")
-        return Stall(reached.index(min(reached)), f"is behind, and has made no progress for {still:.0f} s")
+            return Stall(0, f"has been stuck for {idle:.0f} s at the same point as all the others")
+        return Stall(reached.index(min(reached)), f"is behind, and has made no progress for {idle:.0f} s")
+
+    def _idle_seconds(self, now: float) -> float:
+        return now - max(self._progressed_at, self._excused_at)
+
+
+class _Work(NamedTuple):
+    seconds: float
+    micro_batches: int
 
 
 class Pace:
     """Compares the time that each worker takes to load and compute a micro-batch."""
 
     def __init__(self, workers: int) -> None:
-        self._totals = [(0.0, 0)] * workers
-        self._marks = list(self._totals)
-        self._marked = 0.0
+        self._totals = [_Work(0.0, 0)] * workers
+        self._totals_before_window = list(self._totals)
+        self._window_started_at = 0.0
         self._ratios: deque[list[float]] = deque(maxlen=_WINDOWS)
 
-    def see(self, heartbeat: Event, now: float) -> None:
-        self._totals[heartbeat["from"]] = (heartbeat["busy"], heartbeat["micro_batches"])
-        if len(self._totals) < 2 or now - self._marked < _WINDOW_SECONDS:
+    def see(self, rank: int, beat: Beat, now: float) -> None:
+        """Take note of a worker's heartbeat. A window ends only when every worker has done some work in it."""
+        self._totals[rank] = _Work(beat.busy_seconds, beat.micro_batches)
+        if len(self._totals) < 2 or now - self._window_started_at < _WINDOW_SECONDS:
             return
-        spans = [
-            (total[0] - mark[0], total[1] - mark[1]) for total, mark in zip(self._totals, self._marks, strict=True)
+        window = [
+            _Work(total.seconds - before.seconds, total.micro_batches - before.micro_batches)
+            for total, before in zip(self._totals, self._totals_before_window, strict=True)
         ]
-        if all(seconds > 0 and count for seconds, count in spans):
-            each = [seconds / count for seconds, count in spans]
-            usual = statistics.median_low(each)
-            self._ratios.append([seconds / usual for seconds in each])
-            self._marks = list(self._totals)
-            self._marked = now
+        if all(work.seconds > 0 and work.micro_batches for work in window):
+            costs = [work.seconds / work.micro_batches for work in window]
+            median = statistics.median_low(costs)
+            self._ratios.append([cost / median for cost in costs])
+            self._totals_before_window = list(self._totals)
+            self._window_started_at = now
 
     def slow(self) -> dict[int, float]:
-        """The ranks that were slow in every recent window, and how many times slower than the median."""
-        by_rank = zip(*self._ratios, strict=True) if len(self._ratios) == _WINDOWS else ()
+        """Give the ranks that were slow in every recent window, and how many times slower than the median."""
+        if len(self._ratios) < _WINDOWS:
+            return {}
+        by_rank = zip(*self._ratios, strict=True)
         return {rank: statistics.median(ratios) for rank, ratios in enumerate(by_rank) if min(ratios) >= _SLOW_RATIO}

@@ -21,7 +21,10 @@ from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.task import Batch
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.runs.events import Emit
+from sparkdl_sync.runs.messages import (
+    ComputingFeatures,
+    Send,
+)
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.order import MicroBatch, evaluation_share
 from sparkdl_sync.tasks.adoption import adopt
@@ -114,7 +117,7 @@ class FeatureFeed:
 
 
 def on_features(
-    job: TrainingJob, collective: Collective, processor: Processor, heartbeat: Heartbeat, emit: Emit
+    job: TrainingJob, collective: Collective, processor: Processor, heartbeat: Heartbeat, emit: Send
 ) -> tuple[HeadTask, FeatureFeed, FeatureFeed]:
     """They are kept in the run, so that a relaunch does not compute them again."""
     config = job.config
@@ -163,7 +166,7 @@ class _Extractor:
         collective: Collective,
         processor: Processor,
         heartbeat: Heartbeat,
-        emit: Emit,
+        emit: Send,
     ) -> None:
         self._job = job
         self._task = task
@@ -200,7 +203,7 @@ class _Extractor:
                 self._heartbeat.move()
                 if collective.rank == 0 and time.monotonic() - reported > 0.5:
                     reported = time.monotonic()
-                    self._emit({"kind": "extracting", "done": self._done, "total": total})
+                    self._emit(ComputingFeatures(done=self._done, total=total))
         self._heartbeat.reach_exchange()
         for tensor, what in ((features, "features"), (labels, "labels")):
             collective.start_sum(tensor, f"{name} {what}").wait()

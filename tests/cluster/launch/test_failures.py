@@ -4,12 +4,13 @@ import re
 
 import pytest
 
+from sparkdl_sync.cluster.launch.control import Disconnected, Exited
 from sparkdl_sync.cluster.launch.failures import cause, with_launchers_reason
-from sparkdl_sync.cluster.launch.gang import run_gang
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.cluster.spark.job_errors import explain_gang
-from sparkdl_sync.errors import RunStoppedError, WorkerError, WorkerLostError
-from tests.cluster.launch.events import exited, raised
+from sparkdl_sync.errors import DivergedError, RunStoppedError, UsageError, WorkerError, WorkerLostError
+from tests.cluster.launch import workers
+from tests.cluster.launch.messages import raised
+from tests.support import call_in_workers
 
 PEER = raised("HorovodInternalError: Connection closed by peer")
 
@@ -24,10 +25,10 @@ PEER = raised("HorovodInternalError: Connection closed by peer")
             "ran out of GPU memory",
         ),
         (raised("RuntimeError: DefaultCPUAllocator: can't allocate memory", 1), WorkerError, "--memory-per-worker"),
-        (exited(-9, out_of_memory=True), WorkerError, "out of host memory, and the kernel killed it"),
-        (exited(-9), WorkerLostError, "killed by SIGKILL"),
-        (exited(-11), WorkerLostError, "killed by SIGSEGV"),
-        ({"kind": "unlinked", "from": 1}, WorkerLostError, "Worker 1 on b was lost"),
+        (Exited(1, -9, out_of_memory=True), WorkerError, "out of host memory, and the kernel killed it"),
+        (Exited(1, -9), WorkerLostError, "killed by SIGKILL"),
+        (Exited(1, -11), WorkerLostError, "killed by SIGSEGV"),
+        (Disconnected(1), WorkerLostError, "Worker 1 on b was lost"),
     ],
 )
 def test_the_cause_decides_and_never_a_survivors_error(failure, kind, words):
@@ -62,7 +63,7 @@ def test_a_job_that_someone_cancelled_is_not_launched_again():
 
 def test_a_worker_that_really_runs_out_of_memory_is_told_so():
     with pytest.raises(WorkerError, match=r"ran out of host memory\. Raise --memory-per-worker"):
-        run_gang(LocalLauncher(1, "cpu"), "tests.cluster.launch.workers:allocate", 2**60, print)
+        call_in_workers(1, workers.allocate, 2**60)
 
 
 def test_an_operation_that_cannot_be_exact_is_named_with_the_fixes():
@@ -85,7 +86,15 @@ def test_advice_on_gpu_memory_says_what_changes_the_result_and_only_to_a_run():
     assert not re.search("cuda_graph|micro_batch", str(cause([failure], {}, own_loop=True)))
 
 
-@pytest.mark.parametrize(("said", "crashed"), [({"crashed": True}, True), ({"crashed": False}, False), ({}, False)])
-def test_a_worker_may_report_a_loss_as_a_crash(said, crashed):
-    failure = raised("WorkerLostError: A decoder died.") | {"lost": True, "message": "A decoder died."} | said
+@pytest.mark.parametrize("crashed", [True, False])
+def test_a_worker_may_report_a_loss_as_a_crash(crashed):
+    failure = raised("A decoder died.", error_kind=WorkerLostError.kind, crashed=crashed)
     assert cause([failure], {}).crashed is crashed
+
+
+@pytest.mark.parametrize("error_class", [UsageError, RunStoppedError, DivergedError, WorkerLostError, WorkerError])
+def test_an_error_of_our_own_keeps_its_kind_on_the_way_to_the_driver(error_class):
+    with pytest.raises(error_class) as caught:
+        call_in_workers(1, workers.raise_error, error_class("Any words."))
+    assert type(caught.value) is error_class
+    assert str(caught.value) == "Any words."

@@ -1,22 +1,54 @@
 import contextlib
 import dataclasses
 import threading
+import time
 
 import pytest
 
+from deploy.sparkless import Call
+from sparkdl_sync.cluster.launch.control import Cleared, Output
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.hardware import deal_gpus
 from sparkdl_sync.cluster.launch.hub import Hub
 from sparkdl_sync.cluster.launch.local import LocalLauncher
-from sparkdl_sync.errors import UsageError, WorkerError
-from tests.support import has_ended, wait_until
+from sparkdl_sync.errors import RunBusyError, UsageError, WorkerError
+from sparkdl_sync.runs.messages import Notice, WriteRequest
+from tests.cluster.launch import workers
+from tests.forking import ForkedLauncher
+from tests.support import call_in_workers, has_ended, wait_until
 
 
-def test_results_and_output_come_back_by_rank():
-    events, large = [], bytes(3_000_000)
-    results = run_gang(LocalLauncher(3, "cpu"), "tests.cluster.launch.workers:report", large, events.append)
+@pytest.mark.parametrize("launcher", [LocalLauncher, ForkedLauncher])
+def test_results_and_output_come_back_by_rank(launcher):
+    messages = []
+    large = bytes(3_000_000)
+    results = run_gang(launcher(3, "cpu"), Call(workers.report, large), messages.append)
     assert results == [(large, rank, "lo") for rank in range(3)]
-    assert sorted((e["from"], e["text"]) for e in events[1:]) == [(rank, f"hello from {rank}") for rank in range(3)]
+    assert isinstance(messages[0], Cleared)
+    assert sorted(messages[1:], key=str) == [Output(rank, f"hello from {rank}") for rank in range(3)]
+
+
+def test_a_worker_writes_only_after_the_driver_has_dealt_with_its_request(tmp_path):
+    seen = []
+
+    def on_message(message):
+        if isinstance(message, WriteRequest):
+            time.sleep(0.3)
+        seen.append((type(message), (tmp_path / "file").exists()))
+
+    call_in_workers(1, workers.write_when_allowed, tmp_path / "file", on_message)
+    assert seen == [(Cleared, False), (Notice, False), (WriteRequest, False)]
+    assert (tmp_path / "file").exists()
+
+
+def test_a_worker_whose_request_is_refused_never_writes(tmp_path):
+    def on_message(message):
+        if isinstance(message, WriteRequest):
+            raise RunBusyError("Another driver has the run.")
+
+    with pytest.raises(RunBusyError):
+        call_in_workers(1, workers.write_when_allowed, tmp_path / "file", on_message)
+    assert not (tmp_path / "file").exists()
 
 
 @pytest.mark.parametrize(
@@ -28,23 +60,24 @@ def test_results_and_output_come_back_by_rank():
     ],
 )
 def test_the_cause_is_reported_with_its_rank_and_no_process_survives(how, message):
-    events = []
+    messages = []
     with pytest.raises(WorkerError, match=f"(?s){message}") as caught:
-        run_gang(LocalLauncher(2, "cpu"), "tests.cluster.launch.workers:misbehave", how, events.append)
+        run_gang(LocalLauncher(2, "cpu"), Call(workers.misbehave, how), messages.append)
     assert caught.value.rank == 1
-    pids = [pid for event in events for pid in event.get("pids", [])]
+    pids = [pid for message in messages if isinstance(message, workers.Started) for pid in message.pids]
     assert len(pids) == 4
     wait_until(lambda: all(map(has_ended, pids)), 10)
 
 
 def test_what_cannot_be_pickled_is_refused_before_any_launch():
     with pytest.raises(UsageError, match="cannot be sent"):
-        run_gang(LocalLauncher(1, "cpu"), "tests.cluster.launch.workers:report", threading.Lock(), print)
+        call_in_workers(1, workers.report, threading.Lock())
 
 
 def test_the_rendezvous_answers_only_to_its_secret():
     with contextlib.closing(Hub("127.0.0.1", "127.0.0.1")) as hub:
-        ours, other = hub.rendezvous, dataclasses.replace(hub.rendezvous, secret="guess")
+        ours = hub.rendezvous
+        other = dataclasses.replace(hub.rendezvous, secret="guess")
         ours.put("key", b"value")
         with contextlib.suppress(ConnectionError):
             other.put("key", b"forged")

@@ -1,5 +1,6 @@
 """The checks of a task's GPU, with stand-ins for nvidia-smi, the driver's library and torch."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -8,11 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from sparkdl_sync.cluster.launch import gpu_probe, hardware, peer_access, preflight, probe
+from deploy.sparkless import Call
+from sparkdl_sync.cluster.launch import gpu_probe, hardware, peer_access, preflight, supervisor
+from sparkdl_sync.cluster.launch.control import Cleared
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.gpu_support import obstacle
 from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.runs.messages import Notice
+from tests.cluster.launch import workers
+from tests.cluster.launch.messages import findings
 from tests.support import require
 
 # What PyPI's torch 2.16.0 and 2.7.1 report.
@@ -40,12 +46,10 @@ def only(architecture):
     return CUDA_13 | {"architectures": [architecture]}
 
 
-VERSIONS = probe.versions()
-
-
-def findings(host, gpu, **cuda):
-    cuda = {"report": report(CUDA_13, "H100"), "mig": [], "visible": [gpu], "sets_p2p": False} | cuda
-    return {"host": host, "gpus": [gpu], "cuda": cuda, "versions": VERSIONS, "unseen": [], "unreachable": []}
+def on_gpu(host, gpu, **fields):
+    """Give the findings of a task that is to compute on a GPU."""
+    usual = {"cuda_report": report(CUDA_13, "H100"), "visible_gpus": [gpu]}
+    return findings(host, [gpu], **usual | fields)
 
 
 @pytest.fixture
@@ -74,13 +78,13 @@ def torch_with(tmp_path, monkeypatch):
     return install
 
 
-def run_on(gpus, events):
+def run_on(gpus, messages):
     """Give the values of NCCL_P2P_DISABLE and NCCL_DEBUG in a worker on each GPU."""
     launcher = LocalLauncher(len(gpus), "cpu")
     pairs = zip(launcher._resources, gpus, strict=True)
     launcher._resources = [dataclasses.replace(resources, gpus=(gpu,), cuda=True) for resources, gpu in pairs]
     names = ["NCCL_P2P_DISABLE", "NCCL_DEBUG"]
-    return run_gang(launcher, "tests.cluster.launch.workers:read_environment", names, events.append)
+    return run_gang(launcher, Call(workers.read_environment, names), messages.append)
 
 
 @pytest.mark.parametrize(
@@ -117,10 +121,10 @@ def test_an_old_driver_is_refused_before_the_gang_is_cleared(torch_with, tmp_pat
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=source, text=True, check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     torch_with("1 / 0")
-    events = []
+    messages = []
     with pytest.raises(UsageError, match=rf"given GPU-a, .* supports CUDA 12\.4, .* for CUDA 13\.2.*580.*{PIP}"):
-        run_on(["GPU-a"], events)
-    assert events == []
+        run_on(["GPU-a"], messages)
+    assert messages == []
 
 
 def test_a_torch_that_does_not_load_is_refused_with_its_error(torch_with):
@@ -131,27 +135,33 @@ def test_a_torch_that_does_not_load_is_refused_with_its_error(torch_with):
 
 def test_isolated_workers_get_defaults_that_the_user_can_override(torch_with, monkeypatch):
     imports = torch_with("Names(name='H100', major=9, minor=0)")
-    real_findings = gpu_probe.findings
-    monkeypatch.setattr(gpu_probe, "findings", lambda gpus, env: real_findings(gpus, env) | {"visible": list(gpus)})
+    real_probe = supervisor.probe
+
+    @contextlib.contextmanager
+    def isolated_probe(*arguments):
+        with real_probe(*arguments) as found:
+            yield dataclasses.replace(found, visible_gpus=found.gpus)
+
+    monkeypatch.setattr(supervisor, "probe", isolated_probe)
     monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
     monkeypatch.delenv("NCCL_DEBUG", raising=False)
-    events = []
-    assert run_on(["GPU-a", "GPU-b"], events) == [["1", "WARN"]] * 2
+    messages = []
+    assert run_on(["GPU-a", "GPU-b"], messages) == [["1", "WARN"]] * 2
     monkeypatch.setenv("NCCL_P2P_DISABLE", "0")
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
-    assert run_on(["GPU-a", "GPU-b"], events) == [["0", "INFO"]] * 2
-    assert [event["kind"] for event in events] == ["cleared", "notice", "cleared"]
+    assert run_on(["GPU-a", "GPU-b"], messages) == [["0", "INFO"]] * 2
+    assert [type(message) for message in messages] == [Cleared, Notice, Cleared]
     assert len(imports.read_text().split()) == 2, "the second gang asks torch nothing"
 
 
 @pytest.mark.parametrize(
     ("gang", "disabled"),
     [
-        ([findings("a", "GPU-1"), findings("b", "GPU-2"), findings("b", "GPU-3")], True),
-        ([findings("a", "GPU-1"), findings("b", "GPU-2")], False),
-        ([findings("a", gpu, visible=["GPU-1", "GPU-2"]) for gpu in ("GPU-1", "GPU-2")], False),
-        ([findings("a", gpu, visible=["GPU-1", "GPU-2"]) for gpu in ("0", "1")], False),
-        ([findings("a", gpu) | {"cuda": None} for gpu in ("GPU-1", "GPU-2")], False),
+        ([on_gpu("a", "GPU-1"), on_gpu("b", "GPU-2"), on_gpu("b", "GPU-3")], True),
+        ([on_gpu("a", "GPU-1"), on_gpu("b", "GPU-2")], False),
+        ([on_gpu("a", gpu, visible_gpus=["GPU-1", "GPU-2"]) for gpu in ("GPU-1", "GPU-2")], False),
+        ([on_gpu("a", gpu, visible_gpus=["GPU-1", "GPU-2"]) for gpu in ("0", "1")], False),
+        ([on_gpu("a", gpu, cuda_report=None) for gpu in ("GPU-1", "GPU-2")], False),
     ],
 )
 def test_p2p_is_disabled_only_where_a_peers_gpu_is_hidden(gang, disabled):
@@ -161,13 +171,16 @@ def test_p2p_is_disabled_only_where_a_peers_gpu_is_hidden(gang, disabled):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (lambda rank: {"gpu": f"GPU-{rank}", "report": report(CUDA_13, "V100")}, "on node0 was given GPU-0, .* V100"),
-        (lambda rank: {"gpu": f"GPU-{rank // 8}", "mig": [f"GPU-{rank // 8}"]}, "GPU-0, .* MIG is not supported"),
+        (
+            lambda rank: {"gpu": f"GPU-{rank}", "cuda_report": report(CUDA_13, "V100")},
+            "on node0 was given GPU-0, .* V100",
+        ),
+        (lambda rank: {"gpu": f"GPU-{rank // 8}", "mig_gpus": [f"GPU-{rank // 8}"]}, "GPU-0, .* MIG is not supported"),
         (lambda rank: {"gpu": f"GPU-{rank // 8}"}, "the same GPU, GPU-0 on node0"),
     ],
 )
 def test_a_fault_of_hundreds_of_workers_takes_one_line(fault, words):
-    (problem,) = preflight.problems([findings(f"node{rank // 8}", **fault(rank)) for rank in range(256)])
+    (problem,) = preflight.problems([on_gpu(f"node{rank // 8}", **fault(rank)) for rank in range(256)])
     assert re.search(f"{words}.* The same goes for 2.. more workers", problem)
     assert len(problem) < 600
 

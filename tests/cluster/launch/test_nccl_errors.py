@@ -5,17 +5,20 @@ from importlib import metadata
 
 import pytest
 
+from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch import peer_access
+from sparkdl_sync.cluster.launch.control import Disconnected, Exited
 from sparkdl_sync.cluster.launch.failures import cause
 from sparkdl_sync.cluster.launch.gang import run_gang
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.driver import attempts
 from sparkdl_sync.errors import WorkerError, WorkerLostError
-from tests.cluster.launch.events import exited, raised
-from tests.support import train_locally
+from tests.cluster.launch import workers
+from tests.cluster.launch.messages import raised
+from tests.support import call_in_workers, train_locally
 
 # The values of ncclResult_t, in nccl.h.
-CUDA_ERROR, REMOTE_ERROR = 1, 6
+CUDA_ERROR = 1
+REMOTE_ERROR = 6
 LOCAL_ERRORS = [1, 2, 3, 4, 5]
 # Each takes the text of a result.
 FORMS = [
@@ -50,7 +53,7 @@ def text_of():
 @pytest.mark.parametrize("form", FORMS)
 def test_a_dead_peer_is_preferred_to_any_error_of_nccls(form, text_of):
     for result in (*LOCAL_ERRORS, REMOTE_ERROR):
-        for death in (exited(-9), {"kind": "unlinked", "from": 1}):
+        for death in (Exited(1, -9), Disconnected(1)):
             error = cause([raised(form.format(text_of(result))), death], {})
             assert (type(error), error.rank, error.crashed) == (WorkerLostError, 1, False)
 
@@ -77,7 +80,7 @@ def test_with_no_dead_peer_an_error_is_a_loss_only_if_it_is_remote_or_follows_a_
     ],
 )
 def test_an_error_that_names_no_result_is_nccls_too(message):
-    assert cause([raised(f"RuntimeError: {message}"), exited(-9)], {}).rank == 1
+    assert cause([raised(f"RuntimeError: {message}"), Exited(1, -9)], {}).rank == 1
 
 
 @pytest.mark.parametrize(
@@ -90,7 +93,7 @@ def test_an_error_that_names_no_result_is_nccls_too(message):
     ],
 )
 def test_a_users_error_that_mentions_nccl_stays_the_users(summary):
-    error = cause([exited(-9), raised(summary)], {}, has_trained=True)
+    error = cause([Exited(1, -9), raised(summary)], {}, has_trained=True)
     assert (type(error), str(error)) == (WorkerError, f"Worker 0 failed (rank 0):\n{summary}")
 
 
@@ -105,15 +108,15 @@ def test_nccl_running_out_of_gpu_memory_is_not_retried(text_of):
 def test_a_survivor_that_a_watchdog_aborted_has_not_crashed(form, text_of):
     line = form.format(text_of(REMOTE_ERROR))
     with pytest.raises(WorkerLostError, match="lost its connection") as caught:
-        run_gang(LocalLauncher(1, "cpu"), "tests.cluster.launch.workers:abort_after_saying", line, id)
+        call_in_workers(1, workers.abort_after_saying, line)
     assert not caught.value.crashed
-    assert cause([exited(-6) | {"from": 0, "nccl_abort": line}, exited(-9)], {}).rank == 1
+    assert cause([Exited(0, -6, nccl_abort=line), Exited(1, -9)], {}).rank == 1
 
 
 def test_any_other_abort_is_a_crash():
     line = "Process group watchdog thread terminated with exception: CUDA error: an illegal memory access"
     with pytest.raises(WorkerLostError, match="SIGABRT") as caught:
-        run_gang(LocalLauncher(1, "cpu"), "tests.cluster.launch.workers:abort_after_saying", line, id)
+        call_in_workers(1, workers.abort_after_saying, line)
     assert caught.value.crashed
 
 
@@ -126,9 +129,9 @@ def test_a_driver_retries_nccl_only_once_it_has_trained_and_gives_its_notice_onc
     message = f"Failed to initialize NCCL communicator: {text_of(CUDA_ERROR)}"
     jobs = []
 
-    def run_failing_gang(launcher, entry, job, *rest):
+    def run_failing_gang(launcher, job, *rest):
         jobs.append((0 if jobs else first_steps, message))
-        return run_gang(launcher, "tests.cluster.launch.workers:step_and_raise", jobs[-1], *rest)
+        return run_gang(launcher, Call(workers.step_and_raise, jobs[-1]), *rest)
 
     monkeypatch.setattr(attempts, "run_gang", run_failing_gang)
     monkeypatch.setattr(peer_access, "must_disable", lambda findings: True)

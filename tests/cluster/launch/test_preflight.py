@@ -5,17 +5,18 @@ import socket
 
 import pytest
 
-from sparkdl_sync.cluster.launch import preflight, probe
+from sparkdl_sync.cluster.launch import preflight
+from sparkdl_sync.cluster.launch.control import Output
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.engine.comm.network import listen, parse_ports
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import locate
-
-
-def findings(host, gpus=(), **versions):
-    return {"host": host, "gpus": list(gpus), "versions": probe.versions() | versions, "unseen": [], "unreachable": []}
+from sparkdl_sync.worker.jobs import DoctorJob
+from tests.cluster.launch import workers
+from tests.cluster.launch.messages import findings
+from tests.support import call_in_workers
 
 
 @pytest.mark.parametrize(
@@ -24,9 +25,12 @@ def findings(host, gpus=(), **versions):
         ([findings("a", ["0"]), findings("b", ["0"]), findings("b", ["1"])], None),
         ([findings("a", ["0"]), findings("a", ["0"])], "Workers 0 and 1 were given the same GPU"),
         ([findings("a", ["GPU-x"]), findings("alias-of-a", ["GPU-x"])], "the same GPU, GPU-x"),
-        ([findings("a"), findings("b", torch=None)], "The Python on b has no torch"),
-        ([findings("a", horovod="0.28.1"), findings("b", horovod=None)], "0.28.1 on a, none on b"),
-        ([findings("a", **{"sparkdl-sync": "0.0.1"})], "on the driver"),
+        ([findings("a"), findings("b", versions={"torch": None})], "The Python on b has no torch"),
+        (
+            [findings("a", versions={"horovod": "0.28.1"}), findings("b", versions={"horovod": None})],
+            "0.28.1 on a, none on b",
+        ),
+        ([findings("a", versions={"sparkdl-sync": "0.0.1"})], "on the driver"),
     ],
 )
 def test_each_fault_of_a_gang_is_named_once(gang, message):
@@ -34,25 +38,26 @@ def test_each_fault_of_a_gang_is_named_once(gang, message):
 
 
 def test_no_worker_starts_if_a_path_is_not_seen(tmp_path):
-    events, paths = [], [locate(tmp_path / "absent")]
+    messages = []
+    paths = [locate(tmp_path / "absent")]
     with pytest.raises(UsageError, match=r"Executors cannot see .*absent\. It is a local path"):
-        run_gang(LocalLauncher(2, "cpu"), "tests.cluster.launch.workers:report", 0, events.append, paths=paths)
-    assert events == []
+        call_in_workers(2, workers.report, 0, messages.append, paths=paths)
+    assert messages == []
 
 
 def test_a_worker_that_cannot_use_its_gpu_does_not_train_on_cpus():
     launcher = LocalLauncher(1, "cpu")
     launcher._resources = [dataclasses.replace(launcher._resources[0], gpus=("GPU-absent",), cuda=True)]
     with pytest.raises(UsageError, match=r"was given GPU-absent, but torch .* cannot use it"):
-        run_gang(launcher, "sparkdl_sync.worker.entries:examine", "auto", print)
+        run_gang(launcher, DoctorJob("auto"), print)
 
 
 def test_a_secret_that_a_worker_prints_does_not_reach_the_driver():
-    events = []
-    (secret,) = run_gang(LocalLauncher(1, "cpu"), "tests.cluster.launch.workers:blurt", 0, events.append)
-    shown = [event["text"] for event in events if event["kind"] == "output"]
+    messages = []
+    (secret,) = call_in_workers(1, workers.print_secret, 0, messages.append)
+    shown = [message.text for message in messages if isinstance(message, Output)]
     assert shown[0] == "the secret is [secret]"
-    assert secret not in str(events)
+    assert secret not in str(messages)
 
 
 def test_the_first_free_port_of_a_range_is_taken():

@@ -1,4 +1,4 @@
-"""Entry points for gangs. They import no torch, and so start quickly."""
+"""What the workers of these tests run. None of it imports torch."""
 
 import os
 import resource
@@ -6,61 +6,82 @@ import signal
 import subprocess
 import threading
 import time
+from dataclasses import dataclass
 
-from sparkdl_sync.engine.heartbeat import Heartbeat
-
-
-def report(job, place, emit):
-    print(f"hello from {place.rank_info.rank}")
-    return job, place.rank_info.rank, place.interface
+from sparkdl_sync.runs.messages import Message, Notice, StepTaken, WriteRequest
+from tests.cluster.launch.messages import beat
 
 
-def blurt(job, place, emit):
-    print("the secret is", place.rendezvous.secret)
-    print(place)
-    return place.rendezvous.secret
+@dataclass(frozen=True)
+class Started(Message):
+    pids: list[int]
 
 
-def hang(job, place, emit):
+def report(value, placement, send):
+    print(f"hello from {placement.rank_info.rank}")
+    return value, placement.rank_info.rank, placement.interface
+
+
+def print_secret(_, placement, send):
+    print("the secret is", placement.rendezvous.secret)
+    print(placement)
+    return placement.rendezvous.secret
+
+
+def hang(_, placement, send):
+    """Rank 0 reaches an exchange that rank 1 never does. Both keep their heartbeats."""
+    rank = placement.rank_info.rank
+
+    def keep_beating():
+        while True:
+            send(beat(exchanges=1 - rank))
+            time.sleep(0.1)
+
     def hang_here():
         time.sleep(600)
 
-    heartbeat = Heartbeat()
-    heartbeat.start(place, emit)
-    place.rendezvous.put(f"up{place.rank_info.rank}", b"")
-    place.rendezvous.get(f"up{1 - place.rank_info.rank}")
-    heartbeat.move()
-    if place.rank_info.rank == 1:
+    _meet(placement)
+    threading.Thread(target=keep_beating, daemon=True).start()
+    if rank == 1:
         hang_here()
-    heartbeat.reach_exchange()
     time.sleep(600)
 
 
-def allocate(job, place, emit):
-    return len(bytearray(job))
+def allocate(size, placement, send):
+    return len(bytearray(size))
 
 
-def misbehave(job, place, emit):
+def misbehave(how, placement, send):
     helper = subprocess.Popen(["sleep", "600"])
-    emit({"kind": "pids", "pids": [os.getpid(), helper.pid]})
-    place.rendezvous.put(f"up{place.rank_info.rank}", b"")
-    place.rendezvous.get(f"up{1 - place.rank_info.rank}")
-    if place.rank_info.rank == 0:
-        if job == "late":
+    send(Started([os.getpid(), helper.pid]))
+    _meet(placement)
+    if placement.rank_info.rank == 0:
+        if how == "late":
             raise RuntimeError("Connection reset by peer")
         time.sleep(600)
-    time.sleep(0.8)
-    if job == "killed":
+    if how == "late":
+        time.sleep(0.8)
+    if how == "killed":
         print("last words")
         os.kill(os.getpid(), signal.SIGKILL)
     raise KeyError("the real cause")
 
 
-def read_environment(names, place, emit):
+def read_environment(names, placement, send):
     return [os.environ.get(name) for name in names]
 
 
-def abort_after_saying(line, place, emit):
+def write_when_allowed(file, placement, send):
+    send(Notice("before"))
+    send(WriteRequest())
+    file.touch()
+
+
+def raise_error(error, placement, send):
+    raise error
+
+
+def abort_after_saying(line, placement, send):
     """Abort with many threads, whose stacks are then printed after the line."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for _ in range(20):
@@ -69,8 +90,14 @@ def abort_after_saying(line, place, emit):
     os.abort()
 
 
-def step_and_raise(job, place, emit):
-    steps, message = job
+def step_and_raise(argument, placement, send):
+    steps, message = argument
     for step in range(1, steps + 1):
-        emit({"kind": "step", "step": step, "epoch": 1, "train_loss": 1.0})
+        send(StepTaken(step, epoch=1, lr=0.1, train_loss=1.0))
     raise RuntimeError(message)
+
+
+def _meet(placement):
+    """Wait until both workers have come this far."""
+    placement.rendezvous.put(f"up{placement.rank_info.rank}", b"")
+    placement.rendezvous.get(f"up{1 - placement.rank_info.rank}")

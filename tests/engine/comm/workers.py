@@ -6,6 +6,7 @@ import signal
 import torch
 
 from sparkdl_sync.engine.comm import neighbours
+from sparkdl_sync.runs.messages import Notice
 from sparkdl_sync.worker.entries import joined
 
 # Empty, shorter than the gang, odd, and of several pieces.
@@ -38,5 +39,5 @@ def die_between_sums(victim, place, emit):
         try:
             collective.start_sum(torch.ones(9), "second").wait()
         except Exception as error:
-            emit({"kind": "survivor", "summary": f"{type(error).__name__}: {error}"})
+            emit(Notice(f"{type(error).__name__}: {error}"))
             raise

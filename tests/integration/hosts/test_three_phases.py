@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from deploy.namespaces import SpreadLauncher
+from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.storage import locate
 from sparkdl_sync.worker.entries import joined
+from tests.engine.comm.workers import sums
 from tests.support import weights_of
 
 FLOATS = 5_000_000
@@ -26,7 +28,7 @@ def test_one_copy_of_the_gradients_leaves_a_host_of_two_workers(network, backend
     before = {host: network.bytes_sent(host) for host in (2, 3)}
     with network.on(1):
         launcher = SpreadLauncher(network, [2, 3, 2, 3])
-        assert run_gang(launcher, "tests.integration.hosts.test_three_phases:sum_of_ones", backend, id) == [[4]] * 4
+        assert run_gang(launcher, Call(sum_of_ones, backend), id) == [[4]] * 4
     for host, earlier in before.items():
         assert 1 <= (network.bytes_sent(host) - earlier) / (4 * FLOATS) < 1.05
 
@@ -43,7 +45,5 @@ def test_containers_of_one_host_that_cannot_share_memory_use_the_network(network
     events = []
     with network.on(1):
         launcher = SpreadLauncher(network, [2, 3], names=["node", "node"])
-        assert (
-            run_gang(launcher, "tests.engine.comm.workers:sums", "torch", events.append) == [(True, "TorchGroup")] * 2
-        )
-    assert any("cannot share memory" in event.get("text", "") for event in events)
+        assert run_gang(launcher, Call(sums, "torch"), events.append) == [(True, "TorchGroup")] * 2
+    assert any("cannot share memory" in getattr(event, "text", "") for event in events)

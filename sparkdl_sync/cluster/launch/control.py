@@ -1,0 +1,114 @@
+"""The messages by which a driver, its tasks and their workers run an attempt. None of them is stored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sparkdl_sync.runs.messages import Message
+
+
+@dataclass(frozen=True)
+class Findings(Message):
+    """What a task has found out about its host, before its worker starts."""
+
+    rank: int
+    host: str
+    address: str
+    interface: str
+    cores: int
+    gpus: list[str]
+    versions: dict[str, str | None]  # of Python and of packages; None for one that is not installed
+    path_problems: list[str]
+    unreachable_peers: list[str]
+    # The rest is found only for a worker that is to compute on its GPU.
+    cuda_report: dict[str, Any] | None = None
+    mig_gpus: list[str] = field(default_factory=list)  # those of `gpus` that are in MIG mode
+    visible_gpus: list[str] = field(default_factory=list)  # all that nvidia-smi shows to the task
+    sets_p2p: bool = False  # whether the user has set NCCL_P2P_DISABLE
+
+
+@dataclass(frozen=True)
+class Cleared(Message):
+    """The preflight has passed, and the workers are about to start. This message never leaves the driver."""
+
+    findings: list[Findings]  # by rank
+
+
+@dataclass(frozen=True)
+class Start(Message):
+    """A task gives its worker the placement and the job, each pickled and in base 64."""
+
+    placement: str
+    job: str
+
+
+@dataclass(frozen=True)
+class Output(Message):
+    """A line that a worker printed."""
+
+    rank: int
+    text: str
+
+
+@dataclass(frozen=True)
+class WriteAllowed(Message):
+    """The driver's answer to a `WriteRequest`."""
+
+
+@dataclass(frozen=True)
+class Frozen(Message):
+    """A signal has stopped the worker."""
+
+
+@dataclass(frozen=True)
+class StackRequest(Message):
+    """The driver asks a task for its worker's Python stack."""
+
+
+@dataclass(frozen=True)
+class Stack(Message):
+    """A task's answer to a `StackRequest`. It is empty if the worker gave none."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Returned(Message):
+    """The job is done in one worker."""
+
+    value: str  # pickled, in base 64
+
+
+@dataclass(frozen=True)
+class Raised(Message):
+    """The job raised an exception in one worker."""
+
+    rank: int
+    message: str
+    summary: str  # the exception's class and its message
+    traceback: str
+    error_kind: str | None = None  # of one of our own errors
+    crashed: bool = False  # as in WorkerLostError
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    """The worker's process has ended."""
+
+    rank: int
+    code: int  # negative for a signal
+    last_output: str = ""
+    out_of_memory: bool = False
+    nccl_abort: str | None = None  # the line in which it said that it aborts for an error of NCCL's
+
+
+@dataclass(frozen=True)
+class Disconnected(Message):
+    """A task's link to the driver has ended."""
+
+    rank: int
+
+
+# Each of these is a failure unless the worker has returned before.
+Failure = Raised | Exited | Disconnected
