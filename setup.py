@@ -7,6 +7,7 @@ SHIPPED = ("conf", "jobs")
 setup(
     packages=[
         *find_packages(include=["sparkdl_sync*"]),
+        "sparkdl_sync.report.templates",
         "sparkdl_sync.sample",
         *(
             f"sparkdl_sync.{name}"
@@ -14,5 +15,7 @@ setup(
         ),
     ],
     package_dir={"sparkdl_sync": "sparkdl_sync"} | {f"sparkdl_sync.{top}": top for top in SHIPPED},
-    package_data={"": ["*.yaml", "*.conf", "*.css", "*.properties", "*.sh", "*.gz", "*.txt", "py.typed"]},
+    package_data={
+        "": ["*.yaml", "*.conf", "*.css", "*.html", "*.svg", "*.properties", "*.sh", "*.gz", "*.txt", "py.typed"]
+    },
 )

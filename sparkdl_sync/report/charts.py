@@ -1,14 +1,14 @@
-"""Line charts as inline SVG, with no script."""
+"""Lays line charts out. The templates draw them as SVG, with no script."""
 
 from __future__ import annotations
 
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
-from html import escape
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.report.summary import Series
 from sparkdl_sync.storage.replacing import Output, head
 
@@ -20,22 +20,24 @@ _LEFT = 56
 _RIGHT = 18
 _TOP = 12
 _BOTTOM = 38
-# How a file from `picture` begins.
+# Our plots are recognised by this, so a release that changes picture.svg must still know the old start.
 _PICTURE_START = re.compile(rb'<svg xmlns="[^"]+" viewBox="0 -22 \d+ \d+" role="img" font-size="11" ')
 PICTURE = Output("a plot", lambda file: bool(_PICTURE_START.match(head(file, 200))))
 
 
 class Line(NamedTuple):
+    """One series of a chart, and how it is drawn."""
+
     label: str
     points: Series
     colour: str
     dashed: bool = False
     dotted: bool = False  # a dot on every point, and not only the last
-    ranges: Sequence[tuple[float, float, float]] = ()  # upright strokes: where, from and to
+    ranges: Sequence[tuple[float, float, float]] = ()  # vertical strokes: x, the lowest y and the highest
 
 
 def ticks(low: float, high: float) -> list[float]:
-    """Round numbers that reach from `low` to `high`."""
+    """Choose round numbers that reach from `low` to `high`."""
     span = high - low if high - low > abs(high) * 1e-9 else abs(high) or 1
     unit = 10.0 ** math.floor(math.log10(span / 4))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if span / (unit * factor) <= 5)
@@ -44,6 +46,8 @@ def ticks(low: float, high: float) -> list[float]:
 
 
 class Axis(NamedTuple):
+    """A horizontal axis, with a label for each marked value."""
+
     name: str
     low: float
     high: float
@@ -51,43 +55,54 @@ class Axis(NamedTuple):
 
 
 def counting(name: str, end: float) -> Axis:
+    """Make an axis of whole numbers from 0 to `end`."""
     return Axis(name, 0, end, {at: f"{at:,.0f}" for at in ticks(0, end) if at <= end and float(at).is_integer()})
 
 
-def chart(title: str, lines: Sequence[Line], steps: int, *, percent: bool = False, log: bool = False) -> str:
-    """A figure for a page."""
-    lines = _drawable(lines, log=log)
-    if not lines:
-        return ""
-    keys = [
-        f'<span style="color:{line.colour}">{"&#9476;" if line.dashed else "&#9473;"}</span> {escape(line.label)}'
-        for line in lines
-    ]
-    drawn = _plot(lines, counting("step", steps), percent=percent, log=log)
-    return (
-        f'<figure style="margin:0;max-width:{_WIDTH + 60}px"><figcaption><b>{escape(title)}</b> &ensp;'
-        f"<small>{' &ensp;'.join(keys) if len(keys) > 1 else ''}</small></figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}" font-size="11" '
-        f'font-family="sans-serif" fill="currentColor">{drawn}</svg></figure>'
-    )
+def colour(number: int) -> str:
+    """Give the colour of the line with this number."""
+    return COLOURS[number % len(COLOURS)]
 
 
-def picture(title: str, lines: Sequence[Line], across: Axis, *, percent: bool = False, log: bool = False) -> str:
-    """A whole SVG file, with its title and key inside."""
+@dataclass(frozen=True)
+class Chart:
+    """A chart that is ready to draw. All its positions are in pixels."""
+
+    title: str
+    lines: list[Line]
+    levels: list[tuple[float, str]]  # the y and the label of each grid line
+    marks: list[tuple[float, str]]  # the x and the label of each mark on the horizontal axis
+    axis_name: str
+    width: int = _WIDTH
+    height: int = _HEIGHT
+    left: int = _LEFT
+    right: int = _WIDTH - _RIGHT
+
+
+def lay_out(title: str, lines: Sequence[Line], axis: Axis, *, percent: bool = False, log: bool = False) -> Chart | None:
+    """Scale lines to a chart. Give None if none has a point that can be drawn."""
     lines = _drawable(lines, log=log)
     if not lines:
-        return ""
-    keys = [
-        f'<text x="{_LEFT + n % 2 * 210}" y="{_HEIGHT + 14 + n // 2 * 15}"><tspan fill="{line.colour}">'
-        f"{'&#9476;' if line.dashed else '&#9679;'}</tspan> {escape(line.label[:36])}</text>"
-        for n, line in enumerate(lines)
-    ]
-    box = f"0 -22 {_WIDTH} {_HEIGHT + 30 + ceil_div(len(lines), 2) * 15}"
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="{box}" role="img" font-size="11" font-family="sans-serif" '
-        f'fill="#222" style="background:#fff"><text x="8" y="-5" font-size="13" font-weight="bold">{escape(title)}'
-        f"</text>{_plot(lines, across, percent=percent, log=log)}{''.join(keys)}</svg>\n"
-    )
+        return None
+    values = [value for line in lines for _, *heights in (*line.points, *line.ranges) for value in heights]
+    if log:
+        levels = _log_levels(min(values), max(values))
+    else:
+        levels = ticks(min(values) if percent else min(0, *values), max(values))
+
+    def x(at: float) -> float:
+        return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * (at - axis.low) / (axis.high - axis.low), 1)
+
+    def y(value: float) -> float:
+        return round(_HEIGHT - _BOTTOM - (_HEIGHT - _BOTTOM - _TOP) * (value - levels[0]) / (levels[-1] - levels[0]), 1)
+
+    def scaled(line: Line) -> Line:
+        points = [(x(at), y(value)) for at, value in line.points]
+        return line._replace(points=points, ranges=[(x(at), y(low), y(high)) for at, low, high in line.ranges])
+
+    labels = [(y(level), _label(10**level if log else level, percent=percent)) for level in levels]
+    marks = [(x(at), label) for at, label in axis.marks.items()]
+    return Chart(title, list(map(scaled, lines)), labels, marks, axis.name)
 
 
 def _drawable(lines: Sequence[Line], *, log: bool) -> list[Line]:
@@ -99,44 +114,20 @@ def _drawable(lines: Sequence[Line], *, log: bool) -> list[Line]:
             )
             for line in lines
         ]
-    lines = [line._replace(points=[p for p in line.points if math.isfinite(p[1])]) for line in lines]
+    lines = [line._replace(points=[point for point in line.points if math.isfinite(point[1])]) for line in lines]
     return [line for line in lines if line.points]
 
 
-def _levels(values: Sequence[float], *, percent: bool, log: bool) -> list[float]:
-    low = min(values)
-    high = max(values)
-    if not log:
-        return ticks(low if percent else min(0, low), high)
-    factors, every = ((1, 2, 5), 1) if high - low < 2 else ((1,), 1 + int(high - low) // 8)
-    levels = [power + math.log10(f) for power in range(math.floor(low), int(high) + 2 + every, every) for f in factors]
-    return levels[sum(level <= low for level in levels) - 1 : sum(level <= high for level in levels) + 1]
+def _log_levels(low: float, high: float) -> list[float]:
+    """Choose the logarithms of round numbers that reach from `low` to `high`, which are logarithms too."""
+    factors = (1, 2, 5) if high - low < 2 else (1,)
+    stride = 1 + int(high - low) // 8
+    powers = range(math.floor(low), int(high) + 2 + stride, stride)
+    levels = [power + math.log10(factor) for power in powers for factor in factors]
+    return levels[bisect_right(levels, low) - 1 : bisect_right(levels, high) + 1]
 
 
-def _plot(lines: Sequence[Line], across: Axis, *, percent: bool, log: bool) -> str:
-    values = [value for line in lines for _, *heights in (*line.points, *line.ranges) for value in heights]
-    levels = _levels(values, percent=percent, log=log)
-
-    def x(at: float) -> float:
-        return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * (at - across.low) / (across.high - across.low), 1)
-
-    def y(value: float) -> float:
-        return round(_HEIGHT - _BOTTOM - (_HEIGHT - _BOTTOM - _TOP) * (value - levels[0]) / (levels[-1] - levels[0]), 1)
-
-    parts = []
-    for level in levels:
-        value = 10**level if log else level
-        label = f"{value * 100:.4g}%" if percent else f"{value:,.0f}" if 1000 <= value < 1e6 else f"{value:.4g}"
-        parts.append(f'<path d="M{_LEFT} {y(level)}H{x(across.high)}" stroke="#888" stroke-opacity=".25"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y(level) + 4}" text-anchor="end">{label}</text>')
-    parts += [f'<text x="{x(at)}" y="{_HEIGHT - 21}" text-anchor="middle">{t}</text>' for at, t in across.marks.items()]
-    middle = x((across.low + across.high) / 2)
-    parts.append(f'<text x="{middle}" y="{_HEIGHT - 4}" text-anchor="middle">{across.name}</text>')
-    for line in lines:
-        points = " ".join(f"{x(s)},{y(v)}" for s, v in line.points)
-        dash = ' stroke-dasharray="5 4"' * line.dashed
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{line.colour}" stroke-width="1.8"{dash}/>')
-        parts += [f'<path d="M{x(at)} {y(low)}V{y(high)}" stroke="{line.colour}"/>' for at, low, high in line.ranges]
-        for at, value in line.points if line.dotted else line.points[-1:]:
-            parts.append(f'<circle cx="{x(at)}" cy="{y(value)}" r="3" fill="{line.colour}"/>')
-    return "".join(parts)
+def _label(value: float, *, percent: bool) -> str:
+    if percent:
+        return f"{value * 100:.4g}%"
+    return f"{value:,.0f}" if 1000 <= value < 1e6 else f"{value:.4g}"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 import time
-from html import escape
 from typing import Any
 
 from tqdm import tqdm
 
 from sparkdl_sync.report import page
+from sparkdl_sync.report.rendering import render
 from sparkdl_sync.report.summary import Smoother, Summary, summarise
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.messages import ComputingFeatures, Message, StepTaken, Validated
@@ -18,20 +18,18 @@ _SECONDS = 0.7
 
 
 def in_notebook() -> bool:
+    """Tell whether this process is a Jupyter kernel."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return getattr(shell, "kernel", None) is not None
 
 
 def run_html(folder: RunFolder) -> str:
+    """Render a stored run's state, metrics and first two charts."""
     run = summarise(folder, str(folder.root))
     metrics = run.status["metrics"]
-    facts = [
-        run.name,
-        run.status["state"],
-        f"{run.status['step']:,}",
-        *(page.shown(k, v) for k, v in metrics.items()),
-    ]
-    return page.table(["run", "state", "step", *metrics], [facts]) + _side_by_side(run)
+    header = ["run", "state", "step", *metrics]
+    row = [run.name, run.status["state"], f"{run.status['step']:,}", *map(page.shown, metrics, metrics.values())]
+    return render("notebook.html", header=header, rows=[row], charts=page.charts([run])[:2])
 
 
 class LiveView:
@@ -77,10 +75,6 @@ class LiveView:
         self._handle.update(self._content(), raw=True)
 
     def _content(self) -> dict[str, str]:
-        bar = f'<progress value="{self._step}" max="{self._total}" style="width:300px"></progress> {escape(self._note)}'
-        return {"text/html": bar + _side_by_side(self._run), "text/plain": self._note}
-
-
-def _side_by_side(run: Summary) -> str:
-    figures = "".join(f'<div style="flex:1 1 320px">{figure}</div>' for figure in page.charts([run], most=2))
-    return f'<div style="display:flex;flex-wrap:wrap;gap:12px">{figures}</div>'
+        charts = page.charts([self._run])[:2]
+        html = render("notebook.html", step=self._step, total=self._total, note=self._note, charts=charts)
+        return {"text/html": html, "text/plain": self._note}

@@ -1,19 +1,18 @@
-"""report.html: one file with no script and nothing to fetch. Every name in it is escaped."""
+"""Writes report.html, which is one file with no script and nothing to fetch."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.report.charts import COLOURS, Line, chart
-from sparkdl_sync.report.summary import PHASES, Summary, bottleneck, summarise, useful_batch
-from sparkdl_sync.resources import PACKAGE
+from sparkdl_sync.report.charts import Chart, Line, colour, counting, lay_out
+from sparkdl_sync.report.rendering import render
+from sparkdl_sync.report.summary import PHASES, Summary, bottleneck, step_times, summarise, useful_batch
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import Output, head, require_replaceable
@@ -22,8 +21,10 @@ from sparkdl_sync.storage.versions import read_versioned
 FILE_NAME = "report.html"
 _REVIEW_VERSION = 1
 _MOST_CLASSES = 20
+_MOST_SETTINGS = 8
+_MOST_ATTEMPTS = 100
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-# Our pages are recognised by this, so a release that changes it must still know the old one.
+# Our pages are recognised by this, so a release that changes base.html must still know the old one.
 _PAGE_START = (
     '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
@@ -32,6 +33,7 @@ PAGE = Output("a report", lambda file: head(file, len(_PAGE_START)) == _PAGE_STA
 
 
 def shown(name: str, value: float) -> str:
+    """Format a metric's value as its name suggests: a count, a percentage or a plain number."""
     if name.endswith("_count"):
         return f"{value:,}"
     return f"{value:.2%}" if name.endswith(("_top1", "_top5")) else f"{value:.4f}"
@@ -56,153 +58,109 @@ def write_in_run(folder: RunFolder) -> None:
 
 
 def page(folders: Sequence[RunFolder]) -> str:
-    names = [folder.root.name for folder in folders]
-    runs = [summarise(f, n if names.count(n) == 1 else str(f.root)) for f, n in zip(folders, names, strict=True)]
-    body = [_overview(runs, folders), f'<div class="charts">{"".join(charts(runs))}</div>']
-    for run, folder in zip(runs, folders, strict=True):
-        of = f": {escape(run.name)}" * (len(runs) > 1)
-        body += [f"<h2>The batch size{of}</h2><p>{sentence}</p>"] if (sentence := useful_batch(run)) else []
-        body += [f"<h2>Where a step's time goes{of}</h2>", _times(run)] if run.times else []
-        if folder.review_file.exists() and run.status["state"] != "running":
-            review = read_versioned(folder.review_file, _REVIEW_VERSION)
-            body += [f"<h2>Confusion at step {review['step']:,}{of}</h2>", _confusion(review)]
-            body += [f"<h2>The worst mistakes{of}</h2>", _mistakes(review)] if review["worst"] else []
-        body += [f"<h2>Attempts{of}</h2>", _attempts(run)]
-    return framed(", ".join(run.name for run in runs), body)
+    """Render the page about one run, or the one that compares several."""
+    names = Counter(folder.root.name for folder in folders)
+    runs = []
+    for folder in folders:
+        name = folder.root.name
+        runs.append(summarise(folder, name if names[name] == 1 else str(folder.root)))
+    header, rows = _overview(runs, folders)
+    return render(
+        "report.html",
+        title=", ".join(run.name for run in runs),
+        header=header,
+        rows=rows,
+        charts=charts(runs),
+        runs=list(map(_details, runs, folders)),
+        phase_colours={phase: colour(number) for number, phase in enumerate(PHASES)},
+        most_classes=_MOST_CLASSES,
+    )
 
 
-def framed(title: str, body: Iterable[str]) -> str:
-    style = (PACKAGE / "report" / "report.css").read_text()
-    title = escape(title)
-    return f"{_PAGE_START}<title>{title}</title><style>{style}</style><h1>{title}</h1>{''.join(body)}</html>\n"
-
-
-def charts(runs: Sequence[Summary], most: int | None = None) -> list[str]:
-    steps = max(run.status["total_steps"] for run in runs)
-    alone = len(runs) == 1
+def charts(runs: Sequence[Summary]) -> list[Chart]:
+    """Lay out a chart of each kind of curve that the runs have, the most important first."""
+    steps = counting("step", max(run.status["total_steps"] for run in runs))
 
     def lines(key: str, label: str = "", *, second: bool = False) -> list[Line]:
+        # A chart's second curve has another colour, or is dashed where colours tell the runs apart.
+        if len(runs) == 1:
+            return [Line(label, runs[0].curves[key], colour(1 if second else 0))]
         return [
-            Line(
-                f"{'' if alone else run.name} {label}".strip(),
-                run.curves[key],
-                COLOURS[(n + (second and alone)) % len(COLOURS)],
-                second and not alone,
-            )
-            for n, run in enumerate(runs)
+            Line(f"{run.name} {label}".strip(), run.curves[key], colour(number), dashed=second)
+            for number, run in enumerate(runs)
         ]
 
-    others = sorted(
-        {key for run in runs for key in run.curves if key.startswith("val_")} - {"val_loss", "val_top1", "val_top5"}
-    )
-    noise = lines("noise_scale", "noise scale")
+    metrics = {key for run in runs for key in run.curves if key.startswith("val_")}
     drawn = [
-        chart("Loss", lines("train_loss", "training") + lines("val_loss", "validation", second=True), steps),
-        chart("Validation accuracy", lines("val_top1"), steps, percent=True),
-        *(chart(key, lines(key), steps) for key in others),
-        chart("Learning rate", lines("lr"), steps),
-        chart("Samples a second", lines("throughput"), steps),
-        chart("Largest useful batch", noise + lines("batch_size", "batch used", second=True), steps, log=True)
-        if any(line.points for line in noise)
-        else "",
+        lay_out("Loss", lines("train_loss", "training") + lines("val_loss", "validation", second=True), steps),
+        lay_out("Validation accuracy", lines("val_top1"), steps, percent=True),
+        *(lay_out(key, lines(key), steps) for key in sorted(metrics - {"val_loss", "val_top1", "val_top5"})),
+        lay_out("Learning rate", lines("lr"), steps),
+        lay_out("Samples a second", lines("throughput"), steps),
     ]
-    return list(filter(None, drawn))[:most]
+    if any(run.curves["noise_scale"] for run in runs):
+        batches = lines("noise_scale", "noise scale") + lines("batch_size", "batch used", second=True)
+        drawn.append(lay_out("Largest useful batch", batches, steps, log=True))
+    return [chart for chart in drawn if chart]
 
 
-def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
-    def line(tag: str, cells: Iterable[object]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
-
-    return f'<div class="wide"><table>{line("th", header)}{"".join(line("td", row) for row in rows)}</table></div>'
-
-
-def _overview(runs: Sequence[Summary], folders: Sequence[RunFolder]) -> str:
-    configs = [folder.config() for folder in folders]
-    settings = [c.result_settings() | ({"batch_size": "auto"} if c.growth.enabled else {}) for c in configs]
+def _overview(runs: Sequence[Summary], folders: Sequence[RunFolder]) -> tuple[list[str], list[list[object]]]:
+    """Give the header and the rows of a table of the main settings, those that differ, and the metrics."""
+    settings = []
+    for folder in folders:
+        config = folder.config()
+        settings.append(config.result_settings() | ({"batch_size": "auto"} if config.growth.enabled else {}))
     keys = [
-        k
-        for k in settings[0]
-        if k in ("model", "batch_size", "epochs") or any(s[k] != settings[0][k] for s in settings)
-    ][:8]
-    metrics = list(dict.fromkeys(name for run in runs for name in run.status["metrics"] if name != "val_top5"))
-    rows = [
-        [run.name, run.status["state"], f"{run.status['step']:,}", *(own[key] for key in keys)]
-        + [shown(name, run.status["metrics"][name]) if name in run.status["metrics"] else "" for name in metrics]
-        for run, own in zip(runs, settings, strict=True)
-    ]
-    return table(["run", "state", "step", *keys, *metrics], rows)
-
-
-def _times(run: Summary) -> str:
-    each = [[1000 * worker[phase] / max(worker["steps"], 1) for phase in PHASES] for worker in run.times]
-    longest = max(map(sum, each)) or 1
+        key
+        for key, value in settings[0].items()
+        if key in ("model", "batch_size", "epochs") or any(other[key] != value for other in settings)
+    ][:_MOST_SETTINGS]
+    names = list(dict.fromkeys(name for run in runs for name in run.status["metrics"] if name != "val_top5"))
     rows = []
-    for rank, (worker, phases) in enumerate(zip(run.times, each, strict=True)):
-        bar = "".join(
-            f'<span style="width:{ms / longest:.1%};background:{c}"></span>'
-            for ms, c in zip(phases, COLOURS, strict=False)
-        )
-        cells = "".join(f"<td>{ms:,.1f}</td>" for ms in phases)
-        rows.append(
-            f'<tr><td>{rank}</td><td>{escape(worker["host"])}</td>{cells}<td><div class="bar">{bar}</div></td></tr>'
-        )
-    keys = "".join(
-        f'<th><span style="color:{c}">&#9632;</span> {p}, ms</th>' for p, c in zip(PHASES, COLOURS, strict=False)
-    )
-    header = f"<tr><th>rank</th><th>host</th>{keys}<th></th></tr>"
-    return f'<p>{bottleneck(run.times)}</p><div class="wide"><table>{header}{"".join(rows)}</table></div>'
+    for run, own in zip(runs, settings, strict=True):
+        metrics = run.status["metrics"]
+        results = [shown(name, metrics[name]) if name in metrics else "" for name in names]
+        rows.append([run.name, run.status["state"], f"{run.status['step']:,}", *(own[key] for key in keys), *results])
+    return ["run", "state", "step", *keys, *names], rows
 
 
-def _confusion(review: Mapping[str, Any]) -> str:
-    classes = review["classes"]
-    counts = {(label, given): number for label, given, number in review["confusion"]}
-    totals: Counter[int] = Counter()
-    errors: Counter[int] = Counter()
-    for (label, given), number in counts.items():
-        totals[label] += number
-        errors.update(dict.fromkeys((label, given), number * (label != given)))
-    many = len(classes) > _MOST_CLASSES
-    kept = sorted(index for index, _ in errors.most_common(_MOST_CLASSES)) if many else range(len(classes))
-    rows = []
-    for label in kept:
-        cells = ""
-        for given in kept:
-            share = counts.get((label, given), 0) / max(totals[label], 1)
-            colour = (
-                f"rgba(0,114,178,{0.55 * share:.2f})" if label == given else f"rgba(213,94,0,{0.7 * share**0.5:.2f})"
-            )
-            cells += f'<td style="background:{colour}">{counts.get((label, given), "")}</td>'
-        rows.append(f"<tr><th>{escape(classes[label][:40])}</th>{cells}</tr>")
-    turned = ' style="writing-mode:vertical-rl;padding:4px"' * (len(kept) > 8)
-    header = "".join(f"<th{turned}>{escape(classes[given][:24])}</th>" for given in kept)
-    note = (
-        "Rows are the labels, and columns the predictions."
-        + f" These are the {_MOST_CLASSES} most confused classes." * many
-    )
-    matrix = f'<table class="matrix"><tr><th></th>{header}</tr>{"".join(rows)}</table>'
-    return f'<p><small>{note}</small></p><div class="wide">{matrix}</div>'
+def _details(run: Summary, folder: RunFolder) -> dict[str, Any]:
+    """Give what the page shows of each run below the charts."""
+    times = step_times(run.times)
+    is_reviewed = folder.review_file.exists() and run.status["state"] != "running"
+    review = read_versioned(folder.review_file, _REVIEW_VERSION) if is_reviewed else None
+    return {
+        "name": run.name,
+        "useful_batch": useful_batch(run),
+        "step_times": times,
+        "bottleneck": bottleneck(times) if times else "",
+        "review": review,
+        "confusion": _Confusion(review) if review else None,
+        "attempts": list(map(_attempt_row, run.attempts[-_MOST_ATTEMPTS:])),
+    }
 
 
-def _mistakes(review: Mapping[str, Any]) -> str:
-    classes = review["classes"]
-    figures = [
-        f'<figure><img alt="{escape(m["id"])}" src="data:image/jpeg;base64,{escape(m["jpeg"])}"><figcaption>'
-        f"<b>{escape(classes[m['label']])}</b>, taken for {escape(classes[m['prediction']])} ({m['probability']:.0%})"
-        f"<br><small>{escape(m['id'])}</small></figcaption></figure>"
-        for m in review["worst"]
-    ]
-    return f'<div class="pictures">{"".join(figures)}</div>'
+class _Confusion:
+    """A confusion matrix. Of many classes, only those in the most mistakes are `shown`."""
+
+    def __init__(self, review: Mapping[str, Any]) -> None:
+        self.counts = {(label, prediction): number for label, prediction, number in review["confusion"]}
+        self._totals: Counter[int] = Counter()
+        mistakes: Counter[int] = Counter()
+        for (label, prediction), number in self.counts.items():
+            self._totals[label] += number
+            for index in (label, prediction):
+                mistakes[index] += 0 if label == prediction else number
+        self.shown = list(range(len(review["classes"])))
+        if len(self.shown) > _MOST_CLASSES:
+            self.shown = sorted(index for index, _ in mistakes.most_common(_MOST_CLASSES))
+
+    def share(self, label: int, prediction: int) -> float:
+        """Give the fraction of a label's samples that got this prediction."""
+        return float(self.counts.get((label, prediction), 0) / max(self._totals[label], 1))
 
 
-def _attempts(run: Summary) -> str:
-    rows = [
-        [
-            a["attempt"],
-            f"{a['from_step']:,}",
-            a["workers"],
-            tqdm.format_interval(a["ended"] - a["time"]),
-            a["ending"].partition("\n")[0][:300],
-        ]
-        for a in run.attempts[-100:]
-    ]
-    return table(["attempt", "from step", "workers", "time", "how it ended"], rows)
+def _attempt_row(attempt: Mapping[str, Any]) -> list[object]:
+    duration = tqdm.format_interval(attempt["ended"] - attempt["time"])
+    ending = attempt["ending"].partition("\n")[0][:300]
+    return [attempt["attempt"], f"{attempt['from_step']:,}", attempt["workers"], duration, ending]

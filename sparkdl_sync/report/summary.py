@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.runs.events import StoredEvent, read_events
@@ -23,6 +23,8 @@ Series = list[tuple[float, float]]
 
 @dataclass
 class Summary:
+    """What is shown of one run."""
+
     name: str
     status: dict[str, Any]
     curves: dict[str, Series] = field(default_factory=lambda: defaultdict(list))  # by step
@@ -39,6 +41,7 @@ class Smoother:
         self._count = 0
 
     def add(self, step: int, value: float) -> None:
+        """Average a value into the last point, or start the next point with it."""
         if self._count in (0, self._width):
             self._series.append((step, value))
             self._count = 1
@@ -48,6 +51,7 @@ class Smoother:
 
 
 def summarise(folder: RunFolder, name: str) -> Summary:
+    """Read a run's status and events."""
     summary = Summary(name, folder.status())
     batch_size = folder.config().batch_size
     curves = summary.curves
@@ -55,7 +59,7 @@ def summarise(folder: RunFolder, name: str) -> Summary:
     smoothers = {key: Smoother(curves[key], total) for key in ("train_loss", "lr")}
     smoothers["noise_scale"] = Smoother(curves["noise_scale"], ceil_div(total, 5))
     curves["batch_size"].append((0, batch_size))
-    mark: StoredEvent | None = None
+    mark: StoredEvent | None = None  # the step from which the next point of throughput is measured
     for event in read_events(folder.events_file):
         kind = event["kind"]
         if kind == "step":
@@ -63,9 +67,8 @@ def summarise(folder: RunFolder, name: str) -> Summary:
                 if key in event:
                     smoother.add(event["step"], event[key])
             if mark and event["time"] - mark["time"] >= 1 and event["step"] - mark["step"] >= total / 60:
-                curves["throughput"].append(
-                    (event["step"], (event["step"] - mark["step"]) * batch_size / (event["time"] - mark["time"]))
-                )
+                samples = (event["step"] - mark["step"]) * batch_size
+                curves["throughput"].append((event["step"], samples / (event["time"] - mark["time"])))
                 mark = None
             mark = mark or event
         elif kind == "growth":
@@ -83,7 +86,8 @@ def summarise(folder: RunFolder, name: str) -> Summary:
             summary.times = event["workers"]
         if summary.attempts:
             attempt = summary.attempts[-1]
-            attempt["workers"] += kind == "worker"
+            if kind == "worker":
+                attempt["workers"] += 1
             attempt["ended"] = event["time"]
             attempt["ending"] = event.get("reason") or event.get("error") or event.get("state") or attempt["ending"]
     curves["batch_size"].append((summary.status["step"], batch_size))
@@ -91,7 +95,7 @@ def summarise(folder: RunFolder, name: str) -> Summary:
 
 
 def useful_batch(run: Summary) -> str:
-    """A sentence, or none if the noise was not measured."""
+    """Say in a sentence how large a batch is useful. It is empty if the noise was not measured."""
     noise = [value for _, value in run.curves["noise_scale"]]
     if len(noise) < 3:
         return ""
@@ -103,17 +107,40 @@ def useful_batch(run: Summary) -> str:
     )
 
 
-def bottleneck(times: list[StoredEvent]) -> str:
-    """Waiting for a slower worker counts as exchange, so only the least such time is the exchange's own."""
-    each = [{phase: worker[phase] / max(worker["steps"], 1) for phase in PHASES} for worker in times]
-    step = max(sum(worker.values()) for worker in each)
-    exchange = min(worker["exchange"] for worker in each)
-    slowest = max(range(len(each)), key=lambda rank: each[rank]["data"] + each[rank]["compute"])
-    shares = {**each[slowest], "exchange": exchange}
+class StepTime(NamedTuple):
+    """The seconds that one worker spends in each phase of an average step."""
+
+    host: str
+    phases: dict[str, float]
+
+    @property
+    def total(self) -> float:
+        """The seconds of the whole step."""
+        return sum(self.phases.values())
+
+
+def step_times(times: list[StoredEvent]) -> list[StepTime]:
+    """Turn each worker's total times into those of an average step."""
+    return [
+        StepTime(worker["host"], {phase: worker[phase] / max(worker["steps"], 1) for phase in PHASES})
+        for worker in times
+    ]
+
+
+def bottleneck(workers: list[StepTime]) -> str:
+    """Say what takes most of a step, and what would help.
+
+    Waiting for a slower worker counts as exchange, so only the least such time is the exchange's own.
+    """
+    step = max(worker.total for worker in workers)
+    exchanges = [worker.phases["exchange"] for worker in workers]
+    busy = [worker.phases["data"] + worker.phases["compute"] for worker in workers]
+    slowest = busy.index(max(busy))
+    shares = workers[slowest].phases | {"exchange": min(exchanges)}
     phase = max(shares, key=lambda name: shares[name])
     what, advice = _ADVICE[phase]
     sentence = f"The bottleneck is {what}, which takes {shares[phase] / step:.0%} of a step{advice}"
-    waiting = max(worker["exchange"] for worker in each) - exchange
-    return sentence + (
-        f" The others wait for rank {slowest}, for up to {waiting / step:.0%} of a step." if waiting > step / 5 else ""
-    )
+    waiting = max(exchanges) - min(exchanges)
+    if waiting > step / 5:
+        sentence += f" The others wait for rank {slowest}, for up to {waiting / step:.0%} of a step."
+    return sentence

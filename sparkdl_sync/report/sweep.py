@@ -13,7 +13,8 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.config.sweep import Case
 from sparkdl_sync.errors import DivergedError
 from sparkdl_sync.report import page
-from sparkdl_sync.report.charts import COLOURS, PICTURE, Axis, Line, counting, picture
+from sparkdl_sync.report.charts import COLOURS, PICTURE, Axis, Chart, Line, colour, counting, lay_out
+from sparkdl_sync.report.rendering import render
 from sparkdl_sync.report.summary import Series
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.runs.folder import RunFolder
@@ -25,7 +26,6 @@ _LAST_EPOCHS = 5
 _POINTS = 60
 _DIVERGED = re.compile("The loss became|The weights are not finite")
 HEADER = ("case", "batch", "steps", "runs", "error, %", "at the end, %")
-_METHOD = "An error is the median of a run's last five epochs: the mean and standard deviation over the seeds."
 # What a sweep writes beside its runs.
 OUTPUTS = {
     "sweep.json": Output("a sweep's table", json_with("cases")),
@@ -37,7 +37,7 @@ OUTPUTS = {
 
 @dataclass
 class Row:
-    """The lists have an item for each run that has finished."""
+    """One case's results. `states` has an item for each run, and the other lists for each run that has finished."""
 
     case: Case
     states: list[str] = field(default_factory=list)
@@ -48,6 +48,7 @@ class Row:
 
 
 def folder_of(out: Location, case: Case, config: RunConfig) -> RunFolder:
+    """Give the folder of one run of a case."""
     return RunFolder(out / case.folder / f"seed-{config.seed}")
 
 
@@ -63,6 +64,7 @@ def has_diverged(folder: RunFolder) -> bool:
 
 
 def rows(cases: Sequence[Case], out: Location) -> list[Row]:
+    """Read the results of every case from its runs."""
     found = [Row(case) for case in cases]
     for row in found:
         for folder in (folder_of(out, row.case, config) for config in row.case.configs):
@@ -93,6 +95,7 @@ def _add(row: Row, folder: RunFolder) -> None:
 
 
 def cells(row: Row) -> list[str]:
+    """Give a row's text under each column of HEADER."""
     config = row.case.configs[0]
     done = len(row.errors)
     others = [f"{row.states.count(state)} {state}" for state in dict.fromkeys(row.states) if state != "succeeded"]
@@ -100,7 +103,7 @@ def cells(row: Row) -> list[str]:
         row.case.name,
         "auto" if config.growth.enabled else f"{config.batch_size:,}",
         f"{statistics.fmean(row.steps):,.0f}" if done else "",
-        ", ".join([str(done)] * bool(done) + others),
+        ", ".join([str(done), *others] if done else others),
         *(_spread(values) for values in (row.errors, row.final_errors)),
     ]
 
@@ -111,6 +114,8 @@ def _spread(values: Sequence[float]) -> str:
 
 
 def facts(found: Sequence[Row]) -> dict[str, Any]:
+    """Give the content of sweep.json."""
+
     def one(row: Row) -> dict[str, Any]:
         listed = {name: getattr(row, name) for name in ("states", "errors", "final_errors", "steps")}
         mean = statistics.fmean(row.errors) if row.errors else None
@@ -121,33 +126,36 @@ def facts(found: Sequence[Row]) -> dict[str, Any]:
 
 
 def files(found: Sequence[Row], title: str) -> dict[str, str]:
+    """Render the page, and each plot that has something to show, by file name."""
     plots = {"batch-size.svg": _by_batch_size(found), "curves.svg": _curves(found)}
-    figures = "".join(f'<figure style="margin:0;max-width:540px">{plot}</figure>' for plot in plots.values())
-    body = [page.table(HEADER, map(cells, found)), f"<p>{_METHOD}</p>", f'<div class="charts">{figures}</div>']
-    return {name: plot for name, plot in plots.items() if plot} | {"sweep.html": page.framed(title, body)}
+    charts = {name: chart for name, chart in plots.items() if chart}
+    texts = {name: render("picture.svg", chart=chart) for name, chart in charts.items()}
+    table = list(map(cells, found))
+    texts["sweep.html"] = render("sweep.html", title=title, header=HEADER, rows=table, charts=charts.values())
+    return texts
 
 
-def _by_batch_size(found: Sequence[Row]) -> str:
-    """Cases that differ in nothing but the batch size make one line."""
+def _by_batch_size(found: Sequence[Row]) -> Chart | None:
+    """Plot the error against the batch size. Cases that differ in nothing but the batch size make one line."""
     groups: dict[str, list[Row]] = {}
     for row in found:
         if row.errors and not row.case.configs[0].growth.enabled:
             groups.setdefault(str(row.case.configs[0].result_settings() | {"batch_size": 0}), []).append(row)
     sizes = {row.case.configs[0].batch_size for group in groups.values() for row in group}
     if len(sizes) < 2:
-        return ""
+        return None
     lines = []
     for number, group in enumerate(groups.values()):
         errors = sorted((math.log2(row.case.configs[0].batch_size), row.errors) for row in group)
         means = [(at, statistics.fmean(values)) for at, values in errors]
         ranges = [(at, min(values), max(values)) for at, values in errors]
-        lines.append(Line(_shared_words(group), means, COLOURS[number % len(COLOURS)], dotted=True, ranges=ranges))
+        lines.append(Line(_shared_words(group), means, colour(number), dotted=True, ranges=ranges))
     marks = {math.log2(size): f"{size:,}" for size in sizes}
     across = Axis("batch size", min(marks) - 0.3, max(marks) + 0.3, marks)
     # A case that has broken down would otherwise press the others flat.
     heights = [value for line in lines for _, value in line.points]
     log = 0 < 4 * min(heights) < max(heights)
-    return picture("Validation error: the mean and range of the seeds", lines, across, percent=True, log=log)
+    return lay_out("Validation error: the mean and range of the seeds", lines, across, percent=True, log=log)
 
 
 def _shared_words(group: Sequence[Row]) -> str:
@@ -155,10 +163,11 @@ def _shared_words(group: Sequence[Row]) -> str:
     return " ".join(word for word in names[-1] if all(word in name for name in names[-2:])) or "by batch size"
 
 
-def _curves(found: Sequence[Row]) -> str:
+def _curves(found: Sequence[Row]) -> Chart | None:
     drawn = [row for row in found if row.curve][: 2 * len(COLOURS)]
     lines = [
-        Line(row.case.name, row.curve, COLOURS[n % len(COLOURS)], n >= len(COLOURS)) for n, row in enumerate(drawn)
+        Line(row.case.name, row.curve, colour(number), dashed=number >= len(COLOURS))
+        for number, row in enumerate(drawn)
     ]
     epochs = math.ceil(max((row.curve[-1][0] for row in drawn), default=1))
-    return picture("Training loss of the first seed", lines, counting("epoch", epochs), log=True)
+    return lay_out("Training loss of the first seed", lines, counting("epoch", epochs), log=True)

@@ -19,6 +19,7 @@ _OWN_LOG = re.compile(rf"events\.out\.tfevents\.\d+\.[^/]+{re.escape(_SUFFIX)}")
 
 
 def require(package: str) -> None:
+    """Refuse if a tracker's package is not installed."""
     if importlib.util.find_spec(package) is None:
         raise UsageError(f"This needs {package}. Run: pip install {package}")
 
@@ -48,7 +49,7 @@ def to_tensorboard(folder: RunFolder, logs: Location) -> None:
 
 
 def to_mlflow(folder: RunFolder, uri: str) -> None:
-    """Into the experiment sparkdl-sync. Only steps after those that are there are added."""
+    """Copy a run into the experiment sparkdl-sync. Only steps after those that are there are added."""
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param
 
@@ -64,7 +65,11 @@ def to_mlflow(folder: RunFolder, uri: str) -> None:
         )
     key = run.info.run_id
     last = {name: max(metric.step for metric in client.get_metric_history(key, name)) for name in run.data.metrics}
-    metrics = (Metric(n, v, int(when * 1000), step) for n, v, step, when in _scalars(folder) if step > last.get(n, 0))
+    metrics = (
+        Metric(name, value, int(when * 1000), step)
+        for name, value, step, when in _scalars(folder)
+        if step > last.get(name, 0)
+    )
     while some := list(islice(metrics, 1000)):
         client.log_batch(key, metrics=some)
     if ending := {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}.get(folder.status()["state"]):
@@ -72,11 +77,13 @@ def to_mlflow(folder: RunFolder, uri: str) -> None:
 
 
 def _scalars(folder: RunFolder) -> Iterator[tuple[str, float, int, float]]:
+    """Yield the name, value, step and time of every number that is copied."""
     for event in read_events(folder.events_file):
         if event["kind"] == "step":
-            names = [name for name in ("train_loss", "lr", "noise_scale") if name in event]
-            yield from ((name, event[name], event["step"], event["time"]) for name in names)
+            values = {name: event[name] for name in ("train_loss", "lr", "noise_scale") if name in event}
         elif event["kind"] == "validation":
-            yield from (
-                (k, v, event["step"], event["time"]) for k, v in event["metrics"].items() if k.startswith("val_")
-            )
+            values = {name: value for name, value in event["metrics"].items() if name.startswith("val_")}
+        else:
+            continue
+        for name, value in values.items():
+            yield name, value, event["step"], event["time"]

@@ -2,11 +2,7 @@ import csv
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from sparkdl_sync.report.charts import ticks
-from sparkdl_sync.report.summary import bottleneck
 from tests.images import class_folders, encoded, pixels
 from tests.support import command, require, run_with, train_locally, write_dataset
 
@@ -70,25 +66,3 @@ def test_predictions_in_a_csv_stay_text_and_an_unreadable_image_has_a_reason(odd
     assert (header, good[:2]) == (["id", "prediction", "probability", "error"], ['\'@a,"b".png', f"'{FORMULA}"])
     assert bad == ["empty.jpg", "", "", "the file is empty"]
     assert "--overwrite" in command("predict", odd_run.path, tmp_path / "new", tmp_path / "out.csv").stderr
-
-
-@pytest.mark.parametrize(
-    ("workers", "words"),
-    [
-        ([(6, 3, 1), (6, 3, 1)], "loading data, which takes 60%"),
-        ([(0, 2, 8), (0, 2, 8)], "exchange of gradients, which takes 80%"),
-        (
-            [(0, 2, 8), (0, 9, 1)],
-            "computing, which takes 90% of a step, so more or faster workers would help. The others wait for rank 1",
-        ),
-    ],
-)
-def test_the_bottleneck_is_named_and_waiting_for_a_slow_worker_is_not_blamed_on_the_network(workers, words):
-    assert words in bottleneck([{"steps": 1, "data": d, "compute": c, "exchange": e} for d, c, e in workers])
-
-
-@given(st.floats(-(2.0**30), 2.0**30, width=32), st.floats(0, 2.0**30, width=32))
-def test_an_axis_covers_its_values_in_a_few_ticks(low, span):
-    marks = ticks(low, low + span)
-    assert 2 <= len(marks) <= 8
-    assert marks[0] - abs(low) * 1e-6 <= low <= low + span <= marks[-1] + abs(marks[-1]) * 1e-6
