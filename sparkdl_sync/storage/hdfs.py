@@ -18,7 +18,7 @@ from typing import BinaryIO
 from hdfs_native import Client, WriteOptions
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.storage.filesystem import Content, Info, chunks, partial_path
+from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks, partial_path
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings, hadoop_user
 from sparkdl_sync.storage.ranged import RangedFile
 
@@ -29,7 +29,7 @@ class _NoNameNodeError(UsageError, ConnectionError):
     """No NameNode answers. To a quick command that is a wrong address, and to a run it is an outage to wait out."""
 
 
-class Hdfs:
+class Hdfs(FileSystem):
     """The `FileSystem` of one NameNode or name service."""
 
     def __init__(self, authority: str) -> None:

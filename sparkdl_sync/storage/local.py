@@ -8,10 +8,10 @@ import stat
 from pathlib import Path
 from typing import BinaryIO
 
-from sparkdl_sync.storage.filesystem import Content, Info, chunks, partial_path
+from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks, partial_path
 
 
-class LocalFileSystem:
+class LocalFileSystem(FileSystem):
     """The `FileSystem` of this machine's own paths."""
 
     def info(self, path: str) -> Info | None:

@@ -13,13 +13,13 @@ from typing import BinaryIO, cast
 
 from pyarrow import fs
 
-from sparkdl_sync.storage.filesystem import Content, Info, chunks
+from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 
 _COPY_THREADS = 16
 
 
-class ObjectStore:
+class ObjectStore(FileSystem):
     """The `FileSystem` of one bucket."""
 
     def __init__(self, scheme: str, bucket: str) -> None:

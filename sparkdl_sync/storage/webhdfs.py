@@ -15,7 +15,7 @@ import urllib.request
 from typing import Any, BinaryIO
 from urllib.parse import quote, urlencode
 
-from sparkdl_sync.storage.filesystem import Content, Info, chunks, partial_path
+from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks, partial_path
 from sparkdl_sync.storage.hadoop_settings import hadoop_user
 from sparkdl_sync.storage.ranged import RangedFile
 
@@ -26,7 +26,7 @@ _ERRORS = {
 }
 
 
-class WebHdfs:
+class WebHdfs(FileSystem):
     """The `FileSystem` of one NameNode's web address."""
 
     def __init__(self, authority: str) -> None:
