@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
@@ -17,6 +17,9 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
+
+if TYPE_CHECKING:
+    from sparkdl_sync.cluster.spark.executors import Executors
 
 
 class GivenData(NamedTuple):
@@ -40,9 +43,14 @@ def resolve_data(
 
     Any Spark that this starts lasts as long as `stack`, so that training need not start another.
     """
-    from sparkdl_sync.cluster.spark.executors import Executors
 
-    executors = Executors(stack, master, [], workers or 1)
+    def executors_for_writing() -> Executors:
+        """Check that the run's folder may be written, and only then import Spark, which is slow."""
+        _require_room(run)
+        from sparkdl_sync.cluster.spark.executors import Executors
+
+        return Executors(stack, master, [], workers or 1)
+
     kind = kinds.classify(given.data, given.features, run)
     if isinstance(kind, kinds.OwnCopy):
         # The copy's columns are chosen already, so the arguments that chose them may stay in the user's call.
@@ -50,11 +58,11 @@ def resolve_data(
         return _with_settings(config, image_column=chosen.image_column, label_column=chosen.label_column), kind.location
 
     if isinstance(kind, kinds.NumberFrame | kinds.NumberParquet):
-        from sparkdl_sync.cluster.spark.tables import write_table
-
         if not config.is_custom:
             raise UsageError("The recipes train on images. For columns of numbers, give a model of your own.")
-        _require_room(run)
+        executors = executors_for_writing()
+        from sparkdl_sync.cluster.spark.tables import write_table
+
         if isinstance(kind, kinds.NumberFrame):
             frame = kind.frame
         else:
@@ -73,9 +81,8 @@ def resolve_data(
             _require_room(run)
             return with_columns, own_copies.copy_frame(frame, hints, run)
         case kinds.ImageSource(source) if config.is_pretrained or config.is_custom:
-            _require_room(run)
             copy = own_copies.place_of_copy(source, given.features, given.label, run)
-            own_copies.copy_source(source, hints, copy, run, executors)
+            own_copies.copy_source(source, hints, copy, run, executors_for_writing())
             return config, copy
         case kinds.Absent(source) if copy_left := _copy_of_absent(source, given, run):
             return config, copy_left
