@@ -15,6 +15,7 @@ NAMES_SHOWN = 5
 # Beside the control characters: Unicode's line breaks, the marks that reverse text, and undecodable bytes.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LOG_SECONDS = 15.0
+_SHARED_LOG_SECONDS = 60.0
 # Where threads work side by side, each sets this. Its lines then begin with it, and it draws no bars.
 speaker: ContextVar[str] = ContextVar("speaker", default="")
 
@@ -30,12 +31,16 @@ def one_line(text: str) -> str:
 
 
 def say(message: str) -> None:
+    """Write a line to standard error, above any progress bar."""
     tqdm.write(printable(speaker.get() + message), file=sys.stderr)
     sys.stderr.flush()
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    """Write a number with its noun, as in "1 worker" or "1,024 workers"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {plural or noun + 's'}"
 
 
 def some(names: Sequence[str], most: int = NAMES_SHOWN) -> str:
@@ -67,11 +72,13 @@ class Progress:
             )
 
     def update(self, done: int, note: str = "") -> None:
+        """Show that `done` units are complete. A log gets a line only now and then."""
         now = time.monotonic()
+        interval = _SHARED_LOG_SECONDS if speaker.get() else _LOG_SECONDS
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(done - self._bar.n)
-        elif now - self._logged >= _LOG_SECONDS * (4 if speaker.get() else 1) and done > self._first:
+        elif now - self._logged >= interval and done > self._first:
             self._logged = now
             rate = (done - self._first) / (now - self._started)
             parts = [
@@ -83,6 +90,7 @@ class Progress:
             say(", ".join(filter(None, parts)))
 
     def close(self) -> None:
+        """Remove the bar."""
         if self._bar is not None:
             self._bar.close()
 

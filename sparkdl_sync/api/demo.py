@@ -19,7 +19,7 @@ _WORKERS = 2
 
 
 def demo(folder: Location, master: str | None) -> Run:
-    """Each call trains a new run in `folder`; the dataset is made once."""
+    """Train a new run in `folder`. The dataset is made there by the first call."""
     dataset = folder / "data"
     names = itertools.chain(["run"], (f"run-{number}" for number in itertools.count(2)))
     run = next(folder / name for name in names if not (folder / name).exists())

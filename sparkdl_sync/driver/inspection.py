@@ -1,4 +1,4 @@
-"""Describes a dataset, verifies it, and draws some of its images."""
+"""Describes a dataset, and verifies its files."""
 
 from __future__ import annotations
 
@@ -17,8 +17,15 @@ _SKIPPED_SHOWN = 10
 
 
 def describe(dataset: Location, manifest: Manifest) -> dict[str, Any]:
+    """Give the facts that `inspect --json` prints."""
     lines = (dataset / SKIPPED).read().splitlines() if manifest.skipped and (dataset / SKIPPED).exists() else []
     least, most = manifest.side_range
+    # Splits may share a file, which then counts once.
+    file_sizes = {
+        manifest.folder(dataset, name) / file.name: file.size
+        for name, split in manifest.splits.items()
+        for file in split.files
+    }
     return {
         "splits": {name: {"rows": split.rows} for name, split in manifest.splits.items()},
         "classes": list(manifest.classes),
@@ -28,11 +35,7 @@ def describe(dataset: Location, manifest: Manifest) -> dict[str, Any]:
         "first_skipped": list(map(json.loads, itertools.islice(lines, _SKIPPED_SHOWN))),
         "duplicates": manifest.duplicates,
         "shorter_side": {"least": least, "median": manifest.typical_side, "most": most},
-        "bytes": sum(
-            {
-                (manifest.folder(dataset, n) / f.name): f.size for n, s in manifest.splits.items() for f in s.files
-            }.values()
-        ),
+        "bytes": sum(file_sizes.values()),
         **manifest.model_dump(include={"source", "exif_orientation", "max_side", "fingerprint", "format_version"}),
     }
 
@@ -47,7 +50,8 @@ def verify(dataset: Location, manifest: Manifest) -> int:
     done = 0
     with ThreadPoolExecutor(4) as pool, Progress("Verifying", sum(f.size for _, f in files) // 10**6, "MB") as progress:
         for (place, file), is_whole in zip(files, pool.map(_is_whole, files), strict=True):
-            damaged += [] if is_whole else [str(place)]
+            if not is_whole:
+                damaged.append(str(place))
             done += file.size
             progress.update(done // 10**6)
     if damaged:
@@ -59,8 +63,9 @@ def verify(dataset: Location, manifest: Manifest) -> int:
 
 
 def _is_whole(pair: tuple[Location, DataFile]) -> bool:
+    place, file = pair
     digest = hashlib.sha256()
-    with pair[0].open() as stream:
+    with place.open() as stream:
         while chunk := stream.read(2**23):
             digest.update(chunk)
-    return digest.hexdigest() == pair[1].sha256
+    return digest.hexdigest() == file.sha256

@@ -33,6 +33,8 @@ _MEMORY_MARGIN = 1.25
 
 @dataclass(frozen=True)
 class Submission:
+    """A job as the user asked for it."""
+
     program: spark_submit.Program
     request: Request | None  # None for a job with no gang
     profile: str
@@ -42,7 +44,10 @@ class Submission:
 
 
 def pack(out: Location | None, *, gpu: bool, exclude: Sequence[str]) -> Location:
-    """`out` is an archive to write, or a folder in which to keep one under its content's hash."""
+    """Pack this environment, and give the archive.
+
+    `out` is the archive to write, or a folder in which to keep one under its content's hash.
+    """
     if out is None:
         on_cluster = default_file_system() is not None
         out = (spark_submit.home_folder(site_settings()) if on_cluster else locate(cache_folder())) / "archives"
@@ -62,7 +67,7 @@ def pack(out: Location | None, *, gpu: bool, exclude: Sequence[str]) -> Location
 
 
 def plan(submission: Submission, *, check: bool) -> spark_submit.SparkSubmit:
-    """With `check`, refuse a job that the cluster could never run."""
+    """Work out the call of spark-submit. With `check`, refuse a job that the cluster could never run."""
     if settings_folder() is None:
         raise UsageError("There are no Hadoop settings here. Set HADOOP_CONF_DIR to a copy of the cluster's.")
     java()
@@ -90,6 +95,7 @@ def plan(submission: Submission, *, check: bool) -> spark_submit.SparkSubmit:
 
 
 def submit(planned: spark_submit.SparkSubmit) -> int:
+    """Upload the archives that are missing, run the job, and give its exit code."""
     for target, members in planned.uploads.items():
         archive.store_once(members, target)
     return follow.run(planned, site_settings())

@@ -48,12 +48,15 @@ def _spark() -> Any:
 
 
 def _is_plain(value: Any) -> bool:
+    """Tell whether Spark's metadata, which is JSON, can hold a value."""
     if isinstance(value, (dict, list)):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, (str, int, float))
 
 
 class Writer(MLWriter):
+    """Saves a stage, and replaces nothing but an earlier saved stage."""
+
     def __init__(self, stage: Any) -> None:
         super().__init__()
         self._stage = stage
@@ -63,6 +66,7 @@ class Writer(MLWriter):
         self.saveImpl(path)
 
     def saveImpl(self, path: str) -> None:
+        """Write the metadata, the weights and the objects. Our own marker is written last."""
         stage = self._stage
         place = _located(path)
         folder = place / _OWN_FOLDER
@@ -76,11 +80,13 @@ class Writer(MLWriter):
         exported = getattr(stage, "exported", None)
         objects = exported.objects if exported else {name: value for name, value in given.items() if name not in plain}
         files = {model_card.OBJECTS: stored_objects.dumps(objects)} if objects else {}
+        if exported:
+            files[model_card.WEIGHTS] = exported.weights
         if replaces:
             remove_own(place, _STAGE_PATH.fullmatch)
         # With no parameters given, Spark would write them all, objects too.
         DefaultParamsWriter.saveMetadata(stage, path, _spark(), paramMap=plain | {"errorCol": stage._given("errorCol")})
-        for name, content in (files | ({model_card.WEIGHTS: exported.weights} if exported else {})).items():
+        for name, content in files.items():
             (folder / name).write(content)
         if exported:
             model_card.write_card(folder, exported.card)
@@ -88,11 +94,14 @@ class Writer(MLWriter):
 
 
 class Reader(MLReader[Any]):
+    """Loads a saved stage of one class."""
+
     def __init__(self, kind: type) -> None:
         super().__init__()
         self._kind = kind
 
     def load(self, path: str) -> Any:
+        """Load the stage at `path`, with its weights or its objects."""
         folder = _saved_folder(path)
         stage = self._kind()
         metadata = DefaultParamsReader.loadMetadata(path, _spark(), f"{self._kind.__module__}.{self._kind.__name__}")

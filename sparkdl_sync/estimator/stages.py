@@ -21,6 +21,14 @@ from sparkdl_sync.estimator.saving import Reader, Writer
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.storage import locate
 
+# The keyword of `fit` that each of these parameters is passed as.
+_FIT_KEYWORDS = {name: name for name in ("loss", "optimizer", "metrics", "epochs", "seed", "workers")} | {
+    "inputTransform": "transform",
+    "valTransform": "val_transform",
+    "batchSize": "batch_size",
+    "learningRate": "lr",
+}
+
 
 def _param(name: str, text: str) -> Param[Any]:
     return Param(Params._dummy(), name, text)
@@ -35,6 +43,7 @@ class _Stage(HasFeaturesCol, HasInputCols, HasPredictionCol, HasProbabilityCol, 
         self.setParams(**params)
 
     def setParams(self, **params: Any) -> Any:
+        """Set parameters by keyword. One that is None is left as it was."""
         for name in params:
             if not self.hasParam(name):
                 known = [param.name for param in self.params]
@@ -44,10 +53,12 @@ class _Stage(HasFeaturesCol, HasInputCols, HasPredictionCol, HasProbabilityCol, 
         return self._set(**{name: value for name, value in params.items() if value is not None})
 
     def write(self) -> Writer:
+        """Give the writer that saves this stage."""
         return Writer(self)
 
     @classmethod
     def read(cls) -> Reader:
+        """Give the reader that loads a stage of this class."""
         return Reader(cls)
 
     def _given(self, name: str) -> Any:
@@ -96,20 +107,10 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator[Model]):
             raise UsageError(
                 "On a cluster, set runs to a folder that executors can reach, such as hdfs:///user/me/runs."
             )
-        folder = (
-            locate(self._given("runs") or tempfile.mkdtemp(prefix="sparkdl-sync-"))
-            / f"{self.uid}-{uuid.uuid4().hex[:8]}"
-        )
-        renamed = {
-            "inputTransform": "transform",
-            "valTransform": "val_transform",
-            "batchSize": "batch_size",
-            "learningRate": "lr",
-        }
-        names = {name: name for name in ("loss", "optimizer", "metrics", "epochs", "seed", "workers")} | renamed
-        options = dict(self._given("settings") or {}) | {
-            new: self._given(old) for old, new in names.items() if self.isDefined(old)
-        }
+        runs = locate(self._given("runs") or tempfile.mkdtemp(prefix="sparkdl-sync-"))
+        folder = runs / f"{self.uid}-{uuid.uuid4().hex[:8]}"
+        options = dict(self._given("settings") or {})
+        options |= {keyword: self._given(name) for name, keyword in _FIT_KEYWORDS.items() if self.isDefined(name)}
         label = self.getLabelCol() if self.isSet("labelCol") else None
         run = fit(self._given("model"), data=dataset, run=str(folder), features=self._inputs(), label=label, **options)
         model = Model()

@@ -14,7 +14,7 @@ from sparkdl_sync.report.summary import Smoother, Summary, summarise
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.messages import ComputingFeatures, Message, StepTaken, Validated
 
-_SECONDS = 0.7
+_REDRAW_SECONDS = 0.7
 
 
 def in_notebook() -> bool:
@@ -33,7 +33,7 @@ def run_html(folder: RunFolder) -> str:
 
 
 class LiveView:
-    """One for a whole call, across its attempts."""
+    """A display that follows a training as it goes. One serves a whole call, across its attempts."""
 
     def __init__(self, status: dict[str, Any]) -> None:
         from IPython.display import display
@@ -43,7 +43,7 @@ class LiveView:
         self._step = 0
         self._note = "Starting the workers."
         self._drawn = 0.0
-        self._first: tuple[int, float] | None = None
+        self._first: tuple[int, float] | None = None  # the first step that was seen, and when
         self._handle: Any = display(self._content(), raw=True, display_id=True)  # type: ignore[no-untyped-call, unused-ignore]
 
     @property
@@ -51,12 +51,14 @@ class LiveView:
         return int(self._run.status["total_steps"])
 
     def show(self, message: Message) -> None:
+        """Take in a worker's message, and redraw if it is time to."""
         now = time.monotonic()
         if isinstance(message, StepTaken) and message.step > self._step:
             self._step = message.step
             self._first = self._first or (message.step, now)
             self._loss.add(message.step, message.train_loss)
-            rate = (self._step - self._first[0]) / max(now - self._first[1], 1e-3)
+            first_step, first_time = self._first
+            rate = (self._step - first_step) / max(now - first_time, 1e-3)
             left = f", {tqdm.format_interval((self._total - self._step) / rate)} left" if rate else ""
             self._note = (
                 f"epoch {message.epoch}, step {self._step:,} of {self._total:,}, loss {message.train_loss:.3f}{left}"
@@ -67,10 +69,11 @@ class LiveView:
                     self._run.curves[key].append((message.step, value))
         elif isinstance(message, ComputingFeatures):
             self._note = f"computing features: {message.done:,} images done"
-        if now - self._drawn > _SECONDS:
+        if now - self._drawn > _REDRAW_SECONDS:
             self.draw()
 
     def draw(self) -> None:
+        """Redraw the display now."""
         self._drawn = time.monotonic()
         self._handle.update(self._content(), raw=True)
 

@@ -18,7 +18,7 @@ _GOOD_EFFICIENCY = 0.8
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of one worker, in seconds."""
+    """How many seconds each part of its work takes one worker."""
 
     compute: float  # one micro-batch, forward and backward
     load: float  # one micro-batch
@@ -33,6 +33,8 @@ class Speeds:
 
 @dataclass(frozen=True)
 class Network:
+    """How quickly workers exchange data, within a host and between hosts."""
+
     bits_a_second: float  # of each host, each way
     latency: float  # of one hop
     workers_a_host: int
@@ -40,16 +42,18 @@ class Network:
     turnaround: float = 0.0  # for the back end to begin a sum between hosts
 
     def seconds(self, size: int, workers: int) -> float:
-        """One sum. In a ring of n, each member sends its share 2(n - 1) times."""
+        """Give the time to sum `size` bytes. In a ring of n, each member sends its share 2(n - 1) times."""
         hosts = ceil_div(workers, self.workers_a_host)
         together = min(workers, self.workers_a_host)
         within = 2 * (together - 1) / together * size / self.host_bytes_a_second
         hop = size / hosts * 8 / (self.bits_a_second * PAYLOAD) + self.latency
-        return within + 2 * (hosts - 1) * hop + self.turnaround * (hosts > 1)
+        return within + 2 * (hosts - 1) * hop + (self.turnaround if hosts > 1 else 0)
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """How a run would go on one number of workers."""
+
     workers: int
     batch_size: int  # above the recipe's where that has no work for so many
     step_seconds: float
@@ -59,11 +63,14 @@ class Forecast:
 
     @property
     def worker_hours(self) -> float:
+        """The run's hours, summed over its workers."""
         return self.workers * self.seconds / 3600
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model of one run's time, as a function of the number of workers."""
+
     config: RunConfig
     samples: int
     val_samples: int
@@ -71,13 +78,16 @@ class Model:
     network: Network
 
     def table(self) -> list[Forecast]:
+        """Forecast each power of two of workers, and the most that the recipe's batch can use."""
         sizes = {2**power for power in range(MOST_WORKERS.bit_length())} | {min(self._lanes, MOST_WORKERS)}
         return [self.forecast(workers) for workers in sorted(sizes)]
 
     def forecast(self, workers: int) -> Forecast:
+        """Forecast the run on this many workers. The batch is enlarged if some would have no work."""
         batch = max(self.config.batch_size, workers * self.config.micro_batch)
         parts = self._step(batch, workers)
-        seconds, alone = (self._seconds(batch, number) for number in (workers, 1))
+        seconds = self._seconds(batch, workers)
+        alone = self._seconds(batch, 1)
         # Computing is the work itself. Anything else is named once it takes a fifth of a step.
         loss = max(parts.keys() - {"compute"}, key=lambda name: parts[name])
         bottleneck = loss if parts[loss] > sum(parts.values()) / 5 else "compute"
@@ -85,7 +95,10 @@ class Model:
         return Forecast(workers, batch, sum(parts.values()), total, alone / workers / seconds, bottleneck)
 
     def recommend(self, deadline: float | None, worker_hours: float | None) -> Forecast | None:
-        """At the recipe's own batch size: the cheapest in time, else the quickest in budget, else that is efficient."""
+        """Choose a number of workers for the recipe's own batch size, or None if none keeps the limits.
+
+        With a deadline it is the cheapest, with only a budget the quickest, and else the quickest that is efficient.
+        """
         fitting = [
             forecast
             for forecast in map(self.forecast, range(1, min(self._lanes, MOST_WORKERS) + 1))
@@ -104,13 +117,16 @@ class Model:
         config = self.config
         speeds = self.speeds
         whole, rest = divmod(self.samples, batch)
-        full, short = (sum(self._step(samples, workers).values()) for samples in (batch, rest))
-        epoch = whole * full + bool(rest) * short
-        epochs = min(config.epochs, (config.max_steps or math.inf) / (whole + bool(rest)))
+        epoch = whole * sum(self._step(batch, workers).values())
+        if rest:
+            epoch += sum(self._step(rest, workers).values())
+        epochs = min(config.epochs, (config.max_steps or math.inf) / ceil_div(self.samples, batch))
         each = max(speeds.evaluate, speeds.load) if speeds.loads_on_the_side else speeds.evaluate + speeds.load
-        return epochs * epoch + math.ceil(epochs) * math.ceil(self.val_samples / config.micro_batch / workers) * each
+        validation = ceil_div(self.val_samples, config.micro_batch * workers) * each
+        return epochs * epoch + math.ceil(epochs) * validation
 
     def _step(self, samples: int, workers: int) -> dict[str, float]:
+        """Give the seconds of each part of one step."""
         speeds = self.speeds
         turns = math.ceil(samples / self.config.micro_batch / workers)
         loading = max(0.0, speeds.load - speeds.compute) if speeds.loads_on_the_side else speeds.load
@@ -124,7 +140,7 @@ class Model:
         }
 
     def _exposed(self, workers: int) -> float:
-        """How long the exchange goes on after the last backward pass."""
+        """Give how long the exchange goes on after the last backward pass."""
         speeds = self.speeds
         network = self.network
         every = self.config.local_steps
@@ -134,5 +150,6 @@ class Model:
         overlaps = speeds.loads_on_the_side or workers > network.workers_a_host
         end = -math.inf
         for to_come, size in speeds.messages:
-            end = max(end, -to_come * speeds.compute * overlaps) + network.seconds(size, workers)
+            ready = -to_come * speeds.compute if overlaps else 0.0
+            end = max(end, ready) + network.seconds(size, workers)
         return max(0.0, end)

@@ -9,7 +9,8 @@ from sparkdl_sync.schedule import loading
 from sparkdl_sync.schedule.order import window_bytes
 
 # Python with torch and a model's weights, gradients and momentum. CUDA's libraries add to that.
-_BASE_MB = {False: 1024, True: 3072}
+_BASE_MB = 1024
+_BASE_CUDA_MB = 3072
 # Resident memory, which YARN adds up over processes even where they share it, as the decoders mostly do.
 _READER_MB = 500
 _DECODER_MB = 350
@@ -25,7 +26,8 @@ _ACTIVATION_MB = {
 
 
 def base_mb(*, cuda: bool) -> int:
-    return _BASE_MB[cuda]
+    """Estimate what a worker takes before it reads any data."""
+    return _BASE_CUDA_MB if cuda else _BASE_MB
 
 
 def loader_mb(config: RunConfig, cores: int, *, cuda: bool) -> int:
@@ -42,12 +44,10 @@ def loader_mb(config: RunConfig, cores: int, *, cuda: bool) -> int:
 def worker_mb(
     config: RunConfig, group_bytes: Sequence[int], samples: int, workers: int, cores: int, *, cuda: bool
 ) -> int:
+    """Estimate all the host memory of one worker in a gang of `workers`."""
     pixels = (config.image.size or 224) ** 2
     windows = min(window_bytes(group_bytes, config.lane_count, workers) / 2**20, config.loader.memory_mb)
     decoded = min(samples * pixels * 3 / 2**20, 256) if config.image.pipeline == "small" else 0
-    activations = (
-        0
-        if cuda
-        else _ACTIVATION_MB.get(config.model, _ACTIVATION_MB["resnet50"]) * config.micro_batch * pixels / 224**2
-    )
+    image_mb = _ACTIVATION_MB.get(config.model, _ACTIVATION_MB["resnet50"])
+    activations = 0 if cuda else image_mb * config.micro_batch * pixels / 224**2
     return round(base_mb(cuda=cuda) + windows + loader_mb(config, cores, cuda=cuda) + decoded + activations)

@@ -11,7 +11,7 @@ MOST_CLUMPING = 1.3
 
 
 def clumping(groups: Sequence[Counter[L]]) -> float:
-    """How many times likelier a row is to share its class with another of its row group than with any other.
+    """Measure how much likelier a row is to share its class with another of its row group than with any other.
 
     Shuffled rows give about 1, however unbalanced the classes are. Sorted ones give up to the number of classes.
     """

@@ -23,6 +23,8 @@ SHUFFLE_WHOLE_BYTES = 256 * 2**20
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The samples of one numbered micro-batch, and the lane that it belongs to."""
+
     epoch: int
     number: int
     lane: int
@@ -38,8 +40,9 @@ class _Window(NamedTuple):
 
 
 class EpochOrder:
-    """Row groups are permuted and laid end to end; each lane takes a span, shuffled in windows.
+    """The order of one epoch's samples.
 
+    Row groups are permuted and laid end to end. Each lane takes a span of them, which is shuffled in windows.
     Only one window a lane is ever held, so the cost does not grow with the number of samples.
     With `whole`, which suits a split that every worker can hold, all samples are shuffled at once.
     """
@@ -57,6 +60,7 @@ class EpochOrder:
         self._whole = draws.shuffled(self._stream, np.arange(geometry.samples)) if whole else None
 
     def micro_batch(self, number: int) -> MicroBatch:
+        """Give the epoch's micro-batch with this number."""
         size = self._geometry.micro_batch
         turn, lane = divmod(number, self._geometry.lanes)
         if self._whole is not None:
@@ -97,18 +101,19 @@ def _lane_sizes(geometry: Geometry) -> NDArray[np.int64]:
 
 
 def shuffled_whole(group_bytes: Sequence[int]) -> bool:
+    """Tell whether a split is small enough to be shuffled whole."""
     return sum(group_bytes) <= SHUFFLE_WHOLE_BYTES
 
 
 def window_bytes(group_bytes: Sequence[int], lanes: int, workers: int) -> int:
-    """The most stored bytes that one worker's windows hold at a time."""
+    """Give the most stored bytes that one worker's windows hold at a time."""
     if shuffled_whole(group_bytes):
         return sum(group_bytes)
     return min(sum(group_bytes), ceil_div(lanes, workers) * WINDOW_ROW_GROUPS * max(group_bytes))
 
 
 def evaluation_share(group_rows: Sequence[int], size: int, rank: int, workers: int) -> Iterator[MicroBatch]:
-    """One worker's part of a split, in stored order. The batches are the same for any number of workers."""
+    """Yield one worker's part of a split, in stored order. The batches are the same for any number of workers."""
     ends = np.cumsum(group_rows)
     total = int(ends[-1])
     count = ceil_div(total, size)

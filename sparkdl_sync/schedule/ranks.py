@@ -23,7 +23,7 @@ class RankInfo:
 
 
 def assign_ranks(hosts: Sequence[str]) -> list[RankInfo]:
-    """The rank_info of each task, given each task's host. Horovod needs a host's ranks to be consecutive."""
+    """Give each task its ranks, from each task's host. Horovod needs a host's ranks to be consecutive."""
     sizes = Counter(hosts)
     by_rank = sorted(range(len(hosts)), key=lambda task: (hosts.index(hosts[task]), task))
     placed: Counter[str] = Counter()
@@ -33,7 +33,7 @@ def assign_ranks(hosts: Sequence[str]) -> list[RankInfo]:
     for rank, task in enumerate(by_rank):
         host = hosts[task]
         local = placed[host]
-        cross_size = sum(size > local for size in sizes.values())
+        cross_size = len([size for size in sizes.values() if size > local])
         result[task] = RankInfo(host, rank, len(hosts), local, sizes[host], crossed[local], cross_size, leaders)
         placed[host] += 1
         crossed[local] += 1

@@ -8,17 +8,18 @@ from sparkdl_sync.config.schema import RunConfig
 
 
 def peak_rate(config: RunConfig, batch_size: int | None = None) -> float:
+    """Give the rate after the warmup, scaled to the batch size."""
     ratio = (batch_size or config.batch_size) / config.lr.base_batch
     return config.lr.base * {"linear": ratio, "sqrt": math.sqrt(ratio), "none": 1.0}[config.lr.scaling]
 
 
 def decay_points(config: RunConfig) -> list[float]:
-    """The epochs at which the rate drops."""
+    """List the epochs at which the rate drops."""
     return sorted([*config.lr.decay_epochs, *(part * config.epochs for part in config.lr.decay_fractions)])
 
 
 def learning_rate(config: RunConfig, epochs_done: float, batch_size: int | None = None) -> float:
-    """The rate of the step that starts after `epochs_done` passes over the data."""
+    """Give the rate of the step that starts after `epochs_done` passes over the data."""
     lr = config.lr
     rate = peak_rate(config, batch_size)
     start = lr.base if lr.warmup_from is None else lr.warmup_from
@@ -26,14 +27,17 @@ def learning_rate(config: RunConfig, epochs_done: float, batch_size: int | None 
     if epochs_done < warmup:
         rate = start + (rate - start) * epochs_done / warmup if lr.warmup == "gradual" else start
     if lr.decay == "steps":
-        return rate * lr.decay_factor ** sum(epochs_done >= point for point in decay_points(config))
+        drops = [point for point in decay_points(config) if point <= epochs_done]
+        return rate * lr.decay_factor ** len(drops)
     # A smooth decay runs from the end of the warmup to zero.
     part = (epochs_done - warmup) / (config.epochs - warmup) if epochs_done > warmup else 0
-    return rate * ((1 + math.cos(math.pi * part)) / 2 if lr.decay == "cosine" else math.pow(1 - part, lr.power))
+    if lr.decay == "cosine":
+        return rate * ((1 + math.cos(math.pi * part)) / 2)
+    return rate * math.pow(1 - part, lr.power)
 
 
 def same_so_far(old: RunConfig, new: RunConfig, epochs_done: float) -> bool:
-    """Whether a run under `old` has so far decayed exactly where one under `new` would have."""
+    """Tell whether a run under `old` has so far decayed exactly where one under `new` would have."""
     if old.lr.decay != "steps":
         return old.epochs == new.epochs
     passed = [[point for point in decay_points(config) if point < epochs_done] for config in (old, new)]

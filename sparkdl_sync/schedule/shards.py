@@ -27,13 +27,13 @@ def held_out(ids: Sequence[str], labels: Sequence[str], fraction: float, seed: i
 
 
 def files(sizes: Sequence[int]) -> list[range]:
-    """Runs of rows of about equal size, each of about FILE_BYTES and FILE_ROWS at most."""
+    """Cut rows into files of about equal size, each of about FILE_BYTES and FILE_ROWS at most."""
     weights = np.maximum(np.asarray(sizes, np.int64), FILE_BYTES // FILE_ROWS)
     return _even_runs(weights.tolist(), ceil_div(int(weights.sum()), FILE_BYTES))
 
 
 def row_groups(sizes: Sequence[int]) -> list[range]:
-    """Runs of rows of one to two times ROW_GROUP_BYTES, unless the whole file is smaller."""
+    """Cut a file's rows into groups of one to two times ROW_GROUP_BYTES, unless the whole file is smaller."""
     return _even_runs(sizes, max(1, sum(sizes) // ROW_GROUP_BYTES))
 
 

@@ -23,6 +23,13 @@ from sparkdl_sync.cli.commands import (
 )
 
 # The help lists them in this order.
-_ON_ONE_RUN = (demo, prepare, inspect, train, status, stop, evaluate, predict, report)
-_AT_SCALE = (sweep, plan, doctor, submit, pack, install_horovod)
-COMMANDS = {module.COMMAND.name: module.COMMAND for module in _ON_ONE_RUN + _AT_SCALE}
+COMMANDS = {
+    module.COMMAND.name: module.COMMAND
+    for group in [
+        (demo, prepare, inspect),
+        (train, status, stop, evaluate, predict, report),
+        (sweep, plan),
+        (doctor, submit, pack, install_horovod),
+    ]
+    for module in group
+}

@@ -19,7 +19,7 @@ _CHUNK = 8 * 2**20
 
 
 def digest(members: Members) -> str:
-    """A hash of names and contents. It is remembered for as long as no file's size or times change."""
+    """Hash the members' names and contents. The hash is remembered until a file's size or times change."""
     # Bytecode follows from its source, and comes and goes as modules are imported.
     counted = [(name, member) for name, member in sorted(members.items()) if "__pycache__" not in name]
     stamps = [(name, member if isinstance(member, bytes) else stamp(member)) for name, member in counted]
@@ -36,10 +36,12 @@ def _hash(members: Iterable[tuple[str, Path | bytes]]) -> str:
 
 
 def cached_path(members: Members, folder: Location, stem: str) -> Location:
+    """Give the path in `folder` for an archive with this content."""
     return folder / f"{stem}-{digest(members)}.tar"
 
 
 def store_once(members: Members, target: Location) -> None:
+    """Write the archive unless it is already there."""
     if target.exists():
         say(f"{target.name} is already in {target.parent}.")
     else:
@@ -47,6 +49,7 @@ def store_once(members: Members, target: Location) -> None:
 
 
 def write(members: Members, target: Location) -> None:
+    """Write the archive. It is compressed unless its name ends in .tar."""
     total = sum(map(_size, members.values()))
     say(f"Packing {total / 1e9:.1f} GB into {target}.")
     with Progress("Packing", total // 10**6, "MB") as progress:
@@ -71,12 +74,10 @@ def _tar(members: Members, progress: Progress) -> Iterator[bytes]:
     done = 0
     for name, member in sorted(members.items()):
         header = tarfile.TarInfo(name)
-        # Python trusts bytecode only if its source's time is unchanged.
         header.size = _size(member)
         header.mode = 0o755
-        header.mtime = 0
-        if isinstance(member, Path):
-            header.mtime = int(member.stat().st_mtime)
+        # Python trusts bytecode only if its source's time is unchanged.
+        header.mtime = int(member.stat().st_mtime) if isinstance(member, Path) else 0
         pending += header.tobuf(tarfile.GNU_FORMAT)
         end = done + header.size
         for chunk in _content(member):

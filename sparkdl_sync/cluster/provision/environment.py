@@ -29,7 +29,7 @@ from sparkdl_sync.storage.replacing import Output
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _PACKAGES = f"lib/{_PYTHON}/site-packages"
-# Spark ships its own pyspark, and the rest are tools for a desk.
+# Spark ships its own pyspark, and the rest are tools for development.
 _LEFT_OUT = (
     "pyspark py4j pip uv ruff mypy librt ast-serialize pytest pytest-* execnet hypothesis import-linter grimp "
     "types-* cmake jupyter* notebook ipykernel ipython jedi debugpy"
@@ -88,7 +88,9 @@ def members(*, gpu: bool, exclude: Sequence[str] = ()) -> dict[str, Path | bytes
         libraries = sorted(stamp(file) for name, file in packages.items() if _TORCH_LIBRARY.match(name))
         key = libraries, os.environ.get("LD_LIBRARY_PATH")
         mapped = remembered("libraries", key, _mapped_libraries).splitlines()
-        packages = {n: f for n, f in packages.items() if not n.startswith("nvidia/") or f.name in mapped}
+        packages = {
+            name: file for name, file in packages.items() if not name.startswith("nvidia/") or file.name in mapped
+        }
     return _interpreter() | {f"{_PACKAGES}/{name}": file for name, file in packages.items()}
 
 
@@ -133,9 +135,10 @@ def _dropped_files(
     usual = {name for name in by_name if any(fnmatch.fnmatch(name, pattern) for pattern in left_out)}
     # A tool stays if one of the user's own packages needs it.
     needed = {need for name in by_name.keys() - usual - {"sparkdl-sync", "torch"} for need in _needs(by_name[name])}
+    needed -= {"pyspark", "py4j"}
     for name, distribution in by_name.items():
         editable = json.loads(distribution.read_text("direct_url.json") or "{}").get("dir_info", {}).get("editable")
-        unwanted = name in usual - (needed - {"pyspark", "py4j"}) or name in map(canonicalize_name, exclude)
+        unwanted = name in usual - needed or name in map(canonicalize_name, exclude)
         if editable and not unwanted and name != "sparkdl-sync":
             say(f"Warning: {name} is an editable install, and is left out. Install it normally, or use --py-files.")
         if editable or unwanted:
@@ -153,7 +156,7 @@ def _needs(distribution: metadata.Distribution) -> Iterator[str]:
 
 
 def _mapped_libraries() -> str:
-    """The names of the files that importing torch loads, one on each line."""
+    """List the names of the files that importing torch loads, one on each line."""
     done = subprocess.run([sys.executable, "-c", _MAPPED], capture_output=True, text=True, check=False)
     if done.returncode:
         raise UsageError(f"torch does not import here, so it would not on the cluster:\n{done.stderr[-1000:]}")

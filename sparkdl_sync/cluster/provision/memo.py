@@ -12,7 +12,10 @@ from sparkdl_sync.storage import locate
 
 
 def remembered(kind: str, key: object, work_out: Callable[[], str]) -> str:
-    """`key` must show, in its repr, all that the answer depends on. A cache that cannot be written costs only time."""
+    """Give the stored answer for `key`, or work it out and store it.
+
+    The key's repr must show all that the answer depends on. A cache that cannot be written costs only time.
+    """
     memo = cache_folder() / kind / hashlib.sha256(ascii(key).encode()).hexdigest()
     with contextlib.suppress(OSError):
         if known := memo.read_text():
@@ -24,6 +27,6 @@ def remembered(kind: str, key: object, work_out: Callable[[], str]) -> str:
 
 
 def stamp(file: Path) -> tuple[str, int, int, int]:
-    """Changes whenever the file does."""
+    """Give a value that changes whenever the file does."""
     status = file.stat()
     return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -30,6 +30,7 @@ _DIAGNOSTICS = re.compile(r"^\t diagnostics: (.*?)\n\t ApplicationMaster host", 
 
 
 def run(command: SparkSubmit, site: Settings) -> int:
+    """Run spark-submit, show the driver's output as it comes, and give the driver's exit code."""
     settings = {**site, **command.settings}
     name = uuid.uuid4().hex[:12]
     scratch = Path(tempfile.gettempdir())
@@ -38,11 +39,16 @@ def run(command: SparkSubmit, site: Settings) -> int:
     log = scratch / f"sparkdl-sync-{name}.log"
     file.write(b"", exclusive=True)
     logging = f"-Dlog4j.configurationFile={(shipped('conf') / 'submit-log4j2.properties').as_uri()}"
-    # In cluster mode this JVM only uploads and waits, and does so sooner without the optimising compiler.
-    options = [logging, "-XX:TieredStopAtLevel=1" * command.in_cluster, os.getenv("SPARK_SUBMIT_OPTS", "")]
-    variables = {"SPARK_HOME": str(spark_home()), "SPARK_SUBMIT_OPTS": " ".join(filter(None, options))}
-    more = {f"spark.yarn.appMasterEnv.{outcome.VARIABLE}": str(file)} if command.in_cluster else {}
-    variables |= {} if command.in_cluster else {outcome.VARIABLE: str(file)}
+    java_options = [logging]
+    variables = {"SPARK_HOME": str(spark_home())}
+    more = {}
+    if command.in_cluster:
+        # This JVM only uploads and waits, and does so sooner without the optimising compiler.
+        java_options.append("-XX:TieredStopAtLevel=1")
+        more[f"spark.yarn.appMasterEnv.{outcome.VARIABLE}"] = str(file)
+    else:
+        variables[outcome.VARIABLE] = str(file)
+    variables["SPARK_SUBMIT_OPTS"] = " ".join([*java_options, os.getenv("SPARK_SUBMIT_OPTS", "")]).strip()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(_discard, file)
         cleanup.callback(_discard, outcome.stop_file(file))
@@ -74,6 +80,8 @@ def _discard(file: Location) -> None:
 
 
 class _Job:
+    """A running spark-submit, whose log tells what YARN is doing."""
+
     def __init__(self, process: subprocess.Popen[bytes], log: Path, reader: outcome.Reader, settings: Settings) -> None:
         self._process = process
         self._log = log
@@ -84,6 +92,7 @@ class _Job:
         self._submitted = self._said = 0.0
 
     def follow(self) -> int:
+        """Wait for the job, and give its exit code. Ctrl-C asks it to stop, and a second one kills it."""
         try:
             try:
                 self._show_until(math.inf)
@@ -100,7 +109,7 @@ class _Job:
         return self._reader.exit_code
 
     def _show_until(self, deadline: float) -> bool:
-        """Whether the job ended in time."""
+        """Show the job's output until it ends or the deadline passes. Tell whether it ended."""
         while self._process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.5)
             self._watch_queue()
@@ -108,12 +117,13 @@ class _Job:
         return self._process.poll() is not None
 
     def _ask_to_stop(self) -> bool:
-        """Whether there is a driver that will stop by itself, with a checkpoint."""
+        """Ask the driver to stop with a checkpoint. Tell whether there was one to ask."""
         if asked := self._state == "RUNNING" and self._reader.ask_to_stop():
             say("Asked the driver to stop, with a checkpoint if it is training. Press Ctrl-C to end it at once.")
         return asked
 
     def _watch_queue(self) -> None:
+        """Say why the application is still queued, and give up once the wait is too long."""
         if self._state not in ("", "NEW", "NEW_SAVING", "SUBMITTED", "ACCEPTED"):
             return
         reports = _STATE.findall(self._text())
@@ -152,10 +162,12 @@ class _Job:
                 say(f"That failed. Run: yarn application -kill {submitted[1]}")
 
     def _failure(self) -> SparkdlError:
-        """For a driver that never said how it ended: it did not start, or was killed."""
+        """Explain a driver that never said how it ended, because it did not start or was killed."""
         lines = [line for line in self._text().splitlines() if re.search(r"Exception|Error|ERROR", line)]
         reason = self._diagnostics() or "\n".join(line for line in lines if not line.startswith("\t"))[-2000:]
-        logs = f"; the containers' are shown by: yarn logs -applicationId {self._application}" * bool(self._application)
+        logs = ""
+        if self._application:
+            logs = f"; the containers' are shown by: yarn logs -applicationId {self._application}"
         return set_up_problem(reason) or SparkdlError(
             f"The job ended without a result: {reason[:2000]}\nSpark's log is {self._log}{logs}"
         )

@@ -31,6 +31,8 @@ Record = dict[str, Any]
 
 
 class _Copying(io.TextIOBase):
+    """A stream that also keeps a record of what is written to it."""
+
     def __init__(self, stream: TextIO, name: str, records: deque[Record]) -> None:
         self._stream = stream
         self._name = name
@@ -48,7 +50,7 @@ class _Copying(io.TextIOBase):
 
 
 def stop_file(report: Location) -> Location:
-    """Once this exists, the driver sends itself SIGTERM."""
+    """Give the file that asks a driver to stop. Once it exists, the driver sends itself SIGTERM."""
     return report.parent / f"{report.name}.stop"
 
 
@@ -67,7 +69,7 @@ def reported(run: Callable[[], int]) -> int:
     is_sent = False
 
     def send(**outcome: int) -> None:
-        """The file is replaced whole, and holds only recent output, so it stays small however long the job."""
+        """Replace the report. It holds only recent output, so it stays small however long the job."""
         nonlocal is_sent
         while records:
             recent.append((time.monotonic(), records.popleft() | {"number": next(numbers)}))
@@ -77,7 +79,7 @@ def reported(run: Callable[[], int]) -> int:
         if outcome or not is_sent:
             # The job matters more than its report; what was not sent is tried again.
             with contextlib.suppress(Exception):
-                file.write_json({"driver": driver, "records": [r for _, r in recent], **outcome})
+                file.write_json({"driver": driver, "records": [record for _, record in recent], **outcome})
                 is_sent = True
 
     def keep_sending() -> None:
@@ -107,6 +109,8 @@ def reported(run: Callable[[], int]) -> int:
 
 
 class Reader:
+    """Follows a driver's report from the side of `submit`."""
+
     def __init__(self, file: Location) -> None:
         self._file = file
         self._driver = ""
@@ -114,12 +118,13 @@ class Reader:
         self.exit_code: int | None = None
 
     def ask_to_stop(self) -> bool:
-        """Whether there is a driver to ask."""
+        """Ask the driver to stop. Tell whether one has started."""
         if self._driver:
             stop_file(self._file).write(b"")
         return bool(self._driver)
 
     def show_new(self) -> None:
+        """Print the output that has not been shown yet, and note the exit code if there is one."""
         try:
             report = self._file.read_json()
         except (OSError, UsageError):

@@ -18,7 +18,7 @@ DISCOVERY_SCRIPT = "discover-gpus.sh"
 
 @dataclass(frozen=True)
 class JobSize:
-    """What is None comes from the profile."""
+    """How many workers a job has, and what each gets. What is None comes from the profile."""
 
     workers: int
     workers_per_executor: int | None = None
@@ -28,10 +28,12 @@ class JobSize:
 
 
 def built_in_profiles() -> dict[str, Path]:
+    """Give the file of each shipped profile, by name."""
     return {file.stem: file for file in sorted((shipped("conf") / "profiles").glob("*.conf"))}
 
 
 def read_profile(name: str) -> dict[str, str]:
+    """Read the Spark settings of a built-in profile or of a file."""
     built_in = built_in_profiles()
     file = built_in.get(name, Path(name).expanduser())
     if not file.is_file():
@@ -45,7 +47,7 @@ def read_profile(name: str) -> dict[str, str]:
 
 
 def sized(profile: Settings, size: JobSize, least_memory_mb: int) -> dict[str, str]:
-    """The profile, resized. Unless the size sets it, a worker's memory is at least `least_memory_mb`."""
+    """Resize a profile. Unless `size` sets it, a worker's memory is at least `least_memory_mb`."""
     executor = Executor.of(profile)
     tasks = max(1, executor.tasks)
     together = size.workers_per_executor or tasks

@@ -36,12 +36,15 @@ class Program:
 
 @dataclass(frozen=True)
 class SparkSubmit:
+    """A call of spark-submit, with the archives that must be uploaded before it."""
+
     settings: dict[str, str]
     program: Program
     uploads: dict[Location, archive.Members]
 
     @property
     def in_cluster(self) -> bool:
+        """Whether the driver runs on the cluster."""
         return self.settings["spark.submit.deployMode"] == "cluster"
 
     @property
@@ -50,16 +53,18 @@ class SparkSubmit:
         return {name: value for name, value in self.settings.items() if _SECRET.search(name)}
 
     def words(self, more: Settings | None = None, secrets_file: str = "SECRETS") -> list[str]:
+        """Give the command line, with `more` settings added. The secrets are expected in `secrets_file`."""
         settings = {name: value for name, value in self.settings.items() if name not in self.secrets} | dict(more or {})
         words = [str(spark_home() / "bin" / "spark-submit")]
-        words += ["--properties-file", secrets_file] if self.secrets else []
+        if self.secrets:
+            words += ["--properties-file", secrets_file]
         words += ["--master", settings.pop("spark.master"), "--deploy-mode", settings.pop("spark.submit.deployMode")]
         words += [word for name, value in sorted(settings.items()) for word in ("--conf", f"{name}={value}")]
         return [*words, str(shipped("jobs") / self.program.job), *self.program.arguments]
 
 
 def home_folder(settings: Settings) -> Location:
-    """Where a user's archives and job reports are kept."""
+    """Give the folder in which a user's archives and job reports are kept."""
     if "spark.sparkdl.home" in settings:
         return locate(settings["spark.sparkdl.home"])
     root = default_file_system()
@@ -69,7 +74,7 @@ def home_folder(settings: Settings) -> Location:
 
 
 def build(own: Settings, site: Settings, program: Program, packed: str | None, *, gpu: bool) -> SparkSubmit:
-    """`own` are the job's settings, and `site` those of spark-defaults.conf. Nothing is uploaded yet."""
+    """Build the call from the job's `own` settings and the `site`'s spark-defaults.conf. Nothing is uploaded yet."""
     settings = dict(own)
     uploads = {}
     known = {**site, **own}
@@ -91,16 +96,14 @@ def build(own: Settings, site: Settings, program: Program, packed: str | None, *
         files.append(str(shipped("conf") / DISCOVERY_SCRIPT))
     if not {"spark.yarn.jars", "spark.yarn.archive"} & known.keys():
         # Spark would otherwise upload its own jars with every job.
-        settings["spark.yarn.archive"] = cached(
-            {jar.name: jar for jar in (spark_home() / "jars").glob("*.jar")}, "spark"
-        )
+        jars = {jar.name: jar for jar in (spark_home() / "jars").glob("*.jar")}
+        settings["spark.yarn.archive"] = cached(jars, "spark")
     if packed or "spark.pyspark.python" not in own:
         uri = _uri(packed) if packed else cached(environment.members(gpu=gpu), "environment")
         add("spark.yarn.dist.archives", [f"{uri}#environment"])
         settings["spark.pyspark.python"] = _PACKED_PYTHON
-    settings.setdefault(
-        "spark.pyspark.driver.python", settings["spark.pyspark.python"] if in_cluster else sys.executable
-    )
+    driver_python = settings["spark.pyspark.python"] if in_cluster else sys.executable
+    settings.setdefault("spark.pyspark.driver.python", driver_python)
     add("spark.yarn.dist.files", list(map(_uri, files)))
     add("spark.submit.pyFiles", list(map(_uri, program.py_files)))
     return SparkSubmit(settings, program, uploads)
