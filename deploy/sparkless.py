@@ -36,6 +36,7 @@ class Call(Job):
 
 
 def in_this_process(title: str, unit: str, function: Callable[[Any], Any], items: Sequence[Any], weight: Any) -> Any:
+    """Map a function over items here, where `prepare` would use Spark's executors."""
     return list(map(function, items))
 
 

@@ -33,10 +33,13 @@ from sparkdl_sync.runs.recorder import Recorder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.worker.jobs import TrainingJob
 
+# The workers' times are stored this often, and at the end of each attempt.
 _TIMES_SECONDS = 600
 
 
 class Driver:
+    """Takes a run through its attempts, and holds what lasts from one attempt to the next."""
+
     def __init__(
         self, job: TrainingJob, geometry: Geometry, definition: Definition, held: Lease, started: float
     ) -> None:
@@ -49,12 +52,12 @@ class Driver:
         self.live = LiveView(self.recorder.status) if in_notebook() else None
         self._retries = Retries(job.config.recovery.retries)
         self.has_trained = False  # in any of this driver's attempts
-        self.notices: set[str] = set()
+        self.notices: set[str] = set()  # those that are shown only once, and have been
 
     def run(self, gangs: GangSource, request: Request) -> None:
-        """Record how the run ends, and raise unless it succeeded."""
+        """Train, record how the run ends, and raise unless it succeeded."""
         try:
-            self._train(gangs, replace(request, on_wait=self._waiting))
+            self._train(gangs, replace(request, on_wait=self._on_wait))
         except RunBusyError:
             raise  # The files are another driver's now.
         except RunStoppedError as error:
@@ -63,8 +66,9 @@ class Driver:
             steps = self.job.run.checkpoints.steps()
             kept = f", with a checkpoint of step {steps[-1]:,}" if steps else ""
             message = f"Stopped{kept}. {reason} Repeat the command to carry on."
-            is_ctrl_c = self.stops.signals.first == signal.SIGINT
-            raise (KeyboardInterrupt if is_ctrl_c else RunStoppedError)(message) from None
+            if self.stops.signals.first == signal.SIGINT:
+                raise KeyboardInterrupt(message) from None
+            raise RunStoppedError(message) from None
         except KeyboardInterrupt:
             self._record_stop("It was interrupted.")
             raise
@@ -77,13 +81,14 @@ class Driver:
             raise
 
     def tick(self, gpus: int) -> None:
+        """Check the lease and keep the status fresh, while so many GPUs are held."""
         self.held.check()
         self.stops.count_gpus(gpus)
         self.recorder.status["gpu_hours"] = round(self._earlier_gpu_hours + self.stops.gpu_hours, 6)
         self.recorder.flush_if_due()
 
     def _train(self, gangs: GangSource, request: Request) -> None:
-        """The outer loop turns again only if Spark itself was lost, which helps if it was our own."""
+        """Make attempts until one succeeds. If a Spark of our own is lost, another is started."""
         while True:
             with gangs(request) as launcher, self.stops.signals.caught():
                 while launcher.is_alive():
@@ -94,13 +99,13 @@ class Driver:
                 raise WorkerError("Spark has ended; its log has the reason. Repeat the command to carry on.")
 
     def _attempt(self, launcher: Launcher) -> bool:
-        """Whether the run is done."""
+        """Launch one gang, and tell whether the run is done."""
         attempt = _Attempt(self, launcher)
         lost = None
         try:
             metrics = attempt.run()
         except RunStoppedError:
-            if self.stops.reason() or not attempt.growing:
+            if self.stops.reason() or not attempt.is_growing:
                 raise
         except WorkerLostError as error:
             lost = error
@@ -121,13 +126,15 @@ class Driver:
         return False
 
     def _recover(self, lost: WorkerLostError) -> None:
+        """Record the loss of a gang, and wait until the next may be launched."""
         step = self.job.checkpoint.step if self.job.checkpoint else 0
         self.recorder.record(messages.Interrupted(str(lost), lost.rank))
         delay = self._retries.delay_after(lost, step)
-        say(f"{lost}\nLaunching again from step {step:,}" + (f", in {delay:.0f} s." if delay else "."))
+        when = f", in {delay:.0f} s" if delay else ""
+        say(f"{lost}\nLaunching again from step {step:,}{when}.")
         deadline = time.monotonic() + delay
         while time.monotonic() < deadline:
-            self._waiting()
+            self._on_wait()
             time.sleep(0.1)
 
     def _regroup(self, launcher: Launcher) -> None:
@@ -138,9 +145,12 @@ class Driver:
             if launcher.is_alive():
                 raise RunStoppedError(f"There is no room for the workers. {error}") from None
 
-    def _waiting(self) -> None:
+    def _on_wait(self) -> None:
+        """Keep the run's files fresh while no gang runs, and raise if the run should stop."""
         self.tick(0)
-        if reason := self.stops.reason() if self.recorder.has_begun else self.stops.request():
+        # A budget counts only once a gang has begun.
+        reason = self.stops.reason() if self.recorder.has_begun else self.stops.requested_reason()
+        if reason:
             raise RunStoppedError(reason)
 
     def _record_stop(self, reason: str) -> None:
@@ -160,26 +170,32 @@ class Driver:
 
 
 class _Attempt:
+    """One launch of a gang. It turns the gang's messages into the run's records and the user's display."""
+
     def __init__(self, driver: Driver, launcher: Launcher) -> None:
         self._driver = driver
         self._launcher = launcher
         self._job = driver.job
         unit = "rows" if self._job.manifest.table else "images"
         self._times: dict[int, dict[str, float | str]] = {}
-        self._timed = time.monotonic()
+        self._times_recorded_at = time.monotonic()
         self._display = TrainingDisplay(driver.recorder, launcher.workers, unit, driver.live)
         self._pace = Pace(launcher.workers)
         self._hosts: list[str] = []
         self._gpus = 0
         self._has_stepped = False
-        self._asked: float | None = None
-        self.growing = False
+        self._stop_asked_at: float | None = None
+        self.is_growing = False
 
     def run(self) -> dict[str, float]:
+        """Train until the gang ends, and give the last metrics."""
         job = self._job
-        paths = [job.dataset, job.run.root, *([job.start_weights.file] if job.start_weights else [])]
-        # What is remote was seen before, and is waited for if it is down now.
-        paths = [path for path in paths if path.is_local or not self._driver.recorder.has_begun]
+        paths = [job.dataset, job.run.root]
+        if job.start_weights:
+            paths.append(job.start_weights.file)
+        if self._driver.recorder.has_begun:
+            # What is remote was seen before, and is waited for if it is down now.
+            paths = [path for path in paths if path.is_local]
         monitoring = Monitoring(
             job.config.recovery.stall_seconds, self._on_tick, self._on_beat, lambda: self._driver.has_trained
         )
@@ -224,8 +240,8 @@ class _Attempt:
         driver.recorder.begin(job.checkpoint)
 
     def _grow_if_there_is_room(self) -> None:
-        if not self.growing and (room := self._launcher.room()) > self._launcher.workers:
-            self.growing = True
+        if not self.is_growing and (room := self._launcher.room()) > self._launcher.workers:
+            self.is_growing = True
             say(f"There is room for {count(room, 'worker')} now; growing.")
 
     def _on_beat(self, rank: int, beat: messages.Beat) -> None:
@@ -238,25 +254,26 @@ class _Attempt:
             for slow_rank, ratio in self._pace.slow().items()
         ]
         self._times[rank] = {**beat.times, "host": self._hosts[rank]}
-        if time.monotonic() - self._timed > _TIMES_SECONDS:
+        if time.monotonic() - self._times_recorded_at > _TIMES_SECONDS:
             self._record_times()
 
     def _record_times(self) -> None:
-        self._timed = time.monotonic()
+        self._times_recorded_at = time.monotonic()
         if self._times and len(self._times) == len(self._hosts):
             self._driver.recorder.record(messages.TimesMeasured([self._times[rank] for rank in sorted(self._times)]))
 
     def _on_tick(self) -> bool:
+        """Tell whether rank 0 should checkpoint and pause. Raise if the run must stop without waiting for that."""
         driver = self._driver
         driver.tick(self._gpus)
         reason = driver.stops.reason()
-        # A spent budget still lets a gang take one step, so that repeating the command always gets on.
+        # A spent budget still lets a gang take one step, so that repeating the command always makes progress.
         if not self._has_stepped:
-            if driver.stops.request():
+            if driver.stops.requested_reason():
                 raise RunStoppedError(reason)
-        elif reason and self._asked is None:
-            self._asked = time.monotonic()
+        elif reason and self._stop_asked_at is None:
+            self._stop_asked_at = time.monotonic()
             say(f"{reason} Writing a checkpoint before stopping.")
-        elif self._asked is not None and time.monotonic() - self._asked > GRACE_SECONDS:
+        elif self._stop_asked_at is not None and time.monotonic() - self._stop_asked_at > GRACE_SECONDS:
             raise RunStoppedError(reason)
-        return bool(reason) or self.growing
+        return bool(reason) or self.is_growing

@@ -29,8 +29,10 @@ _LATENCY = 50e-6
 _HOST_BYTES = 10e9
 _BACKWARD = 2 / 3
 _CLASSES = 1000  # where no dataset is given
-# Horovod starts sums once a cycle, by whether the workers have GPUs.
-_TURNAROUND = {True: 0.001, False: 0.005}
+_WORKERS_A_HOST = 8
+# Horovod starts sums once a cycle, which takes so many seconds.
+_GPU_CYCLE = 0.001
+_CPU_CYCLE = 0.005
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Given:
 
 
 def prepare_timing(config: RunConfig, dataset: Location | None, workers: int | None) -> tuple[TimingJob, Request]:
+    """Give the job that measures a recipe's speeds, and the gang to ask for. This needs no Spark."""
     if dataset is None:
         raise UsageError("Give --data to measure on; or state --images-per-second, and --samples in place of --data.")
     dataset, manifest = open_dataset(dataset, config.data)
@@ -61,16 +64,19 @@ def prepare_timing(config: RunConfig, dataset: Location | None, workers: int | N
 def model_of(
     config: RunConfig, dataset: Location | None, given: Given, workers: int | None, gangs: GangSource
 ) -> Model:
+    """Build the model of a run's time, measuring on a small gang what the user has not stated."""
     if config.is_custom or config.finetune.mode == "head":
         raise UsageError("plan is for recipes that train a whole built-in or timm model. Try finetune.mode=full.")
     if dataset is None and given.compute and given.samples:
-        return Model(config, given.samples, 0, _stated(config, given, _CLASSES), _network(given, None, 8))
+        return Model(config, given.samples, 0, _stated(config, given, _CLASSES), _network(given, None, _WORKERS_A_HOST))
     job, request = prepare_timing(config, dataset, workers)
     config = job.config
     splits = job.manifest.splits
-    sizes = given.samples or splits["train"].rows, splits["val"].rows
+    train_rows = given.samples or splits["train"].rows
+    val_rows = splits["val"].rows
     if given.compute:
-        return Model(config, *sizes, _stated(config, given, len(job.manifest.classes)), _network(given, None, 8))
+        speeds = _stated(config, given, len(job.manifest.classes))
+        return Model(config, train_rows, val_rows, speeds, _network(given, None, _WORKERS_A_HOST))
     with gangs(request) as launcher:
         say(f"Timing a few steps on {count(launcher.workers, 'worker')}.")
         started = time.monotonic()
@@ -85,25 +91,30 @@ def model_of(
     slowest = max(results, key=lambda result: result["speeds"]["compute"])
     load = {"load": config.micro_batch / given.load} if given.load else {}
     speeds = Speeds(**slowest["speeds"] | load, start=max(joined))
-    return Model(config, *sizes, speeds, _network(given, slowest, len(results)))
+    return Model(config, train_rows, val_rows, speeds, _network(given, slowest, len(results)))
 
 
 def _stated(config: RunConfig, given: Given, classes: int) -> Speeds:
+    """Work out a worker's speeds from the user's figures. The exchanges are spread over the backward pass."""
     from sparkdl_sync.worker.timing import message_sizes
 
     assert given.compute
     sizes = message_sizes(config, classes)
     compute = config.micro_batch / given.compute
     messages = [(_BACKWARD * (1 - number / len(sizes)), size) for number, size in enumerate(sizes, 1)]
-    return Speeds(compute, config.micro_batch / given.load if given.load else 0, compute * (1 - _BACKWARD), messages)
+    load = config.micro_batch / given.load if given.load else 0
+    return Speeds(compute, load, compute * (1 - _BACKWARD), messages)
 
 
 def _network(given: Given, measured: dict[str, Any] | None, workers: int) -> Network:
-    """A gang on several hosts has measured the network, and one on a single host the sums within it."""
+    """Describe the network from what is stated, else from what is measured, else from what is assumed.
+
+    A gang on several hosts has measured the network, and one on a single host the sums within it.
+    """
     hosts = measured["hosts"] if measured else 1
     bits = _BITS
     within = _HOST_BYTES
-    turnaround = _TURNAROUND[not measured or measured["cuda"]]
+    turnaround = _CPU_CYCLE if measured and not measured["cuda"] else _GPU_CYCLE
     if measured and hosts > 1:
         bits = 8 * measured["bytes_a_second"] * 2 * (hosts - 1) / hosts / PAYLOAD
         turnaround = measured["empty_sum"]
@@ -116,7 +127,7 @@ def _network(given: Given, measured: dict[str, Any] | None, workers: int) -> Net
 
 
 def facts(model: Model, price: float | None, deadline: float | None, budget: float | None) -> dict[str, Any]:
-    """`budget` is money where there is a price, and else GPU-hours."""
+    """Give the forecasts and the recommended size. `budget` is money where there is a price, and else GPU-hours."""
 
     def row(forecast: Forecast) -> dict[str, Any]:
         hours = forecast.worker_hours

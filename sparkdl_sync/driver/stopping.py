@@ -17,10 +17,12 @@ from sparkdl_sync.storage import Location
 
 # How long rank 0 gets to finish its step and write a checkpoint.
 GRACE_SECONDS = 120
+# Wrappers such as timeout send one signal twice within this time: to the process, and to its group.
+_DOUBLED_SECONDS = 0.5
 
 
 class Signals:
-    """The first SIGTERM or Ctrl-C asks for a stop. Ctrl-C after that interrupts at once."""
+    """Notes the first SIGTERM or Ctrl-C, which asks for a stop. Ctrl-C after that interrupts at once."""
 
     def __init__(self) -> None:
         self.first: signal.Signals | None = None
@@ -28,7 +30,10 @@ class Signals:
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
-        """This takes Ctrl-C from pyspark, which would cancel every job before it could checkpoint."""
+        """Handle the signals within the block, if this is the main thread.
+
+        This takes Ctrl-C from pyspark, which would cancel every job before it could checkpoint.
+        """
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         earlier = {number: signal.signal(number, self._note) for number in numbers}
         try:
@@ -38,14 +43,15 @@ class Signals:
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def _note(self, number: int, _: object) -> None:
-        # Wrappers such as timeout send one signal twice: to the process, and to its group.
-        if self.first and number == signal.SIGINT and time.monotonic() - self._latest > 0.5:
+        if self.first and number == signal.SIGINT and time.monotonic() - self._latest > _DOUBLED_SECONDS:
             raise KeyboardInterrupt
         self.first = self.first or signal.Signals(number)
         self._latest = time.monotonic()
 
 
 class StopConditions:
+    """Knows whether a run should stop, and counts the GPU-hours that this driver has used."""
+
     def __init__(self, budget: Budget, held: lease.Lease, started: float) -> None:
         self._budget = budget
         self._held = held
@@ -55,23 +61,27 @@ class StopConditions:
         self.signals = Signals()
 
     def count_gpus(self, gpus: int) -> None:
-        """So many were held since the last call."""
+        """Count the time since the last call, for so many GPUs."""
         earlier = self._counted
         self._counted = time.monotonic()
         self.gpu_hours += gpus * (self._counted - earlier) / 3600
 
-    def request(self) -> str | None:
+    def requested_reason(self) -> str | None:
+        """Give a sentence that says how someone has asked for a stop, or None if nobody has."""
         if self.signals.first:
             return f"It got {self.signals.first.name}."
         return "A stop was requested." if self._held.stop_requested else None
 
     def reason(self) -> str | None:
+        """Give a sentence that says why the run should stop, or None if it should go on."""
+        if requested := self.requested_reason():
+            return requested
         budget = self._budget
         if budget.time and time.monotonic() - self._started >= budget.time:
-            return self.request() or f"budget.time={budget.time:g} s is spent."
+            return f"budget.time={budget.time:g} s is spent."
         if budget.gpu_hours and self.gpu_hours >= budget.gpu_hours:
-            return self.request() or f"budget.gpu_hours={budget.gpu_hours:g} is spent."
-        return self.request()
+            return f"budget.gpu_hours={budget.gpu_hours:g} is spent."
+        return None
 
 
 def stop(run: Location) -> None:
@@ -84,7 +94,8 @@ def stop(run: Location) -> None:
         return
     lease.request_stop(folder.leases, holder)
     say(f"Asked process {holder['pid']} on {holder['host']} to checkpoint and stop.")
-    started = heard = time.monotonic()
+    started = time.monotonic()
+    heard = started
     while (latest := lease.holder(folder.leases)) and latest["number"] == holder["number"]:
         if latest != holder:
             holder = latest

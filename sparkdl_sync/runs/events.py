@@ -25,6 +25,7 @@ _BYTES_A_SEGMENT = 50_000
 
 
 def read_events(file: Location) -> Iterator[StoredEvent]:
+    """Give a run's stored events in order, with those that are still in segments."""
     rest = b""  # A last line with no end was torn by a kill.
     for chunk in _chunks(file):
         *lines, rest = (rest + chunk).split(b"\n")
@@ -34,7 +35,7 @@ def read_events(file: Location) -> Iterator[StoredEvent]:
 
 
 def history(file: Location) -> list[dict[str, Any]]:
-    """One row for each step. A step that was followed by validation also has its metrics."""
+    """Give one row for each step. A step that was followed by validation also has its metrics."""
     rows: dict[int, dict[str, Any]] = {}
     for event in read_events(file):
         if event["kind"] == "step":
@@ -45,12 +46,12 @@ def history(file: Location) -> list[dict[str, Any]]:
 
 
 def growth(file: Location, step: int) -> list[tuple[int, int]]:
-    """Up to a step: after which steps the batch grew, and to what size."""
+    """List, up to a step, after which steps the batch grew and to what size."""
     return [(e["step"], e["batch_size"]) for e in read_events(file) if e["kind"] == "growth" and e["step"] <= step]
 
 
 class EventLog:
-    """For the driver that holds the run. It starts with `rewind`."""
+    """Writes the events of a run, for the driver that holds it. Call `rewind` first."""
 
     def __init__(self, file: Location) -> None:
         self._file = file
@@ -66,7 +67,8 @@ class EventLog:
             events = (e for e in read_events(self._file) if e["kind"] not in last or e["step"] <= last[e["kind"]])
             while some := list(itertools.islice(events, 4096)):
                 for event in some:
-                    metrics.update(event["metrics"] if event["kind"] == "validation" else {})
+                    if event["kind"] == "validation":
+                        metrics.update(event["metrics"])
                 yield _encode(some)
 
         # A segment must not outlast the file that it continues.
@@ -76,6 +78,7 @@ class EventLog:
         return metrics
 
     def add(self, events: Iterable[StoredEvent]) -> None:
+        """Store events after those that are there."""
         data = _encode(events)
         if self._file.is_local:
             with_retries(self._file, lambda: self._write_at_end(data))
@@ -83,17 +86,19 @@ class EventLog:
             (_segments(self._file) / str(self._size)).write(data)
             self._segments += 1
         self._size += len(data)
-        if self._segments >= min(max(self._size // _BYTES_A_SEGMENT, _LEAST_SEGMENTS), _MOST_SEGMENTS):
+        allowed_segments = min(max(self._size // _BYTES_A_SEGMENT, _LEAST_SEGMENTS), _MOST_SEGMENTS)
+        if self._segments >= allowed_segments:
             self.merge()
 
     def merge(self) -> None:
+        """Move the events of all segments into the file."""
         if _segments(self._file).is_dir():
             self._replace(lambda: _chunks(self._file))
             discard(_segments(self._file), str.isdecimal)
         self._segments = 0
 
     def _write_at_end(self, data: bytes) -> None:
-        """At the known end, so that repeating a write that was torn does not double it."""
+        """Write at the known end, so that repeating a write that was torn does not double it."""
         with open(self._file.path, "r+b") as file:
             file.seek(self._size)
             file.write(data)

@@ -30,6 +30,8 @@ _MODEL_FILES = (model_card.WEIGHTS, "small_resnet.py")
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Knows where each file of a run lies, and whether a folder may be used for a run."""
+
     root: Location
 
     @property
@@ -50,7 +52,7 @@ class RunFolder:
 
     @property
     def data(self) -> Location:
-        """What the run made for itself: a dataset from folders or a DataFrame, fetched weights, features."""
+        """The folder of what the run made for itself: a dataset, fetched weights, features."""
         return self.root / ".data"
 
     @property
@@ -62,9 +64,11 @@ class RunFolder:
         return Checkpoints(self.root / "checkpoints")
 
     def is_started(self) -> bool:
+        """Tell whether some attempt has begun here."""
         return self.status_file.exists()
 
     def require_started(self) -> None:
+        """Refuse a folder in which no attempt has begun."""
         if not self.root.exists():
             raise UsageError(f"There is no run at {self.root}.{self.root.suggestion()}")
         if not self.is_started():
@@ -122,7 +126,7 @@ class RunFolder:
             raise
 
     def explain(self, error: OSError) -> SparkdlError:
-        """For a storage error that waiting did not cure."""
+        """Give the error to show for a failure of storage that waiting did not cure."""
         if is_full(error):
             return SparkdlError(
                 f"A disk or quota is full ({error}). What was written in {self.root} is intact. "
@@ -131,9 +135,11 @@ class RunFolder:
         return SparkdlError(f"Storage failed: {error}\nRepeat the command once it works; see recovery.storage_seconds.")
 
     def status(self) -> dict[str, Any]:
+        """Read status.json."""
         return read_versioned(self.status_file, FORMAT_VERSION)
 
     def config(self) -> RunConfig:
+        """Read the settings that the run was last given."""
         read_versioned(self.root / "run.json", FORMAT_VERSION)
         file = self.root / "config.yaml"
         tree = yaml_text.parse(file.read(), str(file))

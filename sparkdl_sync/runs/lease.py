@@ -35,6 +35,8 @@ _held_tokens: set[str] = set()
 
 
 class Lease:
+    """One driver's hold on a run. Making one takes the run, or raises RunBusyError."""
+
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._lost = False
@@ -103,6 +105,7 @@ class Lease:
 
 @contextlib.contextmanager
 def hold(folder: Location) -> Iterator[Lease]:
+    """Hold a lease within the block, and keep its heartbeat from a thread."""
     lease = Lease(folder)
     done = threading.Event()
 
@@ -120,12 +123,13 @@ def hold(folder: Location) -> Iterator[Lease]:
 
 
 def holder(folder: Location) -> Holder | None:
-    """The driver that may hold the run: it has not let go, and is not known to have died."""
+    """Describe the driver that may hold the run: it has not let go, and is not known to have died."""
     while numbers := _numbers(names := [file.name for file in folder.list()]):
-        if f"{max(numbers)}.json" not in names:
+        newest = max(numbers)
+        if f"{newest}.json" not in names:
             return None  # It was released by renaming.
         try:
-            found = (folder / f"{max(numbers)}.json").read_json() | {"number": max(numbers)}
+            found = (folder / f"{newest}.json").read_json() | {"number": newest}
         except FileNotFoundError:
             continue  # A new driver has just cleared it.
         except UsageError:
@@ -142,16 +146,21 @@ def require_free(folder: Location) -> None:
 
 
 def request_stop(folder: Location, found: Holder) -> None:
+    """Leave a request to stop, which the holder finds at its next heartbeat."""
     (folder / f"{found['number']}.stop").write(b"")
 
 
 def _wait_until_free(folder: Location) -> None:
-    """Where a holder's death is not certain, watch its heartbeat. That needs no agreement between clocks."""
+    """Wait until the holder is known to be dead, and raise if it lives.
+
+    Watching its heartbeat for a change needs no agreement between clocks.
+    """
     require_free(folder)
     first = holder(folder)
     if first is None:
         return
-    wait = max(4 * BEAT_SECONDS, min(EXPIRY_SECONDS, EXPIRY_SECONDS - (time.time() - first["heartbeat"])))
+    silence = max(0, time.time() - first["heartbeat"])
+    wait = max(4 * BEAT_SECONDS, EXPIRY_SECONDS - silence)
     say(f"Process {first['pid']} on {first['host']} holds the run. Waiting up to {wait:.0f} s to see if it lives.")
     deadline = time.monotonic() + wait
     while time.monotonic() < deadline:
@@ -171,6 +180,7 @@ def _busy(folder: Location, found: Holder) -> RunBusyError:
 
 
 def _identity() -> Holder:
+    """Describe this process, so that another can tell whether it is still alive."""
     # Containers can share a host name without sharing process ids.
     space = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
     container = re.fullmatch(r"container_(?:e\d+_)?(\d+_\d+)_(\d+)_\d+", os.environ.get("CONTAINER_ID", ""))

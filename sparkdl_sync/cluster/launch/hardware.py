@@ -11,11 +11,12 @@ from sparkdl_sync.errors import UsageError
 
 
 def host_cores() -> int:
+    """Count the cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def host_gpus() -> list[str]:
-    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them. CUDA is not started."""
+    """List the GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them. CUDA is not started."""
     present = gpu_uuids()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not present:
@@ -24,7 +25,7 @@ def host_gpus() -> list[str]:
 
 
 def identify_gpus(addresses: Sequence[str]) -> tuple[str, ...]:
-    """Spark's addresses as UUIDs. Under isolation every container's first GPU has the index 0."""
+    """Turn Spark's addresses into UUIDs, because under isolation every container's first GPU has the index 0."""
     present = gpu_uuids() if any(address.isdecimal() for address in addresses) else []
     return tuple(present[int(a)] if a.isdecimal() and int(a) < len(present) else a for a in addresses)
 
@@ -80,7 +81,7 @@ def _query_gpus(fields: str) -> list[list[str]]:
 
 
 def deal_gpus(device: str, gpus: Sequence[str], workers: int) -> list[tuple[str, ...]]:
-    """A GPU, or none, for each worker on a single machine, where no scheduler assigns them."""
+    """Give each worker one GPU or none, on a single machine where no scheduler assigns them."""
     if device == "cpu" or (device == "auto" and not gpus):
         return [()] * workers
     if not gpus:

@@ -10,6 +10,17 @@ from sparkdl_sync.cluster.launch.supervisor import GangSpec
 
 
 @dataclass(frozen=True)
+class MachineShare:
+    """One of `count` equal parts of a machine's cores and GPUs, for gangs that run on it side by side."""
+
+    index: int
+    count: int
+
+
+WHOLE_MACHINE = MachineShare(index=0, count=1)
+
+
+@dataclass(frozen=True)
 class Request:
     """The gang that a job wants: `workers`, or if None as many as there is room for, up to `most`."""
 
@@ -22,8 +33,8 @@ class Request:
     least: int | None = None
     # Called while waiting for room. It may raise, to give up.
     on_wait: Callable[[], None] = lambda: None
-    # Where gangs run side by side on one machine: this one's number, and how many share the cores and GPUs.
-    bay: tuple[int, int] = (0, 1)
+    # This counts only where the whole gang is on the driver's machine.
+    share: MachineShare = WHOLE_MACHINE
     # On one machine with no GPU, take a worker for every core, and not just a few.
     fill: bool = False
 
@@ -39,16 +50,16 @@ class Launcher(Protocol):
     restarts: bool  # whether asking for another launcher helps once this one is dead
 
     def launch(self, spec: GangSpec) -> None:
-        """Block until all tasks have ended."""
+        """Run `supervise` in every task, and block until all have ended."""
 
     def cancel(self) -> None:
         """Give up on tasks that have not ended by themselves."""
 
     def room(self) -> int:
-        """How many of the workers that are wanted could run now."""
+        """Count the workers that could run now, up to the number that is wanted."""
 
     def regroup(self) -> None:
         """Wait for room for the least number of workers, and set `workers` to what there is room for."""
 
     def is_alive(self) -> bool:
-        """Whether it can launch at all."""
+        """Tell whether it can launch at all."""

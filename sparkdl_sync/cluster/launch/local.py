@@ -7,15 +7,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from sparkdl_sync.cluster.launch import hardware
+from sparkdl_sync.cluster.launch.launcher import WHOLE_MACHINE, MachineShare
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, start_interpreter, supervise
 from sparkdl_sync.engine.comm.network import ANY_PORT
 from sparkdl_sync.schedule.ranks import assign_ranks
 
 
-def local_resources(workers: int, device: str, bay: tuple[int, int] = (0, 1)) -> list[TaskResources]:
-    """Share this machine's cores and GPUs. Its workers can import whatever the driver can."""
-    gpus = hardware.deal_gpus(device, hardware.host_gpus(), workers * bay[1])[workers * bay[0] :]
-    cores = max(1, hardware.host_cores() // (workers * bay[1]))
+def local_resources(workers: int, device: str, share: MachineShare = WHOLE_MACHINE) -> list[TaskResources]:
+    """Divide this machine's cores and GPUs among workers, which can import whatever the driver can."""
+    workers_on_machine = workers * share.count
+    first = workers * share.index
+    gpus = hardware.deal_gpus(device, hardware.host_gpus(), workers_on_machine)[first:]
+    cores = max(1, hardware.host_cores() // workers_on_machine)
     return [
         TaskResources(rank_info, cores, gpus[rank_info.rank], bool(gpus[rank_info.rank]), tuple(sys.path))
         for rank_info in assign_ranks([socket.gethostname()] * workers)
@@ -32,22 +35,22 @@ class LocalLauncher:
     restarts = False
     start_process = staticmethod(start_interpreter)
 
-    def __init__(self, workers: int, device: str = "auto", bay: tuple[int, int] = (0, 1)) -> None:
+    def __init__(self, workers: int, device: str = "auto") -> None:
         self.workers = workers
-        self._resources = local_resources(workers, device, bay)
+        self._resources = local_resources(workers, device)
 
     def launch(self, spec: GangSpec) -> None:
         with ThreadPoolExecutor(self.workers) as pool:
             list(pool.map(lambda resources: supervise(spec, resources, self.start_process), self._resources))
 
     def cancel(self) -> None:
-        """Every task here ends when its link does."""
+        """Do nothing, because every task here ends when its link does."""
 
     def room(self) -> int:
         return self.workers
 
     def regroup(self) -> None:
-        """This machine's room does not change."""
+        """Do nothing, because this machine's room does not change."""
 
     def is_alive(self) -> bool:
         return True

@@ -16,7 +16,7 @@ _SHIP = "Ship one environment to all with `sparkdl-sync submit`, or install the 
 
 
 def problems(findings: Sequence[Findings]) -> list[str]:
-    """Each problem once, with its fix. `findings` are by rank."""
+    """List each problem once, with its fix. `findings` are by rank."""
     unseen = [problem for found in findings for problem in found.path_problems]
     gpus = [*_mig_gpus(findings), *_shared_gpus(findings), *_unusable_gpus(findings)]
     return list(dict.fromkeys([*gpus, *_packages(findings), *unseen, *_network(findings)]))
@@ -79,6 +79,7 @@ def _likewise(others: Sequence[Findings]) -> str:
 
 
 def _packages(findings: Sequence[Findings]) -> Iterator[str]:
+    """Refuse hosts that lack a package, or whose versions differ."""
     for name in findings[0].versions:
         hosts = {found.versions.get(name): found.host for found in findings}
         if name == "sparkdl-sync":
@@ -91,6 +92,7 @@ def _packages(findings: Sequence[Findings]) -> Iterator[str]:
 
 
 def _network(findings: Sequence[Findings]) -> Iterator[str]:
+    """Refuse hosts that cannot connect to each other."""
     cut_off = [found for found in findings if found.unreachable_peers]
     if cut_off:
         first = cut_off[0]

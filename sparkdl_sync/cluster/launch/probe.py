@@ -23,6 +23,7 @@ _CONNECT_SECONDS = 5
 
 
 def versions() -> dict[str, str | None]:
+    """Give the versions of Python and of the packages that workers use, with None for one that is missing."""
     found: dict[str, str | None] = {"python": platform.python_version(), "sparkdl-sync": __version__}
     for name in (*REQUIRED, "horovod"):
         try:
@@ -33,7 +34,7 @@ def versions() -> dict[str, str | None]:
 
 
 def unseen(paths: Sequence[Location]) -> list[str]:
-    """A sentence for each path that this host cannot see."""
+    """Give a sentence for each path that this host cannot see."""
     problems = []
     for path in paths:
         try:

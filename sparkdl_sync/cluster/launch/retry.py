@@ -10,25 +10,30 @@ _MOST_SECONDS = 60
 
 
 class Retries:
-    """Only losses with no newer checkpoint between them count, so a run that gets on never runs out."""
+    """Counts the losses of a gang since the newest checkpoint, so that a run that makes progress never runs out."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._step = -1
-        self._losses = self._crashes = 0
+        self._checkpoint_step = -1
+        self._losses = 0
+        self._crashes = 0
 
     def delay_after(self, error: WorkerLostError, checkpoint_step: int) -> float:
-        """The seconds to wait. It raises if the budget is spent."""
-        if checkpoint_step > self._step:
-            self._step = checkpoint_step
+        """Count a loss, and give the seconds to wait before the next launch. Raise if the retries are spent."""
+        if checkpoint_step > self._checkpoint_step:
+            self._checkpoint_step = checkpoint_step
             self._losses = 0
             self._crashes = 0
         self._losses += 1
-        self._crashes += error.crashed
+        if error.crashed:
+            self._crashes += 1
         if self._crashes > _CRASH_RETRIES:
             raise WorkerError(f"{error}\nGave up after {self._crashes} crashes with no progress between.", error.rank)
         if self._losses > self._limit:
             raise WorkerError(
                 f"{error}\nGave up: recovery.retries={self._limit} is spent with no progress.", error.rank
             )
-        return 0 if self._losses <= _PROMPT_RETRIES else min(2.0 ** (self._losses - _PROMPT_RETRIES - 1), _MOST_SECONDS)
+        if self._losses <= _PROMPT_RETRIES:
+            return 0
+        earlier_delays = self._losses - _PROMPT_RETRIES - 1
+        return min(2.0**earlier_delays, _MOST_SECONDS)

@@ -14,32 +14,34 @@ from typing import IO
 import psutil
 
 SAMPLE_SECONDS = 0.5
-FROZEN_SECONDS = 2
+_FROZEN_SECONDS = 2
 
 
 class Vitals:
+    """Watches a worker's process, which writes its threads' stacks to `stacks` on SIGUSR1."""
+
     def __init__(self, pid: int, stacks: IO[bytes]) -> None:
-        """The worker writes its threads' stacks to `stacks` on SIGUSR1."""
         self._process = psutil.Process(pid)
         self._stacks = stacks
-        self._stopped = 0
+        self._stopped_samples = 0
         self._oom_kills = deque([_oom_kills()], maxlen=4)
 
     def sample(self) -> None:
-        """To be called every SAMPLE_SECONDS."""
+        """Look at the process. Call this every SAMPLE_SECONDS."""
         self._oom_kills.append(_oom_kills())
         with contextlib.suppress(psutil.Error):
-            self._stopped = self._stopped + 1 if self._process.status() == psutil.STATUS_STOPPED else 0
+            self._stopped_samples = self._stopped_samples + 1 if self._process.status() == psutil.STATUS_STOPPED else 0
 
     def is_frozen(self) -> bool:
-        return self._stopped * SAMPLE_SECONDS >= FROZEN_SECONDS
+        """Tell whether a signal has kept the process stopped for some time."""
+        return self._stopped_samples * SAMPLE_SECONDS >= _FROZEN_SECONDS
 
     def kernel_ran_out(self) -> bool:
-        """Whether the kernel has just killed some process on this host for lack of memory."""
+        """Tell whether the kernel has just killed some process on this host for lack of memory."""
         return _oom_kills() > self._oom_kills[0]
 
     def stack(self) -> str:
-        """The main thread's Python stack, innermost call first. A frozen worker is woken to give it."""
+        """Give the main thread's Python stack, innermost call first. A frozen worker is woken to give it."""
         with contextlib.suppress(psutil.Error):
             self._process.send_signal(signal.SIGUSR1)
             self._process.resume()
@@ -50,7 +52,10 @@ class Vitals:
             text = os.pread(self._stacks.fileno(), 2**20, 0)
             if text and text == earlier:
                 break
-        return text.decode(errors="replace").strip().rpartition("\n\n")[2].partition("\n")[2]
+        # faulthandler writes a paragraph for each thread, with a heading, and the main thread comes last.
+        main_thread = text.decode(errors="replace").strip().split("\n\n")[-1]
+        _, _, frames = main_thread.partition("\n")
+        return frames
 
 
 def _oom_kills() -> int:

@@ -26,9 +26,12 @@ from sparkdl_sync.schedule.ranks import assign_ranks
 
 # How long a first gang that has its least number waits for the rest.
 _REST_SECONDS = 30
+_OPEN_ENDED_REST_SECONDS = 3
 
 
 class BarrierLauncher:
+    """A `Launcher` whose tasks are those of a barrier stage. Making one waits until Spark has room for a gang."""
+
     def __init__(self, context: SparkContext, request: Request) -> None:
         self._context = context
         self._request = request
@@ -42,7 +45,7 @@ class BarrierLauncher:
         self.interface = conf.get(network.INTERFACE)
         self.ports = network.parse_ports(conf.get(network.PORTS))
         self.restarts = is_own(context)
-        self._local = local_resources(self._most, device, request.bay) if local else None
+        self._local = local_resources(self._most, device, request.share) if local else None
         self._cuda = computes_on_gpus(conf, device)
         if not local and not self._cuda and number(conf, "spark.task.resource.gpu.amount", 0):
             reason = "device=cpu" if device == "cpu" else "this cluster's GPUs are stand-ins"
@@ -50,7 +53,8 @@ class BarrierLauncher:
         # Where no size is set and Spark does not say how many executors will come, take what comes at first.
         open_ended = not (request.workers or local or context.master == "yarn")
         least = request.least or (1 if open_ended else self._most)
-        self.workers = wait_for_slots(context, least, self._most, request.on_wait, 3 if open_ended else _REST_SECONDS)
+        rest_seconds = _OPEN_ENDED_REST_SECONDS if open_ended else _REST_SECONDS
+        self.workers = wait_for_slots(context, least, self._most, request.on_wait, rest_seconds)
 
     def room(self) -> int:
         try:
@@ -80,16 +84,16 @@ class BarrierLauncher:
 
 
 def task_of(spec: GangSpec, cuda: bool, local: Sequence[TaskResources] | None, _: Iterable[int]) -> list[None]:
+    """Be one barrier task. `local` has each task's resources where the driver has divided its own machine."""
     context = BarrierTaskContext.get()
-    supervise(spec, local[context.partitionId()] if local else _allotment(context, cuda))
+    supervise(spec, local[context.partitionId()] if local else _task_resources(context, cuda))
     return []
 
 
-def _allotment(context: BarrierTaskContext, cuda: bool) -> TaskResources:
+def _task_resources(context: BarrierTaskContext, cuda: bool) -> TaskResources:
     # The task infos come with the task. allGather would cost a second.
-    rank_info = assign_ranks([info.address.rpartition(":")[0] for info in context.getTaskInfos()])[
-        context.partitionId()
-    ]
+    hosts = [info.address.rpartition(":")[0] for info in context.getTaskInfos()]
+    rank_info = assign_ranks(hosts)[context.partitionId()]
     resource = context.resources().get("gpu")
     gpus = hardware.identify_gpus(resource.addresses) if resource else ()
     if cuda and not gpus:

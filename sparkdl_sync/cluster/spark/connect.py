@@ -25,10 +25,11 @@ from sparkdl_sync.errors import SparkdlError, UsageError
 T = TypeVar("T")
 R = TypeVar("R")
 CLIENT_HOST = "spark.sparkdl.clientHost"
+_MOST_LOCAL_WORKERS = 4
 
 
 class ConnectLauncher:
-    """The driver is the client, so executors must be able to reach the client's host."""
+    """A `Launcher` for Spark Connect. The driver is the client, so executors must be able to reach its host."""
 
     restarts = False
 
@@ -44,12 +45,14 @@ class ConnectLauncher:
             raise UsageError(
                 f"{request.workers} workers must run at once, and the server has {slots} slots. Use fewer."
             )
-        self.workers = int(
-            request.workers or min(request.most, (slots or 1) if not is_local(master) else min(slots or 1, 4))
-        )
+        default_workers = min(slots or 1, request.most)
+        if is_local(master):
+            default_workers = min(default_workers, _MOST_LOCAL_WORKERS)
+        self.workers = int(request.workers or default_workers)
         self.interface = settings.get(network.INTERFACE)
         self.ports = network.parse_ports(settings.get(network.PORTS))
-        self.bind_address = self.driver_address = settings.get(CLIENT_HOST) or _address_towards(session.client.host)
+        self.driver_address = settings.get(CLIENT_HOST) or _address_towards(session.client.host)
+        self.bind_address = self.driver_address
         self._session = session
         self._cuda = computes_on_gpus(settings, request.device)
         self._tag = ""
@@ -70,13 +73,14 @@ class ConnectLauncher:
         return self.workers
 
     def regroup(self) -> None:
-        """Spark holds the next gang back until there is room for all of it."""
+        """Do nothing, because Spark holds the next gang back until there is room for all of it."""
 
     def is_alive(self) -> bool:
         return not self._session.is_stopped
 
 
 def map_through(session: Any, function: Callable[[T], R], items: Sequence[T], tasks: int) -> list[R]:
+    """Call a function on each item in up to `tasks` tasks, and give the results in the items' order."""
     rows = [(index, cloudpickle.dumps(item)) for index, item in enumerate(items)]
     frame = session.createDataFrame(rows, "index long, value binary").repartition(max(1, min(tasks, len(rows))))
     try:
@@ -107,9 +111,11 @@ def _task(spec: GangSpec, cuda: bool, batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def _slots(settings: dict[str, str]) -> int | None:
+    """Count the tasks that the server can run at once, or give None if its settings do not say."""
     if match := re.fullmatch(r"local(?:\[(\d+|\*)(?:,.*)?\])?", settings["spark.master"]):
         return os.cpu_count() if match[1] == "*" else int(match[1] or 1)
-    return int(number(settings, "spark.executor.instances", 0)) * Executor.of(settings).tasks or None
+    executors = int(number(settings, "spark.executor.instances", 0))
+    return executors * Executor.of(settings).tasks or None
 
 
 def _address_towards(host: str) -> str:

@@ -12,9 +12,8 @@ from sparkdl_sync.schedule.ranks import RankInfo
 JOIN_SECONDS = 600
 # Longer than any wait that the watchdog excuses, so that it speaks first.
 EXCHANGE_SECONDS = 2 * 3600
-# Keys of the rendezvous store. A receipt can be read once.
+# The driver sets this key of the rendezvous store to ask rank 0 for a pause.
 PAUSE = "pause"
-RECEIPTS = "receipts/"
 
 
 @dataclass(frozen=True)

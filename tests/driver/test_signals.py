@@ -9,7 +9,8 @@ from sparkdl_sync.driver.stopping import Signals
 def test_a_doubled_ctrl_c_asks_for_a_stop_and_a_later_one_interrupts(monkeypatch):
     now = 100.0
     monkeypatch.setattr(time, "monotonic", lambda: now)
-    signals, handler = Signals(), signal.getsignal(signal.SIGINT)
+    signals = Signals()
+    handler = signal.getsignal(signal.SIGINT)
     with signals.caught():
         try:
             signal.raise_signal(signal.SIGINT)
