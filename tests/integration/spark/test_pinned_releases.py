@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from pyspark import cloudpickle
 from pyspark.ml import Pipeline, PipelineModel
 
 from tests.release.releases import RELEASES, unpacked
@@ -11,7 +12,10 @@ from tests.release.releases import RELEASES, unpacked
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
 def stored(request, tmp_path):
     with unpacked(request.param, tmp_path) as files:
+        # Spark pickles a DataFrame's functions with its own copy of cloudpickle, which has its own register.
+        cloudpickle.register_pickle_by_value(files.program)
         yield files
+        cloudpickle.unregister_pickle_by_value(files.program)
 
 
 def test_a_saved_pipeline_model_predicts_as_it_did(stored, spark):
