@@ -1,6 +1,8 @@
 """What needs no browser: pages and plots from the stored runs of a release."""
 
 import json
+import sys
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -12,6 +14,7 @@ from sparkdl_sync.report import notebook, page, sweep
 from sparkdl_sync.report.charts import ticks
 from sparkdl_sync.report.summary import PHASES, StepTime, bottleneck
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.runs.messages import StepTaken
 from sparkdl_sync.storage import locate
 from tests.release.releases import RELEASES, unpacked
 
@@ -111,3 +114,14 @@ def test_an_axis_covers_its_values_in_a_few_ticks(low, span):
     marks = ticks(low, low + span)
     assert 2 <= len(marks) <= 8
     assert marks[0] - abs(low) * 1e-6 <= low <= low + span <= marks[-1] + abs(marks[-1]) * 1e-6
+
+
+def test_the_live_view_shows_a_bar_and_the_loss(monkeypatch):
+    display = mock.Mock()
+    monkeypatch.setitem(sys.modules, "IPython.display", display)
+    view = notebook.LiveView({"total_steps": 10})
+    view.show(StepTaken(step=3, epoch=1, lr=0.1, train_loss=0.5))
+    view.draw()
+    html = display.display().update.call_args.args[0]["text/html"]
+    assert '<progress value="3" max="10"' in html
+    assert "<polyline" in html

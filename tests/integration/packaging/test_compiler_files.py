@@ -94,3 +94,7 @@ def test_without_a_home_triton_keeps_its_cache_in_the_working_folder(unpacked, t
     homeless = {"PATH": os.defpath, "HOME": os.fspath(tmp_path / "absent")}
     assert printed(unpacked, code, env=homeless, cwd=tmp_path) == os.fspath(tmp_path)
     assert printed(unpacked, code, env=homeless | {"HOME": os.fspath(tmp_path)}) == "None"
+
+
+def test_the_templates_of_the_pages_are_packed(cpu_members):
+    assert f"{PACKED}/sparkdl_sync/report/templates/report.html" in cpu_members
