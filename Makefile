@@ -3,7 +3,9 @@ PYTHON ?= python3
 # gpu-check builds nothing. It uses .venv if that has been built, and otherwise the machine's own Python.
 CHECK_PYTHON = $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/stamp)),.venv/bin/python,$(PYTHON))
 
-.PHONY: demo env test test-gpu gpu-check gpu-wheels check lock release-fixtures cluster cluster-stop
+PYTEST = .venv/bin/pytest -m "not gpu" -n 2 --dist loadgroup --no-loadscope-reorder
+
+.PHONY: demo env test test-fast test-gpu gpu-check gpu-wheels check lock release-fixtures cluster cluster-stop
 
 demo: env
 	@.venv/bin/sparkdl-sync demo
@@ -12,7 +14,10 @@ env:
 	@sh deploy/build-env.sh "$(PYTHON)"
 
 test: check
-	.venv/bin/pytest -m "not gpu" -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-fast: check
+	$(PYTEST) --ignore tests/integration $(ARGS)
 
 test-gpu: env
 	.venv/bin/pytest -m gpu $(ARGS)

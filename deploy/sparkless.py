@@ -67,4 +67,5 @@ def train_locally(
 ) -> Run:
     """Train without Spark, on CPUs unless `device` says otherwise."""
     config = resolve(recipe, {"device": "cpu"} | settings)
-    return train(config, locate(dataset), locate(run), workers, gangs)
+    train(config, locate(dataset), locate(run), workers, gangs)
+    return Run(run)

@@ -13,8 +13,8 @@ from sparkdl_sync.cluster.launch.control import Cleared, Findings
 from sparkdl_sync.driver import attempts
 from sparkdl_sync.engine.comm.collective import Alone
 from sparkdl_sync.engine.heartbeat import Heartbeat
+from sparkdl_sync.engine.randomness import kept_randomness
 from sparkdl_sync.runs.messages import Beat
-from sparkdl_sync.tasks.inputs import kept_randomness
 from sparkdl_sync.worker import entries
 
 

@@ -1,15 +1,18 @@
 """Takes training steps in the test's own process, on made-up images."""
 
+import dataclasses
+
 import torch
 
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.collective import Alone
-from sparkdl_sync.engine.heartbeat import Heartbeat
-from sparkdl_sync.engine.state import new_state
+from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
+from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.tasks.images.classification import ImageClassification
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import TaskSpec
 
 SMALL = {"image.size": 8, "batch_size": 8, "micro_batch": 4, "exchange.bucket_mb": 0.02, "noise_every": 2}
 
@@ -28,21 +31,21 @@ class Noting(Alone):
 class Steps:
     """An epoch has 22 samples, so by default its third step ends on a short micro-batch."""
 
-    def __init__(
-        self, processor, settings=None, recipe="small-images", task=ImageClassification, growth=(), collective=None
-    ):
+    def __init__(self, processor, settings=None, recipe="small-images", task=build_task, growth=(), collective=None):
         self.config = config = resolve(recipe, SMALL | (settings or {}))
         self.device, self.notices, self.log = processor.device, [], []
         self.geometry = Geometry.of(config, 22).grown(growth)
-        task = task(config, Subject("abc"), processor.device)
-        self.state = new_state(config, task, processor)
+        task = task(config, TaskSpec("abc"), processor.device)
+        self.state = TrainState(config, task, processor)
         self.collective = collective or Noting(self.log)
-        self.stepper = Stepper(config, task, self.state, self.collective, processor, Heartbeat(), self.notices.append)
+        worker = Worker(processor, self.collective, send=lambda notice: self.notices.append(notice.text))
+        self.stepper = Stepper(config, task, self.state, worker)
 
     def take(self, count, rate=0.05):
         """Give each step's loss and, where they were measured, its squared norms."""
         numbers = []
-        for step in self.geometry.steps(self.state.step, self.state.step + count):
+        done = self.state.progress.step
+        for step in self.geometry.steps(done, done + count):
             share = self.geometry.share(step.micro_batches, self.collective.rank, self.collective.size)
             batches = [self.batch(step.epoch, number) for number in share]
             numbers.append(self.stepper.take(step, share, iter(batches), rate)[0].numbers)
@@ -53,17 +56,17 @@ class Steps:
         size, generator = min(micro, 22 - number * micro), torch.Generator().manual_seed(seed)
         images = torch.randint(256, (size, side, side, 3), generator=generator, dtype=torch.uint8)
         labels = torch.randint(3, (size,), generator=generator)
-        return images.to(self.device, non_blocking=True), labels.to(self.device, non_blocking=True), seed
+        return Batch(images, labels, size, seed).map(lambda tensor: tensor.to(self.device, non_blocking=True))
 
 
 def with_layer(layer):
     """The task of the built-in model, with one more layer after it."""
 
-    class Task(ImageClassification):
-        def build_model(self):
-            return torch.nn.Sequential(super().build_model(), layer)
+    def build(*arguments):
+        task = build_task(*arguments)
+        return dataclasses.replace(task, make_model=lambda: torch.nn.Sequential(task.make_model(), layer))
 
-    return Task
+    return build
 
 
 class Applying(torch.nn.Module):

@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from sparkdl_sync.api import fitting
+from sparkdl_sync.api.results import Run
 from sparkdl_sync.data.dataset.manifest import DataFile, Manifest, Split, Table
 from sparkdl_sync.data.ingest.table_writer import write_files
 from sparkdl_sync.driver.training import train
@@ -36,4 +37,5 @@ def write_table(folder, features, labels):
 def fit_locally(model, table, run, parts=None, workers=1, gangs=plain_processes, **settings):
     settings = fitting._spelt_out({"device": "cpu"} | settings)
     config, parts = fitting._for_own_model(model, dict(parts or {}), settings, RunFolder(locate(run)))
-    return train(config, locate(table), locate(run), workers, gangs, parts=parts, given=list(settings))
+    train(config, locate(table), locate(run), workers, gangs, parts=parts, given=list(settings))
+    return Run(run)

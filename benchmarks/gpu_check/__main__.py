@@ -27,7 +27,8 @@ _MEASUREMENT_SECONDS = 45
 _CPU_FACTOR = 3
 _AIMS = "The aims are 1.2 for ours / baseline, and 0.95 for ours / synthetic."
 _VERSIONS = """
-import json, os, pandas, pytest, timm, torch, torchvision, xdist, hypothesis, pytest_timeout, sparkdl_sync.worker.entries
+import json, os, pandas, pytest, timm, torch, torchvision, xdist, hypothesis, pytest_timeout
+import sparkdl_sync.worker.entries
 print(json.dumps({"torch": torch.__version__, "cuda": torch.version.cuda, "cores": len(os.sched_getaffinity(0))}))
 """
 

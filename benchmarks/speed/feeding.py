@@ -24,8 +24,8 @@ from sparkdl_sync.runs.messages import (
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.images.classification import ImageClassification
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import TaskSpec
 
 IMAGES = 3200
 BATCH = 32
@@ -51,11 +51,12 @@ def ours(job: tuple[Path, bool], placement: Placement, emit: Send) -> float:
     config = resolve("imagenet-1h", {"batch_size": BATCH, "loader": loader, "exact": True})  # One thread a kernel.
     processor = device.claim(config, placement)
     manifest = read_manifest(dataset)
-    task = ImageClassification(config, Subject.of(manifest), processor.device)
-    feed = Feed(dataset, manifest, "train", task, processor, config.loader, training=True)
+    task = build_task(config, TaskSpec.of(manifest), processor.device)
+    feed = Feed(dataset, manifest, "train", task, config, processor, training=True)
     geometry = Geometry.of(config, IMAGES)
     orders = (EpochOrder(geometry, feed.split.group_rows, 0, epoch, whole=False) for epoch in itertools.count())
-    return _microseconds(feed.batches(order.micro_batch(j) for order in orders for j in range(geometry.micro_batches)))
+    batches = feed.batches(order.micro_batch(j) for order in orders for j in range(geometry.micro_batches))
+    return _microseconds((batch.inputs, batch.targets) for batch in batches)
 
 
 def data_loader(photos: Path, placement: Placement, emit: Send) -> float:

@@ -21,17 +21,17 @@ from deploy.sparkless import train_locally
 from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine import device
-from sparkdl_sync.engine.comm.collective import Alone
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.placement import Placement
-from sparkdl_sync.engine.heartbeat import Heartbeat
-from sparkdl_sync.engine.state import new_state
+from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
+from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.images.classification import ImageClassification
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import TaskSpec
 
 RECIPE = "imagenet-1h"
 
@@ -120,11 +120,11 @@ def synthetic(size: Size, placement: Placement, emit: Send) -> float:
     """Take our own steps on one batch that is on the device already. No loader can beat this."""
     config = resolve(RECIPE, size.settings)
     processor = device.claim(config, placement)
-    task = ImageClassification(config, Subject(list(map(str, range(size.classes)))), processor.device)
-    stepper = Stepper(config, task, new_state(config, task, processor), Alone(), processor, Heartbeat())
+    task = build_task(config, TaskSpec(list(map(str, range(size.classes)))), processor.device)
+    stepper = Stepper(config, task, TrainState(config, task, processor), Worker(processor))
     images = torch.randint(256, (config.micro_batch, size.pixels, size.pixels, 3), dtype=torch.uint8)
     labels = torch.randint(size.classes, (config.micro_batch,))
-    batches = itertools.repeat((images.to(processor.device), labels.to(processor.device), 0))
+    batches = itertools.repeat(Batch(images.to(processor.device), labels.to(processor.device), len(labels), 0))
     ends = []
     for step in Geometry.of(config, size.batch_size + size.timed_images).steps(0, 1 + size.timed_steps):
         (outcome,) = stepper.take(step, step.micro_batches, batches, 0.01)

@@ -31,8 +31,8 @@ from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.images.classification import ImageClassification
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import TaskSpec
 
 EPOCHS = 4
 BATCH = 32
@@ -43,12 +43,12 @@ def ours(dataset: str) -> Iterator[torch.Tensor]:
     manifest = read_manifest(locate(dataset))
     processor = Processor(torch.device("cpu"), torch.float32, 1)
     split = manifest.splits["train"]
-    task = ImageClassification(config, Subject.of(manifest), processor.device)
+    task = build_task(config, TaskSpec.of(manifest), processor.device)
     geometry = Geometry.of(config, split.rows)
     orders = (EpochOrder(geometry, split.group_rows, 0, epoch, whole=True) for epoch in range(EPOCHS))
-    feed = Feed(locate(dataset), manifest, "train", task, processor, config.loader, training=True)
+    feed = Feed(locate(dataset), manifest, "train", task, config, processor, training=True)
     for batch in feed.batches(order.micro_batch(j) for order in orders for j in range(geometry.micro_batches)):
-        yield task.inputs.finish(batch[0], batch[2], training=True)
+        yield task.finish(batch, training=True).inputs
 
 
 def _epochs(data: Any) -> Iterator[torch.Tensor]:

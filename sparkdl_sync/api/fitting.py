@@ -1,4 +1,4 @@
-"""`fit`: brings what a user holds, a model or a recipe and some data, into the form that training takes."""
+"""`fit`, which brings what a user holds, a model or a recipe and some data, into the form that training takes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import PathLike, locate
-from sparkdl_sync.tasks.subject import Parts
+from sparkdl_sync.tasks.spec import OwnParts
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -93,8 +93,8 @@ def fit(
     with contextlib.ExitStack() as stack:
         given_data = GivenData(data, val_data, [features] if isinstance(features, str) else features, label)
         config, dataset = resolve_data(config, given_data, folder, stack, master, workers)
-        result = train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)
-    return result if parts is None else _with_objects(folder, parts)
+        train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)
+    return Run(str(folder.root)) if parts is None else _with_objects(folder, parts)
 
 
 def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _for_own_model(
     model: Any, given: dict[str, Any], settings: dict[str, Any], folder: RunFolder
-) -> tuple[RunConfig, Parts]:
+) -> tuple[RunConfig, OwnParts]:
     from sparkdl_sync.tasks.own import trial
     from sparkdl_sync.tasks.own.signature import version_1_signature
 
@@ -120,7 +120,7 @@ def _for_own_model(
         settings["micro_batch"] = max(size for size in range(1, min(batch, 32) + 1) if batch % size == 0)
     if isinstance(given.get("metrics"), (list, tuple)):
         given["metrics"] = {metric.__name__: metric for metric in given["metrics"]}
-    parts = Parts(trial.built(model, resolve(CUSTOM, settings).seed), **given)
+    parts = OwnParts(trial.built(model, resolve(CUSTOM, settings).seed), **given)
     if (rate := trial.own_rate(parts)) is not None:
         if "lr.base" in settings:
             raise UsageError("The optimizer has its own learning rate. Set it there, and leave lr out.")
@@ -133,10 +133,10 @@ def _for_own_model(
     return resolve(CUSTOM, settings | {"model": name}), parts
 
 
-def _with_objects(folder: RunFolder, parts: Parts) -> Run:
+def _with_objects(folder: RunFolder, parts: OwnParts) -> Run:
     from sparkdl_sync.tasks import stored_objects
 
-    objects = {"model": parts.model, "transform": parts.val_transform or parts.transform}
+    objects = {"model": parts.model, "transform": parts.scoring_transform}
     try:
         if not (folder.model / model_card.OBJECTS).exists():
             (folder.model / model_card.OBJECTS).write(stored_objects.dumps(objects))

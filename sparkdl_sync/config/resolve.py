@@ -21,11 +21,12 @@ _OTHER_NAMES = {"lr": "lr.base", "learning_rate": "lr.base", "batch": "batch_siz
 
 
 def built_in_recipes() -> dict[str, Path]:
+    """Give the file of each built-in recipe, by name."""
     return {path.stem: path for path in sorted((shipped("conf") / "recipes").glob("*.yaml"))}
 
 
 def resolve(recipe: str, overrides: Mapping[str, Any]) -> RunConfig:
-    """`recipe` is a built-in name or a YAML file. Overrides may be nested or dotted."""
+    """Give the settings of a built-in recipe or a YAML file. Overrides may be nested or dotted."""
     return validate(overridden(_read_recipe(recipe), flatten(dict(overrides))))
 
 
@@ -41,7 +42,7 @@ def given_settings(recipe: str, overrides: Mapping[str, Any]) -> list[str]:
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
-    """The `key=value` words of a command line."""
+    """Read the `key=value` words of a command line."""
     settings = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
@@ -83,6 +84,7 @@ def _read_recipe(recipe: str) -> dict[str, Any]:
 
 
 def read_tree(recipe: str, built_in: Mapping[str, Path]) -> dict[str, Any]:
+    """Read a recipe's YAML, given its built-in name or its path."""
     location = locate(built_in.get(recipe, recipe))
     info = location.info()
     if info is None or info.is_dir:
@@ -99,7 +101,7 @@ def read_tree(recipe: str, built_in: Mapping[str, Path]) -> dict[str, Any]:
 
 
 def settings_in(tree: dict[str, Any], recipe: str) -> dict[str, Any]:
-    """By dotted name, on top of those of its `base`."""
+    """Give a recipe's settings by dotted name, on top of those of its `base`."""
     base = tree.pop("base", None)
     built_in = built_in_recipes()
     if base is not None and str(base) not in built_in:
@@ -108,7 +110,7 @@ def settings_in(tree: dict[str, Any], recipe: str) -> dict[str, Any]:
 
 
 def overridden(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Epochs that are given are meant exactly."""
+    """Apply changes to some settings. Epochs that are given are meant exactly, so they turn min_steps off."""
     return settings | ({"min_steps": None} if "epochs" in changes else {}) | changes
 
 

@@ -42,7 +42,7 @@ def _samples(job: TrainingJob, geometry: Geometry) -> str:
     if job.manifest.table:
         return count(geometry.samples, "row")
     images = count(geometry.samples, "image")
-    shape = job.subject.input_shape
+    shape = job.spec.input_shape
     if not shape:
         return f"{images} at {job.config.image.size} pixels"
     if len(shape) == 3 and shape[1] == shape[2]:
@@ -52,16 +52,16 @@ def _samples(job: TrainingJob, geometry: Geometry) -> str:
 
 def _warnings(job: TrainingJob, geometry: Geometry, given_settings: Collection[str]) -> Iterator[str]:
     config = job.config
-    parts = job.subject.parts
+    parts = job.spec.own
     if config.batch_size > geometry.samples:
         yield "batch_size is larger than the training split, so an epoch is one short step. Lower it."
     known = Circumstances(
         peak_rate=rates.peak_rate(config, config.largest_batch),
         is_table=job.manifest.table is not None,
         is_prepared=job.manifest.foreign is None and job.dataset.parent != job.run.data,
-        has_named_classes=bool(job.subject.class_rows),
+        has_named_classes=bool(job.spec.class_rows),
         has_own_optimizer=parts is not None and parts.optimizer is not None,
         has_own_transform=parts is not None and parts.transform is not None,
     )
     yield from idle_settings(config, given_settings, known)
-    yield from job.subject.warnings
+    yield from job.spec.warnings

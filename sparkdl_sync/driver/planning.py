@@ -13,7 +13,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import count, say
 from sparkdl_sync.data.dataset.opening import open_dataset
 from sparkdl_sync.driver.gangs import GangSource
-from sparkdl_sync.driver.training import completed_config
+from sparkdl_sync.driver.training_plan import completed_config
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.runs.messages import Message, WorkerJoined

@@ -56,9 +56,9 @@ def transform(
     from sparkdl_sync.cluster.spark.scoring import with_scores
 
     if exported.objects:
-        from sparkdl_sync.tasks.export import subject_of
+        from sparkdl_sync.tasks.export import spec_of
 
-        subject_of(exported)  # It says now if the transform is missing.
+        spec_of(exported)  # It says now if the transform is missing.
     assert exported.key  # Computed once here, and not in every task.
     return with_scores(frame, exported.card, inputs, functools.partial(score_rows, exported), names, top=top)
 

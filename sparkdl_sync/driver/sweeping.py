@@ -17,7 +17,8 @@ from sparkdl_sync.config.sweep import Case
 from sparkdl_sync.console import count, one_line, say, speaker
 from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.stopping import Signals
-from sparkdl_sync.driver.training import TrainingPlan, plan_training, train
+from sparkdl_sync.driver.training import train
+from sparkdl_sync.driver.training_plan import TrainingPlan, plan_training
 from sparkdl_sync.errors import RunStoppedError, SparkdlError, UsageError
 from sparkdl_sync.report import sweep as view
 from sparkdl_sync.runs import lease

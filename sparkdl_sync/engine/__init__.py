@@ -1,1 +1,1 @@
-"""What a worker does: steps, evaluation, checkpoints and export."""
+"""How a model is trained: the loop, the step, its state and evaluation. A `Task` says what is learnt."""

@@ -18,7 +18,7 @@ from sparkdl_sync.engine.irregular_buffers import IrregularBuffer, Unbounded
 
 
 class RunningBuffers:
-    """A static model is known to change only statistics and counters, and only in place."""
+    """Holds a model's buffers. A static model is known to change only statistics and counters, and only in place."""
 
     def __init__(self, model: nn.Module, device: torch.device, unbounded: Unbounded, *, is_static: bool) -> None:
         statistics: list[Tensor] = []
@@ -41,6 +41,7 @@ class RunningBuffers:
         self.size = sum(self._sizes)
 
     def begin_step(self) -> None:
+        """Remember the values that every micro-batch of this step starts from."""
         self._start_statistics.copy_(self._statistics)
         self._start_counters.copy_(self._counters)
         for buffer in self._irregular:
@@ -55,15 +56,18 @@ class RunningBuffers:
         counters.add_(self._counters - self._start_counters)
 
     def rewind(self) -> None:
+        """Put the step's starting values back."""
         self._statistics.copy_(self._start_statistics)
         self._counters.copy_(self._start_counters)
 
     def collect_irregular(self, changes: Tensor, micro_batch: int) -> None:
+        """Keep what a micro-batch did to the irregular buffers, and count those that it changed."""
         for index, buffer in enumerate(self._irregular):
             if buffer.collect(micro_batch):
                 changes.split(self._sizes)[2][index] += 1
 
     def apply(self, changes: Tensor, micro_batches: int) -> None:
+        """Apply the summed changes of a step's micro-batches to the statistics and counters."""
         statistics, counters, _ = changes.split(self._sizes)
         self._statistics.add_(statistics)
         self._counters.add_((counters / micro_batches).round_().long())
@@ -71,6 +75,7 @@ class RunningBuffers:
     def combine_irregular(
         self, changes: Tensor, weights: Mapping[int, float], share: Sequence[int], collective: Collective
     ) -> None:
+        """Exchange and apply the irregular buffers that any worker has changed."""
         if self._irregular:
             for buffer, changed in zip(self._irregular, changes.split(self._sizes)[2].tolist(), strict=True):
                 if changed:

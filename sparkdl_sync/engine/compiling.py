@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparkdl_sync.engine import torch_private
 from sparkdl_sync.errors import UsageError
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
@@ -25,16 +26,15 @@ _MOST_VARIANTS = 128
 
 
 def compile_by_block(model: nn.Module, micro_batch: int) -> None:
-    """Only full training micro-batches run compiled, so nothing more is compiled after the first step."""
-    from torch import _dynamo  # Slow to import.
+    """Compile the model's blocks. Only full training micro-batches run compiled, so all is compiled in one step."""
 
-    def choose_stance(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        is_usual = module.training and len(inputs[0]) == micro_batch
+    def choose_stance(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        is_usual = module.training and len(torch_private.tensors_in((arguments, keywords))[0]) == micro_batch
         torch.compiler.set_stance("default" if is_usual else "force_eager")
 
     _require_tools(cuda=next(model.parameters()).is_cuda)
-    _dynamo.config.cache_size_limit = _MOST_VARIANTS
-    model.register_forward_pre_hook(choose_stance)
+    torch_private.set_recompile_limit(_MOST_VARIANTS)
+    model.register_forward_pre_hook(choose_stance, with_kwargs=True)
     for block in list(_blocks(model)) or [model]:
         # With dynamic shapes, the kernels would depend on which shapes this worker happened to see before.
         block.forward = torch.compile(block.forward, dynamic=False)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from sparkdl_sync.engine import torch_private
 from sparkdl_sync.engine.comm.buckets import OnComplete
 
 
@@ -34,6 +35,7 @@ class SegmentedGraph:
         self._end()
 
     def replay(self, on_complete: OnComplete | None) -> None:
+        """Run the segments in turn, and say after each how many buckets are complete."""
         for segment, complete in zip(self._segments[:-1], self._complete_after, strict=True):
             segment.replay()
             if on_complete:
@@ -79,5 +81,4 @@ def _forget_capture(pool: tuple[int, int]) -> None:
     """Where CUDA refuses to end a capture, torch 2.11's generator and allocator go on as if it were under way."""
     generator = torch.cuda.default_generators[0]
     generator.graphsafe_set_state(generator.clone_state())
-    with contextlib.suppress(AttributeError, RuntimeError):  # Later releases have done this already.
-        torch._C._cuda_endAllocateToPool(0, pool)
+    torch_private.stop_allocating_to(pool)

@@ -16,6 +16,8 @@ from sparkdl_sync.schedule.loading import decoding_processes
 
 @dataclass(frozen=True)
 class Processor:
+    """A GPU or some cores, and how a worker computes and loads on them."""
+
     device: torch.device
     precision: torch.dtype
     loader_threads: int
@@ -27,12 +29,19 @@ class Processor:
         return self.device.type == "cuda"
 
     def autocast(self) -> torch.autocast:
+        """Compute in the chosen precision within the block."""
         return torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32)
 
     def seed(self, seed: int) -> None:
+        """Seed torch's generators for the CPU and for this GPU."""
         torch.default_generator.manual_seed(seed)
         if self.is_cuda:
             torch.cuda.manual_seed(seed)
+
+
+def full_precision(device_type: str) -> torch.autocast:
+    """Leave mixed precision within the block. Of a user's code, only the model runs in it."""
+    return torch.autocast(device_type, enabled=False)
 
 
 def claim(config: RunConfig, placement: Placement) -> Processor:
@@ -66,10 +75,11 @@ def set_up(config: RunConfig, cores: int, *, cuda: bool) -> Processor:
 
 
 def require_gpu(placement: Placement) -> None:
-    """A worker that was given a GPU never carries on without it."""
+    """Raise if torch cannot use the GPU that this worker was given."""
     if placement.cuda and not torch.cuda.is_available():
         raise UsageError(
-            f"The worker on {placement.rank_info.host} was given {placement.gpus[0]}, but torch {torch.__version__} cannot use it. "
+            f"The worker on {placement.rank_info.host} was given {placement.gpus[0]}, "
+            f"but torch {torch.__version__} cannot use it. "
             "Install a torch build that matches the node's NVIDIA driver, or set device=cpu."
         )
 

@@ -4,125 +4,125 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
 from sparkdl_sync.engine.comm import exact
-from sparkdl_sync.engine.comm.collective import Collective
-from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Batches
-from sparkdl_sync.engine.heartbeat import Heartbeat
-from sparkdl_sync.engine.task import Measurement, Task
-from sparkdl_sync.runs.messages import (
-    Evaluating,
-    Send,
-)
+from sparkdl_sync.engine.randomness import seed_generators
+from sparkdl_sync.engine.task import Measurement, Metric, Objective, Task
+from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.runs.messages import Evaluating
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.order import evaluation_share
-from sparkdl_sync.tasks.inputs import seed_generators
-from sparkdl_sync.tasks.own.custom import metric_value
+
+_REPORT_SECONDS = 0.5
 
 
-class Evaluator:
-    def __init__(
-        self, task: Task, feed: Batches, batch_size: int, collective: Collective, processor: Processor, emit: Send
-    ) -> None:
-        self._task = task
-        self._feed = feed
-        self._batch_size = batch_size
-        self._collective = collective
-        self._processor = processor
-        self._emit = emit
-        # For classes, after `measure`: each sample's label, prediction and its probability.
-        self.verdicts: Tensor | None = None
+class Evaluation(NamedTuple):
+    """What was measured on a whole split. Every worker has the same."""
 
-    def measure(
-        self, model: nn.Module, prefix: str, heartbeat: Heartbeat, *, may_pause: bool = False
-    ) -> dict[str, float] | None:
-        """Give the metrics, or None if it `may_pause` and the driver asks for that meanwhile."""
-        collective = self._collective
-        split = self._feed.split
-        share = list(evaluation_share(split.group_rows, self._batch_size, collective.rank, collective.size))
-        tally = _Tally(self._task, split.rows, self._processor.device)
-        model.eval()
-        seen = 0
-        reported = time.monotonic()
-        with torch.no_grad(), self._processor.autocast():
-            for planned, batch in zip(share, self._feed.batches(share), strict=True):
-                first = int(planned.samples[0])
+    metrics: dict[str, float]
+    kept: dict[str, Tensor]  # In each, a sample has one flat row of float32.
+
+    def named(self, split: str) -> dict[str, float]:
+        """Give the metrics with the split's name before theirs."""
+        return {f"{split}_{name}": value for name, value in self.metrics.items()}
+
+    def score(self, goal: Sequence[Metric]) -> list[float]:
+        """Give a list that is greater the better the model is."""
+        return [self.metrics[name] if higher_is_better else -self.metrics[name] for name, higher_is_better in goal]
+
+
+def evaluate(
+    task: Task,
+    model: nn.Module,
+    feed: Batches,
+    batch_size: int,
+    worker: Worker,
+    between_batches: Callable[[], None] = lambda: None,
+) -> Evaluation:
+    """Measure this worker's part of a split, and combine it with the others' parts."""
+    collective = worker.collective
+    share = list(evaluation_share(feed.split.group_rows, batch_size, collective.rank, collective.size))
+    tally = _Tally(task.objective, feed.split.rows, worker)
+    done = 0
+    reported = time.monotonic()
+    model.eval()
+    for planned, batch in zip(share, feed.batches(share), strict=True):
+        first = int(planned.samples[0])
+        with contextlib.ExitStack() as stack, torch.no_grad(), worker.processor.autocast():
+            if not task.is_static:
                 # A user's model may draw random numbers and write to its buffers in evaluation mode too.
-                if not self._task.is_static:
-                    self._processor.seed(draws.stream_seed("evaluation", first))
-                with contextlib.nullcontext() if self._task.is_static else unchanged_buffers(model):
-                    tally.add(slice(first, first + len(planned.samples)), self._task.measure(model, batch))
-                seen += len(planned.samples)
-                heartbeat.move()
-                if may_pause and heartbeat.pause_wanted:
-                    return None
-                if collective.rank == 0 and time.monotonic() - reported > 0.5:
-                    reported = time.monotonic()
-                    self._emit(Evaluating(done=min(seen * collective.size, split.rows)))
-        heartbeat.reach_exchange()
-        metrics = tally.metrics(collective)
-        self.verdicts = tally.verdicts
-        return {f"{prefix}_{name}": value for name, value in metrics.items()}
+                worker.processor.seed(draws.stream_seed("evaluation", first))
+                stack.enter_context(unchanged_buffers(model))
+            tally.add(slice(first, first + batch.size), task.measure(model, batch))
+        done += batch.size
+        worker.heartbeat.count_batch()
+        between_batches()
+        if worker.is_first and time.monotonic() - reported > _REPORT_SECONDS:
+            reported = time.monotonic()
+            worker.send(Evaluating(min(done * collective.size, feed.split.rows)))
+    worker.heartbeat.reach_exchange()
+    return tally.combined()
 
 
 class _Tally:
     """Holds what one worker has measured. Rows that others measure stay zero, so a sum over the workers gathers."""
 
-    def __init__(self, task: Task, rows: int, device: torch.device) -> None:
-        self._task = task
+    def __init__(self, objective: Objective, rows: int, worker: Worker) -> None:
+        self._objective = objective
         self._rows = rows
-        self._totals = torch.zeros(2 * len(task.metrics) + 1, dtype=torch.float64, device=device)
-        self._sums, self._counts, self._seen = self._totals.split(len(task.metrics))
-        self._outputs: Tensor | None = None
-        self._targets: Tensor | None = None
-        self.verdicts = torch.zeros(rows, 3, device=device) if "top1" in task.metrics else None
+        self._collective = worker.collective
+        self._device = worker.processor.device
+        # It alone is sure to have had a batch, and so to know the shapes of what is kept.
+        self._is_last = worker.collective.rank == worker.collective.size - 1
+        self._totals = torch.zeros(len(objective.means) + 1, 2, dtype=torch.float64, device=self._device)
+        self._kept: dict[str, Tensor] = {}
 
     def add(self, rows: slice, measured: Measurement) -> None:
-        self._sums += exact.to_units_(measured.sums)
-        self._counts += exact.to_units_(measured.counts)
-        self._seen += rows.stop - rows.start
-        if self.verdicts is not None and measured.probabilities is not None:
-            best = measured.probabilities.max(1)
-            self.verdicts[rows] = torch.stack([measured.labels, best.indices, best.values], 1)
-        if self._task.whole_metrics:
-            if self._outputs is None or self._targets is None:
-                self._outputs = measured.outputs.new_zeros((self._rows, *measured.outputs.shape[1:]))
-                self._targets = measured.targets.new_zeros((self._rows, *measured.targets.shape[1:]))
-            self._outputs[rows] = measured.outputs
-            self._targets[rows] = measured.targets
+        pairs = [*(measured.means[name] for name in self._objective.means), (rows.stop - rows.start, 0)]
+        self._totals += exact.to_units_(torch.stack([self._double(x) for pair in pairs for x in pair]).view(-1, 2))
+        for name, values in measured.kept.items():
+            if name not in self._kept:
+                self._kept[name] = values.new_zeros((self._rows, *values.shape[1:]))
+            self._kept[name][rows] = values
 
-    def metrics(self, collective: Collective) -> dict[str, float]:
-        collective.start_sum(self._totals, "evaluation").wait()
-        if self.verdicts is not None:
-            collective.start_sum(self.verdicts, "verdicts").wait()
-        means = dict(zip(self._task.metrics, (self._sums / self._counts).tolist(), strict=True))
-        return means | self._whole_metrics(collective) | {"count": int(self._seen)}
+    def combined(self) -> Evaluation:
+        self._collective.start_sum(self._totals.view(-1), "evaluation").wait()
+        sums, divisors = self._totals[:-1].unbind(1)
+        means = dict(zip(self._objective.means, (sums / divisors).tolist(), strict=True))
+        kept = {name: self._gathered(name) for name in self._objective.kept}
+        count = round(float(self._totals[-1, 0]) / exact.UNITS)
+        return Evaluation(means | self._summaries(kept) | {"count": count}, kept)
 
-    def _whole_metrics(self, collective: Collective) -> dict[str, float]:
-        """The last worker computes them, because it alone is sure to have had a batch."""
-        functions = self._task.whole_metrics
-        if not functions:
+    def _double(self, number: Tensor | int) -> Tensor:
+        """Making a tensor from a value would have the host wait for a GPU, and filling one does not."""
+        return number.double() if isinstance(number, Tensor) else self._totals.new_full((), number)
+
+    def _gathered(self, name: str) -> Tensor:
+        """Gather the rows of all workers. Whole numbers travel as float32, which is exact up to 2**24."""
+        own = self._kept.get(name)
+        size = torch.tensor([own.numel() if own is not None and self._is_last else 0], device=self._device)
+        self._collective.start_sum(size, f"size of {name}").wait()
+        values = torch.zeros(int(size), device=self._device) if own is None else own.float().view(-1)
+        self._collective.start_sum(values, f"kept {name}").wait()
+        return values.view(self._rows, -1)
+
+    def _summaries(self, kept: dict[str, Tensor]) -> dict[str, float]:
+        names = self._objective.summaries
+        if not names:
             return {}
-        is_last = collective.rank == collective.size - 1
-        outputs = self._gathered(self._outputs, "outputs", collective, is_last)
-        targets = self._gathered(self._targets, "targets", collective, is_last)
-        values = self._totals.new_zeros(len(functions))
-        if is_last:
+        values = self._totals.new_zeros(len(names))
+        if self._is_last:
             seed_generators(0)
-            for index, metric in enumerate(functions.values()):
-                values[index] = metric_value(metric, outputs.clone(), targets.clone())
-        collective.start_sum(values, "whole metrics").wait()
-        return dict(zip(functions, values.tolist(), strict=True))
-
-    def _gathered(self, own: Tensor | None, name: str, collective: Collective, is_last: bool) -> Tensor:
-        """Gather the rows of all workers. Class numbers travel as float32, which holds them exactly."""
-        size = torch.tensor([own.numel() if own is not None and is_last else 0], device=self._totals.device)
-        collective.start_sum(size, f"size of {name}").wait()
-        rows = torch.zeros(int(size), device=size.device) if own is None else own.float()
-        collective.start_sum(rows.view(-1), name).wait()
-        return rows if own is None else rows.to(own.dtype)
+            shaped = {name: kept[name].view(own.shape).to(own.dtype) for name, own in self._kept.items()}
+            summaries = self._objective.summarise(shaped)
+            for index, name in enumerate(names):
+                values[index] = summaries[name]
+        self._collective.start_sum(values, "summaries").wait()
+        return dict(zip(names, values.tolist(), strict=True))

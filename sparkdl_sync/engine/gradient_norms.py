@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from sparkdl_sync.engine.optim.foreach import norms
+from sparkdl_sync.engine.torch_private import norms
 
 # Gradients are held until they take this much memory, and are then measured in one operation.
 _HELD_BYTES = 32 * 2**20

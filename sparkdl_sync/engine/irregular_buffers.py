@@ -35,6 +35,7 @@ class IrregularBuffer:
         self._left: dict[int, Tensor] = {}  # what this worker's micro-batches left, by their numbers
 
     def begin_step(self) -> None:
+        """Remember the values that every micro-batch of this step starts from."""
         self._start.copy_(self._values)
         self._left.clear()
 

@@ -1,4 +1,4 @@
-"""Reports each step's loss and rate, a few at a time, because reading a loss makes a GPU wait."""
+"""Reports each step's loss and rate, a few steps at a time, because reading a loss makes a GPU wait."""
 
 from __future__ import annotations
 
@@ -10,12 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparkdl_sync.engine.state import TrainState
+from sparkdl_sync.engine.state import RunProgress
 from sparkdl_sync.errors import DivergedError
-from sparkdl_sync.runs.messages import (
-    Send,
-    StepTaken,
-)
+from sparkdl_sync.runs.messages import Send, StepTaken
 from sparkdl_sync.schedule.steps import Step
 
 _SECONDS = 0.5
@@ -28,40 +25,49 @@ class Outcome(NamedTuple):
 
 
 class Journal:
-    def __init__(self, state: TrainState, epoch_samples: int, micro_batch: int, emit: Send) -> None:
-        self._state = state
+    """Keeps a run's progress up to date with its losses and its noise."""
+
+    def __init__(self, progress: RunProgress, epoch_samples: int, micro_batch: int, send: Send) -> None:
+        self._progress = progress
         self._epoch_samples = epoch_samples
         self._micro_batch = micro_batch
-        self._emit = emit
+        self._send = send
         self._pending: list[Outcome] = []
         self._flushed = 0.0
 
     def add(self, outcomes: list[Outcome]) -> None:
+        """Take some steps' outcomes, which are read later."""
         self._pending += outcomes
         if time.monotonic() - self._flushed > _SECONDS:
             self.flush()
 
     def flush(self) -> None:
-        """Bring the state's loss and noise up to date. It raises on a loss that is not finite."""
+        """Read and report all the outcomes so far. It raises on a loss that is not finite."""
         pending = self._pending
         self._pending = []
         self._flushed = time.monotonic()
-        read = iter(torch.cat([outcome.numbers for outcome in pending]).tolist() if pending else ())
+        values = iter(torch.cat([outcome.numbers for outcome in pending]).tolist() if pending else ())
         for step, rate, numbers in pending:
-            loss, *squares = islice(read, len(numbers))
-            if not math.isfinite(loss):
-                raise DivergedError(
-                    f"The loss became {loss} at step {step.number}, with a learning rate of {rate:.3g}. "
-                    "Start a new run with a lower lr.base or a longer lr.warmup_epochs."
-                )
-            if step.samples_before % self._epoch_samples == 0:
-                self._state.epoch_loss = 0.0
-            self._state.epoch_loss += loss * step.samples
-            if squares:
-                self._state.noise.add(self._micro_batch, squares[0], step.batch_size, squares[1])
-            noise = (self._state.noise.value or None) if squares else None
-            self._emit(StepTaken(step.number, step.epoch + 1, rate, loss, noise))
+            self._record(step, rate, *islice(values, len(numbers)))
 
     def epoch_mean(self) -> float:
+        """Give the mean loss of the current epoch so far."""
         self.flush()
-        return self._state.epoch_loss / ((self._state.samples_seen - 1) % self._epoch_samples + 1)
+        samples = (self._progress.samples_seen - 1) % self._epoch_samples + 1
+        return self._progress.epoch_loss / samples
+
+    def _record(self, step: Step, rate: float, loss: float, *squared_norms: float) -> None:
+        if not math.isfinite(loss):
+            raise DivergedError(
+                f"The loss became {loss} at step {step.number}, with a learning rate of {rate:.3g}. "
+                "Start a new run with a lower lr.base or a longer lr.warmup_epochs."
+            )
+        if step.samples_before % self._epoch_samples == 0:
+            self._progress.epoch_loss = 0.0
+        self._progress.epoch_loss += loss * step.samples
+        noise_scale = None
+        if squared_norms:
+            of_micro_batch, of_step = squared_norms
+            self._progress.noise.add(self._micro_batch, of_micro_batch, step.batch_size, of_step)
+            noise_scale = self._progress.noise.value or None
+        self._send(StepTaken(step.number, step.epoch + 1, rate, loss, noise_scale))

@@ -6,52 +6,46 @@ The optimizer's state is averaged too, so that a checkpoint taken then is whole.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.engine.comm.collective import Alone, Collective, sum_together
-from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Heartbeat
+from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.comm.collective import Alone, sum_together
 from sparkdl_sync.engine.journal import Outcome
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
-from sparkdl_sync.engine.task import Batch, Task
+from sparkdl_sync.engine.task import Task
+from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.schedule.steps import Step
 
 
 class LocalStepper:
-    def __init__(
-        self,
-        config: RunConfig,
-        task: Task,
-        state: TrainState,
-        collective: Collective,
-        processor: Processor,
-        heartbeat: Heartbeat,
-        say: Callable[[str], None],
-    ) -> None:
+    """Stands in for a Stepper. Its state is gathered only when the workers have just averaged."""
+
+    def __init__(self, config: RunConfig, task: Task, state: TrainState, worker: Worker) -> None:
         self._config = config
         self._state = state
-        self._collective = collective
-        self._heartbeat = heartbeat
-        # The mean of the workers' gradients is then the whole step's, however uneven their shares are.
-        self._alone = Stepper(config, task, state, Alone(), processor, heartbeat, say, gain=collective.size)
+        self._collective = worker.collective
+        self._heartbeat = worker.heartbeat
+        # With this gain, the mean of the workers' gradients is the whole step's, however uneven their shares are.
+        self._alone = Stepper(config, task, state, replace(worker, collective=Alone()), gain=worker.collective.size)
         self._is_static = task.is_static
         self._outcomes: list[Outcome] = []
-        self.is_settled = True
-        self.settle_seconds = 0.0
+        self.is_gathered = True
+        self.gather_seconds = 0.0
 
     def take(
-        self, step: Step, share: Sequence[int], batches: Iterator[Batch], rate: float, *, settle: bool = False
+        self, step: Step, share: Sequence[int], batches: Iterator[Batch], rate: float, *, gather: bool = False
     ) -> list[Outcome]:
-        """Losses are known once they are averaged. A checkpoint waits for that too, whoever asks to `settle`."""
+        """Take a step alone. Its outcome, and any request to `gather`, wait for the next averaging."""
         self._outcomes += self._alone.take(step, share, batches, rate)
-        self.is_settled = step.ends_epoch or step.number == self._config.max_steps
-        self.is_settled |= step.number % self._config.local_steps == 0
-        if not self.is_settled:
+        is_last = step.ends_epoch or step.number == self._config.max_steps
+        self.is_gathered = is_last or step.number % self._config.local_steps == 0
+        if not self.is_gathered:
             return []
         outcomes = self._outcomes
         self._outcomes = []

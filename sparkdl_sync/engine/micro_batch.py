@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.buffers import RunningBuffers
 from sparkdl_sync.engine.comm.buckets import GradientBuckets, OnComplete
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.gradient_norms import adding_squares
 from sparkdl_sync.engine.state import TrainState
-from sparkdl_sync.engine.task import Batch, Task
+from sparkdl_sync.engine.task import Task
 
 SCALAR_SUMS = 5
 
@@ -21,7 +22,7 @@ class Sums(NamedTuple):
 
     gradients: Tensor
     loss: Tensor
-    asked_to_settle: Tensor
+    gather_requests: Tensor
     squared_norms: Tensor  # of the micro-batches' gradients
     # Where the loss weighs its rows, these two are counted, as parts of the nominal batch.
     rows: Tensor
@@ -30,7 +31,7 @@ class Sums(NamedTuple):
 
 
 class EagerPass:
-    """`gain` multiplies the gradients and the changes to running statistics."""
+    """Runs a micro-batch from Python. `gain` multiplies the gradients and the changes to running statistics."""
 
     def __init__(
         self,
@@ -52,13 +53,13 @@ class EagerPass:
     def run(self, batch: Batch, batch_size: int, on_complete: OnComplete | None, *, measure_noise: bool) -> None:
         """Add one staged micro-batch to the sums of a step of `batch_size` samples."""
         model = self._state.model
-        rows = len(batch[0])
+        rows = batch.size
         with self._processor.autocast():
             total, weight = self._task.loss(model, batch)
         # Dividing by the nominal size makes a short last step weigh less, never more.
         loss = total / (batch_size / self._gain)
         self.sums.loss.add_(loss.detach())
-        if self._task.weighs_rows:
+        if self._task.objective.weighs_rows:
             self.sums.rows.add_(rows / batch_size)
             self.sums.weight.add_((rows if weight is None else weight) / batch_size)
         with adding_squares(model.parameters() if measure_noise else (), self.sums.squared_norms):

@@ -1,22 +1,21 @@
 """Replays full micro-batches from a CUDA graph, once a replay has been seen to agree with eager execution.
 
-At 32 images, launching a pass's kernels from Python takes longer than the GPU takes to run them.
+At 32 samples, launching a pass's kernels from Python takes longer than the GPU takes to run them.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.buckets import OnComplete
 from sparkdl_sync.engine.cuda_graph import SegmentedGraph
-from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.micro_batch import EagerPass, Sums
-from sparkdl_sync.engine.task import Batch
+from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import SparkdlError
 
 # In these, cuDNN chooses its kernels and the compiler does its work. Neither may happen during a capture.
@@ -30,33 +29,34 @@ _CHECK_SEED = 2
 class Replayer:
     """A replay runs the kernels of an eager pass, so it does not matter which workers have a graph."""
 
-    def __init__(self, eager: EagerPass, config: RunConfig, processor: Processor, say: Callable[[str], None]) -> None:
+    def __init__(self, eager: EagerPass, config: RunConfig, worker: Worker) -> None:
         self._eager = eager
-        self._processor = processor
-        self._say = say
+        self._processor = worker.processor
+        self._say = worker.notify
         self._micro_batch = config.micro_batch
-        self._tolerance = 0 if config.exact else _TOLERANCE[processor.precision]
+        self._tolerance = 0 if config.exact else _TOLERANCE[worker.processor.precision]
         # The norms cost a GPU next to nothing, so one graph serves the steps that need them and those that do not.
         self._measure_noise = config.noise_interval > 0
         self._graph: SegmentedGraph | None = None
-        self._inputs: Batch = ()
+        self._inputs: list[Tensor] = []  # those that the graph reads
         self._batch_size = 0
         self._has_failed = False
 
     def prepare(self, batch: Batch, batch_size: int) -> None:
         """Capture, unless there is a graph for this size of step. Call it before a step has added anything."""
-        if self._has_failed or batch_size == self._batch_size or len(batch[0]) != self._micro_batch:
+        if self._has_failed or batch_size == self._batch_size or batch.size != self._micro_batch:
             return
         self._graph = None
         self._batch_size = batch_size
-        self._inputs = tuple(x.clone() if isinstance(x, Tensor) else x for x in batch)
+        fixed = batch.map(Tensor.clone)
+        self._inputs = fixed.tensors()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(_WARM_UP_PASSES):
-                self._run_eagerly(self._inputs, None)
+                self._run_eagerly(fixed, None)
         try:
-            self._capture(stream)
+            self._capture(fixed, stream)
             self._check(batch)
         except Exception as error:  # Whatever a model does that cannot be captured, it can still be trained.
             self._give_up(error)
@@ -65,23 +65,23 @@ class Replayer:
         self._eager.discard()
 
     def suits(self, batch: Batch, batch_size: int) -> bool:
-        return self._graph is not None and batch_size == self._batch_size and len(batch[0]) == self._micro_batch
+        """Tell whether the graph can run this micro-batch."""
+        return self._graph is not None and batch_size == self._batch_size and batch.size == self._micro_batch
 
     def run(self, batch: Batch, on_complete: OnComplete | None) -> None:
+        """Add a micro-batch to the step's sums, as an eager pass would."""
         assert self._graph is not None
-        for fixed, given in zip(self._inputs, batch, strict=True):
-            if isinstance(fixed, Tensor):
-                fixed.copy_(given)
+        for fixed, given in zip(self._inputs, batch.tensors(), strict=True):
+            fixed.copy_(given)
         self._graph.replay(on_complete)
 
-    def _capture(self, stream: torch.cuda.Stream) -> None:
+    def _capture(self, fixed: Batch, stream: torch.cuda.Stream) -> None:
         """Capture with other inputs and another seed than the check's, which then shows if either was baked in."""
         self._processor.seed(_CAPTURE_SEED)
         with torch.cuda.stream(stream):
-            for fixed in self._inputs:
-                if isinstance(fixed, Tensor):
-                    fixed.zero_()
-            self._graph = SegmentedGraph(functools.partial(self._run_eagerly, self._inputs))
+            for tensor in self._inputs:
+                tensor.zero_()
+            self._graph = SegmentedGraph(functools.partial(self._run_eagerly, fixed))
 
     def _check(self, batch: Batch) -> None:
         """The eager pass also shows that an epoch's short last micro-batch has room beside the graph."""
@@ -103,7 +103,7 @@ class Replayer:
 
     def _give_up(self, error: Exception) -> None:
         self._graph = None
-        self._inputs = ()
+        self._inputs = []
         self._has_failed = True
         reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
         self._say(

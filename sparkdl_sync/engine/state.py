@@ -1,24 +1,30 @@
-"""All that a checkpoint holds, and its form as tensors and JSON."""
+"""All that a checkpoint holds: the run's progress, and the state dict of each stateful part."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine import nests
 from sparkdl_sync.engine.compiling import compile_by_block
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.irregular_buffers import Unbounded, find_unbounded
-from sparkdl_sync.engine.nests import snapshot
-from sparkdl_sync.engine.optim import optimizer_state
+from sparkdl_sync.engine.irregular_buffers import find_unbounded
+from sparkdl_sync.engine.optim.optimizer_state import OptimizerState
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.noise import NoiseScale
 
-_PLAIN = ("step", "samples_seen", "epoch_loss", "metrics", "validated_step")
+
+class Stateful(Protocol):
+    """A part of training that changes from step to step. Its state is a nest of tensors and plain values."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class Saved(NamedTuple):
@@ -27,75 +33,127 @@ class Saved(NamedTuple):
 
 
 @dataclass
-class TrainState:
-    model: nn.Module
-    optimizer: Any
-    scaler: torch.amp.GradScaler
-    # Found in the new model, because a buffer that starts at infinity may be finite in a checkpoint.
-    unbounded: Unbounded
+class RunProgress:
+    """How far a run has come. The driver reads these fields from a checkpoint, so they are a stored format."""
+
     step: int = 0
     samples_seen: int = 0
     epoch_loss: float = 0.0  # summed over the epoch's samples so far
-    metrics: dict[str, float] = field(default_factory=dict)
     validated_step: int = -1
-    compression: dict[str, Tensor] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)  # of that step
+    score: list[float] = field(default_factory=list)  # Of two validations, the one with the greater list is better.
     noise: NoiseScale = field(default_factory=NoiseScale)
     growth: list[tuple[int, int]] = field(default_factory=list)  # as in Geometry
 
+
+class TrainState:
+    """A new model and what trains it, on a worker's device."""
+
+    def __init__(self, config: RunConfig, task: Task, processor: Processor) -> None:
+        processor.seed(draws.stream_seed(config.seed, "weights"))
+        self._task = task
+        self._device = processor.device
+        self.model = task.make_model().to(processor.device)
+        if config.compile:
+            compile_by_block(self.model, config.micro_batch)
+        self.optimizer = self._new_optimizer()
+        self.scaler = torch.amp.GradScaler(processor.device.type, enabled=processor.precision == torch.float16)
+        self.compression = _Tensors(processor.device)
+        self.progress = RunProgress()
+        # These are found in the new model, because a buffer that starts at infinity may be finite in a checkpoint.
+        self.unbounded = find_unbounded(self.model)
+
     def weights(self) -> dict[str, Tensor]:
-        return {name: snapshot(tensor) for name, tensor in self.model.state_dict().items()}
-
-    def model_tensors(self) -> dict[str, Tensor]:
-        """Copy the state dict, and the buffers that `persistent=False` keeps out of it."""
-        weights = self.weights()
-        tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
-        for name, buffer in self.model.named_buffers():
-            if name not in weights:
-                tensors[f"buffers/{name}"] = snapshot(buffer)
-        return tensors
-
-    def load_model(self, tensors: dict[str, Tensor]) -> None:
-        self.model.load_state_dict({name: tensors[f"model/{name}"] for name in self.model.state_dict()})
-        for name, buffer in self.model.named_buffers():
-            if (saved := tensors.get(f"buffers/{name}")) is not None:
-                # A cache may have grown, and an expanded tensor cannot be copied into.
-                buffer.data = saved.to(buffer.device, copy=True)
+        """Copy the model's state dict to the CPU."""
+        return {name: nests.snapshot(tensor) for name, tensor in self.model.state_dict().items()}
 
     def save(self) -> Saved:
-        tensors, optimizer = optimizer_state.save(self.optimizer, self.model.named_parameters())
-        tensors |= self.model_tensors()
-        tensors |= {f"compression/{name}": snapshot(tensor) for name, tensor in self.compression.items()}
-        values = {name: getattr(self, name) for name in _PLAIN} | {
-            "noise": asdict(self.noise),
-            "growth": list(self.growth),
-            "scaler": self.scaler.state_dict(),
-            "optimizer_state": optimizer,
-        }
-        return Saved(tensors, values)
+        """Copy the whole state. A part's tensors have names that start with the part's."""
+        tensors: dict[str, Tensor] = {}
+        described = {name: nests.pack(part.state_dict(), name, tensors) for name, part in self._parts().items()}
+        return Saved(tensors, asdict(self.progress) | {"parts": described})
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
-        self.load_model(tensors)
-        parameters = self.model.named_parameters()
-        if "optimizer_state" in values:
-            optimizer_state.restore(self.optimizer, parameters, tensors, values["optimizer_state"])
+        """Load what `save` gave, in this release or an earlier one."""
+        parts = self._parts()
+        if "parts" in values:
+            states = {name: nests.unpack(part, tensors, self._device) for name, part in values["parts"].items()}
         else:
-            optimizer_state.restore_version_1(self.optimizer, parameters, tensors, values["optimizer"])
-        device = next(self.model.parameters()).device
-        for path, tensor in tensors.items():
-            if path.startswith("compression/"):
-                self.compression[path.removeprefix("compression/")] = tensor.to(device, copy=True)
-        for name in _PLAIN:
-            setattr(self, name, values[name])
-        self.noise = NoiseScale(**values.get("noise", {}))
-        self.growth = list(values.get("growth", ()))
-        if values["scaler"]:
-            self.scaler.load_state_dict(values["scaler"])
+            states = self._states_of_version_1(tensors, values)
+        for name, state in states.items():
+            if state:  # A scaler that was off has no state.
+                parts[name].load_state_dict(state)
+        known = {each.name: values[each.name] for each in fields(RunProgress) if each.name in values}
+        known["noise"] = NoiseScale(**values.get("noise", {}))
+        self.progress = RunProgress(**known)
+
+    def model_tensors(self) -> dict[str, Tensor]:
+        """Copy the model's parameters and all of its buffers."""
+        tensors: dict[str, Tensor] = {}
+        for name in ("model", "buffers"):
+            nests.pack(self._parts()[name].state_dict(), name, tensors)
+        return tensors
+
+    def start_from(self, model_tensors: dict[str, Tensor]) -> None:
+        """Take another worker's new model."""
+        for name in ("model", "buffers"):
+            self._parts()[name].load_state_dict(_under(name, model_tensors))
+        self.optimizer = self._new_optimizer()  # An optimizer may copy the weights when it is made.
+
+    def _parts(self) -> dict[str, Stateful]:
+        return {
+            "model": self.model,
+            "buffers": _UnsavedBuffers(self.model),
+            "optimizer": OptimizerState(self.optimizer, self.model.named_parameters()),
+            "scaler": self.scaler,
+            "compression": self.compression,
+        }
+
+    def _new_optimizer(self) -> Any:
+        optimizer = self._task.make_optimizer(self.model)
+        for group in optimizer.param_groups:
+            group["initial_lr"] = float(group["lr"])
+        return optimizer
+
+    def _states_of_version_1(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> dict[str, Any]:
+        optimizer = OptimizerState(self.optimizer, self.model.named_parameters())
+        return {
+            "model": _under("model", tensors),
+            "optimizer": optimizer.from_version_1(_under("optimizer", tensors) | values["optimizer"]),
+            "scaler": values["scaler"],
+            "compression": _under("compression", tensors),
+        }
 
 
-def new_state(config: RunConfig, task: Task, processor: Processor) -> TrainState:
-    processor.seed(draws.stream_seed(config.seed, "weights"))
-    model = task.build_model().to(processor.device)
-    if config.compile:
-        compile_by_block(model, config.micro_batch)
-    scaler = torch.amp.GradScaler(processor.device.type, enabled=processor.precision == torch.float16)
-    return TrainState(model, task.build_optimizer(model), scaler, find_unbounded(model))
+class _UnsavedBuffers:
+    """The buffers that `persistent=False` keeps out of a model's state dict."""
+
+    def __init__(self, model: nn.Module) -> None:
+        saved = model.state_dict(keep_vars=True)
+        self._buffers = {name: buffer for name, buffer in model.named_buffers() if name not in saved}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._buffers
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name in state.keys() & self._buffers.keys():
+            # A cache may have grown, and an expanded tensor cannot be copied into.
+            self._buffers[name].data = state[name].to(self._buffers[name].device, copy=True)
+
+
+class _Tensors(dict[str, Tensor]):
+    """Tensors on a device, which their user adds as it needs them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.update({name: tensor.to(self._device, copy=True) for name, tensor in state.items()})
+
+
+def _under(part: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    prefix = f"{part}/"
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -3,102 +3,93 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from sparkdl_sync import console
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.buffers import RunningBuffers
 from sparkdl_sync.engine.comm.buckets import GradientBuckets
 from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.comm.compression import Compressor, Float16, PowerSgd
-from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.journal import Outcome
 from sparkdl_sync.engine.micro_batch import SCALAR_SUMS, EagerPass
+from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.replay import Replayer
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.stopwatch import Stopwatch
-from sparkdl_sync.engine.task import Batch, Task
+from sparkdl_sync.engine.task import Task
+from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.steps import Step
-from sparkdl_sync.tasks.inputs import seed_generators
 
 
 class Stepper:
-    """`is_settled` says whether rank 0 holds the whole state, and so may checkpoint. All workers agree on it.
+    """Takes the steps of one worker. `gain` multiplies the gradients and the changes to running statistics.
 
-    `gain` multiplies the gradients and the changes to running statistics.
+    After a step, `is_gathered` says whether rank 0 holds the whole state, and so may checkpoint. All workers agree.
     """
 
-    def __init__(
-        self,
-        config: RunConfig,
-        task: Task,
-        state: TrainState,
-        collective: Collective,
-        processor: Processor,
-        heartbeat: Heartbeat,
-        say: Callable[[str], None] = console.say,
-        gain: int = 1,
-    ) -> None:
-        self._gain = gain
-        self._collective = collective
-        self._heartbeat = heartbeat
-        self._watch = Stopwatch(heartbeat, cuda=processor.is_cuda)
+    def __init__(self, config: RunConfig, task: Task, state: TrainState, worker: Worker, gain: int = 1) -> None:
         self._config = config
         self._task = task
         self._state = state
-        self._processor = processor
+        self._gain = gain
+        self._collective = worker.collective
+        self._heartbeat = worker.heartbeat
+        self._processor = processor = worker.processor
+        self._watch = Stopwatch(worker.heartbeat, cuda=processor.is_cuda)
         self._buffers = RunningBuffers(state.model, processor.device, state.unbounded, is_static=task.is_static)
-        self._compressor = _compressor(config, state, collective)
+        self._compressor = _compressor(config, state, worker.collective)
         self._buckets = GradientBuckets(
             state.model.named_parameters(),
-            collective,
+            worker.collective,
             extras=SCALAR_SUMS + self._buffers.size,
             exact=config.exact,
-            track_use=task.may_skip_parameters and config.local_steps == 1,
+            track_use=not task.is_static and config.local_steps == 1,
             bucket_bytes=config.exchange.bucket_mb * 2**20,
             compressor=self._compressor,
         )
         self._eager = EagerPass(task, state, processor, self._buckets, self._buffers, gain)
-        self._replayer = (
-            Replayer(self._eager, config, processor, say) if processor.uses_graphs and task.is_static else None
-        )
-        self.is_settled = True
-        self.settle_seconds = 0.0
+        self._replayer = Replayer(self._eager, config, worker) if processor.uses_graphs and task.is_static else None
+        self.is_gathered = True
+        self.gather_seconds = 0.0
         # The scaler starts on first use, and a worker may have no micro-batch in its first step.
         state.scaler.scale(torch.zeros((), device=processor.device))
 
     def take(
-        self, step: Step, share: Sequence[int], batches: Iterator[Batch], rate: float, *, settle: bool = False
+        self, step: Step, share: Sequence[int], batches: Iterator[Batch], rate: float, *, gather: bool = False
     ) -> list[Outcome]:
-        """Compute this worker's `share` of the step's micro-batches. The step ends settled if any worker asks."""
-        state = self._state
+        """Compute this worker's `share` of a step's micro-batches, sum over the workers, and update.
+
+        If any worker asks to `gather`, rank 0 holds the whole state afterwards. The request travels with the gradients.
+        """
         sums = self._eager.sums
         self._watch.start(len(share))
-        state.model.train()
+        self._state.model.train()
         self._buckets.zero()
         self._buffers.begin_step()
         self._accumulate(step, share, batches)
-        sums.asked_to_settle.fill_(settle)
+        sums.gather_requests.fill_(gather)
         self._watch.mark()
+
         self._heartbeat.reach_exchange()
         self._buckets.reduce()
-        self._settle(sums.asked_to_settle)
+        self._gather(sums.gather_requests)
         self._watch.mark()
-        squares = self._squares(step, sums.squared_norms) if self._measures_noise(step) else []
-        if self._task.weighs_rows:
+
+        squared_norms = self._squared_norms(step, sums.squared_norms) if self._measures_noise(step) else []
+        if self._task.objective.weighs_rows:
             self._divide_by_weight()
-        numbers = [sums.loss * (step.batch_size / step.samples), *squares]
+        mean_loss = sums.loss * (step.batch_size / step.samples)
         self._update_buffers(step, share)
         self._update(step, rate)
         self._watch.stop()
-        state.step = step.number
-        state.samples_seen = step.samples_before + step.samples
-        return [Outcome(step, rate, torch.stack(numbers))]
+        self._state.progress.step = step.number
+        self._state.progress.samples_seen = step.samples_before + step.samples
+        return [Outcome(step, rate, torch.stack([mean_loss, *squared_norms]))]
 
     def _accumulate(self, step: Step, share: Sequence[int], batches: Iterator[Batch]) -> None:
         """During the last micro-batch, each bucket starts to travel as soon as it is complete."""
@@ -116,26 +107,26 @@ class Stepper:
             else:
                 self._eager.run(batch, step.batch_size, on_complete, measure_noise=self._measures_noise(step))
             self._buffers.collect_irregular(self._eager.sums.buffer_changes, number)
-            self._heartbeat.move()
+            self._heartbeat.count_batch()
 
     def _measures_noise(self, step: Step) -> bool:
         interval = self._config.noise_interval
         return interval > 0 and step.number % interval == 0 and step.samples == step.batch_size
 
-    def _squares(self, step: Step, summed: Tensor) -> list[Tensor]:
-        """Of the mean gradient of one micro-batch, on average, and of the whole step."""
+    def _squared_norms(self, step: Step, summed: Tensor) -> list[Tensor]:
+        """Give the mean squared norm of a micro-batch's gradient, and the squared norm of the whole step's."""
         scale = self._state.scaler.scale(torch.ones_like(summed)).square()
         whole = torch.linalg.vector_norm(self._buckets.gradients).square()
         return [summed * len(step.micro_batches) / scale, whole / scale]
 
-    def _settle(self, asked: Tensor) -> None:
+    def _gather(self, requests: Tensor) -> None:
         if self._compressor and self._compressor.keeps_errors:
-            self.is_settled = bool(asked)
+            self.is_gathered = bool(requests)
             started = time.monotonic()
-            if self.is_settled:
+            if self.is_gathered:
                 with self._heartbeat.checkpointing():
-                    self._compressor.settle()
-                self.settle_seconds = time.monotonic() - started
+                    self._compressor.gather_errors()
+                self.gather_seconds = time.monotonic() - started
 
     def _divide_by_weight(self) -> None:
         """Turn the sums into means over the whole step's weight. A step whose rows are all ignored has no gradient."""

@@ -30,6 +30,7 @@ class Stopwatch:
         self._laps: deque[_Lap] = deque()
 
     def start(self, micro_batches: int) -> None:
+        """Begin a step."""
         self._laps.append(_Lap(micro_batches))
         self.mark()
 
@@ -41,9 +42,11 @@ class Stopwatch:
         self._laps[-1].waits.append((started, self._now()))
 
     def mark(self) -> None:
+        """End one part of the step."""
         self._laps[-1].marks.append(self._now())
 
     def stop(self) -> None:
+        """End the step, and report every step whose times are known by now."""
         self.mark()
         while self._laps and (not self._cuda or self._laps[0].marks[-1].query()):
             lap = self._laps.popleft()

@@ -1,21 +1,45 @@
-"""What the training loop needs to know about a problem."""
+"""What the engine needs to know about a problem. A task is put together from a model, an encoder and an objective."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.data.dataset.reader import Rows
 from sparkdl_sync.data.loading.processes.messages import Decoding
+from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.schedule.order import MicroBatch
 
-# Inputs and labels first. Its tensors are moved to the device, and anything else is left as it is.
-Batch = tuple[Any, ...]
-Collate = Callable[[MicroBatch, Rows], Batch]
-# In a measurement, this is the label of a row that the loss ignores.
-IGNORED = -1
+Load = Callable[[MicroBatch, Rows], Any]
+
+
+class Encoder:
+    """Turns stored rows into a model's inputs, in up to three stages. This base gives each column as a tensor."""
+
+    columns: Sequence[str] = ()
+    sample_bytes = 0  # what a loaded sample takes, beyond its stored size
+
+    def loader(self, samples: int, *, training: bool) -> Load:
+        """Give the first stage, for a split of this size. It runs in several threads, and gives inputs on the CPU."""
+        return lambda planned, rows: {name: torch.tensor(rows[name]) for name in self.columns}
+
+    def decoding(self, *, training: bool) -> Decoding | None:
+        """Give the first stage in a form that other processes can run, if it has one."""
+        return None
+
+    def stage(self, inputs: Any) -> Any:
+        """Do the work on the device that differs between training batches, and so cannot be in a CUDA graph."""
+        return inputs
+
+    def finish(self, inputs: Any, *, training: bool) -> Any:
+        """Do the last stage, in the main thread. It may draw from the global generators."""
+        return inputs
 
 
 class Loss(NamedTuple):
@@ -23,53 +47,103 @@ class Loss(NamedTuple):
     weight: Tensor | None = None  # what the total is divided by, where that is not the number of rows
 
 
+class Metric(NamedTuple):
+    name: str
+    higher_is_better: bool = False
+
+
 class Measurement(NamedTuple):
-    """What a model gave for one batch of a validation."""
+    """What an objective finds in one batch of an evaluation."""
 
-    sums: Tensor  # of each of the task's `metrics`
-    counts: Tensor  # what each sum is divided by
-    labels: Tensor
-    probabilities: Tensor | None  # of each sample's classes
-    outputs: Tensor
-    targets: Tensor  # the labels, as a loss or a metric takes them
+    means: Mapping[str, tuple[Tensor, Tensor | int]]  # for each of its `means`, a sum and what that is divided by
+    kept: Mapping[str, Tensor] = {}  # for each of its `kept`, a tensor with a row for each sample
 
 
-class Task(Protocol):
-    columns: list[str]
-    metrics: list[str]  # those that are means over the rows
-    whole_metrics: Mapping[str, Callable[..., Any]]  # functions of a whole split's outputs and targets
-    weighs_rows: bool  # whether `loss` may give a weight
-    sample_bytes: int  # of one collated sample
-    head: str  # the name of the model's last layer, if that is known
-    may_skip_parameters: bool  # whether a forward pass may leave some unused
-    is_static: bool  # whether `loss` runs the same kernels for every full micro-batch, and so suits a CUDA graph
+class Objective(ABC):
+    """Says what a model's outputs should be, and measures how far off they are."""
 
-    def build_model(self) -> nn.Module:
-        """A new model, initialised from torch's global generator."""
+    columns: Sequence[str] = ()
+    weighs_rows = False  # whether `loss` may give a weight
+    means: Sequence[str] = ("loss",)  # the metrics that are means over the rows
+    kept: Sequence[str] = ()  # what is gathered from every row of a split
+    summaries: Sequence[str] = ()  # the metrics that are computed from that
+    goal: Sequence[Metric] = (Metric("loss"),)  # The best checkpoint goes by the first, and then by the next.
 
-    def build_optimizer(self, model: nn.Module) -> Any:
-        """Each group's rate is its `initial_lr` times the schedule's ratio to lr.base."""
+    def targets(self, rows: Rows) -> Any:
+        """Read the targets of stored rows. It runs in several threads, and gives tensors on the CPU."""
+        return None
 
-    def collate(self, samples: int, *, training: bool) -> Collate:
-        """A function from stored rows to a batch on the CPU, for a split of this size. Threads call it."""
+    @abstractmethod
+    def loss(self, outputs: Any, batch: Batch) -> Loss:
+        """Sum the training loss over a batch."""
 
-    def decoding(self, *, training: bool) -> Decoding | None:
-        """The part of collation that other processes can do, if there is one."""
+    def measure(self, outputs: Any, batch: Batch) -> Measurement:
+        """Measure one batch of an evaluation."""
+        total, weight = self.loss(outputs, batch)
+        return Measurement({"loss": (total, batch.size if weight is None else weight)})
 
-    def assemble(self, batch: MicroBatch, inputs: Any, rows: Rows) -> Batch:
-        """The rest of collation: make a batch of its decoded inputs and its other columns."""
+    def summarise(self, kept: Mapping[str, Tensor]) -> Mapping[str, Tensor | float]:
+        """Compute the `summaries` from what was kept of a whole split."""
+        return {}
+
+
+class Mixing:
+    """Blends the samples of a training batch with one another. This base blends none."""
+
+    def draw(self, batch: Batch) -> Batch:
+        """Decide how a batch is blended, outside any CUDA graph."""
+        return batch
+
+    def loss(self, apply: Callable[[Any], Any], objective: Objective, batch: Batch) -> Loss:
+        """Apply the model to a drawn batch, whose inputs are finished, and sum its loss."""
+        return objective.loss(apply(batch.inputs), batch)
+
+
+def call_model(model: nn.Module, inputs: Any) -> Any:
+    """Call a model with a dict's items as keywords, or else with one argument."""
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that is particular to one problem.
+
+    Attributes:
+        make_model: Gives a new model, initialised from torch's global generator.
+        make_optimizer: Gives its optimizer. The schedule scales each group's rate as it scales lr.base.
+        is_static: Whether the code is known to run the same kernels on every full micro-batch, to use every
+            parameter, and to draw only from torch. Such a task can be replayed from a CUDA graph.
+    """
+
+    make_model: Callable[[], nn.Module]
+    make_optimizer: Callable[[nn.Module], Any]
+    encoder: Encoder
+    objective: Objective
+    mixing: Mixing = field(default_factory=Mixing)
+    forward: Callable[[nn.Module, Any], Any] = call_model
+    is_static: bool = False
+
+    @property
+    def columns(self) -> list[str]:
+        """The stored columns that the task reads."""
+        return list(dict.fromkeys([*self.encoder.columns, *self.objective.columns]))
 
     def stage(self, batch: Batch) -> Batch:
-        """Do the work on a training batch that differs from one to the next, and so cannot be in a CUDA graph."""
+        """Do the work on a training batch that cannot be in a CUDA graph."""
+        return self.mixing.draw(Batch(self.encoder.stage(batch.inputs), batch.targets, batch.size, batch.seed))
+
+    def finish(self, batch: Batch, *, training: bool) -> Batch:
+        """Give a batch the inputs that the model takes."""
+        if not self.is_static:
+            seed_generators(batch.seed)
+        return Batch(self.encoder.finish(batch.inputs, training=training), batch.targets, batch.size, batch.seed)
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         """Sum the loss over a staged batch."""
+        finished = self.finish(batch, training=True)
+        return self.mixing.loss(lambda inputs: self.forward(model, inputs), self.objective, finished)
 
     def measure(self, model: nn.Module, batch: Batch) -> Measurement:
-        """Apply the model to a batch of a validation."""
-
-    def describe(self) -> dict[str, Any]:
-        """What someone needs to use the exported weights."""
-
-    def export_files(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
-        """The files of the exported model, given the trained one's state dict."""
+        """Apply the model to one batch of an evaluation."""
+        finished = self.finish(batch, training=False)
+        return self.objective.measure(self.forward(model, finished.inputs), finished)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from sparkdl_sync.data.images.decode import Pixels
-from sparkdl_sync.engine.task import Batch
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.schedule.loading import BATCHES_IN_TRANSIT
 
 # CUDA must never keep an address pinned that has been unmapped, so these last as long as the process.
-_pinned: list[Pixels] = []
+_pinned: list[NDArray[np.uint8]] = []
 
 
 class Transfer:
@@ -24,13 +24,13 @@ class Transfer:
         self._arrivals: deque[torch.cuda.Event] = deque()
 
     def to_device(self, batch: Batch) -> Batch:
+        """Start to copy a batch, and make the computing stream wait for it."""
         computing = torch.cuda.current_stream()
         with torch.cuda.stream(self._copies):
-            moved = tuple(x.cuda(non_blocking=True) if isinstance(x, Tensor) else x for x in batch)
+            moved = batch.map(lambda tensor: tensor.cuda(non_blocking=True))
         computing.wait_stream(self._copies)
-        for x in moved:
-            if isinstance(x, Tensor):
-                x.record_stream(computing)
+        for tensor in moved.tensors():
+            tensor.record_stream(computing)
         # A blocking event lets the host sleep, which leaves its core to a decoder.
         self._arrivals.append(computing.record_event(torch.cuda.Event(blocking=True)))
         if len(self._arrivals) > BATCHES_IN_TRANSIT:
@@ -42,7 +42,7 @@ class Transfer:
         self._copies.synchronize()
 
 
-def pin(memory: Pixels) -> bool:
+def pin(memory: NDArray[np.uint8]) -> bool:
     """Let the GPU copy straight from this memory, and say whether CUDA agreed."""
     # CUDA keeps a failure as the thread's last error, which would fail that thread's next kernel.
     with ThreadPoolExecutor(1) as thread:

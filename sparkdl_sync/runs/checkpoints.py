@@ -30,6 +30,7 @@ class Checkpoint:
         return list(self.values.get("growth", ()))
 
     def read(self) -> bytes:
+        """Read the checkpoint's tensors."""
         data = self.tensors.read()
         if hashlib.sha256(data).hexdigest() != self.sha256:
             raise WorkerLostError(f"{self.tensors} was damaged after the driver had checked it.", crashed=True)
@@ -41,11 +42,12 @@ class Checkpoints:
     folder: Location
 
     def steps(self) -> list[int]:
+        """List the steps that have a checkpoint's marker, in order."""
         matches = (_FILE.fullmatch(file.name) for file in self.folder.list() if not file.is_dir)
         return sorted(int(match["step"]) for match in matches if match and match["extension"] == "json")
 
     def write(self, step: int, tensors: bytes, values: dict[str, Any], keep: int) -> int | None:
-        """Then delete all but the newest `keep` and the one that validated best, and give that one's step."""
+        """Write a checkpoint, keep only the newest `keep` and the best, and give the best one's step."""
         self._file(step, "safetensors").write(tensors)
         digest = hashlib.sha256(tensors).hexdigest()
         marker = {"format_version": FORMAT_VERSION, "step": step, "sha256": digest, "values": values}
@@ -69,7 +71,7 @@ class Checkpoints:
                 (self.folder / file.name).remove()
 
     def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest checkpoint that is whole. A storage error raises: it is never taken for damage."""
+        """Find the newest checkpoint that is whole. A storage error raises: it is never taken for damage."""
         for step in reversed(self.steps()):
             checkpoint = self._verified(step)
             if checkpoint is not None:
@@ -98,11 +100,15 @@ class Checkpoints:
             return None
         return read_versioned(self._file(step, "json"), FORMAT_VERSION)
 
-    def _score(self, step: int) -> tuple[float, float] | None:
+    def _score(self, step: int) -> list[float] | None:
         values = (self._marker(step) or {}).get("values", {})
         if values.get("validated_step") != step:
             return None
-        return values["metrics"].get("val_top1", 0), -values["metrics"]["val_loss"]
+        if values.get("score"):
+            return list(values["score"])
+        # Version 1 stored no score.
+        metrics = values["metrics"]
+        return [metrics["val_top1"], -metrics["val_loss"]] if "val_top1" in metrics else [-metrics["val_loss"]]
 
     def _file(self, step: int, extension: str) -> Location:
         return self.folder / f"step-{step:09d}.{extension}"

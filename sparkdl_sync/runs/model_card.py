@@ -35,14 +35,17 @@ class Exported:
 
 
 def write_card(folder: Location, content: dict[str, Any]) -> None:
+    """Write a model's card, after its other files."""
     (folder / CARD).write_json({"format_version": FORMAT_VERSION, **content})
 
 
 def has_model(folder: Location) -> bool:
+    """Tell whether a folder holds a whole export."""
     return (folder / CARD).exists() and (folder / WEIGHTS).exists()
 
 
 def read_card(folder: Location) -> dict[str, Any]:
+    """Read the card of a whole export."""
     if not has_model(folder):
         raise UsageError(f"{folder.parent} has no exported model. Repeat its train command to finish it.")
     return read_versioned(folder / CARD, FORMAT_VERSION)

@@ -16,11 +16,30 @@ _CHUNK_BYTES = 2**23
 
 @dataclass(frozen=True)
 class StartWeights:
+    """A file of weights that every worker can read."""
+
     file: Location
     classes: tuple[str, ...] | None  # None where they are not known
+    source: Location | None = None  # what `file` is yet to be copied from, unless that is the hub
 
 
-def find(path: str, architecture: str) -> StartWeights:
+def for_run(config: RunConfig, run: RunFolder) -> StartWeights | None:
+    """Find the weights that a run's workers need. A run that fine-tunes keeps a copy, and needs it to the end."""
+    if not config.init_from and not config.is_pretrained:
+        return None
+    has_checkpoint = run.checkpoints.newest(lambda _: None) is not None
+    if not config.is_pretrained:
+        return None if has_checkpoint else _find(str(config.init_from), config.model)
+    copy = _pretrained_copy(config, run)
+    if has_checkpoint and copy.exists():
+        return StartWeights(copy, ())
+    if config.init_from:
+        found = _find(config.init_from, config.model)
+        return StartWeights(copy, found.classes, found.file)
+    return StartWeights(copy, (), locate(config.finetune.weights) if config.finetune.weights else None)
+
+
+def _find(path: str, architecture: str) -> StartWeights:
     """Check what `init_from` names: a run, its model folder, or a .safetensors file such as a checkpoint's."""
     place = locate(path)
     if not place.exists():
@@ -38,7 +57,7 @@ def find(path: str, architecture: str) -> StartWeights:
     return StartWeights(folder / model_card.WEIGHTS, tuple(card["classes"]))
 
 
-def pretrained_copy(config: RunConfig, run: RunFolder) -> Location:
+def _pretrained_copy(config: RunConfig, run: RunFolder) -> Location:
     """Give the place where a run that fine-tunes keeps its starting weights. Stored runs depend on this name."""
     source = config.init_from or config.finetune.weights
     name = hashlib.sha256(ascii((config.model, source)).encode()).hexdigest()[:16]

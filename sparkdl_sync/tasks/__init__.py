@@ -1,1 +1,1 @@
-"""What is trained: models, losses, metrics and transforms."""
+"""What is learnt: the encoders, models and objectives that make up a task, and exporting and scoring."""

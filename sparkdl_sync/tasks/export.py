@@ -1,37 +1,62 @@
-"""Writes a trained model, and reads it back."""
+"""Writes a trained model with its card, and rebuilds it from those."""
 
 from __future__ import annotations
 
 import copy
+import inspect
 from typing import Any
 
 import safetensors.torch
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from sparkdl_sync.config.schema import Image, RunConfig
+from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say, some
 from sparkdl_sync.data.dataset.manifest import Table
-from sparkdl_sync.engine.state import TrainState
-from sparkdl_sync.engine.task import Task
+from sparkdl_sync.engine.state import RunProgress
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
-from sparkdl_sync.runs.definition import changed_code
+from sparkdl_sync.runs.definition import PYTHON, changed_code
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks import stored_objects
-from sparkdl_sync.tasks.images import models
+from sparkdl_sync.tasks.build import build_encoder
+from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
+from sparkdl_sync.tasks.images import models, small_resnet
+from sparkdl_sync.tasks.images.encoder import ImageEncoder
 from sparkdl_sync.tasks.own.signature import scoring_code
-from sparkdl_sync.tasks.subject import Parts, Subject
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
+from sparkdl_sync.tasks.tables.encoder import NumberEncoder
 
 
-def export_model(folder: Location, task: Task, state: TrainState) -> None:
-    for name, content in task.export_files(state.weights()).items():
-        (folder / name).write(content)
-    model_card.write_card(folder, task.describe() | {"step": state.step, "metrics": state.metrics})
+def export_model(
+    folder: Location, config: RunConfig, spec: TaskSpec, weights: dict[str, Tensor], progress: RunProgress
+) -> None:
+    """Write a model's files. The card comes last, and so marks a whole export."""
+    (folder / model_card.WEIGHTS).write(safetensors.torch.save(weights))
+    if config.model == "small-resnet":
+        (folder / "small_resnet.py").write(inspect.getsource(small_resnet).encode())
+    card = {
+        "architecture": config.model,
+        "library": models.library_of(config),
+        "outputs": spec.output_kind,
+        "classes": list(spec.classes),
+        "class_names": list(spec.class_names or spec.classes),
+        "named_labels": spec.named_labels,
+        "preprocessing": build_encoder(config, spec, torch.device("cpu")).describe(),
+    }
+    if spec.own:
+        card |= {
+            "probabilities_out": spec.gives_probabilities,
+            "own_loss": spec.own.loss is not None,
+            "python": PYTHON,
+            "code": dict(spec.code),
+        }
+    model_card.write_card(folder, card | {"step": progress.step, "metrics": progress.metrics})
 
 
 def read_exported(folder: Location, objects: dict[str, Any] | None = None) -> Exported:
-    """`objects` stand in for a user's stored ones."""
+    """Read a model's files. `objects` stand in for a user's stored model and transform."""
     card = model_card.read_card(folder)
     file = folder / model_card.OBJECTS
     if card["library"] == "custom" and not objects:
@@ -43,18 +68,8 @@ def read_exported(folder: Location, objects: dict[str, Any] | None = None) -> Ex
     return Exported(card, (folder / model_card.WEIGHTS).read(), objects or {})
 
 
-def _warn_of_changed_code(card: dict[str, Any], objects: dict[str, Any]) -> None:
-    """A user's classes are stored by name, so the weights get whatever code has that name now."""
-    now = scoring_code(objects["model"], objects.get("transform"))
-    if changed := changed_code(card["python"], card["code"], now):
-        say(
-            f"Warning: the code of {some(changed)} has changed since the model was trained, so its predictions may "
-            "be wrong and its metrics no longer hold. Restore the code, or train again in a new run folder."
-        )
-
-
 def build_model(exported: Exported) -> nn.Module:
-    """On the CPU and in evaluation mode."""
+    """Rebuild an exported model, on the CPU and in evaluation mode."""
     card = exported.card
     if card["library"] == "custom":
         model: nn.Module = copy.deepcopy(exported.objects["model"])
@@ -70,35 +85,46 @@ def build_model(exported: Exported) -> nn.Module:
     return model.eval()
 
 
-def subject_of(exported: Exported) -> Subject:
+def encoder_of(exported: Exported, device: torch.device) -> ExportableEncoder:
+    """Rebuild the encoder that an exported model was trained with."""
+    preprocessing = exported.card["preprocessing"]
+    transforms = Transforms(evaluation=_transform_of(exported))
+    if "table" in preprocessing:
+        return NumberEncoder.from_card(preprocessing, transforms, device)
+    return ImageEncoder.from_card(preprocessing, transforms, device, channels_last=exported.card["library"] != "custom")
+
+
+def spec_of(exported: Exported) -> TaskSpec:
+    """Describe an exported model's task. A user's loss and metrics are not stored, so it has the usual ones."""
     card = exported.card
-    steps = exported.card["preprocessing"]
-    parts = None
-    if card["library"] == "custom":
-        if steps["transform"] and exported.objects.get("transform") is None:
-            raise UsageError(
-                "The model was trained with a transform. Give it too: sds.load(run, model=..., transform=...)."
-            )
-        loss = nn.BCELoss() if card["probabilities_out"] else None
-        parts = Parts(
-            exported.objects["model"], loss, transform=exported.objects.get("transform"), kind=card["outputs"]
-        )
-    table = Table(**steps["table"]) if "table" in steps else None
-    return Subject(
-        card["classes"],
-        card["class_names"],
-        steps.get("exif_orientation", True),
-        (),
-        table,
-        card["named_labels"],
-        parts,
+    preprocessing = card["preprocessing"]
+    is_own = card["library"] == "custom"
+    return TaskSpec(
+        classes=card["classes"],
+        class_names=card["class_names"],
+        named_labels=card["named_labels"],
+        exif_orientation=preprocessing.get("exif_orientation", True),
+        table=Table(**preprocessing["table"]) if "table" in preprocessing else None,
+        own=OwnParts(exported.objects["model"], transform=_transform_of(exported)) if is_own else None,
+        output_kind=card["outputs"],
+        gives_probabilities=card.get("probabilities_out", False),
     )
 
 
-def config_of(exported: Exported) -> RunConfig:
-    """As much of the run's settings as feeding the model needs."""
-    steps = exported.card["preprocessing"]
-    if "table" in steps:
-        return RunConfig()
-    image = {key: steps[key] for key in ("size", "interpolation", "mean", "std")}
-    return RunConfig(model="small-resnet", image=Image(crop_fraction=steps["centre_crop_fraction"], **image))
+def _transform_of(exported: Exported) -> Any:
+    transform = exported.objects.get("transform")
+    if exported.card["preprocessing"]["transform"] and transform is None:
+        raise UsageError(
+            "The model was trained with a transform. Give it too: sds.load(run, model=..., transform=...)."
+        )
+    return transform
+
+
+def _warn_of_changed_code(card: dict[str, Any], objects: dict[str, Any]) -> None:
+    """A user's classes are stored by name, so the weights get whatever code has that name now."""
+    now = scoring_code(objects["model"], objects.get("transform"))
+    if changed := changed_code(card["python"], card["code"], now):
+        say(
+            f"Warning: the code of {some(changed)} has changed since the model was trained, so its predictions may "
+            "be wrong and its metrics no longer hold. Restore the code, or train again in a new run folder."
+        )

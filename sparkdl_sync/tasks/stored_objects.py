@@ -31,7 +31,7 @@ class _Reference:
 
 
 def dumps(objects: dict[str, Any]) -> bytes:
-    """It raises UsageError for what could not be loaded again."""
+    """Serialise some objects. It raises UsageError for what could not be loaded again."""
     buffer = io.BytesIO()
     try:
         torch.save({key: _referenced(value) for key, value in objects.items()}, buffer)
@@ -46,6 +46,7 @@ def dumps(objects: dict[str, Any]) -> bytes:
 
 
 def loads(data: bytes) -> dict[str, Any]:
+    """Load what `dumps` gave. Anything that is not admitted raises UsageError."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
     with torch.serialization.safe_globals([(_admitted(name), name) for name in names]):
         return {key: _resolved(value) for key, value in torch.load(io.BytesIO(data), "cpu", weights_only=True).items()}

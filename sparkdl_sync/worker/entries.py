@@ -11,72 +11,111 @@ from typing import Any
 
 import torch
 
-from sparkdl_sync.engine import device
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.data.images.decode import UnreadableImageError
+from sparkdl_sync.engine import device, evaluation
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.comm.join import join
 from sparkdl_sync.engine.comm.placement import Placement
-from sparkdl_sync.engine.evaluation import Evaluator
-from sparkdl_sync.engine.feed import Batches, Feed
+from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.engine.heartbeat import Heartbeat
-from sparkdl_sync.engine.loop import Trainer
-from sparkdl_sync.engine.task import Task
+from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.runs.messages import (
-    Notice,
-    Send,
-    WorkerJoined,
-)
+from sparkdl_sync.runs.messages import Notice, Send, WorkerJoined
 from sparkdl_sync.storage.retries import retrying
-from sparkdl_sync.tasks.export import build_model, subject_of
-from sparkdl_sync.tasks.images.features import on_features
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.export import build_model, spec_of
 from sparkdl_sync.tasks.images.models import channels_last
-from sparkdl_sync.tasks.own.custom import task_for
+from sparkdl_sync.worker import training
 from sparkdl_sync.worker.jobs import EvaluationJob, FunctionJob, TrainingJob
 
-_FLOAT32_NOTICE = "Your model computes in float32. On a GPU, precision=bfloat16 is usually much faster for images."
 
-
-def train(job: TrainingJob, placement: Placement, emit: Send) -> dict[str, float]:
-    tune_horovod()
-    warnings.filterwarnings("ignore", module="PIL")
+def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, float]:
+    """Train a run to its end, and give its last metrics."""
     heartbeat = Heartbeat()
-    heartbeat.start(placement, emit)
-    processor = device.claim(job.config, placement)
-
-    def say(text: str) -> None:
-        emit(Notice(text))
-
-    heartbeat.reach_exchange()
+    heartbeat.start(placement, send)
     with (
-        joined(placement, job.config.backend, emit, shared_memory=job.config.exchange.shared_memory) as collective,
-        retrying(job.config.recovery.storage_seconds, say),
+        in_gang(job.config, placement, send, heartbeat) as worker,
+        retrying(job.config.recovery.storage_seconds, functools.partial(_notify, send)),
     ):
         try:
-            task: Task
-            feeds: tuple[Batches, Batches]
-            if job.config.finetune.mode == "head":
-                task, trained, held_out = on_features(job, collective, processor, heartbeat, emit)
-                feeds = trained, held_out
-            else:
-                task = task_for(job.config, job.subject, processor.device)
-                feed = functools.partial(
-                    Feed, job.dataset, job.manifest, task=task, processor=processor, loader=job.config.loader
-                )
-                feeds = feed("train", training=True), feed("val", training=False)
-            if _is_slow_by_default(job, processor):
-                emit(Notice(_FLOAT32_NOTICE, once=True))
-            metrics = Trainer(job, task, feeds, collective, processor, heartbeat, emit).run()
-            emit(heartbeat.event())
-            return metrics
+            metrics = training.train(job, worker)
         except OSError as error:
             raise job.run.explain(error) from error
+        send(heartbeat.beat())
+        return metrics
 
 
-def _is_slow_by_default(job: TrainingJob, processor: device.Processor) -> bool:
+def evaluate(job: EvaluationJob, placement: Placement, send: Send) -> dict[str, float]:
+    """Measure an exported model on a split."""
     config = job.config
-    is_own_image_model = config.is_custom and not job.manifest.table
-    return processor.is_cuda and is_own_image_model and config.precision == "auto" and not config.exact
+    with in_gang(config, placement, send, Heartbeat()) as worker:
+        task = build_task(config, spec_of(job.model), worker.processor.device, job.label_map)
+        feed = Feed(job.dataset, job.manifest, job.split, task, config, worker.processor, training=False)
+        model = build_model(job.model).to(worker.processor.device)
+        model = model if config.is_custom else channels_last(model)
+        return evaluation.evaluate(task, model, feed, config.micro_batch, worker).named(job.split)
+
+
+def call(job: FunctionJob, placement: Placement, send: Send) -> Any:
+    """Call a user's function, with the back end initialised."""
+    if placement.rank_info.rank == 0:
+        with network.listen(placement.address, placement.ports) as probe:
+            placement.rendezvous.put("master", f"{placement.address} {probe.getsockname()[1]}".encode())
+    # With these, a function can also start a torch.distributed group of its own.
+    os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = placement.rendezvous.get("master").decode().split()
+    with joined(placement, job.backend, send):
+        _suit_existing_scripts(placement)
+        return job.function(*job.args, **job.kwargs)
+
+
+def examine(backend: str, placement: Placement, send: Send) -> str:
+    """Sum over the ring on the worker's own device, and name that device."""
+    with joined(placement, backend, send) as collective:
+        ones = torch.ones(2**20, device="cuda" if placement.cuda else "cpu")
+        collective.start_sum(ones, "examine").wait()
+        if not bool((ones == collective.size).all()):
+            host = placement.rank_info.host
+            raise SparkdlError(f"A sum over {collective.name} came out wrong on {host}. Try backend=torch.")
+        return torch.cuda.get_device_name() if placement.cuda else "cpu"
+
+
+@contextlib.contextmanager
+def in_gang(config: RunConfig, placement: Placement, send: Send, heartbeat: Heartbeat) -> Iterator[Worker]:
+    """Set this process up for a run's settings, and join the other workers."""
+    tune_horovod()
+    warnings.filterwarnings("ignore", module="PIL")
+    processor = device.claim(config, placement)
+    heartbeat.reach_exchange()
+    with joined(placement, config.backend, send, shared_memory=config.exchange.shared_memory) as collective:
+        try:
+            yield Worker(processor, collective, heartbeat, send)
+        except UnreadableImageError as error:
+            # Skipping it would change the step. Only a dataset that we did not write has not been checked.
+            raise SparkdlError(
+                f"An image cannot be read: {error}. `sparkdl-sync prepare` names and skips such ones."
+            ) from None
+
+
+@contextlib.contextmanager
+def joined(placement: Placement, backend: str, send: Send, *, shared_memory: bool = False) -> Iterator[Collective]:
+    """Join the gang's collective for the length of the block, and tell the driver."""
+    device.require_gpu(placement)
+    collective = join(placement, backend, functools.partial(_notify, send), shared_memory=shared_memory)
+    send(
+        WorkerJoined(
+            rank=collective.rank,
+            backend=collective.name,
+            gpu=",".join(placement.gpus) or None,
+            host=placement.rank_info.host,
+            pid=os.getpid(),
+            device="cuda" if placement.cuda else "cpu",
+        )
+    )
+    yield collective
+    # After an error the ring must stay up until the cause is reported, ahead of the peers' errors.
+    collective.close()
 
 
 def tune_horovod() -> None:
@@ -88,67 +127,15 @@ def tune_horovod() -> None:
     os.environ["HOROVOD_ENABLE_ASYNC_COMPLETION"] = "0"
 
 
-def evaluate(job: EvaluationJob, placement: Placement, emit: Send) -> dict[str, float] | None:
-    warnings.filterwarnings("ignore", module="PIL")
-    config = job.config
-    processor = device.claim(job.config, placement)
-    with joined(placement, config.backend, emit) as collective:
-        task = task_for(config, subject_of(job.model), processor.device, job.label_map)
-        feed = Feed(job.dataset, job.manifest, job.split, task, processor, config.loader, training=False)
-        evaluator = Evaluator(task, feed, config.micro_batch, collective, processor, emit)
-        model = build_model(job.model).to(processor.device)
-        return evaluator.measure(model if config.is_custom else channels_last(model), job.split, Heartbeat())
-
-
-def call(job: FunctionJob, placement: Placement, emit: Send) -> Any:
-    if placement.rank_info.rank == 0:
-        with network.listen(placement.address, placement.ports) as probe:
-            placement.rendezvous.put("master", f"{placement.address} {probe.getsockname()[1]}".encode())
-    # With these, a function can also start a torch.distributed group of its own.
-    os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = placement.rendezvous.get("master").decode().split()
-    with joined(placement, job.backend, emit):
-        _suit_existing_scripts(placement)
-        return job.function(*job.args, **job.kwargs)
+def _notify(send: Send, text: str) -> None:
+    send(Notice(text))
 
 
 def _suit_existing_scripts(placement: Placement) -> None:
-    """They join a group themselves, and pick a GPU by local rank, where a worker here sees only its own."""
+    """Scripts join a group themselves, and pick a GPU by local rank, where a worker here sees only its own."""
     if torch.distributed.is_initialized():
         torch.distributed.init_process_group = lambda *_, **__: None
     if placement.cuda:
         os.environ["LOCAL_RANK"] = "0"
         set_device = torch.cuda.set_device
         torch.cuda.set_device = lambda device: set_device(device if torch.cuda.device_count() > 1 else 0)
-
-
-def examine(backend: str, placement: Placement, emit: Send) -> str:
-    """Sum over the ring on the worker's own device, and name that device."""
-    with joined(placement, backend, emit) as collective:
-        ones = torch.ones(2**20, device="cuda" if placement.cuda else "cpu")
-        collective.start_sum(ones, "examine").wait()
-        if not bool((ones == collective.size).all()):
-            raise SparkdlError(
-                f"A sum over {collective.name} came out wrong on {placement.rank_info.host}. Try backend=torch."
-            )
-        return torch.cuda.get_device_name() if placement.cuda else "cpu"
-
-
-@contextlib.contextmanager
-def joined(placement: Placement, backend: str, emit: Send, *, shared_memory: bool = False) -> Iterator[Collective]:
-    device.require_gpu(placement)
-    collective = join(placement, backend, lambda text: emit(Notice(text)), shared_memory=shared_memory)
-    gpu = ",".join(placement.gpus) or None
-    where = "cuda" if placement.cuda else "cpu"
-    emit(
-        WorkerJoined(
-            rank=collective.rank,
-            backend=collective.name,
-            gpu=gpu,
-            host=placement.rank_info.host,
-            pid=os.getpid(),
-            device=where,
-        )
-    )
-    yield collective
-    # Not after an error: the ring must stay up until the cause is reported, ahead of the peers' errors.
-    collective.close()

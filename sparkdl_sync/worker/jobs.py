@@ -19,7 +19,7 @@ from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.worker.importing import garbage_collection_paused
 
 
@@ -41,7 +41,7 @@ class TrainingJob(Job):
     config: RunConfig
     dataset: Location
     manifest: Manifest
-    subject: Subject
+    spec: TaskSpec
     run: RunFolder
     checkpoint: Checkpoint | None
     start_weights: StartWeights | None

@@ -1,21 +1,24 @@
 """Each method against its published formula, written out in numpy."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.engine.comm.collective import Alone
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.optim import built_in
-from sparkdl_sync.engine.state import new_state
+from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
+from sparkdl_sync.engine.task import Encoder, Loss, Objective, Task
+from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.tasks.images.classification import ImageClassification
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import TaskSpec
 
 CPU = Processor(torch.device("cpu"), torch.float32, 1)
 DECAY, norm = 0.01, np.linalg.norm
@@ -58,18 +61,16 @@ def test_weights_that_start_at_zero_still_learn(name):
     assert (model.weight < 0).all()
 
 
-class Plain(ImageClassification):
-    def model_inputs(self, batch, *, training):
-        return batch[0]
-
-
 def test_mixup_and_smoothing_give_the_cross_entropy_of_mixed_soft_labels():
-    task = Plain(resolve("small-images", {"mixup": 0.4, "label_smoothing": 0.1}), Subject("abc"), CPU.device)
+    task = build_task(resolve("small-images", {"mixup": 0.4, "label_smoothing": 0.1}), TaskSpec("abc"), CPU.device)
+    task = dataclasses.replace(task, encoder=Encoder())
     inputs, labels, weights = torch.eye(4), torch.tensor([0, 2, 1, 1]), torch.arange(12.0).view(4, 3).cos()
     shares = []
     for seed in range(400):
         mixed = []
-        loss, _ = task.loss(lambda x, mixed=mixed: mixed.append(x) or x @ weights, task.stage((inputs, labels, seed)))
+        loss, _ = task.loss(
+            lambda x, mixed=mixed: mixed.append(x) or x @ weights, task.stage(Batch(inputs, labels, 4, seed))
+        )
         # With inputs that are one-hot, what the model saw is the mixing matrix itself.
         targets = mixed[0] @ (0.9 * torch.eye(3)[labels] + 0.1 / 3)
         assert loss.item() == pytest.approx(-(targets * (mixed[0] @ weights).log_softmax(1)).sum().item(), rel=1e-5)
@@ -77,25 +78,32 @@ def test_mixup_and_smoothing_give_the_cross_entropy_of_mixed_soft_labels():
     assert (np.mean(shares), np.var(shares)) == pytest.approx((0.5, 1 / (4 * (2 * 0.4 + 1))), rel=0.1)
 
 
-class Mean(ImageClassification):
+class Distance(Objective):
     """The loss is half the squared distance to a sample, so a sample's gradient is the weights less the sample."""
 
-    def build_model(self):
-        return nn.ParameterList([torch.zeros(60), torch.zeros(40)])
+    def loss(self, outputs, batch):
+        return Loss((outputs - batch.inputs).square().sum() / 2)
 
-    def loss(self, model, batch):
-        return (torch.cat(list(model)) - batch[0]).square().sum() / 2
+
+MEAN = Task(
+    make_model=lambda: nn.ParameterList([torch.zeros(60), torch.zeros(40)]),
+    make_optimizer=lambda model: torch.optim.SGD(model.parameters()),
+    encoder=Encoder(),
+    objective=Distance(),
+    forward=lambda model, inputs: torch.cat(list(model)),
+    is_static=True,
+)
 
 
 @pytest.mark.parametrize(("truth", "batch", "exact"), [(10, 16, False), (100, 64, True), (1000, 256, False)])
 def test_the_noise_scale_of_a_problem_where_it_is_known_is_within_a_fifth(truth, batch, exact):
     """Samples are N(1, truth) in each dimension, so the covariance's trace over the gradient's square is `truth`."""
     config = resolve("small-images", {"batch_size": batch, "micro_batch": 8, "noise_every": 1, "exact": exact})
-    task, generator, events = Mean(config, Subject("a"), CPU.device), torch.Generator().manual_seed(0), []
-    state = new_state(config, task, CPU)
-    stepper, journal = Stepper(config, task, state, Alone(), CPU, Heartbeat()), Journal(state, 10**6, 8, events.append)
-    batches = iter(lambda: (1 + truth**0.5 * torch.randn(8, 100, generator=generator),), None)
+    task, generator, events = MEAN, torch.Generator().manual_seed(0), []
+    state = TrainState(config, task, CPU)
+    stepper, journal = Stepper(config, task, state, Worker(CPU)), Journal(state.progress, 10**6, 8, events.append)
+    batches = iter(lambda: Batch(1 + truth**0.5 * torch.randn(8, 100, generator=generator), None, 8, 0), None)
     for step in Geometry(10**6, 8, batch, 1).steps(0, 100):
         journal.add(stepper.take(step, step.micro_batches, batches, 0.0))
     journal.flush()
-    assert events[-1]["noise_scale"] == pytest.approx(truth, rel=0.2)
+    assert events[-1].noise_scale == pytest.approx(truth, rel=0.2)

@@ -8,21 +8,21 @@ import torchvision
 from torch import nn
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.engine.comm.collective import Alone
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.heartbeat import Heartbeat
-from sparkdl_sync.engine.state import new_state
+from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
+from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.tasks.images.classification import ImageClassification
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import TaskSpec
 
 CPU = Processor(torch.device("cpu"), torch.float32, 1)
 
 
 def test_imagenet_1h_is_set_up_as_in_the_paper():
     config = resolve("imagenet-1h", {})
-    state = new_state(config, ImageClassification(config, Subject([str(i) for i in range(1000)]), CPU.device), CPU)
+    state = TrainState(config, build_task(config, TaskSpec([str(i) for i in range(1000)]), CPU.device), CPU)
     sizes = {g["weight_decay"]: sum(p.numel() for p in g["params"]) for g in state.optimizer.param_groups}
     assert sizes == {0.0: 53_120, 1e-4: 25_557_032 - 53_120}
     assert all(g["nesterov"] and g["momentum"] == 0.9 for g in state.optimizer.param_groups)
@@ -45,13 +45,14 @@ def test_the_small_model_loads_from_its_own_folder_with_plain_torch(exact_run):
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16], ids=str)
 def test_a_mixed_precision_step_is_close_to_a_float32_one(precision):
     config = resolve("small-images", {"image.size": 8, "batch_size": 8, "micro_batch": 8})
-    batch = torch.randint(256, (8, 8, 8, 3), generator=torch.manual_seed(0), dtype=torch.uint8), torch.arange(8) % 2, 0
+    images = torch.randint(256, (8, 8, 8, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
+    batch = Batch(images, torch.arange(8) % 2, 8, 0)
 
     def change(processor):
-        task = ImageClassification(config, Subject(["a", "b"]), processor.device)
-        state = new_state(config, task, processor)
+        task = build_task(config, TaskSpec(["a", "b"]), processor.device)
+        state = TrainState(config, task, processor)
         before, step = state.model.fc.weight.detach().clone(), next(Geometry(8, 8, 8, 1).steps(0, 1))
-        Stepper(config, task, state, Alone(), processor, Heartbeat()).take(step, [0], iter([batch]), 0.1)
+        Stepper(config, task, state, Worker(processor)).take(step, [0], iter([batch]), 0.1)
         return state.model.fc.weight.detach() - before
 
     mixed, full = change(Processor(CPU.device, precision, 1)), change(CPU)

@@ -20,7 +20,8 @@ STILL = {"lr.base": 1e-12, "max_steps": 1}
 
 def tune(data, run, **settings):
     config = resolve("finetune", {"device": "cpu", "model": "test_resnet", "image.size": 32, "epochs": 1} | settings)
-    return train(config, locate(data), locate(run), 1, inline.in_this_process)
+    train(config, locate(data), locate(run), 1, inline.in_this_process)
+    return sds.load(run)
 
 
 @pytest.fixture(scope="module")

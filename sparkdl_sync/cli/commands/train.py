@@ -40,19 +40,22 @@ def _run(arguments: Namespace) -> None:
     try:
         with contextlib.ExitStack() as stack:
             config, dataset = resolve_data(config, GivenData(arguments.data), folder, stack, master, workers)
-            run = train(config, dataset, folder.root, workers, on_spark(master), arguments.min_workers, given=given)
+            train(config, dataset, folder.root, workers, on_spark(master), arguments.min_workers, given=given)
     except (RunStoppedError, RequirementError, WorkerError, KeyboardInterrupt):
         # A scheduler reads the outcome whatever it was.
         if arguments.json and folder.is_started():
             print(json.dumps(folder.status()), flush=True)
         raise
-    text = f"{metrics_line(run.metrics)}\nThe model is in {run.path}/model, beside report.html"
-    print_result(arguments, run.status, text)
+    status = folder.status()
+    print_result(
+        arguments, status, f"{metrics_line(status['metrics'])}\nThe model is in {folder.model}, beside report.html"
+    )
 
 
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.config.resolve import parse_pairs, resolve
-    from sparkdl_sync.driver.training import fetch_weights, plan_training
+    from sparkdl_sync.driver.training import fetch_weights
+    from sparkdl_sync.driver.training_plan import plan_training
 
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))
     plan = plan_training(

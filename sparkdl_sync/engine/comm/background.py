@@ -30,6 +30,7 @@ class Background:
         self._stream = torch.cuda.Stream() if cuda else None
 
     def start(self, work: Callable[[], None]) -> Pending:
+        """Start some work after what the current stream has queued."""
         stream = self._stream
         if stream is None:
             return _Running(self._thread.submit(work), None)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.engine.comm import exact as exact_sums
 from sparkdl_sync.engine.comm.background import Background
 from sparkdl_sync.engine.comm.collective import Collective, Pending
@@ -21,7 +22,7 @@ OnComplete = Callable[[int], None]
 
 def aligned(length: int) -> int:
     """Round a number of elements up, so that whatever follows them in a flat tensor suits vectorised kernels."""
-    return math.ceil(length / _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(length, _ALIGNMENT) * _ALIGNMENT
 
 
 class GradientBuckets:
@@ -48,15 +49,16 @@ class GradientBuckets:
         self._units = compressor.units if compressor else exact_sums.UNITS
         # Gradients become ready in about the reverse of the order in which layers were made.
         trained = {name: parameter for name, parameter in reversed(list(parameters)) if parameter.requires_grad}
-        places = []
-        edges = [0]
+        places = []  # each parameter's bucket and offset
+        edges = [0]  # where each bucket starts
         end = 0
         for parameter in trained.values():
             if (end - edges[-1]) * 4 >= bucket_bytes:
                 edges.append(end)
             places.append((len(edges) - 1, end))
             end += aligned(parameter.numel())
-        total = end + extras + len(trained) * track_use
+        use_counts = len(trained) if track_use else 0
+        total = end + extras + use_counts
         device = next(iter(trained.values())).device
         sums = collective.zeros(total, torch.float64 if exact else torch.float32, device)
         self._flat = torch.zeros(total, device=device) if exact else sums
@@ -82,6 +84,7 @@ class GradientBuckets:
         self._started: list[Pending] = []
 
     def zero(self) -> None:
+        """Clear the sums for a new step."""
         self._flat.zero_()
         self._used.clear()
         for parameter, view in self._views:
@@ -108,7 +111,7 @@ class GradientBuckets:
             self._start_next()
 
     def make_room(self) -> None:
-        """Call this between two micro-batches. An exact run rounds each one's gradients by themselves."""
+        """Round an exact run's gradients and set them aside. Call this between two micro-batches."""
         self._fold(slice(None))
 
     def reduce(self) -> None:

@@ -18,7 +18,7 @@ class Collective(Protocol):
     size: int
 
     def zeros(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A tensor in the memory from which sums are quickest. Every worker asks for the same."""
+        """Make a tensor in the memory from which sums are quickest. Every worker asks for the same."""
         return torch.zeros(length, dtype=dtype, device=device)
 
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
@@ -34,7 +34,7 @@ class Ring(Collective, Protocol):
     """A back end. It is made with the ranks of the `leaders`, or none if all workers sum over it."""
 
     def start_leaders_sum(self, tensor: Tensor, name: str) -> Pending:
-        """Among the first workers of the hosts, who alone call this."""
+        """Begin to sum a tensor over the first workers of the hosts, who alone call this."""
 
 
 class Done:
@@ -60,7 +60,7 @@ class Alone(Collective):
 
 
 def sum_together(tensors: list[Tensor], collective: Collective, name: str) -> None:
-    """In place, in one exchange."""
+    """Sum several tensors over the workers, in place and in one exchange."""
     if tensors := [tensor for tensor in tensors if tensor.numel()]:
         packed = torch.cat([tensor.reshape(-1) for tensor in tensors])
         collective.start_sum(packed, name).wait()

@@ -33,12 +33,12 @@ class Compressor(Protocol):
     def sum(self, bucket: Bucket) -> None:
         """Leave the same approximate sum with every worker."""
 
-    def settle(self) -> None:
+    def gather_errors(self) -> None:
         """Give rank 0 all that a checkpoint needs. Every worker calls this."""
 
 
 class Float16:
-    """The workers first agree on a scale at which no sum can overflow, and the least is lost below the range."""
+    """Sums in half precision. The workers first agree on the largest scale at which no sum can overflow."""
 
     units = exact_sums.UNITS
     keeps_errors = False
@@ -55,7 +55,7 @@ class Float16:
         self._collective.start_sum(halves, bucket.name).wait()
         gradients.copy_(halves).div_(scale)
 
-    def settle(self) -> None:
+    def gather_errors(self) -> None:
         """Nothing is kept between steps."""
 
 
@@ -95,7 +95,7 @@ class PowerSgd:
             # A gradient of zero, as behind a batch norm whose scale starts at 0, has no direction to keep.
             kept.copy_(torch.where(right.any(), self._orthonormal(right), kept))
 
-    def settle(self) -> None:
+    def gather_errors(self) -> None:
         errors = [self._carried[name] for name in sorted(self._carried) if name.endswith("/error")]
         sum_together(errors, self._collective, "errors")
         self._leave_errors_to_rank_0()

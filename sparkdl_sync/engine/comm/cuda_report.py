@@ -11,20 +11,18 @@ from typing import Any
 
 import torch
 
+from sparkdl_sync.engine.torch_private import compiled_architectures
+
 
 def report() -> dict[str, Any]:
     """Describe torch's build and the driver, and give either the GPU's name and capability or torch's error."""
-    build = {"torch_cuda": torch.version.cuda, "driver_cuda": _driver_cuda(), "architectures": _architectures()}
+    architectures = compiled_architectures() if torch.version.cuda else []
+    build = {"torch_cuda": torch.version.cuda, "driver_cuda": _driver_cuda(), "architectures": architectures}
     try:
         device = torch.cuda.get_device_properties(0)
     except Exception as error:  # Its class depends on the build and on the fault.
         return build | {"error": str(error).strip().partition("\n")[0]}
     return build | {"name": device.name, "capability": [device.major, device.minor]}
-
-
-def _architectures() -> list[str]:
-    """List the architectures that torch was compiled for. Some versions of get_arch_list need a working GPU."""
-    return (torch._C._cuda_getArchFlags() or "").split() if torch.version.cuda else []
 
 
 def _driver_cuda() -> str | None:

@@ -12,8 +12,10 @@ UNITS = 2.0**40
 
 
 def to_units_(tensor: Tensor, units: float = UNITS) -> Tensor:
+    """Turn a tensor into whole numbers of units, in place."""
     return tensor.mul_(units).round_()
 
 
 def from_units_(tensor: Tensor, units: float = UNITS) -> Tensor:
+    """Turn numbers of units back into values, in place."""
     return tensor.div_(units)

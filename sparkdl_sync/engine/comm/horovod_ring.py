@@ -18,6 +18,7 @@ _POLL_SECONDS = {"cpu": 0.0003, "cuda": 0.00002}
 
 
 def has_nccl() -> bool:
+    """Tell whether Horovod was built for GPUs."""
     return bool(hvd.nccl_built())
 
 

@@ -13,7 +13,7 @@ from sparkdl_sync.errors import UsageError
 
 
 def join(placement: Placement, backend: str, say: Callable[[str], None], *, shared_memory: bool = False) -> Collective:
-    """Without `shared_memory` all sums go over the back end, which a user's own code may then call too."""
+    """Join the gang. Without `shared_memory` all sums go over the back end, which a user's code may then call too."""
     rank_info = placement.rank_info
     ring = _choose(placement, backend, say)
     if rank_info.size == 1:

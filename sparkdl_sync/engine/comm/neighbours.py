@@ -22,6 +22,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.engine.comm.placement import Placement
 
 # A tensor that is not in shared memory passes through it in pieces of this size.
@@ -30,11 +31,10 @@ STAGE_BYTES = 4 * 2**20
 _CHUNK_BYTES = 2**19
 # A core that has slept is slow to start again. Across hosts, waits are beside the backward pass, which needs the core.
 _SPIN_SECONDS = 0.01
-_FAILED = 2**32
 
 
 class Neighbours:
-    """All must make the same calls in the same order, one at a time. Each worker does one part of every tensor."""
+    """The workers of one host. All make the same calls in the same order, and each does one part of a tensor."""
 
     def __init__(self, rank: int, links: list[socket.socket], spin_seconds: float) -> None:
         self.rank = rank
@@ -45,14 +45,14 @@ class Neighbours:
         self._stage = self.zeros(STAGE_BYTES, torch.uint8)
 
     def zeros(self, length: int, dtype: torch.dtype) -> Tensor:
-        """A tensor that the others can reach, so that summing any span of it copies nothing in or out."""
-        row = -(-length * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+        """Make a tensor that the others can reach, so that summing any span of it copies nothing in or out."""
+        row = ceil_div(length * dtype.itemsize, mmap.PAGESIZE) * mmap.PAGESIZE
         memory = _shared_memory(self.rank, self._links, row * self.size)
         self._blocks.append(torch.frombuffer(memory, dtype=torch.uint8).view(self.size, row))
         return self._blocks[-1][self.rank].view(dtype)[:length]
 
     def sum(self, tensor: Tensor, *, for_all: bool) -> None:
-        """The result is left with all, or else with the first alone."""
+        """Sum a tensor over the host. The result is left with all the workers, or else with the first alone."""
         for first, *others in self._own_chunks(tensor):
             for other in others:
                 first += other
@@ -89,6 +89,7 @@ class Neighbours:
         return None
 
     def close(self) -> None:
+        """Close the links to the other workers."""
         for link in self._links:
             link.close()
 
@@ -111,7 +112,7 @@ def _receive(link: socket.socket, sleep_at: float) -> bytes:
 
 
 def meet(placement: Placement) -> Neighbours | None:
-    """None in the whole gang if any two workers of a host cannot meet, as when containers have their own networks."""
+    """Link this host's workers. The whole gang gets None if any two cannot meet, as in containers' own networks."""
     rank_info = placement.rank_info
     store = placement.rendezvous
     first = rank_info.rank - rank_info.local_rank
@@ -122,10 +123,12 @@ def meet(placement: Placement) -> Neighbours | None:
             listener.listen(socket.SOMAXCONN)
         store.put(f"neighbours/{rank_info.rank}", name)
         called = [_call(store.get(f"neighbours/{rank}"), store.secret) for rank in range(first, rank_info.rank)]
-        votes = store.add("neighbours/votes", 1 + _FAILED * (sys.platform != "linux" or None in called))
-        if votes % _FAILED == rank_info.size:
-            store.put("neighbours/verdict", b"no" if votes > _FAILED else b"yes")
-        if store.get("neighbours/verdict") == b"no":
+        if sys.platform != "linux" or None in called:
+            store.put("neighbours/failed", b"yes")
+        # The last worker to get here knows whether any has failed.
+        if store.add("neighbours/tried", 1) == rank_info.size:
+            store.put("neighbours/all met", b"no" if store.peek("neighbours/failed") else b"yes")
+        if store.get("neighbours/all met") == b"no":
             return None
         links = [link for link in called if link]
         while len(links) < rank_info.local_size - 1:

@@ -17,6 +17,7 @@ ANY_PORT = range(1)
 
 
 def parse_ports(text: str | None) -> range:
+    """Read a range of ports, such as 41000-41099. No text means any port."""
     if not text:
         return ANY_PORT
     match = re.fullmatch(r"\s*(\d{1,5})\s*(?:[-:]\s*(\d{1,5})\s*)?", text)
@@ -42,7 +43,7 @@ def listen(address: str, ports: range, backlog: int = 128) -> socket.socket:
 
 
 def choose_interface(routed_address: str, wanted: str | None) -> tuple[str, str]:
-    """A name and its address: the first that matches a pattern in `wanted`, or else the one with the route."""
+    """Give an interface's name and address: the first that matches `wanted`, or else the one with the route."""
     known = [
         (name, entry.address.partition("%")[0])
         for name, entries in psutil.net_if_addrs().items()

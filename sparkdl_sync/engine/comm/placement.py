@@ -25,6 +25,7 @@ class Rendezvous:
     secret: str = field(repr=False)
 
     def put(self, key: str, value: bytes) -> None:
+        """Publish a value for the other workers."""
         self._request("PUT", key, value)
 
     def add(self, key: str, amount: int) -> int:
@@ -32,6 +33,7 @@ class Rendezvous:
         return int(self._request("PATCH", key, str(amount).encode()) or 0)
 
     def peek(self, key: str) -> bytes | None:
+        """Give a key's value, or None if nobody has put it yet."""
         return self._request("GET", key)
 
     def get(self, key: str, seconds: float = JOIN_SECONDS) -> bytes:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store
 
 from sparkdl_sync.engine.comm.collective import Done, Pending, Ring
 from sparkdl_sync.engine.comm.placement import EXCHANGE_SECONDS, Placement, Rendezvous
+from sparkdl_sync.engine.torch_private import Store
 
 
 class _DriverStore(Store):

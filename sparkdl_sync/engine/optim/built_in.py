@@ -10,21 +10,22 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.optim.layerwise import Lamb, Lars
 from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | Lamb | torch.optim.AdamW:
-    """Batch norm gets no weight decay. Below a `head`, the rate is less by finetune.body_lr."""
+    """Make the optimizer that the settings name.
+
+    Batch norm gets no weight decay. Outside the layer that `head` names, the rate is multiplied by finetune.body_lr.
+    """
     settings = config.optimizer
-    norms = {p for module in model.modules() if isinstance(module, _BATCH_NORMS) for p in module.parameters()}
+    norms = {p for module in model.modules() if isinstance(module, BATCH_NORMS) for p in module.parameters()}
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             rate = config.lr.base * (config.finetune.body_lr if head and not name.startswith(f"{head}.") else 1)
             groups.setdefault((rate, 0.0 if parameter in norms else settings.weight_decay), []).append(parameter)
-    listed = [
-        {"params": p, "initial_lr": rate, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()
-    ]
+    listed = [{"params": p, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()]
     if settings.name == "adamw":
         return torch.optim.AdamW(listed, fused=True)
     if settings.name == "lamb":

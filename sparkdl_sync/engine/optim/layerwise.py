@@ -11,8 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparkdl_sync.engine.optim import foreach
 from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
+from sparkdl_sync.engine.torch_private import (
+    foreach_add,
+    foreach_add_,
+    foreach_addcmul_,
+    foreach_div,
+    foreach_div_,
+    foreach_lerp_,
+    foreach_mul_,
+    foreach_sqrt_,
+    foreach_sub_,
+    norms,
+)
 
 _BETAS = (0.9, 0.999)
 _EPSILON = 1e-6
@@ -42,14 +53,14 @@ class Lars(_Layerwise):
         for group, weights, is_scaled in self._alike():
             gradients = [tensor.grad for tensor in weights]
             decay = group["weight_decay"]
-            updates = list(foreach.add(gradients, weights, alpha=decay))
+            updates = list(foreach_add(gradients, weights, alpha=decay))
             if is_scaled:
-                sizes = foreach.norms(weights)
-                foreach.mul_(updates, _ratios(group["trust"] * sizes, foreach.norms(gradients) + decay * sizes))
+                sizes = norms(weights)
+                foreach_mul_(updates, _ratios(group["trust"] * sizes, norms(gradients) + decay * sizes))
             velocities = self._moments(weights, "momentum_buffer")
-            foreach.mul_(velocities, group["momentum"])
-            foreach.add_(velocities, updates, alpha=group["lr"])
-            foreach.sub_(weights, velocities)
+            foreach_mul_(velocities, group["momentum"])
+            foreach_add_(velocities, updates, alpha=group["lr"])
+            foreach_sub_(weights, velocities)
 
 
 class Lamb(_Layerwise):
@@ -59,27 +70,27 @@ class Lamb(_Layerwise):
     def step(self) -> None:
         for group, weights, is_scaled in self._alike():
             updates = self._adam_directions(weights)
-            foreach.add_(updates, weights, alpha=group["weight_decay"])
+            foreach_add_(updates, weights, alpha=group["weight_decay"])
             if is_scaled:
-                foreach.mul_(updates, _ratios(foreach.norms(weights), foreach.norms(updates)))
-            foreach.sub_(weights, updates, alpha=group["lr"])
+                foreach_mul_(updates, _ratios(norms(weights), norms(updates)))
+            foreach_sub_(weights, updates, alpha=group["lr"])
 
     def _adam_directions(self, weights: list[Any]) -> list[Tensor]:
         """Bring the moments up to date, and give each corrected mean over the root of the corrected square."""
         gradients = [tensor.grad for tensor in weights]
         means = self._moments(weights, "exp_avg")
         squares = self._moments(weights, "exp_avg_sq")
-        foreach.lerp_(means, gradients, 1 - _BETAS[0])
-        foreach.mul_(squares, _BETAS[1])
-        foreach.addcmul_(squares, gradients, gradients, 1 - _BETAS[1])
+        foreach_lerp_(means, gradients, 1 - _BETAS[0])
+        foreach_mul_(squares, _BETAS[1])
+        foreach_addcmul_(squares, gradients, gradients, 1 - _BETAS[1])
         for tensor in weights:
             self.state[tensor]["step"] = self.state[tensor].get("step", 0) + 1
         steps = [self.state[tensor]["step"] for tensor in weights]
-        directions = list(foreach.div(means, [1 - _BETAS[0] ** step for step in steps]))
-        roots = foreach.div(squares, [1 - _BETAS[1] ** step for step in steps])
-        foreach.sqrt_(roots)
-        foreach.add_(roots, _EPSILON)
-        foreach.div_(directions, roots)
+        directions = list(foreach_div(means, [1 - _BETAS[0] ** step for step in steps]))
+        roots = foreach_div(squares, [1 - _BETAS[1] ** step for step in steps])
+        foreach_sqrt_(roots)
+        foreach_add_(roots, _EPSILON)
+        foreach_div_(directions, roots)
         return directions
 
 

@@ -21,12 +21,14 @@ class LightOptimizer:
         self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
 
     def state_dict(self) -> dict[str, Any]:
+        """Give the state as torch's optimizers do, with parameters by their numbers."""
         parameters = itertools.chain.from_iterable(group["params"] for group in self.param_groups)
         indices = {parameter: index for index, parameter in enumerate(parameters)}
         groups = [group | {"params": [indices[p] for p in group["params"]]} for group in self.param_groups]
         return {"state": {indices[p]: state for p, state in self.state.items()}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the state that `state_dict` gave."""
         self.state.clear()
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(saved, params=group["params"])

@@ -6,27 +6,40 @@ import torch
 from torch import nn
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.tasks.images.pipelines import size_of
 from sparkdl_sync.tasks.images.small_resnet import SmallResNet
 
 
 def library_of(config: RunConfig) -> str:
-    if config.is_custom or config.is_pretrained:
-        return "custom" if config.is_custom else "timm"
+    """Say where a run's architecture comes from, as the model card does."""
+    if config.is_custom:
+        return "custom"
+    if config.is_pretrained:
+        return "timm"
     return "small_resnet.py" if config.model == "small-resnet" else "torchvision"
 
 
 def channels_last(model: nn.Module) -> nn.Module:
+    """Put the channels of a model's filters last in memory."""
     model.to(memory_format=torch.channels_last)
     return model
 
 
 def head_of(model: nn.Module) -> str:
-    """The name of a timm model's last layer."""
+    """Name the last layer of a built-in or a timm model."""
+    if not hasattr(model, "get_classifier"):
+        return "fc"
     classifier = model.get_classifier()  # type: ignore[operator]
     return next((name for name, module in model.named_modules() if module is classifier), "head")
 
 
+def for_training(config: RunConfig, classes: int) -> nn.Module:
+    """Make the model that the settings name, in the layout in which it trains fastest."""
+    return channels_last(build(config.model, library_of(config), classes, size_of(config.image)))
+
+
 def build(architecture: str, library: str, classes: int, size: int) -> nn.Module:
+    """Make a model with new weights."""
     model: nn.Module
     if library == "timm":
         import timm

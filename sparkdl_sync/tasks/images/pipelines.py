@@ -17,83 +17,85 @@ from sparkdl_sync.schedule.order import MicroBatch
 _DECODED_CACHE_BYTES = 256 * 2**20
 
 
+def size_of(settings: Image) -> int:
+    """Give the side of the model's input."""
+    return settings.size or 224
+
+
 def crop_fraction(settings: Image) -> float:
-    """The part of the shorter side that evaluation keeps: by default 224 of 256 for photographs."""
+    """Give the part of the shorter side that evaluation keeps. For photographs it is by default 224 of 256."""
     return settings.crop_fraction or {"photo": 0.875, "small": 1.0}[settings.pipeline]
 
 
-def pipeline_for(settings: Image, seed: int, samples: int, *, training: bool, upright: bool) -> Photos | SmallImages:
-    size = settings.size or 224
-    augmented = training and settings.augment
-    if settings.pipeline == "photo":
-        return Photos(settings, size, seed, augmented=augmented, upright=upright)
-    return SmallImages(settings, size, seed, samples, augmented=augmented, upright=upright)
+def centre_crop(stored: bytes, settings: Image, *, upright: bool) -> Pixels:
+    """Decode an image as evaluation sees it."""
+    picture = Picture(stored, upright=upright)
+    box = augment.centre_box(picture.height, picture.width, crop_fraction(settings))
+    return augment.cut(picture, box, size_of(settings), mode=settings.interpolation)
 
 
 class Photos:
-    """Each image is cropped and resized by itself, because sizes differ."""
+    """Crops and resizes each image by itself, because their sizes differ."""
 
-    def __init__(self, settings: Image, size: int, seed: int, *, augmented: bool, upright: bool) -> None:
-        self._upright = upright
+    def __init__(self, settings: Image, seed: int, *, training: bool, upright: bool) -> None:
         self._settings = settings
-        self._size = size
         self._seed = seed
-        self._augmented = augmented
+        self._is_augmented = training and settings.augment
+        self._upright = upright
 
     def __call__(self, batch: MicroBatch, images: list[bytes]) -> Pixels:
-        result = np.empty((len(images), self._size, self._size, 3), np.uint8)
+        size = size_of(self._settings)
+        result = np.empty((len(images), size, size, 3), np.uint8)
         for slot, (picture, box, flip) in enumerate(self._choices(batch, images)):
-            result[slot] = augment.cut(picture, box, self._size, flip=flip, mode=self._settings.interpolation)
+            result[slot] = augment.cut(picture, box, size, flip=flip, mode=self._settings.interpolation)
         return result
 
     def for_device(self, batch: MicroBatch, images: list[bytes]) -> Crops:
-        """The same crops, yet to be decoded and cut."""
+        """Choose the same crops, and leave them to be decoded and cut."""
         crops = Crops()
-        for raw, (picture, box, flip) in zip(images, self._choices(batch, images), strict=True):
-            image = np.frombuffer(raw, np.uint8) if picture.is_plain_jpeg else picture.pixels()
+        for stored, (picture, box, flip) in zip(images, self._choices(batch, images), strict=True):
+            image = np.frombuffer(stored, np.uint8) if picture.is_plain_jpeg else picture.pixels()
             crops.append(Crop(torch.tensor(image), box, flip))
         return crops
 
     def _choices(self, batch: MicroBatch, images: list[bytes]) -> Iterator[tuple[Picture, augment.Box, bool]]:
         stream = draws.stream_seed(self._seed, "augment", batch.epoch)
         numbers = draws.uniform(stream, batch.samples, 1 + augment.CROP_DRAWS).tolist()
-        for raw, (mirror, *crop) in zip(images, numbers, strict=True):
-            picture = Picture(raw, upright=self._upright)
-            if self._augmented:
+        for stored, (mirror, *crop) in zip(images, numbers, strict=True):
+            picture = Picture(stored, upright=self._upright)
+            if self._is_augmented:
                 box = augment.random_box(picture.height, picture.width, crop)
             else:
                 box = augment.centre_box(picture.height, picture.width, crop_fraction(self._settings))
-            yield picture, box, self._augmented and self._settings.flip and mirror < 0.5
+            yield picture, box, self._is_augmented and self._settings.flip and mirror < 0.5
 
 
 class SmallImages:
-    """Images are brought to one size and kept decoded, as far as they fit; a batch is augmented at once."""
+    """Brings images to one size and keeps them decoded, as far as they fit. A batch is augmented at once."""
 
-    def __init__(self, settings: Image, size: int, seed: int, samples: int, *, augmented: bool, upright: bool) -> None:
-        self._upright = upright
+    def __init__(self, settings: Image, seed: int, samples: int, *, training: bool, upright: bool) -> None:
         self._settings = settings
-        self._size = size
         self._seed = seed
-        self._augmented = augmented
+        self._is_augmented = training and settings.augment
+        self._upright = upright
+        size = size_of(settings)
         room = min(samples, _DECODED_CACHE_BYTES // (size * size * 3))
         self._decoded = np.empty((room, size, size, 3), np.uint8)
-        self._known = np.zeros(room, bool)
+        self._is_decoded = np.zeros(room, bool)
 
     def __call__(self, batch: MicroBatch, images: list[bytes]) -> Pixels:
         plain = np.stack(list(map(self._plain, batch.samples.tolist(), images)))
-        if not self._augmented:
+        if not self._is_augmented:
             return plain
         numbers = draws.uniform(draws.stream_seed(self._seed, "augment", batch.epoch), batch.samples, 3)
         return augment.shift_and_flip(plain, numbers, self._settings.shift, flip=self._settings.flip)
 
-    def _plain(self, sample: int, raw: bytes) -> Pixels:
-        has_room = sample < len(self._known)
-        if has_room and self._known[sample]:
+    def _plain(self, sample: int, stored: bytes) -> Pixels:
+        has_room = sample < len(self._is_decoded)
+        if has_room and self._is_decoded[sample]:
             return np.asarray(self._decoded[sample])
-        picture = Picture(raw, upright=self._upright)
-        box = augment.centre_box(picture.height, picture.width, crop_fraction(self._settings))
-        pixels = augment.cut(picture, box, self._size, mode=self._settings.interpolation)
+        pixels = centre_crop(stored, self._settings, upright=self._upright)
         if has_room:
             self._decoded[sample] = pixels
-            self._known[sample] = True
+            self._is_decoded[sample] = True
         return pixels

@@ -17,7 +17,7 @@ from sparkdl_sync.storage import Location
 
 
 def preprocessing(config: RunConfig) -> dict[str, Any]:
-    """The model's own, by dotted name, for the settings that were left at their defaults."""
+    """Give the model's own `image` settings by dotted name, except those that the user has set."""
     name = config.model
     if not timm.is_model(name):
         hint = did_you_mean(name.partition(".")[0], timm.list_models())

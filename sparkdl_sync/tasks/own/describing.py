@@ -22,13 +22,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparkdl_sync.engine.torch_private import hooks_of, members_of
 from sparkdl_sync.runs.definition import SAMPLED_VALUES, Definition, TensorSummary
 from sparkdl_sync.tasks.own.bytecode import read_code
 
 _LONGEST_TEXT = 60
 _DEEPEST_NEST = 8
 _SEQUENCES = (list, tuple, deque)
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MODULES_OWN = {*vars(nn.Module()), "_compiled_call_impl"}
 # What these do is seen in the object that they leave, or has no bearing on the result.
 _NOT_IN_TRAINING = {"__init__", "__post_init__", "__repr__", "__str__", "__annotate_func__", "extra_repr"}
@@ -134,9 +134,8 @@ class _Walk:
             self._queue.append((f"the class of {path}", type(thing)))
         attributes = dict(getattr(thing, "__dict__", {}))
         if isinstance(thing, nn.Module):
-            members = thing._modules | thing._parameters | thing._buffers
-            hooks = [hook for name in _HOOKS for hook in attributes[name].values()]
-            self._queue.extend([(f"the members of {path}", list(members)), (f"the hooks of {path}", hooks)])
+            members = members_of(thing)
+            self._queue.extend([(f"the members of {path}", list(members)), (f"the hooks of {path}", hooks_of(thing))])
             self._queue.extend((f"{path}.{name}", member) for name, member in members.items())
             attributes = {name: value for name, value in attributes.items() if name not in _MODULES_OWN}
         for name, value in attributes.items():

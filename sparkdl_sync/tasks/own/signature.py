@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from sparkdl_sync.runs.definition import Definition
-from sparkdl_sync.tasks.own.custom import name_of
 from sparkdl_sync.tasks.own.describing import describe
-from sparkdl_sync.tasks.subject import Parts
+from sparkdl_sync.tasks.own.loss import name_of
+from sparkdl_sync.tasks.spec import OwnParts
 
 
-def definition_of(parts: Parts) -> Definition:
+def definition_of(parts: OwnParts) -> Definition:
     """Describe all that a user gave to `fit`."""
     others = {name: getattr(parts, name) for name in ("loss", "optimizer", "transform", "val_transform")}
     others["metrics"] = sorted(parts.metrics)
@@ -28,7 +28,7 @@ def scoring_code(model: nn.Module, transform: Any) -> dict[str, str]:
     return describe(model, {"transform": transform}).code
 
 
-def version_1_signature(parts: Parts) -> str:
+def version_1_signature(parts: OwnParts) -> str:
     """Give the HASH of `model: custom-HASH`, by which the first release's runs know their parts."""
     optimizer = parts.optimizer and parts.optimizer(copy.deepcopy(parts.model).parameters())
     frozen = [name for name, parameter in parts.model.named_parameters() if not parameter.requires_grad]

@@ -8,6 +8,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch import gpu_probe, hardware, peer_access, preflight, supervisor
@@ -15,6 +16,7 @@ from sparkdl_sync.cluster.launch.control import Cleared
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.gpu_support import obstacle
 from sparkdl_sync.cluster.launch.local import LocalLauncher
+from sparkdl_sync.engine.comm import cuda_report
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.messages import Notice
 from tests.cluster.launch import workers
@@ -33,7 +35,8 @@ with open({log!r}, "a") as log:
     log.write("imported\\n")
 print("A library's greeting")
 version = Names(cuda="13.2")
-_C = Names(_cuda_getArchFlags=lambda: "sm_75 sm_90")
+import sys
+sys.modules["sparkdl_sync.engine.torch_private"] = Names(compiled_architectures=lambda: ["sm_75", "sm_90"])
 cuda = Names(get_device_properties=lambda index: {device})
 """
 
@@ -229,3 +232,9 @@ def test_a_scoring_task_uses_the_gpu_that_spark_gave_it(scoring_device, visible,
 def test_a_scoring_task_whose_gpu_is_hidden_takes_no_other(scoring_device, visible):
     with pytest.raises(UsageError, match="GPU-cc, which is not among CUDA_VISIBLE_DEVICES"):
         scoring_device(visible, "GPU-cc")
+
+
+def test_the_report_of_the_real_torch_lists_the_architectures_that_it_was_built_for():
+    built_for = re.findall(r"code=(sm_\d+)", torch.__config__.show())
+    assert set(built_for) <= set(cuda_report.report()["architectures"])
+    assert bool(built_for) == bool(torch.version.cuda)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import sparkdl_sync as sds
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import Data
 from sparkdl_sync.data.dataset.foreign import require_mixed
@@ -55,7 +56,8 @@ def test_sorted_rows_that_are_few_are_shuffled_whole_and_train_alike_on_any_gang
     file, _ = sorted_table(tmp_path)
     settings = {"exact": True, "epochs": 4, "batch_size": 16, "micro_batch": 8, "data.label_column": "kind"}
     config = resolve("small-images", settings | {"device": "cpu"})
-    one = train(config, locate(file), locate(tmp_path / "one"), 1, inline.in_this_process)
+    train(config, locate(file), locate(tmp_path / "one"), 1, inline.in_this_process)
+    one = sds.load(tmp_path / "one")
     assert (one.classes, one.metrics["val_count"], one.metrics["val_top1"]) == (["ant", "bee", "cat"], 9, 1)
     assert weights_of(train_locally(file, tmp_path / "two", 2, **settings)) == weights_of(one)
 

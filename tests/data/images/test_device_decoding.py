@@ -4,8 +4,8 @@ from PIL import Image
 
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.schedule.order import MicroBatch
-from sparkdl_sync.tasks.inputs import Inputs
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.build import build_encoder
+from sparkdl_sync.tasks.spec import TaskSpec
 from tests.images import encoded, pixels
 
 
@@ -21,9 +21,9 @@ def check_crops(device):
 
     def batch(decoder, where):
         config = resolve("imagenet-1h", {"image": {"decoder": decoder, "size": 48}})
-        inputs = Inputs(config, Subject(["a"]), torch.device(where))
-        loaded = inputs.loader(6, training=True)(MicroBatch(0, 0, 0, np.arange(6), ()), rows)
-        return inputs.finish(inputs.cut(loaded), 0, training=True)
+        encoder = build_encoder(config, TaskSpec(["a"]), torch.device(where))
+        loaded = encoder.loader(6, training=True)(MicroBatch(0, 0, 0, np.arange(6), ()), {"image": rows})
+        return encoder.finish(encoder.stage(loaded), training=True)
 
     ours = batch("device", device)
     assert ours.is_contiguous(memory_format=torch.channels_last)

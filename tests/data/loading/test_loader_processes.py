@@ -20,8 +20,8 @@ from sparkdl_sync.schedule.loading import BATCHES_IN_TRANSIT, decoding_processes
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.images.classification import ImageClassification
-from sparkdl_sync.tasks.subject import Subject
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import TaskSpec
 
 # A ring of eight slots, which an epoch goes round three times.
 CONFIG = resolve("imagenet-1h", {"image.size": 80, "batch_size": 8, "micro_batch": 8, "loader.prefetch_mb": 1})
@@ -36,8 +36,8 @@ def processes():
 
 def feed_of(dataset, processor, *, training=True):
     manifest = read_manifest(locate(dataset))
-    task = ImageClassification(CONFIG, Subject.of(manifest), THREADS.device)
-    return Feed(locate(dataset), manifest, "train", task, processor, CONFIG.loader, training=training)
+    task = build_task(CONFIG, TaskSpec.of(manifest), THREADS.device)
+    return Feed(locate(dataset), manifest, "train", task, CONFIG, processor, training=training)
 
 
 def epoch_of(feed, epoch=0):
@@ -46,7 +46,7 @@ def epoch_of(feed, epoch=0):
 
 
 def copies(batches):
-    return [(images.clone(), labels, seed) for images, labels, seed in batches]
+    return [(batch.inputs.clone(), batch.targets, batch.seed) for batch in batches]
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -54,7 +54,7 @@ def test_batches_equal_those_from_threads_wherever_a_pass_begins_and_is_left(dat
     ours, threads = (feed_of(dataset, processor, training=training) for processor in (processes, THREADS))
     assert (ours.uses_processes, threads.uses_processes) == (True, False)
     order = epoch_of(ours) + epoch_of(ours, 1)
-    expected = list(threads.batches(order))
+    expected = copies(threads.batches(order))
 
     @settings(max_examples=10)
     @given(st.integers(0, 54), st.integers(0, 54))
@@ -101,7 +101,7 @@ def test_a_slot_is_not_reused_before_the_gpu_has_copied_it(dataset, processes, m
         assert len(gpu.queued) - gpu.done <= 2 * BATCHES_IN_TRANSIT
         threading.Event().wait(0.02)  # The decoders fill every slot that they have been given.
     gpu.run()
-    torch.testing.assert_close(taken, list(feed_of(dataset, THREADS).batches(order)), rtol=0, atol=0)
+    torch.testing.assert_close(copies(taken), copies(feed_of(dataset, THREADS).batches(order)), rtol=0, atol=0)
     address, size, _ = runtime.cudaHostRegister.call_args.args
     assert all(address <= images.data_ptr() <= address + size - images.nbytes for images, _ in gpu.queued[::2])
 

@@ -11,9 +11,9 @@ from torch import nn
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.buffers import RunningBuffers
 from sparkdl_sync.engine.device import Processor
-from sparkdl_sync.engine.state import new_state
-from sparkdl_sync.tasks.own.custom import CustomTask
-from sparkdl_sync.tasks.subject import Parts, Subject
+from sparkdl_sync.engine.state import TrainState
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from tests.engine.simulated_gpu.pretend import Watching, tensors_in
 from tests.steps import Steps
 
@@ -50,7 +50,7 @@ def test_a_step_of_resnet50_with_the_noise_scale_adds_few_kernels_to_its_passes(
     batches = [steps.batch(0, number) for number in (2, 3)]
     step = steps.geometry.step(2)
     ours = launches(lambda: steps.stepper.take(step, step.micro_batches, iter(batches), 0.1))
-    images, labels = torch.empty(4, 3, 64, 64, device="meta"), batches[0][1]
+    images, labels = torch.empty(4, 3, 64, 64, device="meta"), batches[0].targets
     plain = launches(lambda: nn.functional.cross_entropy(steps.state.model(images), labels).backward())
     assert ours.total() - 2 * plain.total() <= BUDGET, ours - plain - plain
 
@@ -63,8 +63,8 @@ def test_a_step_of_resnet50_with_the_noise_scale_adds_few_kernels_to_its_passes(
 def test_a_resume_puts_optimizer_state_where_torch_itself_does(optimizer):
     model = nn.Linear(3, 2)
     model.scalar = nn.Parameter(torch.ones(()))
-    config, subject = resolve("custom", {}), Subject("ab", parts=Parts(model, optimizer=optimizer))
-    trained, ours, theirs = (new_state(config, CustomTask(config, subject, p.device), p) for p in (CPU, META, META))
+    config, subject = resolve("custom", {}), TaskSpec("ab", own=OwnParts(model, optimizer=optimizer))
+    trained, ours, theirs = (TrainState(config, build_task(config, subject, p.device), p) for p in (CPU, META, META))
     (trained.model(torch.ones(3)).sum() * trained.model.scalar).backward()
     trained.optimizer.step()
     with pytest.warns(UserWarning, match="meta"):

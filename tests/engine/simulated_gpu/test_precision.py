@@ -16,10 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.data.dataset.manifest import Table
 from sparkdl_sync.engine import device
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.compression import PowerSgd
 from sparkdl_sync.schedule.order import MicroBatch
-from sparkdl_sync.tasks.own.custom import CustomTask, metric_value
-from sparkdl_sync.tasks.subject import Parts, Subject
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from tests.steps import Applying
 
 TABLE = Table(features=("a", "b"), width=2, label="y", label_width=1, whole_labels=True, label_range=(0, 1))
@@ -70,10 +71,8 @@ def fake_gpu(monkeypatch):
 def table_task(processor, **parts):
     weights = torch.ones(2, 1, device=processor.device)
     model = Applying(lambda x: torch.mm(x, weights).sigmoid())
-    subject = Subject("01", table=TABLE, parts=Parts(model, kind="binary", **parts))
-    task = CustomTask(resolve("custom", {}), subject, torch.device("meta"))
-    task.inputs._device = processor.device  # A fake tensor cannot be made from values.
-    return task, model
+    spec = TaskSpec("01", table=TABLE, own=OwnParts(model, **parts), output_kind="binary", gives_probabilities=True)
+    return build_task(resolve("custom", {}), spec, processor.device), model
 
 
 @pytest.mark.parametrize("loss", [nn.BCELoss(), nn.functional.binary_cross_entropy])
@@ -81,11 +80,12 @@ def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, 
     seen = []
     task, model = table_task(fake_gpu, loss=loss, metrics={"own": lambda *pair: seen.extend(pair) or loss(*pair)})
     model.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs))
-    batch = torch.ones(4, 2, device=fake_gpu.device), torch.ones(4, dtype=torch.int64, device=fake_gpu.device), 0
+    batch = Batch(
+        torch.ones(4, 2, device=fake_gpu.device), torch.ones(4, dtype=torch.int64, device=fake_gpu.device), 4, 0
+    )
     with fake_gpu.autocast():
         assert task.loss(model, batch).total.dtype == torch.float32
-        measured = task.measure(model, batch)
-        metric_value(task.whole_metrics["own"], measured.outputs, measured.targets)
+        task.objective.summarise(task.measure(model, batch).kept)
     assert [(t.device.type, t.dtype) for t in seen] == 2 * [("cuda", torch.bfloat16)] + 2 * [("cpu", torch.float32)]
 
 
@@ -93,9 +93,9 @@ def test_a_tables_transform_may_hold_tensors_on_the_cpu():
     mean = torch.tensor([1.0, 2.0])
     task, model = table_task(device.Processor(torch.device("meta"), torch.float32, 1), transform=lambda x: x - mean)
     rows = {"features": [np.float32([3, 4]).tobytes()] * 2, "label": [np.float64(1).tobytes()] * 2}
-    batch = task.collate(2, training=True)(MicroBatch(0, 0, 0, np.arange(2), ()), rows)
-    on_device = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in batch]
-    outputs = task.outputs(model, on_device)
+    inputs = task.encoder.loader(2, training=True)(MicroBatch(0, 0, 0, np.arange(2), ()), rows)
+    on_device = Batch(inputs, task.objective.targets(rows), 2, 0).map(lambda tensor: tensor.to("meta"))
+    outputs = model(task.finish(on_device, training=True).inputs)
     assert (outputs.device.type, outputs.shape) == ("meta", (2, 1))
 
 

@@ -37,8 +37,8 @@ def test_hosts_with_unequal_workers_train_the_same_weights(network, dataset, exa
     config = resolve("small-images", exact_settings | {"device": "cpu", "exchange.bucket_mb": 0.05})
     with network.on(1):
         launcher = SpreadLauncher(network, [2, 3, 3])
-        run = train(config, locate(dataset), locate(tmp_path), 3, lambda _: contextlib.nullcontext(launcher))
-    assert weights_of(run) == weights_of(exact_run)
+        train(config, locate(dataset), locate(tmp_path), 3, lambda _: contextlib.nullcontext(launcher))
+    assert weights_of(tmp_path) == weights_of(exact_run)
 
 
 def test_containers_of_one_host_that_cannot_share_memory_use_the_network(network):

@@ -63,12 +63,12 @@ def hdfs(realm):
 
 
 def anonymous(realm, cluster):
-    files = {"KRB5_CONFIG": "krb5.conf", "KRB5CCNAME": "no-spec"}
+    files = {"KRB5_CONFIG": "krb5.conf", "KRB5CCNAME": "no-ticket"}
     return user_environment(**cluster.environment, **{name: str(realm / file) for name, file in files.items()})
 
 
 def logged_in(realm, cluster, name):
-    variables = anonymous(realm, cluster) | {"KRB5CCNAME": str(realm / f"spec-{name.partition('/')[0]}")}
+    variables = anonymous(realm, cluster) | {"KRB5CCNAME": str(realm / f"ticket-{name.partition('/')[0]}")}
     subprocess.run(["kinit", "-kt", realm / "keytab", name], env=variables, check=True)
     return variables
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from sparkdl_sync.engine.randomness import kept_randomness, seed_generators
+from sparkdl_sync.engine.torch_private import blank_parametrized
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule import draws
-from sparkdl_sync.tasks.inputs import kept_randomness, seed_generators
 
 
 def built(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
@@ -55,15 +56,6 @@ def _allow_pickling(layer: Any) -> None:
     plain = parametrize.type_before_parametrizations(layer)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
-        return _blank_parametrized, (plain, list(self.parametrizations)), vars(self)
+        return blank_parametrized, (plain, list(self.parametrizations)), vars(self)
 
     layer.__class__ = type(refusing.__name__, refusing.__bases__, {**vars(refusing), "__reduce_ex__": reduce})
-
-
-def _blank_parametrized(plain: type[nn.Module], tensor_names: list[str]) -> nn.Module:
-    """The public `register_parametrization` would initialise the layer's tensors again."""
-    layer = plain.__new__(plain)
-    parametrize._inject_new_class(layer)
-    for name in tensor_names:
-        parametrize._inject_property(layer, name)
-    return layer

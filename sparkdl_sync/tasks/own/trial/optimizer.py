@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparkdl_sync.engine.optim import optimizer_state
+from sparkdl_sync.engine import nests
+from sparkdl_sync.engine.optim.optimizer_state import OptimizerState
+from sparkdl_sync.engine.randomness import kept_randomness, seed_generators
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.tasks.inputs import kept_randomness, seed_generators
-from sparkdl_sync.tasks.subject import Parts
+from sparkdl_sync.tasks.spec import OwnParts
 
 _STEPS = 3
 # The rehearsal is on parameters of at most this length in each dimension, so a large model costs no more.
 _LONGEST = 4
 
 
-def own_rate(parts: Parts) -> float | None:
+def own_rate(parts: OwnParts) -> float | None:
     """Give the learning rate of a user's optimizer. One that the loop cannot drive is refused."""
     if parts.optimizer is None:
         return None
@@ -42,7 +43,7 @@ def own_rate(parts: Parts) -> float | None:
     return float(optimizer.param_groups[0]["lr"])
 
 
-def optimizer_warnings(parts: Parts) -> Iterator[str]:
+def optimizer_warnings(parts: OwnParts) -> Iterator[str]:
     """Take a few steps on made-up gradients, with a resume and without, and name what goes wrong."""
     if parts.optimizer is None:
         return
@@ -95,8 +96,10 @@ class _Rehearsal:
         other = _Rehearsal(self._model, self._make)
         for name, parameter in other.parameters.items():
             parameter.data.copy_(self.parameters[name])
-        tensors, values = optimizer_state.save(self.optimizer, self.parameters.items())
-        optimizer_state.restore(other.optimizer, other.parameters.items(), tensors, values)
+        tensors: dict[str, torch.Tensor] = {}
+        described = nests.pack(OptimizerState(self.optimizer, self.parameters.items()).state_dict(), "", tensors)
+        state = nests.unpack(described, tensors, torch.device("cpu"))
+        OptimizerState(other.optimizer, other.parameters.items()).load_state_dict(state)
         return other
 
     def _current_rates(self) -> list[float]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sparkdl_sync.console import some
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
-from sparkdl_sync.tasks.subject import Parts
+from sparkdl_sync.tasks.spec import OwnParts
 
 _DEPENDS = "The result will depend on the number of workers and on resumes."
 # These keep means, which the step combines as their authors would expect.
@@ -21,7 +21,7 @@ _TORCHS_OWN = ("torch.nn.modules.", "torch.nn.utils.")
 _DEEPEST = 3
 
 
-def state_warnings(parts: Parts, training_loss: Callable[[], Tensor]) -> Iterator[str]:
+def state_warnings(parts: OwnParts, training_loss: Callable[[], Tensor]) -> Iterator[str]:
     """Run the same training pass twice, and compare what the two leave behind.
 
     An attribute that only keeps a pass's results is the same after both, and so is not taken for state.
@@ -73,7 +73,7 @@ def _is_torchs(model: nn.Module, buffer: str) -> bool:
     return type(owner).__module__.startswith(_TORCHS_OWN) or (is_statistic and hasattr(owner, "track_running_stats"))
 
 
-def _attributes(parts: Parts) -> Iterator[tuple[str, Any]]:
+def _attributes(parts: OwnParts) -> Iterator[tuple[str, Any]]:
     """Yield what the parts hold besides the model's parameters and buffers."""
     for part in ("model", "loss", "transform"):
         thing = getattr(parts, part)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.tasks.own.custom import CustomTask
-from sparkdl_sync.tasks.own.outputs import main_output, map_tensors, tensors_in
+from sparkdl_sync.engine.torch_private import map_tensors, tensors_in
+from sparkdl_sync.tasks.outputs import main_output, outputs_of
+from sparkdl_sync.tasks.own.loss import OwnLoss
 from sparkdl_sync.tasks.own.weighted_means import WeightedMeans
-from sparkdl_sync.tasks.subject import LossUse, Parts, Subject
+from sparkdl_sync.tasks.spec import LossUse, TaskSpec
 
 
 def ignored_label(loss: Callable[..., Any] | None, returned: Any) -> int | None:
@@ -30,9 +32,8 @@ def ignored_label(loss: Callable[..., Any] | None, returned: Any) -> int | None:
     return means.ignored_label
 
 
-def loss_use(parts: Parts, returned: list[Any], targets: Tensor, ignored: int | None) -> LossUse:
-    """`returned` is what the model gave for the same rows, in evaluation and in training."""
-    loss = parts.loss
+def loss_use(loss: Callable[..., Any] | None, returned: list[Any], targets: Tensor, ignored: int | None) -> LossUse:
+    """Try a loss on what the model `returned` for the same rows, in evaluation and in training."""
     if loss is None:
         return LossUse()
     means = WeightedMeans()
@@ -53,27 +54,28 @@ def loss_use(parts: Parts, returned: list[Any], targets: Tensor, ignored: int | 
     return LossUse(takes_all, weighs_rows=means.weight is not None, ignored_label=ignored)
 
 
-def loss_warnings(config: RunConfig, subject: Subject, returned: Any, labels: Tensor) -> Iterator[str]:
-    """`returned` is what the model gave in training. `labels` are more than it has rows."""
-    parts = subject.parts
-    assert parts is not None
-    if len(tensors_in(returned)) > 1 and not parts.loss_use.takes_all_outputs:
+def loss_warnings(config: RunConfig, spec: TaskSpec, returned: Any, labels: Tensor) -> Iterator[str]:
+    """Name what the step does differently from plain torch. There are more `labels` than `returned` has rows."""
+    assert spec.own is not None
+    function = spec.own.loss
+    tensors = tensors_in(vars(returned) if dataclasses.is_dataclass(returned) else returned)
+    if len(tensors) > 1 and not spec.loss_use.takes_all_outputs:
         yield (
             "The model returns several tensors, and the loss takes only the logits or the first, so the others are "
             "not trained. To train them, give a loss= that takes all that the model returns."
         )
-    if getattr(parts.loss, "reduction", "") == "sum":
+    if getattr(function, "reduction", "") == "sum":
         yield "The loss sums over its rows, and the sum is divided by batch_size. Scale lr to make up for that."
-    elif parts.loss is not None and config.batch_size > config.micro_batch:
-        task = CustomTask(config, subject, torch.device("cpu"))
-        if not _adds_up(task, returned if parts.loss_use.takes_all_outputs else main_output(returned), labels):
+    elif function is not None and config.batch_size > config.micro_batch:
+        loss = OwnLoss(function, outputs_of(spec.output_kind), spec.loss_use)
+        if not _adds_up(loss, returned if spec.loss_use.takes_all_outputs else main_output(returned), labels):
             yield (
                 f"The loss is not a mean over its rows, so its values on micro-batches of {config.micro_batch} are "
                 f"averaged, in validation too. To compute it on the whole step, set micro_batch={config.batch_size}."
             )
 
 
-def _adds_up(task: CustomTask, returned: Any, labels: Tensor) -> bool:
+def _adds_up(loss: OwnLoss, returned: Any, labels: Tensor) -> bool:
     """Compare the loss of made-up outputs with what the step makes of two uneven parts of them."""
     rows = len(main_output(returned))
     generator = torch.Generator().manual_seed(0)
@@ -89,7 +91,7 @@ def _adds_up(task: CustomTask, returned: Any, labels: Tensor) -> bool:
 
     def summed(span: slice) -> tuple[Tensor, Tensor | int]:
         part = map_tensors(lambda tensor: tensor[span] if has_rows(tensor, len(labels)) else tensor, outputs)
-        total, weight = task.summed_loss(part, labels[span])
+        total, weight = loss(part, labels[span])
         return total, len(labels[span]) if weight is None else weight
 
     cut = len(labels) // 3

@@ -1,0 +1,33 @@
+"""A micro-batch, as the engine sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from sparkdl_sync.engine.torch_private import map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The engine moves a batch's tensors, and reads only its size and its seed.
+
+    `inputs` and `targets` are each a tensor, or any nest of tuples, lists and dicts. Other objects in them stay as
+    they are.
+    """
+
+    inputs: Any
+    targets: Any
+    size: int
+    seed: int  # for whatever is drawn for this batch
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
+        """Apply a function to each of the batch's tensors."""
+        return Batch(map_tensors(function, self.inputs), map_tensors(function, self.targets), self.size, self.seed)
+
+    def tensors(self) -> list[Tensor]:
+        """List the batch's tensors, in a fixed order."""
+        return tensors_in(self.inputs) + tensors_in(self.targets)
