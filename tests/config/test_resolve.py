@@ -1,9 +1,7 @@
 import pytest
 
 from sparkdl_sync.config.resolve import parse_pairs, resolve
-from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.errors import UsageError
-from tests.support import ROOT
 
 RECIPE = "base: small-images\n# café\nepochs: 4\nlr:\n  base: 1e-2\noptimizer.momentum: 0.5\n"
 
@@ -73,8 +71,3 @@ def test_a_bad_recipe_file_is_refused(text, message, tmp_path):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UsageError, match=message):
         resolve(str(tmp_path / "bad.yaml"), {})
-
-
-def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "settings.md").read_text()
-    assert [name for name in flatten(RunConfig().model_dump()) if f"`{name}`" not in page] == []

@@ -42,11 +42,11 @@ def test_a_gang_grows_at_a_checkpoint_and_stops_at_its_quota_without_losing_a_st
     assert sds.load(tmp_path).history["step"].tolist() == list(range(1, status["step"] + 1))
 
 
-def test_a_spent_time_budget_still_gets_on_and_the_same_call_finishes_alike(
+def test_a_spent_time_budget_still_allows_a_step_and_the_same_call_finishes_alike(
     dataset, exact_settings, exact_run, tmp_path
 ):
-    with pytest.raises(sds.RunStoppedError, match=r"budget\.time=0\.5 s is spent"):
-        train_locally(dataset, tmp_path, 1, **exact_settings, budget={"time": "0.5s"})
+    with pytest.raises(sds.RunStoppedError, match=r"budget\.time=0\.001 s is spent"):
+        train_locally(dataset, tmp_path, 1, **exact_settings, budget={"time": "0.001s"})
     assert (status_of(tmp_path)["state"], status_of(tmp_path)["step"]) == ("stopped", 1)
     assert weights_of(train_locally(dataset, tmp_path, 1, **exact_settings, budget={"time": "2h"})) == weights_of(
         exact_run

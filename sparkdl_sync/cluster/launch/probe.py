@@ -71,7 +71,7 @@ def probe(placement: Placement, paths: Sequence[Location], environment: Mapping[
         if placement.cuda:
             findings = replace(
                 findings,
-                cuda_report=gpu_probe.cuda_report(environment),
+                cuda_report=dict(gpu_probe.cuda_report(environment)),
                 mig_gpus=hardware.in_mig_mode(placement.gpus),
                 visible_gpus=hardware.gpu_uuids(),
                 sets_p2p=peer_access.DISABLE_P2P in environment,
