@@ -18,9 +18,7 @@ from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
-from sparkdl_sync.runs.messages import (
-    Send,
-)
+from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
