@@ -15,9 +15,7 @@ from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.engine.comm.placement import Placement
-from sparkdl_sync.runs.messages import (
-    Send,
-)
+from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.worker.entries import joined
 
 FLOATS = 25_600_000

@@ -16,9 +16,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchvision.transforms import v2
 
 from sparkdl_sync.engine.comm.placement import Placement
-from sparkdl_sync.runs.messages import (
-    Send,
-)
+from sparkdl_sync.runs.messages import Send
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
