@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sparkdl_sync.api.fitting import fit
     from sparkdl_sync.api.functions import run
     from sparkdl_sync.api.petastorm import petastorm_reader
+    from sparkdl_sync.api.pretrained_models import Pretrained
     from sparkdl_sync.api.results import Run, load
     from sparkdl_sync.config.features import Category, Image, Text
     from sparkdl_sync.data.images.decode import decode_image
@@ -27,6 +28,7 @@ __all__ = [
     "Estimator",
     "Image",
     "Model",
+    "Pretrained",
     "RequirementError",
     "Run",
     "RunBusyError",
@@ -50,6 +52,7 @@ _HOMES = {
     "Estimator": "estimator",
     "Image": "config.features",
     "Model": "estimator",
+    "Pretrained": "api.pretrained_models",
     "Run": "api.results",
     "Text": "config.features",
     "decode_image": "data.images.decode",

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from sparkdl_sync.api import fitting
+from sparkdl_sync.api import fitting, own_model
 from sparkdl_sync.api.results import Run
 from sparkdl_sync.data.dataset import encoding_files, vocabulary
 from sparkdl_sync.data.dataset.manifest import DataFile, Manifest, Split, Table
@@ -57,8 +57,34 @@ def write_typed_table(folder, sizes, shops, prices):
     return folder
 
 
+def write_named_table(folder, label=None, **columns):
+    """Write what Spark would for a dict of features, each given as a tensor. Both splits hold all the rows."""
+    features = tuple(
+        Feature(name=name, column=name, stored=name, kind="numbers", type=str(x.dtype)[6:], shape=x.shape[1:])
+        for name, x in columns.items()
+    )
+    described = None
+    if label is not None:
+        facts = {"is_integer": not label.is_floating_point(), "range": (label.min().item(), label.max().item())}
+        described = Label(column="y", kind="numbers", shape=label.shape[1:], is_whole=facts["is_integer"], **facts)
+        columns["label"] = label
+    typed = Typed(layout="named", features=features, label=described)
+    values = {name: (x.flatten(1) if x.ndim > 1 else x).tolist() for name, x in columns.items()}
+    count = len(next(iter(values.values())))
+    splits = {}
+    for name in ("train", "val"):
+        places = {"file": [f"{name}/part-00000.parquet"] * count, "order": list(range(count))}
+        (written,) = typed_writer.write_files(locate(folder), typed, (), [pa.RecordBatch.from_pydict(places | values)])
+        splits[name] = Split(
+            rows=count, class_rows=(), files=(DataFile.model_validate_json(written["file"][0].as_py()),)
+        )
+    facts = {"fingerprint": folder.name, "seed": 0, "classes": (), "skipped": 0, "typical_side": 0}
+    Manifest(**facts, side_range=(0, 0), typed=typed, splits=splits).write(locate(folder))
+    return folder
+
+
 def fit_locally(model, table, run, parts=None, workers=1, gangs=plain_processes, **settings):
     settings = fitting._spelt_out({"device": "cpu"} | settings)
-    config, parts = fitting._for_own_model(model, dict(parts or {}), settings, RunFolder(locate(run)))
+    config, parts = own_model.configured(model, dict(parts or {}), settings, RunFolder(locate(run)))
     train(config, locate(table), locate(run), workers, gangs, parts=parts, given=list(settings))
     return Run(run, {"model": parts.model, "transform": parts.scoring_transform})

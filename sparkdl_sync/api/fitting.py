@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from sparkdl_sync.api import own_model
 from sparkdl_sync.api.results import Run
 from sparkdl_sync.config.features import Source, checked
 from sparkdl_sync.config.resolve import given_settings, resolve
-from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
+from sparkdl_sync.config.schema import CUSTOM, flatten
 from sparkdl_sync.console import say
 from sparkdl_sync.data.dataset.opening import open_dataset
 from sparkdl_sync.driver.gangs import on_spark
@@ -41,6 +42,7 @@ def fit(
     weight: str | None = None,
     val_data: PathLike | DataFrame | None = None,
     loss: Callable[..., Any] | None = None,
+    step: Callable[..., Any] | None = None,
     metrics: Mapping[str, Callable[..., Any]] | Sequence[str | Callable[..., Any]] | None = None,
     transform: Callable[..., Any] | None = None,
     val_transform: Callable[..., Any] | None = None,
@@ -63,6 +65,8 @@ def fit(
         weight: The column of the rows' weights, in the loss and the built-in metrics.
         val_data: A table to validate on. By default a tenth of `data` is held out.
         loss: A function of (outputs, labels) that gives the batch's mean. By default cross-entropy or squared error.
+        step: In place of `loss`, a function of (model, batch) that gives the batch's mean loss, or a dict of `loss`
+            and other values to log. The batch is a dict by feature. A LightningModule brings its own step.
         metrics: Names of built-in metrics, and more such functions. Each is computed on the whole validation split.
         transform: From a PIL image to a tensor, or from one batch of features to another.
         val_transform: For validation and scoring, where it differs.
@@ -78,6 +82,7 @@ def fit(
         settings["metrics"] = built_in_metrics
     own = {
         "loss": loss,
+        "step": step,
         "optimizer": optimizer,
         "metrics": own_metrics or None,
         "transform": transform,
@@ -97,21 +102,23 @@ def fit(
         from sparkdl_sync.tasks.own import trial
 
         if trial.takes_sizes(recipe):
-            config = resolve(CUSTOM, _with_micro_batch(settings))
+            config = resolve(CUSTOM, own_model.with_micro_batch(settings))
         else:
-            config, parts = _for_own_model(recipe, given, settings, folder)
+            config, parts = own_model.configured(recipe, given, settings, folder)
     else:
         raise UsageError(
             f"fit needs a recipe's name, a YAML file, a module or a factory, not a {type(recipe).__name__}."
         )
     chosen += [name for name, value in (("features=", features), ("label=", label), ("weight=", weight)) if value]
     with contextlib.ExitStack() as stack:
-        given_data = _with_model_facts(GivenData(data, val_data, _listed(features), label, weight), parts)
+        given_data = GivenData(data, val_data, _listed(features), label, weight)
+        if callable(recipe):
+            given_data = own_model.with_model_facts(given_data, parts, has_step=step is not None)
         config, dataset = resolve_data(config, given_data, folder, stack, master, workers)
         if parts is None and callable(recipe):
             typed = open_dataset(dataset, config.data)[1].typed
             settings |= flatten({"data": config.data.model_dump(exclude_unset=True)})
-            config, parts = _for_own_model(recipe, given, settings, folder, typed.sizes if typed else {})
+            config, parts = own_model.configured(recipe, given, settings, folder, typed.sizes if typed else {})
         train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)
     return Run(str(folder.root)) if parts is None else _with_objects(folder, parts)
 
@@ -136,25 +143,6 @@ def _split_metrics(metrics: Any) -> tuple[dict[str, Callable[..., Any]], list[st
     return {metric.__name__: metric for metric in listed if not isinstance(metric, str)}, names
 
 
-def _with_model_facts(given: GivenData, parts: OwnParts | None) -> GivenData:
-    if parts is None:
-        return given
-    from sparkdl_sync.tasks.own import forward
-
-    return given._replace(
-        model_arguments=forward.required_arguments(parts.model),
-        model_has_embeddings=forward.has_embeddings(parts.model),
-    )
-
-
-def _with_micro_batch(settings: dict[str, Any]) -> dict[str, Any]:
-    """Choose a micro-batch that divides any batch size."""
-    batch = settings.get("batch_size")
-    if not isinstance(batch, int) or batch < 1:
-        return dict(settings)
-    return {"micro_batch": max(size for size in range(1, min(batch, 32) + 1) if batch % size == 0)} | settings
-
-
 def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
     short = {"lr": ("lr.base", (int, float)), "optimizer": ("optimizer.name", (str,))}
     for name, (full, kinds) in short.items():
@@ -165,30 +153,6 @@ def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
             "Each worker makes its own optimizer. Write optimizer=lambda p: torch.optim.AdamW(p, lr=1e-3)."
         )
     return flatten(settings)
-
-
-def _for_own_model(
-    model: Any,
-    given: dict[str, Any],
-    settings: dict[str, Any],
-    folder: RunFolder,
-    sizes: Mapping[str, int] | None = None,
-) -> tuple[RunConfig, OwnParts]:
-    from sparkdl_sync.tasks.own import trial
-    from sparkdl_sync.tasks.own.signature import version_1_signature
-
-    settings = _with_micro_batch(settings)
-    parts = OwnParts(trial.built(model, resolve(CUSTOM, settings).seed, sizes), **given)
-    if (rate := trial.own_rate(parts)) is not None:
-        if "lr.base" in settings:
-            raise UsageError("The optimizer has its own learning rate. Set it there, and leave lr out.")
-        settings["lr.base"] = rate
-    if settings.get("balance") and parts.loss is not None:
-        raise UsageError("balance weighs only the default loss. Give your own loss its weights instead.")
-    name = CUSTOM
-    if folder.is_started() and folder.config().model.startswith(f"{CUSTOM}-"):
-        name = f"{CUSTOM}-{version_1_signature(parts)}"
-    return resolve(CUSTOM, settings | {"model": name}), parts
 
 
 def _with_objects(folder: RunFolder, parts: OwnParts) -> Run:

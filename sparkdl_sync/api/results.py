@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sparkdl_sync.runs import events, model_card
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import PathLike, locate
+from sparkdl_sync.tasks.card_columns import trained_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,12 +63,9 @@ class Run(os.PathLike[str]):
 
         card = model_card.read_card(self._folder.model)
         files = encoding_files.read_checked(self._folder.model, card.get("files", {}))
-        features = card["preprocessing"].get("columns", {}).get("features", [])
-        return {
-            feature["name"]: [None, *vocabulary.loads(files[feature["file"]]).to_pylist()]
-            for feature in features
-            if feature["kind"] == "category"
-        }
+        typed = trained_columns(card)
+        categories = [feature for feature in typed.features if feature.kind == "category"] if typed else []
+        return {each.name: [None, *vocabulary.loads(files[str(each.file)]).to_pylist()] for each in categories}
 
     @functools.cached_property
     def model(self) -> nn.Module:
@@ -76,12 +74,25 @@ class Run(os.PathLike[str]):
 
         return build_model(self._exported)
 
-    def transform(self, frame: DataFrame) -> DataFrame:
-        """Add `prediction`, `error` and, for classes, the vector `probability` to a DataFrame."""
-        from sparkdl_sync.driver.prediction import transform
+    def transform(self, frame: DataFrame, output: str = "prediction", *, layer: str | None = None) -> DataFrame:
+        """Add `prediction`, `error` and, for classes, the vector `probability` to a DataFrame.
 
-        scored: DataFrame = transform(frame, self._exported, folder=self._folder.model)
+        With `output="embedding"` it adds the vector `embedding`, and `error`. That is the input of the model's
+        last layer, or the output of the module that `layer` names.
+        """
+        from sparkdl_sync.driver.prediction import transform, with_output
+
+        scored: DataFrame = transform(frame, with_output(self._exported, output, layer), folder=self._folder.model)
         return scored
+
+    def export(self, out: PathLike, format: str | None = None, *, overwrite: bool = False) -> str:
+        """Write the model for use elsewhere, check that against the run, and give its path.
+
+        `format` is "onnx", "transformers" or "mlflow". A name that ends in .onnx needs none.
+        """
+        from sparkdl_sync.driver.exporting import export
+
+        return str(export(self._folder, locate(out), format, overwrite=overwrite, objects=self._objects)["out"])
 
     def evaluate(
         self, data: PathLike | DataFrame, *, workers: int | None = None, master: str | None = None
@@ -130,8 +141,6 @@ def load(
 
     sizes = {}
     if takes_sizes(model):
-        from sparkdl_sync.data.dataset.typed import Typed
-
-        described = model_card.read_card(RunFolder(locate(run)).model)["preprocessing"].get("columns")
-        sizes = Typed(**described).sizes if described else {}
+        typed = trained_columns(model_card.read_card(RunFolder(locate(run)).model))
+        sizes = typed.sizes if typed else {}
     return Run(run, {"model": hollowed(built(model, 0, sizes)), "transform": transform})

@@ -317,7 +317,7 @@ class RunConfig(Section):
         return self
 
     def _check_metrics(self) -> None:
-        if self.best in ("train_loss", "val_count"):
+        if str(self.best).startswith("train_") or self.best == "val_count":
             raise ValueError(f"best={self.best} does not measure the model on the validation split; use val_loss.")
         for name, setting in self.named_metrics.items():
             # A user's own model may come with other metrics, as functions.

@@ -26,7 +26,14 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
         f"{count(total, 'step')} of {config.batch_size}, peak learning rate {rates.peak_rate(config):.4g}"
         + (", until the batch grows." if config.growth.enabled else ".")
     )
-    if job.manifest.typed:
+    if job.spec.own and job.spec.own.step:
+        rows = count(job.manifest.splits["val"].rows, job.manifest.unit)
+        say(f"The step gets micro-batches of {config.micro_batch}, and is validated on {rows}.")
+    if (
+        job.spec.typed
+        and job.spec.label
+        and not (job.spec.own and job.spec.own.step and job.spec.output_kind == "unexplained")
+    ):
         say(_what_is_predicted(job))
     if config.best not in (None, "auto") and config.best not in metric_names.KNOWN:
         end = "highest" if metric_names.higher_is_better(str(config.best)) else "lowest"
@@ -76,7 +83,7 @@ def _warnings(job: TrainingJob, geometry: Geometry, given_settings: Collection[s
         is_table=job.manifest.unit == "row" and not (job.spec.typed and job.spec.typed.has_images),
         is_prepared=job.manifest.foreign is None and job.dataset.parent != job.run.data,
         has_named_classes=bool(job.spec.class_rows),
-        has_own_optimizer=parts is not None and parts.optimizer is not None,
+        has_own_optimizer=parts is not None and bool(parts.optimizer or parts.model_optimizer),
         has_own_transform=parts is not None and parts.transform is not None,
     )
     yield from idle_settings(config, given_settings, known)

@@ -26,7 +26,7 @@ def write_table(
     config: RunConfig, spec: TaskSpec, data: Any, executors: Callable[[], Executors], dataset: Location
 ) -> None:
     """Write a DataFrame, Parquet or CSV as a typed dataset, whichever kind the model was trained on."""
-    frame = open_table(data, spec.label.column if spec.label else "label", executors)
+    frame = open_table(data, _known_column(spec), executors)
     if spec.typed:
         typed = spec.typed
     elif spec.table:
@@ -34,9 +34,15 @@ def write_table(
     else:
         typed = _for_images(frame, config)
     frame = with_image_paths(frame, data, [each.column for each in typed.features if each.kind == "image"])
-    is_numbered = typed.label.kind == "numbers" and spec.output_kind in ("classes", "binary")
+    is_numbered = typed.label and typed.label.kind == "numbers" and spec.output_kind in ("classes", "binary")
     numbers = [*range(len(spec.classes)), spec.loss_use.ignored_label] if is_numbered else None
     writing.write_for_evaluation(frame, typed, spec.classes, numbers, dataset, for_recipe=spec.own is None)
+
+
+def _known_column(spec: TaskSpec) -> str:
+    if spec.label:
+        return spec.label.column
+    return spec.typed.features[0].column if spec.typed else "label"
 
 
 def _for_numbers(frame: DataFrame, table: Table, *, has_names: bool) -> Typed:

@@ -118,7 +118,7 @@ def _opened(folder: RunFolder, card: dict[str, Any], dataset: Location, split: s
     if split not in manifest.splits:
         raise UsageError(f"{dataset} has no split '{split}'. It has: {', '.join(manifest.splits)}.")
     present = [name for name, rows in zip(manifest.classes, manifest.splits[split].class_rows, strict=True) if rows]
-    known = set(card["classes"])
+    known = set(card.get("label_classes", card["classes"]))
     if unknown := [name for name in present if name not in known]:
         raise UsageError(
             f"{dataset} has classes that the model was not trained on: {', '.join(unknown[:5])}. "
@@ -134,6 +134,8 @@ def _model(folder: RunFolder, exported: Exported | None, parts: OwnParts | None)
     spec = spec_of(exported)
     if parts is not None:
         return exported, replace(spec, own=parts)
+    if spec.output_kind == "unexplained":
+        raise UsageError("Only your own loss or step can measure this model. Use the run that fit returns.")
     if exported.card.get("own_loss"):
         say("A run does not store your loss or metrics, so the loss below is the default one.")
     return exported, replace(spec, loss_use=LossUse())

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from sparkdl_sync.config.features import Image, Source
+from sparkdl_sync.config.features import Image, Source, column_of
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say
@@ -41,6 +41,9 @@ class GivenData(NamedTuple):
     # What is known of a user's model: the arguments that its `forward` needs, and whether it looks up ids.
     model_arguments: Sequence[str] = ()
     model_has_embeddings: bool = False
+    has_step: bool = False
+    # Without `label`: whether a column called label is needed, taken if it is there, or left alone.
+    usual_label: Literal["needed", "optional", "unused"] = "needed"
 
 
 def resolve_data(
@@ -111,16 +114,31 @@ class _Tables:
         self._given = given
         self._run = run
         self._executors = executors
-        self._label = given.label or config.data.label_column or "label"
+        self._named_label = given.label or config.data.label_column
         self._weight = given.weight or config.data.weight_column
 
     @functools.cached_property
     def _frames(self) -> tuple[DataFrame, DataFrame | None]:
         _require_room(self._run)
-        frame = given_tables.open_table(self._given.data, self._label, self._executors)
+        known = self._known_column
+        frame = given_tables.open_table(self._given.data, known, self._executors)
         if self._given.val_data is None:
             return frame, None
-        return frame, given_tables.open_table(self._given.val_data, self._label, self._executors)
+        return frame, given_tables.open_table(self._given.val_data, known, self._executors)
+
+    @property
+    def _known_column(self) -> str:
+        """A column that is sure to be in the header of a CSV file."""
+        features = self._given.features or ()
+        first = next(iter(features.values() if isinstance(features, Mapping) else features), None)
+        return self._named_label or (column_of(first) if first and self._given.usual_label != "needed" else "label")
+
+    @property
+    def _label(self) -> str | None:
+        usual = self._given.usual_label
+        if self._named_label or usual == "needed":
+            return self._named_label or "label"
+        return "label" if usual == "optional" and given_tables.has_column(self._frames[0], "label") else None
 
     def typed(self, wanted: Wanted) -> Location:
         """Write a typed dataset."""
@@ -152,9 +170,11 @@ class _Tables:
         record = _record_of(self._run)
         has_begun_dense = record and locate(record["dataset"]).name.startswith("table-")
         if (
-            self._weight
+            self._given.has_step
+            or self._label is None
+            or self._weight
             or self._config.data.label_separator
-            or routing.has_typed_label(frame, self._label)
+            or routing.has_typed_label(frame, self._named_label or "label")
             or routing.has_nested_arrays(frame, features)
             or (not has_begun_dense and routing.has_long_vectors(frame, features))
         ):
@@ -171,13 +191,14 @@ class _Tables:
         )
 
     def have_more_than_a_class(self, kind: kinds.DataKind) -> bool:
-        """Tell whether images have weights or several labels each, which only a typed dataset holds."""
+        """Tell whether images have weights, several labels each or none, which only a typed dataset holds."""
         if self._weight or self._config.data.label_separator:
             return True
         if not isinstance(kind, kinds.ImageFrame | kinds.ImageParquet):
             return False
         schema = kinds.schema_of(kind)
-        return self._label in schema.names and bool(pa.types.is_nested(schema.field(self._label).type))
+        label = self._label
+        return label is None or (label in schema.names and bool(pa.types.is_nested(schema.field(label).type)))
 
     def of_images(self) -> Location:
         """Write a typed dataset of images alone."""

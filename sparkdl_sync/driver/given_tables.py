@@ -30,7 +30,7 @@ class Wanted(NamedTuple):
 
     layout: Layout
     features: Mapping[str, Source]
-    label: str
+    label: str | None
     weight: str | None
 
 
@@ -112,25 +112,21 @@ def write_typed(
     from sparkdl_sync.cluster.spark.typed import columns, describing, recipes, writing
 
     frames = [frame] if val_frame is None else [frame, val_frame]
-    if wanted.label.casefold() not in map(str.casefold, frame.columns):
-        raise _no_label(wanted.label, frame.columns)
+    label = _described_label(config, frames, wanted.label) if wanted.label else None
     weight = wanted.weight and columns.find(frame, wanted.weight)
-    if separator := config.data.label_separator:
-        label = Label(column=columns.find(frame, wanted.label), kind="tags", separator=separator)
-    elif config.is_custom:
-        label = describing.describe_label(frames, wanted.label)
-    else:
-        label = describing.describe_recipe_label(frames, wanted.label, config.data.task)
-    others = [name for name in frame.columns if name not in (label.column, weight)]
+    others = [name for name in frame.columns if name not in (label and label.column, weight)]
 
     sources = wanted.features
     if config.domain == "text":
         sources = {"text": Text(recipes.text_column(frame, sources, others), config.model, config.text.max_tokens)}
-    if config.domain == "table":
+    if config.domain == "table" and label:
         features = recipes.table_features(frames, sources, others, config.data.categories, label)
     else:
         features = describing.describe_features(frames, sources)
-    _check(wanted.layout, features, label.column)
+    _check(wanted.layout, features, label.column if label else None)
+    features = [
+        each.model_copy(update={"given_type": columns.type_of(frame, each.column).simpleString()}) for each in features
+    ]
     features, files = _with_tokenizers(features, sources, folder)
     if config.domain == "text":
         from sparkdl_sync.tasks.text import pretrained
@@ -142,6 +138,23 @@ def write_typed(
     )
 
 
+def _described_label(config: RunConfig, frames: Sequence[DataFrame], name: str) -> Label:
+    from sparkdl_sync.cluster.spark.typed import columns, describing
+
+    if not has_column(frames[0], name):
+        raise _no_label(name, frames[0].columns)
+    if separator := config.data.label_separator:
+        return Label(column=columns.find(frames[0], name), kind="tags", separator=separator)
+    if config.is_custom:
+        return describing.describe_label(frames, name)
+    return describing.describe_recipe_label(frames, name, config.data.task)
+
+
+def has_column(frame: DataFrame, name: str) -> bool:
+    """Tell whether a table has a column, in any letter case."""
+    return name.casefold() in map(str.casefold, frame.columns)
+
+
 def _no_label(name: str, names: Sequence[str]) -> UsageError:
     return UsageError(
         f"The table has no column '{name}' to predict.{did_you_mean(name, names)} It has: {some(names, 30)}. "
@@ -149,7 +162,7 @@ def _no_label(name: str, names: Sequence[str]) -> UsageError:
     )
 
 
-def _check(layout: Layout, features: Sequence[Feature], label: str) -> None:
+def _check(layout: Layout, features: Sequence[Feature], label: str | None) -> None:
     is_alone = len(features) == 1
     if any(feature.column == label for feature in features) and not (is_alone and features[0].kind == "numbers"):
         raise UsageError(f"The label {label} is also a feature. Leave it out of the features.")

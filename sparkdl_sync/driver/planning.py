@@ -82,7 +82,9 @@ def dataset_to_time(
 
     wanted = given_tables.wanted_by_recipe(config)
     with contextlib.ExitStack() as stack:
-        frame = given_tables.open_table(data, wanted.label, lambda: Executors(stack, master, [], workers or 2))
+        frame = given_tables.open_table(
+            data, wanted.label or "label", lambda: Executors(stack, master, [], workers or 2)
+        )
         parent = locate(tempfile.gettempdir()) if data.is_local else data.parent
         parent.require_writable()
         folder = parent / f".sparkdl-sync-plan-{uuid.uuid4().hex[:8]}"

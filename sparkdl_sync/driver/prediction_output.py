@@ -26,16 +26,6 @@ _CSV_BYTES_READ = 2**20
 _CSV_ROWS_AT_ONCE = 4096
 
 
-def as_parquet(rows: Sequence[tuple[Any, ...]]) -> bytes:
-    """Encode the predictions for image files."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    buffer = io.BytesIO()
-    pq.write_table(pa.table(list(map(list, zip(*rows, strict=True))), schema=_schema_for_files()), buffer)
-    return buffer.getvalue()
-
-
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
     """Encode any predictions, a few thousand rows at a time."""
 
@@ -52,9 +42,12 @@ def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[byt
         some = list(islice(remaining, _CSV_ROWS_AT_ONCE))
 
 
-def _schema_for_files() -> pa.Schema:
+def schema_for_files(*, is_embedding: bool = False) -> pa.Schema:
+    """Give the columns of the results for image files."""
     import pyarrow as pa
 
+    if is_embedding:
+        return pa.schema({"id": pa.string(), "embedding": pa.list_(pa.float32()), "error": pa.string()})
     return pa.schema(zip(["id", *NAMES], [pa.string(), pa.string(), pa.float64(), pa.string()], strict=True))
 
 
@@ -63,7 +56,7 @@ def _is_own_file(file: Location) -> bool:
         return _is_own_csv(head(file, _CSV_BYTES_READ))
     schema = _stored_schema(file)
     # A table that was saved again by pandas or Spark has their metadata.
-    return schema is not None and schema.equals(_schema_for_files()) and not schema.metadata
+    return schema is not None and schema.equals(schema_for_files()) and not schema.metadata
 
 
 def _is_own_csv(start: bytes) -> bool:
@@ -84,7 +77,7 @@ def _is_own_csv(start: bytes) -> bool:
 
 
 def _own_paths(folder: Location) -> OwnPaths | None:
-    """Give the test for the paths of our table. One Spark job wrote it, so its files share an id and a schema."""
+    """Give the test for the paths of our table. One job wrote it, so its files share an id and a schema."""
     parts = {info.name: match["job"] for info in folder.list() if (match := _SPARK_PART.fullmatch(info.name))}
     if not parts:
         return None
@@ -94,15 +87,15 @@ def _own_paths(folder: Location) -> OwnPaths | None:
     if schema is None or not added:
         return None
     # `Run.transform` gives a vector as the probability, and a table of that is the user's own.
-    types = {"probability": "double", "error": "string"}
-    if any(str(schema.field(name).type) != types[name] for name in added[1:]):
+    types = {"probability": "double", "embedding": "list<element: float>", "error": "string"}
+    if any(str(schema.field(name).type) != types[name] for name in added if name in types):
         return None
     return lambda path: path == "_SUCCESS" or parts.get(path) == parts[first]
 
 
 def _added_columns(names: Sequence[str]) -> tuple[str, ...]:
     """Give the columns that scoring adds, if `names` end with them. A regression has no probability."""
-    for added in (NAMES, ("prediction", "error")):
+    for added in (NAMES, ("prediction", "error"), ("embedding", "error")):
         if tuple(names[-len(added) :]) == added:
             return added
     return ()

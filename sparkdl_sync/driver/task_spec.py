@@ -27,6 +27,10 @@ def task_spec(config: RunConfig, dataset: Location, manifest: Manifest, parts: O
         spec.domain != config.domain or manifest.table or (typed and typed.layout in ("named", "joined"))
     ):
         raise UsageError(f"{dataset} was not made for {_RECIPES[config.domain]}. Give the data that it was made from.")
+    if parts and not parts.step and not spec.has_label:
+        raise UsageError("The table has no column 'label' to predict. Name the label with label=, or give a step=.")
+    if parts and parts.step and spec.has_weights:
+        raise UsageError("weight= weighs a loss of outputs and labels. Give your step the weights as a feature.")
     if config.mixup and typed and (typed.weight or not (typed.layout == "joined" or typed.is_one_image)):
         raise UsageError("mixup blends one tensor of inputs, and takes neither a dict of features nor weights.")
     if typed:
@@ -47,7 +51,8 @@ def task_spec(config: RunConfig, dataset: Location, manifest: Manifest, parts: O
 
 def _require_measured(config: RunConfig, spec: TaskSpec, val_rows: int) -> None:
     """Refuse now a metric that training would not measure."""
-    measured = ["train_loss", *(f"val_{name}" for name in spec.possible_metrics)]
+    measured = [f"train_{name}" for name in ("loss", *spec.step_use.trained)]
+    measured += [f"val_{name}" for name in spec.possible_metrics]
     for name, setting in config.named_metrics.items():
         if name not in measured:
             fault = "can never be met" if setting.startswith("require") else "cannot be measured"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -23,10 +23,11 @@ class Batch:
     targets: Any
     size: int
     seed: int  # for whatever is drawn for this batch
+    number: int = 0  # within its pass over the split
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """Apply a function to each of the batch's tensors."""
-        return Batch(map_tensors(function, self.inputs), map_tensors(function, self.targets), self.size, self.seed)
+        return replace(self, inputs=map_tensors(function, self.inputs), targets=map_tensors(function, self.targets))
 
     def tensors(self) -> list[Tensor]:
         """List the batch's tensors, in a fixed order."""

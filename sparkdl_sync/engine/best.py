@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparkdl_sync.engine import nests
+from sparkdl_sync.engine.frozen import ChangingWeights
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Best:
         """Tell whether a score is a gain. One that is not a number never is."""
         return not math.isnan(score[0]) and score > self.score
 
-    def offer(self, step: int, score: list[float], metrics: dict[str, float], model: nn.Module) -> None:
+    def offer(self, step: int, score: list[float], metrics: dict[str, float], model: ChangingWeights) -> None:
         """Take note of a validation, and copy the weights if it is the best so far."""
         if not self.is_beaten_by(score):
             self.validations_since += 1

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import safetensors.torch
+from torch import Tensor
 
 from sparkdl_sync.config import schema
 from sparkdl_sync.engine.state import Saved, TrainState
@@ -69,7 +70,8 @@ class CheckpointWriter:
         masks = [name for name, b in state.model.named_buffers() if name in state.unbounded or not b.isnan().any()]
         unchecked = {f"{part}/{name}" for name in masks for part in ("model", "buffers", "best/weights")}
         seconds = gather_seconds + time.monotonic() - self._saved_at
-        self._writing = self._pool.submit(self._write, saved, unchecked, seconds)
+        frozen = {} if state.frozen_digest else state.changing.frozen()
+        self._writing = self._pool.submit(self._write, state, saved, frozen, unchecked, seconds)
 
     def wait(self) -> None:
         """Wait until the checkpoint in flight is written."""
@@ -78,7 +80,12 @@ class CheckpointWriter:
                 self._writing.result()
             self._writing = None
 
-    def _write(self, saved: Saved, unchecked: set[str], seconds_so_far: float) -> None:
+    def _write(
+        self, state: TrainState, saved: Saved, frozen: dict[str, Tensor], unchecked: set[str], seconds_so_far: float
+    ) -> None:
+        if frozen:
+            self._worker.send(WriteRequest())
+            state.frozen_digest = self._checkpoints.write_frozen(safetensors.torch.save(frozen))
         step = saved.values["step"]
         started = time.thread_time()
         # A loss is measured before its step's update, so a finite one does not vouch for the weights.
@@ -87,6 +94,6 @@ class CheckpointWriter:
         data = safetensors.torch.save(saved.tensors)
         # A resume repeats no step before its checkpoint, so the driver must have stored their events.
         self._worker.send(WriteRequest())
-        best = self._checkpoints.write(step, data, saved.values, self._settings.keep)
+        best = self._checkpoints.write(step, data, saved.values, self._settings.keep, state.frozen_digest)
         self._cost_seconds = seconds_so_far + time.thread_time() - started
         self._worker.send(CheckpointWritten(step, best))

@@ -115,7 +115,7 @@ class Feed:
 
     def _batch(self, planned: MicroBatch, inputs: Any, rows: Rows) -> Batch:
         seed = draws.transform_seed(self._seed, planned.epoch, planned.number)
-        batch = Batch(inputs, self._task.objective.targets(rows), len(planned.samples), seed)
+        batch = Batch(inputs, self._task.objective.targets(rows), len(planned.samples), seed, planned.number)
         # A tensor that lies in pinned memory already, as a ring's does, is not copied.
         return batch.map(Tensor.pin_memory) if self._processor.is_cuda else batch
 

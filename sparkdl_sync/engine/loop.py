@@ -42,7 +42,9 @@ class Trainer:
         self._first_step = state.progress.step
         self._geometry = Geometry.of(config, feeds.train.split.rows).grown(state.progress.growth)
         self._stepper = (LocalStepper if config.local_steps > 1 else Stepper)(config, task, state, worker)
-        self._journal = Journal(state.progress, self._geometry.samples, config.micro_batch, self._report)
+        self._journal = Journal(
+            state.progress, self._geometry.samples, config.micro_batch, self._report, task.objective.logged
+        )
         self._writer = CheckpointWriter(checkpoints, config.checkpoint, worker)
         self._evaluation: Evaluation | None = None
 
@@ -91,7 +93,7 @@ class Trainer:
         progress = self._progress
         if best is None or best.step in (0, progress.step) or best.is_beaten_by(progress.score):
             return
-        self._state.model.load_state_dict(best.weights)
+        self._state.changing.load_state_dict(best.weights)
         progress.step = best.step
         progress.metrics = best.metrics
         self._evaluation = None
@@ -145,15 +147,15 @@ class Trainer:
 
     def _validate(self, *, ends_epoch: bool) -> None:
         progress = self._progress
-        train_loss = self._journal.epoch_mean()
+        of_training = self._journal.epoch_means()
         # A validation that an earlier attempt left is finished, or a short budget would never get past it.
         self._evaluation = self._evaluate(may_pause=progress.step > self._first_step)
-        progress.metrics = {"train_loss": train_loss} | self._evaluation.named("val")
+        progress.metrics = of_training | self._evaluation.named("val")
         progress.score = self._evaluation.score(self._task.objective.goal)
         progress.validated_step = progress.step
         # A validation at max_steps must leave no trace, or a run that is taken further would depend on it.
         if self._state.best and ends_epoch:
-            self._state.best.offer(progress.step, progress.score, progress.metrics, self._state.model)
+            self._state.best.offer(progress.step, progress.score, progress.metrics, self._state.changing)
         self._report(Validated(progress.step, progress.metrics))
 
     def _evaluate(self, *, may_pause: bool) -> Evaluation:

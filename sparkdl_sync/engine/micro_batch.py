@@ -14,7 +14,7 @@ from sparkdl_sync.engine.gradient_norms import adding_squares
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.task import Task
 
-SCALAR_SUMS = 5
+_SCALAR_SUMS = 5
 
 
 class Sums(NamedTuple):
@@ -27,7 +27,13 @@ class Sums(NamedTuple):
     # Where the loss weighs its rows, these two are counted, as parts of the nominal batch.
     rows: Tensor
     weight: Tensor
+    logged: Tensor  # as in a Loss, but as parts of the nominal batch
     buffer_changes: Tensor
+
+
+def extra_sizes(task: Task, buffers: RunningBuffers) -> list[int]:
+    """Give the lengths of what is summed beside the gradients: the scalars, the logged values and the buffers."""
+    return [_SCALAR_SUMS, 2 * len(task.objective.logged), buffers.size]
 
 
 class EagerPass:
@@ -48,17 +54,20 @@ class EagerPass:
         self._buckets = buckets
         self._buffers = buffers
         self._gain = gain
-        self.sums = Sums._make([buckets.gradients, *buckets.extras[:SCALAR_SUMS], buckets.extras[SCALAR_SUMS:]])
+        scalars, logged, buffer_changes = buckets.extras.split(extra_sizes(task, buffers))
+        self.sums = Sums._make([buckets.gradients, *scalars, logged.view(-1, 2), buffer_changes])
 
     def run(self, batch: Batch, batch_size: int, on_complete: OnComplete | None, *, measure_noise: bool) -> None:
         """Add one staged micro-batch to the sums of a step of `batch_size` samples."""
         model = self._state.model
         rows = batch.size
         with self._processor.autocast():
-            total, weight = self._task.loss(model, batch)
+            total, weight, logged = self._task.loss(model, batch)
         # Dividing by the nominal size makes a short last step weigh less, never more.
         loss = total / (batch_size / self._gain)
         self.sums.loss.add_(loss.detach())
+        if logged is not None:
+            self.sums.logged.add_(logged / batch_size)
         if self._task.objective.weighs_rows:
             self.sums.rows.add_(rows / batch_size)
             self.sums.weight.add_((rows if weight is None else weight) / batch_size)

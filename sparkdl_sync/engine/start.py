@@ -15,6 +15,10 @@ def start_alike(state: TrainState, checkpoint: Checkpoint | None, worker: Worker
     """Restore the checkpoint on every worker. Without one, they all take rank 0's model."""
     worker.heartbeat.reach_exchange()
     if checkpoint:
+        if checkpoint.frozen:
+            frozen = _broadcast(checkpoint.frozen.read() if worker.is_first else b"", worker)
+            state.model.load_state_dict(frozen, strict=False)
+            state.frozen_digest = checkpoint.frozen.sha256
         state.restore(_broadcast(checkpoint.read() if worker.is_first else b"", worker), checkpoint.values)
     else:
         state.start_from(_broadcast(safetensors.torch.save(state.model_tensors()) if worker.is_first else b"", worker))

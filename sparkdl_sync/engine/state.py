@@ -13,6 +13,7 @@ from sparkdl_sync.engine import nests
 from sparkdl_sync.engine.best import Best
 from sparkdl_sync.engine.compiling import compile_by_block
 from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.engine.frozen import ChangingWeights
 from sparkdl_sync.engine.irregular_buffers import find_unbounded
 from sparkdl_sync.engine.optim.optimizer_state import OptimizerState
 from sparkdl_sync.engine.task import Task
@@ -40,6 +41,7 @@ class RunProgress:
     step: int = 0
     samples_seen: int = 0
     epoch_loss: float = 0.0  # summed over the epoch's samples so far
+    epoch_logged: dict[str, tuple[float, int]] = field(default_factory=dict)  # likewise, with the samples counted
     validated_step: int = -1
     metrics: dict[str, float] = field(default_factory=dict)  # of that step
     score: list[float] = field(default_factory=list)  # Of two validations, the one with the greater list is better.
@@ -57,9 +59,11 @@ class TrainState:
         self.model = task.make_model().to(processor.device)
         if config.compile:
             compile_by_block(self.model, config.micro_batch)
+        self.changing = ChangingWeights(self.model, may_set_apart=not task.is_static)
         self.optimizer = self._new_optimizer()
         self.scaler = torch.amp.GradScaler(processor.device.type, enabled=processor.precision == torch.float16)
         self.compression = _Tensors(processor.device)
+        self.frozen_digest: str | None = None  # of the file that has the other weights, once there is one
         self.progress = RunProgress()
         self.best = Best() if config.keeps_best else None
         # These are found in the new model, because a buffer that starts at infinity may be finite in a checkpoint.
@@ -70,7 +74,7 @@ class TrainState:
         return {name: nests.snapshot(tensor) for name, tensor in self.model.state_dict().items()}
 
     def save(self) -> Saved:
-        """Copy the whole state. A part's tensors have names that start with the part's."""
+        """Copy all the state that changes. A part's tensors have names that start with the part's."""
         tensors: dict[str, Tensor] = {}
         described = {name: nests.pack(part.state_dict(), name, tensors) for name, part in self._parts().items()}
         return Saved(tensors, asdict(self.progress) | {"parts": described})
@@ -92,19 +96,20 @@ class TrainState:
     def model_tensors(self) -> dict[str, Tensor]:
         """Copy the model's parameters and all of its buffers."""
         tensors: dict[str, Tensor] = {}
-        for name in ("model", "buffers"):
-            nests.pack(self._parts()[name].state_dict(), name, tensors)
+        nests.pack(self.model.state_dict(), "model", tensors)
+        nests.pack(_UnsavedBuffers(self.model).state_dict(), "buffers", tensors)
         return tensors
 
     def start_from(self, model_tensors: dict[str, Tensor]) -> None:
         """Take another worker's new model."""
         for name in ("model", "buffers"):
             self._parts()[name].load_state_dict(_under(name, model_tensors))
+        self.changing.set_frozen_apart()
         self.optimizer = self._new_optimizer()  # An optimizer may copy the weights when it is made.
 
     def _parts(self) -> dict[str, Stateful]:
         parts: dict[str, Stateful] = {
-            "model": self.model,
+            "model": self.changing,
             "buffers": _UnsavedBuffers(self.model),
             "optimizer": OptimizerState(self.optimizer, self.model.named_parameters()),
             "scaler": self.scaler,

@@ -16,7 +16,7 @@ from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.comm.compression import Compressor, Float16, PowerSgd
 from sparkdl_sync.engine.comm.sparse_rows import SparseGradients, TouchedRows
 from sparkdl_sync.engine.journal import Outcome
-from sparkdl_sync.engine.micro_batch import SCALAR_SUMS, EagerPass
+from sparkdl_sync.engine.micro_batch import EagerPass, extra_sizes
 from sparkdl_sync.engine.optim import lazy_rows
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.replay import Replayer
@@ -51,7 +51,7 @@ class Stepper:
         self._buckets = GradientBuckets(
             state.model.named_parameters(),
             worker.collective,
-            extras=SCALAR_SUMS + self._buffers.size,
+            extras=sum(extra_sizes(task, self._buffers)),
             exact=config.exact,
             track_use=not task.is_static and config.local_steps == 1,
             bucket_bytes=config.exchange.bucket_mb * 2**20,
@@ -99,7 +99,8 @@ class Stepper:
         self._watch.stop()
         self._state.progress.step = step.number
         self._state.progress.samples_seen = step.samples_before + step.samples
-        return [Outcome(step, rate, torch.stack([mean_loss, *squared_norms]))]
+        numbers = torch.stack([mean_loss, *squared_norms])
+        return [Outcome(step, rate, torch.cat([sums.logged.view(-1), numbers]) if len(sums.logged) else numbers)]
 
     def _accumulate(self, step: Step, share: Sequence[int], batches: Iterator[Batch]) -> None:
         """During the last micro-batch, each bucket starts to travel as soon as it is complete."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,7 @@ class Encoder:
 class Loss(NamedTuple):
     total: Tensor  # over a batch
     weight: Tensor | None = None  # what the total is divided by, where that is not the number of rows
+    logged: Tensor | None = None  # for each of the objective's `logged`, a sum over the rows and their number
 
 
 class Metric(NamedTuple):
@@ -64,6 +65,7 @@ class Objective(ABC):
 
     columns: Sequence[str] = ()
     weighs_rows = False  # whether `loss` may give a weight
+    logged: Sequence[str] = ()  # the values, besides the loss, that each training step reports
     means: Sequence[str] = ("loss",)  # the metrics that are means over the rows
     kept: Sequence[str] = ()  # what is gathered from every row of a split
     summaries: Sequence[str] = ()  # the metrics that are computed from that
@@ -79,7 +81,7 @@ class Objective(ABC):
 
     def measure(self, outputs: Any, batch: Batch) -> Measurement:
         """Measure one batch of an evaluation."""
-        total, weight = self.loss(outputs, batch)
+        total, weight, _ = self.loss(outputs, batch)
         return Measurement({"loss": (total, batch.size if weight is None else weight)})
 
     def derive(self, means: Mapping[str, float]) -> Mapping[str, float]:
@@ -134,13 +136,13 @@ class Task:
 
     def stage(self, batch: Batch) -> Batch:
         """Do the work on a training batch that cannot be in a CUDA graph."""
-        return self.mixing.draw(Batch(self.encoder.stage(batch.inputs), batch.targets, batch.size, batch.seed))
+        return self.mixing.draw(replace(batch, inputs=self.encoder.stage(batch.inputs)))
 
     def finish(self, batch: Batch, *, training: bool) -> Batch:
         """Give a batch the inputs that the model takes."""
         if not self.is_static:
             seed_generators(batch.seed)
-        return Batch(self.encoder.finish(batch.inputs, training=training), batch.targets, batch.size, batch.seed)
+        return replace(batch, inputs=self.encoder.finish(batch.inputs, training=training))
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         """Sum the loss over a staged batch."""

@@ -31,7 +31,7 @@ from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.storage import locate
 
 # The keyword of `fit` that each of these parameters is passed as.
-_FIT_KEYWORDS = {name: name for name in ("loss", "optimizer", "metrics", "epochs", "seed", "workers")} | {
+_FIT_KEYWORDS = {name: name for name in ("loss", "step", "optimizer", "metrics", "epochs", "seed", "workers")} | {
     "inputTransform": "transform",
     "valTransform": "val_transform",
     "batchSize": "batch_size",
@@ -97,6 +97,7 @@ class Estimator(_Stage, HasLabelCol, HasWeightCol, ml.Estimator[Model]):
     model = _param("model", "a recipe's name, a module, or a function that makes one")
     features = _param("features", "as the dict of features of fit, in place of featuresCol or inputCols")
     loss = _param("loss", "a function of outputs and labels")
+    step = _param("step", "a function of the model and a batch, in place of loss")
     optimizer = _param("optimizer", "sgd, adamw, or a function from parameters to an optimizer")
     metrics = _param("metrics", "names of built-in metrics, or functions of outputs and labels")
     inputTransform = _param("inputTransform", "as the transform of fit")

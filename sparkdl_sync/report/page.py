@@ -95,10 +95,12 @@ def charts(runs: Sequence[Summary]) -> list[Chart]:
 
     metrics = {key for run in runs for key in run.curves if key.startswith("val_")}
     left_out = {"val_loss", "val_top1", "val_top5"} | ({"val_mse"} if "val_rmse" in metrics else set())
+    logged = {key for run in runs for key in run.curves if key.startswith("train_")} - {"train_loss"}
     drawn = [
         lay_out("Loss", lines("train_loss", "training") + lines("val_loss", "validation", second=True), marked),
         lay_out("Validation accuracy", lines("val_top1"), marked, percent=True),
         *(lay_out(key, lines(key), marked, from_zero=not higher_is_better(key)) for key in sorted(metrics - left_out)),
+        *(lay_out(key, lines(key), steps) for key in sorted(logged)),
         lay_out("Learning rate", lines("lr"), steps),
         lay_out("Samples a second", lines("throughput"), steps),
     ]

@@ -66,6 +66,9 @@ def summarise(folder: RunFolder, name: str) -> Summary:
         kind = event["kind"]
         if kind == "step":
             epoch = event["epoch"]
+            for key in event.keys() - smoothers.keys():
+                if key.startswith("train_"):
+                    smoothers[key] = Smoother(curves[key], total)
             for key, smoother in smoothers.items():
                 if key in event:
                     smoother.add(event["step"], event[key])

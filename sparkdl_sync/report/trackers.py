@@ -80,7 +80,7 @@ def _scalars(folder: RunFolder) -> Iterator[tuple[str, float, int, float]]:
     """Yield the name, value, step and time of every number that is copied."""
     for event in read_events(folder.events_file):
         if event["kind"] == "step":
-            values = {name: event[name] for name in ("train_loss", "lr", "noise_scale") if name in event}
+            values = {name: value for name, value in event.items() if name not in ("time", "kind", "step", "epoch")}
         elif event["kind"] == "validation":
             values = {name: value for name, value in event["metrics"].items() if name.startswith("val_")}
         else:

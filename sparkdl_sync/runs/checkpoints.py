@@ -18,12 +18,41 @@ FORMAT_VERSION = 2
 _FILE = re.compile(r"step-(?P<step>\d{9}|[1-9]\d{9,})\.(?P<extension>json|safetensors)")
 
 
+_FROZEN = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A file of tensors, and the digest that it must have."""
+
+    file: Location
+    sha256: str
+
+    def is_whole(self) -> bool:
+        """Tell whether the file is there and undamaged."""
+        if not self.file.exists():
+            return False
+        digest = hashlib.sha256()
+        with self.file.open() as stream:
+            while chunk := stream.read(2**23):
+                digest.update(chunk)
+        return digest.hexdigest() == self.sha256
+
+    def read(self) -> bytes:
+        """Read a file that was found whole."""
+        data = self.file.read()
+        if hashlib.sha256(data).hexdigest() != self.sha256:
+            raise WorkerLostError(f"{self.file} was damaged after the driver had checked it.", crashed=True)
+        return data
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
     tensors: Location
     values: dict[str, Any]
     sha256: str
+    frozen: Tensors | None = None  # the parameters that all of a run's checkpoints share
 
     @property
     def growth(self) -> list[list[int]]:
@@ -31,10 +60,7 @@ class Checkpoint:
 
     def read(self) -> bytes:
         """Read the checkpoint's tensors."""
-        data = self.tensors.read()
-        if hashlib.sha256(data).hexdigest() != self.sha256:
-            raise WorkerLostError(f"{self.tensors} was damaged after the driver had checked it.", crashed=True)
-        return data
+        return Tensors(self.tensors, self.sha256).read()
 
 
 @dataclass(frozen=True)
@@ -46,23 +72,43 @@ class Checkpoints:
         matches = (_FILE.fullmatch(file.name) for file in self.folder.list() if not file.is_dir)
         return sorted(int(match["step"]) for match in matches if match and match["extension"] == "json")
 
-    def write(self, step: int, tensors: bytes, values: dict[str, Any], keep: int) -> int | None:
+    def write_frozen(self, tensors: bytes) -> str:
+        """Write the parameters that checkpoints leave out, and give the digest by which those name them."""
+        digest = hashlib.sha256(tensors).hexdigest()
+        self._frozen(digest).file.write(tensors)
+        return digest
+
+    def frozen_of(self, tensors: Location) -> Location | None:
+        """Give the file that completes a checkpoint's tensors, if there is one."""
+        match = _FILE.fullmatch(tensors.name)
+        has_marker = match and int(match["step"]) in self.steps()
+        marker = self._marker(int(match["step"])) if match and has_marker else None
+        return self._frozen(marker["frozen"]).file if marker and "frozen" in marker else None
+
+    def write(
+        self, step: int, tensors: bytes, values: dict[str, Any], keep: int, frozen: str | None = None
+    ) -> int | None:
         """Write a checkpoint, keep only the newest `keep` and the best, and give the best one's step."""
         self._file(step, "safetensors").write(tensors)
         digest = hashlib.sha256(tensors).hexdigest()
         marker = {"format_version": FORMAT_VERSION, "step": step, "sha256": digest, "values": values}
+        if frozen:
+            marker["frozen"] = frozen
         self._file(step, "json").write_json(marker | {"marker_sha256": _seal(marker)})
         # Later steps can only be damaged ones that a resume passed over; they must not crowd out good ones.
         steps = [known for known in self.steps() if known <= step]
         scores = {known: score for known in steps if (score := self._score(known))}
         best = max(scores, key=lambda known: scores[known], default=None)
-        self._prune(step, kept={best, *steps[-keep:]})
+        self._prune(step, kept={best, *steps[-keep:]}, frozen=frozen)
         return best
 
-    def _prune(self, newest: int, kept: set[int | None]) -> None:
+    def _prune(self, newest: int, kept: set[int | None], frozen: str | None) -> None:
         """Delete the other checkpoints up to a step, and writes that were cut short. A user's files stay."""
         # Sorted names put a marker before its tensors, so no marker outlives them.
         for file in self.folder.list():
+            is_in_use = frozen and file.name == self._frozen(frozen).file.name
+            if _FROZEN.fullmatch(completed_name(file.name)) and not file.is_dir and not is_in_use:
+                (self.folder / file.name).remove()
             match = _FILE.fullmatch(completed_name(file.name))
             if match is None or file.is_dir or int(match["step"]) > newest:
                 continue
@@ -82,14 +128,15 @@ class Checkpoints:
     def _verified(self, step: int) -> Checkpoint | None:
         marker = self._marker(step)
         tensors = self._file(step, "safetensors")
-        digest = hashlib.sha256()
-        if marker is None or not tensors.exists():
+        if marker is None or not Tensors(tensors, marker["sha256"]).is_whole():
             return None
-        with tensors.open() as file:
-            while chunk := file.read(2**23):
-                digest.update(chunk)
-        whole = digest.hexdigest() == marker["sha256"]
-        return Checkpoint(step, tensors, marker["values"], marker["sha256"]) if whole else None
+        frozen = self._frozen(marker["frozen"]) if "frozen" in marker else None
+        if frozen and not frozen.is_whole():
+            return None
+        return Checkpoint(step, tensors, marker["values"], marker["sha256"], frozen)
+
+    def _frozen(self, digest: str) -> Tensors:
+        return Tensors(self.folder / f"frozen-{digest[:16]}.safetensors", digest)
 
     def _marker(self, step: int) -> dict[str, Any] | None:
         try:

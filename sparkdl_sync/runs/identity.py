@@ -5,7 +5,7 @@ from __future__ import annotations
 import yaml
 from pydantic import ValidationError
 
-from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.config.schema import CUSTOM, RunConfig
 from sparkdl_sync.console import one_line
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import definition
@@ -17,6 +17,8 @@ from sparkdl_sync.storage.versions import read_versioned
 
 _DEFINITION_VERSION = 1
 _MOST_CHANGES_SHOWN = 12
+# How a definition says that no step was given. Those of earlier releases do not mention it.
+_NO_STEP: dict[str, str | None] = {"step": "None"}
 
 
 def record(folder: RunFolder, config: RunConfig, dataset: Location, fingerprint: str) -> None:
@@ -50,7 +52,8 @@ def require_same_result(
     identity = read_versioned(folder.root / "run.json", FORMAT_VERSION)
     if identity["fingerprint"] not in fingerprints:
         changes.append(f"the dataset: its rows differ from those that {identity['dataset']} had")
-    changed_parts = definition.changes(_recorded_definition(folder), given)
+    recorded = _recorded_definition(folder)
+    changed_parts = definition.changes(recorded.model_copy(update={"values": _NO_STEP | recorded.values}), given)
     if changes:
         raise UsageError(
             f"{folder.root} holds a run with other settings or data:{_listed(changes + changed_parts)}\n"
@@ -62,6 +65,15 @@ def require_same_result(
             "To start anew, give a new run folder. "
             f"If this cannot affect the result, delete {_definition_file(folder)} and repeat the command."
         )
+
+
+def has_begun_without_step(folder: RunFolder) -> bool:
+    """Tell whether a run has trained a model through its forward method and a loss."""
+    if not folder.is_started() or not (folder.checkpoints.steps() or folder.status()["state"] == "succeeded"):
+        return False
+    if not _definition_file(folder).exists():  # Its user has deleted it, or it is of the first release.
+        return folder.config().model != CUSTOM
+    return _recorded_definition(folder).values.get("step", "None") == "None"
 
 
 def notices(folder: RunFolder, given: Definition) -> list[str]:

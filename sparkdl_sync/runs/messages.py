@@ -56,10 +56,13 @@ class StepTaken(Event):
     lr: float
     train_loss: float
     noise_scale: float | None = None
+    logged: dict[str, float] | None = None  # what a user's step has returned, each name with `train_` before it
 
     def stored(self) -> dict[str, Any]:
         """Give the event as it is stored, with a noise scale only where one was measured."""
-        return {name: value for name, value in super().stored().items() if value is not None}
+        given = {name: value for name, value in super().stored().items() if value is not None}
+        logged: dict[str, float] = given.pop("logged", {})
+        return given | logged
 
 
 @dataclass(frozen=True)

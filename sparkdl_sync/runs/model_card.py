@@ -18,6 +18,8 @@ TYPED_VERSION = 2
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
 OBJECTS = "module.pt"
+# Our ONNX files are recognised by this.
+ONNX_PRODUCER = "sparkdl-sync"
 # How the `error` of a scored row begins if the fault arose in a user's model or transform.
 MODEL_RAISED = "The model or its transform raised "
 

@@ -11,6 +11,11 @@ def takes_table(card: Mapping[str, Any]) -> bool:
     return "table" in card["preprocessing"] or "columns" in card["preprocessing"]
 
 
+def is_embedding(card: Mapping[str, Any]) -> bool:
+    """Tell whether a row's values are its embedding. Only a card in memory says so, and never a stored one."""
+    return "embedding" in card
+
+
 def has_probabilities(card: Mapping[str, Any]) -> bool:
     """Tell whether a row's values are probabilities, of classes or of labels."""
     return bool(card["classes"]) or card["outputs"] == "labels"
@@ -22,12 +27,14 @@ def prediction_type(card: Mapping[str, Any]) -> str:
         return "array<string>" if card["named_labels"] else "array<double>"
     if card["classes"]:
         return "string" if card["named_labels"] else "double"
+    if card["outputs"] != "regression":
+        return "array<double>"
     preprocessing = card["preprocessing"]
     if "columns" in preprocessing:
         is_one = all(length == 1 for length in preprocessing["columns"]["label"]["shape"])
     else:
         is_one = preprocessing["table"]["label_width"] == 1
-    return "double" if is_one and card["outputs"] == "regression" else "array<double>"
+    return "double" if is_one else "array<double>"
 
 
 def prediction(card: Mapping[str, Any], kind: str, values: list[float]) -> Any:

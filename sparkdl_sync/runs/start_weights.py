@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
+from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 
@@ -21,6 +22,7 @@ class StartWeights:
     file: Location
     classes: tuple[str, ...] | None  # None where they are not known
     source: Location | None = None  # what `file` is yet to be copied from, unless that is the hub
+    frozen: Location | None = None  # the parameters that `file` leaves out, if it is a checkpoint's
 
 
 def for_run(config: RunConfig, run: RunFolder) -> StartWeights | None:
@@ -53,7 +55,7 @@ def _find(path: str, architecture: str) -> StartWeights:
     if not place.is_dir():
         if not place.name.endswith(".safetensors"):
             raise UsageError(f"init_from={place} is neither a run nor a .safetensors file. Give one of those.")
-        return StartWeights(place, None)
+        return StartWeights(place, None, frozen=Checkpoints(place.parent).frozen_of(place))
     folder = model_folder(place)
     if not model_card.has_model(folder):
         raise UsageError(f"init_from={place} has no exported model. Finish it, or name a file in its checkpoints/.")

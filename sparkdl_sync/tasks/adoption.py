@@ -21,6 +21,11 @@ def adopt(model: nn.Module, weights: StartWeights, classes: Sequence[str], head:
     except safetensors.SafetensorError as error:
         raise UsageError(f"{weights.file} is damaged ({error}). Give init_from other weights.") from None
     given = {name.removeprefix("model/"): tensor for name, tensor in stored.items()}
+    if weights.frozen:
+        # A parameter with several names is stored under one, so these go through the model.
+        model.load_state_dict(safetensors.torch.load(weights.frozen.read()), strict=False)
+        frozen = {name for name, each in model.named_parameters(remove_duplicate=False) if not each.requires_grad}
+        given = {name: tensor for name, tensor in model.state_dict().items() if name in frozen} | given
     own = model.state_dict()
     layer = head or _last_layer(own, len(classes))
     in_head = [name for name in own if layer is not None and _is_within(name, layer)]

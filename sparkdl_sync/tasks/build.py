@@ -13,8 +13,7 @@ from torch import nn
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.data.dataset.typed import TRANSFORMER
 from sparkdl_sync.engine.optim import built_in
-from sparkdl_sync.engine.task import Mixing, Task, call_model
-from sparkdl_sync.engine.torch_private import tensors_in
+from sparkdl_sync.engine.task import Loss, Mixing, Objective, Task, call_model
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.tasks import losses
 from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
@@ -23,7 +22,9 @@ from sparkdl_sync.tasks.images.encoder import ImageEncoder
 from sparkdl_sync.tasks.losses import Losses
 from sparkdl_sync.tasks.mixup import Mixup
 from sparkdl_sync.tasks.outputs import Outputs, outputs_of
+from sparkdl_sync.tasks.own.forward import apply_model
 from sparkdl_sync.tasks.own.loss import OwnLoss
+from sparkdl_sync.tasks.own.step import StepObjective, left_to_the_step
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.tasks.supervised import Supervised
 from sparkdl_sync.tasks.tables.encoder import NumberEncoder
@@ -41,7 +42,7 @@ def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_ma
         encoder=build_encoder(config, spec, device),
         objective=build_objective(config, spec, device, label_map),
         mixing=Mixup(config.mixup) if config.mixup else Mixing(),
-        forward=forward_of(spec),
+        forward=left_to_the_step if spec.own and spec.own.step else forward_of(spec),
     )
     if spec.own:
         return task(make_model=functools.partial(copy.deepcopy, spec.own.model))
@@ -63,7 +64,7 @@ def model_for_rows(spec: TaskSpec) -> nn.Module:
 def forward_of(spec: TaskSpec) -> Callable[[nn.Module, Any], Any]:
     """Choose how the model is applied to a batch's inputs."""
     if spec.own:
-        return call_own_model
+        return functools.partial(apply_model, spec.call)
     return text_model.forward if spec.domain == "text" else call_model
 
 
@@ -111,24 +112,28 @@ def build_outputs(spec: TaskSpec, device: torch.device, label_smoothing: float =
 
 def build_objective(
     config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()
-) -> Supervised:
+) -> Objective:
     """Choose the labels' reader, the loss and the metrics."""
     asked_for = [name.removeprefix("val_") for name in config.named_metrics]
     # The driver refuses a metric that does not suit the outputs, once its trial has found out what they are.
     suited = [name for name in [*asked_for, *spec.usual_metrics] if name in spec.possible_metrics]
     best = None if config.best in (None, "auto") else str(config.best).removeprefix("val_")
+    has_step = spec.own is not None and spec.own.step is not None
+    if has_step and spec.output_kind == "unexplained":
+        return StepObjective(spec, None, best, label_map)
     read_targets = target_reader(spec, label_map)
-    own_losses = _losses(config, spec, device)
-    return Supervised(spec, build_outputs(spec, device), read_targets, own_losses, list(dict.fromkeys(suited)), best)
+    own_losses = (
+        Losses(_no_loss, _no_loss, False, spec.loss_use.ignored_label) if has_step else _losses(config, spec, device)
+    )
+    supervised = Supervised(
+        spec, build_outputs(spec, device), read_targets, own_losses, list(dict.fromkeys(suited)), best
+    )
+    return StepObjective(spec, supervised, best, label_map) if has_step else supervised
 
 
-def call_own_model(model: nn.Module, inputs: Any) -> Any:
-    """Call a user's model. An epoch can end on one row, in which batch norm would find no variance."""
-    if len(tensors_in(inputs)[0]) == 1:
-        for module in model.modules():
-            if isinstance(module, built_in.BATCH_NORMS):
-                module.eval()
-    return call_model(model, inputs)
+def _no_loss(returned: Any, targets: Any) -> Loss:
+    """Leave the loss to a user's step."""
+    return Loss(torch.zeros(()))
 
 
 def _losses(config: RunConfig, spec: TaskSpec, device: torch.device) -> Losses:
@@ -146,6 +151,6 @@ def _losses(config: RunConfig, spec: TaskSpec, device: torch.device) -> Losses:
 
 
 def _optimizer(config: RunConfig, spec: TaskSpec, model: nn.Module) -> Any:
-    if spec.own and spec.own.optimizer:
-        return spec.own.optimizer(model.parameters())
+    if spec.own and (own := spec.own.optimizer_for(model)):
+        return own
     return built_in.build(model, config, models.head_of(model) if config.finetune.mode == "full" else "")

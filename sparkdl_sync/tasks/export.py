@@ -15,7 +15,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say, some
 from sparkdl_sync.data.dataset import encoding_files
 from sparkdl_sync.data.dataset.manifest import Table
-from sparkdl_sync.data.dataset.typed import Typed
+from sparkdl_sync.data.dataset.typed import TRANSFORMER
 from sparkdl_sync.engine.state import RunProgress
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
@@ -24,11 +24,13 @@ from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks import stored_objects
 from sparkdl_sync.tasks.build import build_encoder, encoder_for, model_for_rows
+from sparkdl_sync.tasks.card_columns import scored_columns, trained_columns
 from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
 from sparkdl_sync.tasks.images import models, small_resnet
 from sparkdl_sync.tasks.images.encoder import ImageEncoder
 from sparkdl_sync.tasks.own.signature import scoring_code
-from sparkdl_sync.tasks.spec import LossUse, ModelCall, OwnParts, TaskSpec
+from sparkdl_sync.tasks.spec import LossUse, ModelCall, OwnParts, StepUse, TaskSpec
+from sparkdl_sync.tasks.text.pooled import Pooled
 
 
 def export_model(
@@ -55,12 +57,16 @@ def export_model(
     }
     if spec.typed or spec.call.takes_integers or spec.output_kind not in ("classes", "binary", "regression"):
         card |= {"format_version": model_card.TYPED_VERSION, "files": encoding_files.digests(spec.files)}
+    if spec.own and spec.own.step:
+        card["step_use"] = asdict(spec.step_use)
+        if spec.output_kind == "unexplained":  # The outputs are not those of the label's classes.
+            card |= {"classes": [], "class_names": [], "label_classes": list(spec.classes)}
     if spec.own:
         card |= {
             "probabilities_out": spec.gives_probabilities,
-            "own_loss": spec.own.loss is not None,
+            "own_loss": bool(spec.own.loss or spec.own.step),
             "loss_use": asdict(spec.loss_use),
-            "call": asdict(spec.call),
+            "call": {name: value for name, value in asdict(spec.call).items() if value is not None},
             "python": PYTHON,
             "code": dict(spec.code),
         }
@@ -87,6 +93,8 @@ def build_model(exported: Exported) -> nn.Module:
     spec = _spec_without_objects(exported)
     if card["library"] == "custom":
         model: nn.Module = copy.deepcopy(exported.objects["model"])
+    elif "pooling" in card:
+        model = Pooled.with_new_weights(exported.files[TRANSFORMER], card["pooling"])
     elif spec.domain == "images":
         model = models.build(card["architecture"], card["library"], spec.output_count, card["preprocessing"]["size"])
     else:
@@ -103,7 +111,7 @@ def build_model(exported: Exported) -> nn.Module:
 
 def encoder_of(exported: Exported, device: torch.device) -> ExportableEncoder:
     """Rebuild the encoder that an exported model was trained with."""
-    spec = spec_of(exported)
+    spec = replace(spec_of(exported), typed=scored_columns(exported.card))
     transforms = Transforms(evaluation=_transform_of(exported))
 
     def images() -> ImageEncoder:
@@ -125,17 +133,18 @@ def _spec_without_objects(exported: Exported) -> TaskSpec:
     card = exported.card
     preprocessing = card["preprocessing"]
     return TaskSpec(
-        classes=card["classes"],
+        classes=card.get("label_classes", card["classes"]),
         class_names=card["class_names"],
         named_labels=card["named_labels"],
         exif_orientation=preprocessing.get("exif_orientation", True),
         table=Table(**preprocessing["table"]) if "table" in preprocessing else None,
-        typed=Typed(**preprocessing["columns"]) if "columns" in preprocessing else None,
+        typed=trained_columns(card),
         files=exported.files,
         output_kind=card["outputs"],
         gives_probabilities=card.get("probabilities_out", False),
         loss_use=LossUse(**card.get("loss_use", {})),
         call=ModelCall(**card.get("call", {})),
+        step_use=StepUse(**card.get("step_use", {})),
     )
 
 

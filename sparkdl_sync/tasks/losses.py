@@ -56,7 +56,7 @@ def with_row_weights(own: Callable[[Any, Tensor], Loss]) -> LossFunction:
         divisors = []
         for weight in targets.weights.unique():
             rows = targets.weights == weight
-            total, divisor = own(_some_rows(returned, rows), targets.labels[rows])
+            total, divisor, _ = own(_some_rows(returned, rows), targets.labels[rows])
             totals.append(weight * total)
             divisors.append(weight * (rows.sum() if divisor is None else divisor))
         return Loss(torch.stack(totals).sum(), torch.stack(divisors).sum())
@@ -74,7 +74,7 @@ def over_members(single: LossFunction) -> LossFunction:
     def loss(returned: Tensor, targets: Targets) -> Loss:
         members = len(returned)
         repeated = map_tensors(lambda tensor: torch.cat([tensor] * members), targets)
-        total, weight = single(returned.flatten(0, 1), repeated)
+        total, weight, _ = single(returned.flatten(0, 1), repeated)
         return Loss(total / members, None if weight is None else weight / members)
 
     return loss

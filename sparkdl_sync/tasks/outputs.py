@@ -60,7 +60,10 @@ class Outputs(ABC):
 
     @abstractmethod
     def predict(self, outputs: Tensor) -> Tensor:
-        """Give, for each row, the probability of each class or the predicted numbers."""
+        """Give, for each row, the probability of each class or the predicted numbers.
+
+        It is traced for ONNX, where `len` would fix the number of rows.
+        """
 
     @abstractmethod
     def measure(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -121,7 +124,7 @@ class Labels(Outputs):
             return functional.binary_cross_entropy(outputs, targets, weights, reduction=reduction)
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return (outputs if self._are_probabilities else outputs.sigmoid()).reshape(len(outputs), -1)
+        return (outputs if self._are_probabilities else outputs.sigmoid()).reshape(outputs.shape[0], -1)
 
     def measure(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return {"top1": ((self.predict(outputs) > 0.5) == (labels.flatten(1) > 0.5)).double().mean(1)}
@@ -189,7 +192,7 @@ class Numbers(Outputs):
         return functional.mse_loss(outputs, self.targets(outputs, labels)) * len(outputs)
 
     def predict(self, outputs: Tensor) -> Tensor:
-        flat = outputs.reshape(len(outputs), -1)
+        flat = outputs.reshape(outputs.shape[0], -1)
         if not self._scale:
             return flat
         means, deviations = self._scale
@@ -213,7 +216,7 @@ class Unexplained(Outputs):
         raise UsageError("Only your own loss can measure this model. Call evaluate on the run that fit returns.")
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return outputs.reshape(len(outputs), -1)
+        return outputs.reshape(outputs.shape[0], -1)
 
     def measure(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return {}

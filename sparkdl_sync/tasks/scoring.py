@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from sparkdl_sync.data.ingest.index.file import Unreadable
 from sparkdl_sync.engine.randomness import seed_generators
+from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.runs import predictions
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.tasks import row_errors
 from sparkdl_sync.tasks.build import build_outputs, forward_of
+from sparkdl_sync.tasks.embeddings import Embedder
 from sparkdl_sync.tasks.encoding import UnusableRowError
 from sparkdl_sync.tasks.export import build_model, encoder_of, spec_of
 from sparkdl_sync.tasks.images.inference import with_batch_norms_folded
 from sparkdl_sync.tasks.large_models import InStorage, whole
 from sparkdl_sync.tasks.outputs import main_output
+from sparkdl_sync.tasks.spec import TaskSpec
+from sparkdl_sync.tasks.text.model import by_length
 
 _MODELS_KEPT = 2
 _scorers: dict[tuple[str, str], Scorer] = {}
@@ -32,7 +39,7 @@ _Outcome = list[float] | Unreadable | Exception
 
 
 class Score(NamedTuple):
-    values: list[float] | None  # each class's probability, or a regression's outputs
+    values: list[float] | None  # each class's probability, a regression's outputs, or an embedding
     error: str | None = None
 
 
@@ -56,14 +63,13 @@ class Scorer:
         card = exported.card
         self._encoder = encoder_of(exported, device)
         spec = spec_of(exported)
-        self._outputs = build_outputs(spec, device)
-        self._forward = forward_of(spec)
         self._model = build_model(exported).to(device)
         self._is_users = card["library"] == "custom"
         if self._is_users:
             row_errors.check_lookups(self._model)
-        elif spec.domain == "images":
+        elif spec.domain == "images" and not card.get("embedding", {}).get("layer"):  # Folding drops named layers.
             self._model = with_batch_norms_folded(self._model, card["preprocessing"]["size"])
+        self._apply = _applied(self._model, spec, card, device)
         uses_threads = decoding_threads > 0 and self._encoder.gains_from_threads
         self._decoders = ThreadPoolExecutor(decoding_threads) if uses_threads else None
         self._good_row: Any = None  # The last that was scored. It shows later whether the model still works.
@@ -108,12 +114,23 @@ class Scorer:
         remaining = iter(results)
         return [row if isinstance(row, Unreadable) else next(remaining) for row in loaded]
 
+    def inputs(self, rows: Sequence[Any]) -> Any:
+        """Give what the model gets for one batch of sound rows."""
+        return self._finished(list(map(self._encoder.load_row, rows)))
+
     @torch.no_grad()
-    def _values(self, rows: Sequence[Any]) -> list[list[float]]:
+    def values(self, rows: Sequence[Any]) -> Tensor:
+        """Give the values of one batch of sound rows."""
+        return self._apply(self.inputs(rows))
+
+    def _finished(self, loaded: Sequence[Any]) -> Any:
         if self._is_users:
             seed_generators(0)
-        inputs = self._encoder.finish(self._encoder.join_rows(rows), training=False)
-        values: list[list[float]] = self._outputs.predict(main_output(self._forward(self._model, inputs))).tolist()
+        return self._encoder.finish(self._encoder.join_rows(loaded), training=False)
+
+    @torch.no_grad()
+    def _values(self, rows: Sequence[Any]) -> list[list[float]]:
+        values: list[list[float]] = self._apply(self._finished(rows)).tolist()
         if len(values) != len(rows):
             raise ValueError(f"there are {len(values)} outputs for {len(rows)} rows")
         return values
@@ -122,6 +139,18 @@ class Scorer:
         """Tell a broken model from a partition that has only bad rows, by a known row or by made-up ones."""
         trials = self._encoder.made_up_rows() if self._good_row is None else [self._good_row]
         return any(isinstance(row_errors.apply_by_halves(self._values, [row])[0], list) for row in trials)
+
+
+def _applied(model: nn.Module, spec: TaskSpec, card: dict[str, Any], device: torch.device) -> Callable[[Any], Tensor]:
+    """Give the function from a batch's inputs to each row's values."""
+    forward = forward_of(spec)
+    if not predictions.is_embedding(card):
+        outputs = build_outputs(spec, device)
+        return lambda inputs: outputs.predict(main_output(forward(model, inputs)))
+    layer = card["embedding"]["layer"]
+    if spec.domain == "text":
+        return functools.partial(by_length, Embedder(model, call_model, layer))
+    return Embedder(model, forward, layer)
 
 
 def _as_score(outcome: _Outcome) -> Score:

@@ -32,6 +32,18 @@ class ModelCall:
     masks: Sequence[str] = ()  # the features whose NAME_mask it takes too
     is_positional: bool = False  # for the only feature of a dict, where `forward` has another name for it
     takes_integers: bool = False  # for a list of features, where float32 fails
+    taken: Sequence[str] | None = None  # of a step's dict, the part that `forward` takes
+    fault: str | None = None  # why a model that a step has trained cannot be applied by itself
+
+
+@dataclass(frozen=True)
+class StepUse:
+    """What a user's step gives."""
+
+    trained: Sequence[str] = ()  # the names of its values besides the loss, in training
+    validated: Sequence[str] = ()  # and in validation
+    # If its loss is a mean over targets that count, such as tokens: about how many a row has.
+    targets_in_a_row: float | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,14 @@ class OwnParts:
     metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     transform: Callable[..., Any] | None = None
     val_transform: Callable[..., Any] | None = None
+    step: Callable[..., Any] | None = None  # in place of `loss`
+    model_optimizer: Callable[[nn.Module], Any] | None = None  # in place of `optimizer`, which takes parameters
+
+    def optimizer_for(self, model: nn.Module) -> Any:
+        """Make the user's optimizer, or give None if there is none."""
+        if self.optimizer:
+            return self.optimizer(model.parameters())
+        return self.model_optimizer(model) if self.model_optimizer else None
 
     @property
     def scoring_transform(self) -> Callable[..., Any] | None:
@@ -71,6 +91,7 @@ class TaskSpec:
     gives_probabilities: bool = False  # whether a binary classifier ends in a sigmoid
     loss_use: LossUse = LossUse()
     call: ModelCall = ModelCall()
+    step_use: StepUse = StepUse()
     whole_metrics: bool = True  # or else the validation split is too large, and they are averaged over batches
     input_shape: Sequence[int] = ()  # of one row, as a user's transform leaves it
     warnings: Sequence[str] = ()
@@ -114,6 +135,19 @@ class TaskSpec:
         return self.table.described_label() if self.table else None
 
     @property
+    def has_label(self) -> bool:
+        """Whether the rows have a label. A user's step needs none."""
+        return self.typed is None or self.typed.label is not None
+
+    @property
+    def name_of_input(self) -> str:
+        """What a step's batch calls the inputs, where they are one tensor."""
+        names: Sequence[str] = self.table.features if self.table else ["image"]
+        if self.typed:
+            names = [feature.name for feature in self.typed.features]
+        return names[0] if len(names) == 1 else "features"
+
+    @property
     def has_weights(self) -> bool:
         """Whether the rows have weights."""
         return self.typed is not None and self.typed.weight is not None
@@ -145,7 +179,6 @@ class TaskSpec:
     @property
     def possible_metrics(self) -> list[str]:
         """All the metrics that can be measured."""
-        on_request = metric_names.OF_CLASSES if self.classes else ()
-        return list(
-            dict.fromkeys(["loss", "count", *self.usual_metrics, *on_request, *(self.own.metrics if self.own else ())])
-        )
+        on_request = metric_names.OF_CLASSES if self.classes and self.output_kind != "unexplained" else ()
+        own = [*self.own.metrics, *self.step_use.validated] if self.own else []
+        return list(dict.fromkeys(["loss", "count", *self.usual_metrics, *on_request, *own]))

@@ -77,7 +77,7 @@ class Supervised(Objective):
         return self._losses.training(outputs, batch.targets)
 
     def measure(self, outputs: Any, batch: Batch) -> Measurement:
-        total, divisor = self._losses.evaluation(outputs, batch.targets)
+        total, divisor, _ = self._losses.evaluation(outputs, batch.targets)
         main = main_output(outputs)
         targets = self._outputs.targets(main, labels_of(batch.targets))
         labels = self._outputs.class_of(labels_of(batch.targets))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,13 @@ def target_reader(spec: TaskSpec, label_map: Sequence[int] = ()) -> ReadTargets:
     return lambda rows: torch.tensor([indices[label] for label in rows[LABEL]])
 
 
+def plain_label_reader(spec: TaskSpec, label_map: Sequence[int] = ()) -> Callable[[Rows], Tensor]:
+    """Read labels as a user's step gets them: a class as its index, and numbers in their own type and shape."""
+    is_class = spec.label is None or spec.label.kind == "class" or (spec.table is not None and spec.named_labels)
+    read = target_reader(replace(spec, output_kind="classes" if is_class else "unexplained"), label_map)
+    return lambda rows: labels_of(read(rows))
+
+
 def _from_bytes(stored: list[bytes], kind: OutputKind) -> Tensor:
     """Read the labels of a table of numbers, which are stored as the bytes of float64 arrays."""
     values = torch.from_numpy(np.frombuffer(bytearray().join(stored), np.float64).reshape(len(stored), -1))
@@ -56,6 +64,7 @@ def _typed_targets(rows: Rows, typed: Typed, kind: OutputKind, classes: int) -> 
 
 def _typed_labels(stored: Any, typed: Typed, kind: OutputKind, classes: int) -> Tensor:
     label = typed.label
+    assert label is not None
     if label.kind == "tags":
         flags = np.zeros((len(stored), classes), np.float32)
         flags[np.repeat(np.arange(len(stored)), pc.list_value_length(stored)), stored.flatten().to_numpy()] = 1

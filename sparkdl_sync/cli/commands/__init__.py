@@ -8,6 +8,7 @@ from sparkdl_sync.cli.commands import (
     demo,
     doctor,
     evaluate,
+    export,
     inspect,
     install_horovod,
     pack,
@@ -27,7 +28,7 @@ COMMANDS = {
     module.COMMAND.name: module.COMMAND
     for group in [
         (demo, prepare, inspect),
-        (train, status, stop, evaluate, predict, report),
+        (train, status, stop, evaluate, predict, export, report),
         (sweep, plan),
         (doctor, submit, pack, install_horovod),
     ]

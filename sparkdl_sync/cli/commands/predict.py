@@ -1,27 +1,41 @@
 """The command `predict`."""
 
+from __future__ import annotations
+
 import json
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from sparkdl_sync.cli import options
 from sparkdl_sync.cli.command import Command, Needs
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
+
+if TYPE_CHECKING:
+    from sparkdl_sync.driver.prediction import UntrainedModel
 
 
 def _add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     add = parser.add_argument
-    add("run", metavar="RUN")
+    add("run", metavar="RUN", help="a run, or with --pretrained a model's name")
     add("source", metavar="SOURCE", help="an image, a folder or an archive of them, Parquet or CSV")
     add("out", metavar="OUT", help="Parquet, or CSV if it ends in .csv")
+    add("--output", choices=["prediction", "embedding"], help="what to give for each row (default: prediction)")
+    add("--layer", metavar="NAME", help="the module whose output is the embedding (default: the last layer's input)")
+    add("--pretrained", action="store_true", help="give the embeddings of a timm or a Hugging Face model, untrained")
+    add("--column", metavar="NAME", help="with --pretrained, the column of images or texts, where that is not clear")
     add("--overwrite", action="store_true", help="replace earlier predictions once the new ones are complete")
 
 
 def _run(arguments: Namespace) -> None:
     from sparkdl_sync.driver.prediction import predict
 
-    facts = predict(*_locations(arguments), arguments.master, overwrite=arguments.overwrite)
+    output = arguments.output or "prediction"
+    facts = predict(
+        *_places(arguments), arguments.master, overwrite=arguments.overwrite, output=output, layer=arguments.layer
+    )
     if arguments.json:
         print(json.dumps(facts))
 
@@ -29,14 +43,21 @@ def _run(arguments: Namespace) -> None:
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.driver.prediction import check_prediction
 
-    check_prediction(*_locations(arguments), overwrite=arguments.overwrite)
+    check_prediction(*_places(arguments), overwrite=arguments.overwrite)
+    if not arguments.pretrained:
+        arguments.run = str(locate(arguments.run))  # The driver may run on another host.
     return Needs()
 
 
-def _locations(arguments: Namespace) -> tuple[Location, Location, Location]:
-    return locate(arguments.run), locate(arguments.source), locate(arguments.out)
+def _places(arguments: Namespace) -> tuple[Location | UntrainedModel, Location, Location]:
+    from sparkdl_sync.driver.prediction import UntrainedModel
+
+    if arguments.pretrained and (arguments.output == "prediction" or arguments.layer):
+        raise UsageError("--pretrained gives only the model's own embedding. To predict, train it first.")
+    if arguments.column and not arguments.pretrained:
+        raise UsageError("--column is for --pretrained. A run reads the columns that it was trained on.")
+    model = UntrainedModel(arguments.run, arguments.column) if arguments.pretrained else locate(arguments.run)
+    return model, locate(arguments.source), locate(arguments.out)
 
 
-COMMAND = Command(
-    "predict", "score images or rows with a run's model", _add_options, _run, _needs, ("run", "source", "out")
-)
+COMMAND = Command("predict", "score or embed images or rows", _add_options, _run, _needs, ("source", "out"))

@@ -16,13 +16,14 @@ from sparkdl_sync.cluster.spark.dataframes import arrow_schema
 from sparkdl_sync.cluster.spark.executors import spark_uri
 from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.cluster.spark.tables import column, numbers
-from sparkdl_sync.cluster.spark.typed import columns
+from sparkdl_sync.cluster.spark.typed import columns, recipes
 from sparkdl_sync.data.dataset import image_columns
 from sparkdl_sync.data.dataset.typed import PROBLEM, Typed
 from sparkdl_sync.data.ingest.image_cells import read_cell
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import predictions
 from sparkdl_sync.storage import Location
+from sparkdl_sync.tasks.card_columns import scored_columns
 
 _AT_ONCE = 256
 _RESULT = "_sparkdl_scores"
@@ -49,20 +50,26 @@ def with_scores(
     *,
     top: bool,
 ) -> DataFrame:
-    """Add the columns of the prediction, the probability and the error. An empty name leaves its column out."""
+    """Add the columns of the prediction, the probability and the error. An empty name leaves its column out.
+
+    An embedding takes the place of the first two. With `top`, it is an array and not a vector.
+    """
     from pyspark.ml.functions import array_to_vector
 
+    if predictions.is_embedding(card):
+        names = ["", "embedding", names[-1]]
     if taken := [name for name in names if name in frame.columns]:
         raise UsageError(f"The DataFrame already has a column {taken[0]}. Drop or rename it.")
     result = f.col(_RESULT)
     values = result["values"]
-    if not predictions.has_probabilities(card):
-        probability = None
+    shown: Column | None = f.when(values.isNotNull(), array_to_vector(values))
+    if predictions.is_embedding(card):
+        shown = values.cast("array<float>") if top else shown
+    elif not predictions.has_probabilities(card):
+        shown = None
     elif top:
-        probability = f.array_max(values)
-    else:
-        probability = f.when(values.isNotNull(), array_to_vector(values))
-    added = zip(names, [result["prediction"], probability, result["error"]], strict=True)
+        shown = f.array_max(values)
+    added = zip(names, [result["prediction"], shown, result["error"]], strict=True)
     frame = frame.withColumn(_RESULT, _scored(frame, card, inputs, score))
     return frame.withColumns({name: value for name, value in added if name and value is not None}).drop(_RESULT)
 
@@ -85,14 +92,19 @@ def rows_in_order(written: DataFrame, names: Sequence[str]) -> Iterator[Any]:
 def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None, score: ScoreRows) -> Column:
     """Give a struct column of `prediction`, `values` and `error`."""
     preprocessing = card["preprocessing"]
-    if "columns" in preprocessing:
-        source = _typed_source(frame, Typed(**preprocessing["columns"]), inputs)
+    if typed := scored_columns(card):
+        if "pooling" in card and not inputs:  # A model with no training has never been told its column.
+            inputs = [recipes.text_column(frame, {}, frame.columns, named_by="column")]
+        source = _typed_source(frame, typed, inputs)
     elif "table" in preprocessing:
         source = f.concat(*(numbers(frame, name) for name in inputs or preprocessing["table"]["features"]))
     else:
         source = _image_source(frame, inputs)
     is_table = predictions.takes_table(card)
     kind = predictions.prediction_type(card)
+
+    def prediction(values: list[float] | None) -> Any:
+        return None if predictions.is_embedding(card) else values and predictions.prediction(card, kind, values)
 
     def apply(batches: Iterator[Any]) -> Iterator[Any]:
         device, cores = task_processor()
@@ -102,7 +114,7 @@ def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None
             for start in range(0, len(cells), _AT_ONCE):
                 some = cells[start : start + _AT_ONCE]
                 results += score(some if is_table else list(map(read_cell, some)), device, cores)
-            rows = [(values and predictions.prediction(card, kind, values), values, error) for values, error in results]
+            rows = [(prediction(values), values, error) for values, error in results]
             yield pd.DataFrame(rows, columns=["prediction", "values", "error"], dtype=object)
 
     # Spark tells the kind of function by these, and cannot read them as text.

@@ -42,6 +42,7 @@ class Feature(_Record):
     size: int | None = None  # the rows that an embedding of it needs
     file: str | None = None  # its vocabulary or its tokenizer, among the encoding files
     min_count: int | None = None
+    given_type: str | None = None  # Spark's name for the type of the user's column
     # For `tabular`: the quantiles of each of a row's numbers, at even steps from the least to the greatest.
     quantiles: tuple[tuple[float, ...], ...] | None = None
 
@@ -105,7 +106,7 @@ class Typed(_Record):
 
     layout: Layout
     features: tuple[Feature, ...]
-    label: Label
+    label: Label | None = None  # A user's step needs none.
     weight: str | None = None  # the column of the rows' weights
     mean_weight: float = 1
 
@@ -133,7 +134,10 @@ class Typed(_Record):
         """Give the schema of the dataset's files."""
         import pyarrow as pa
 
-        value = pa.float64() if self.label.kind == "numbers" else pa.int64()
-        label = pa.field(LABEL, pa.list_(value) if self.label.shape or self.label.kind == "tags" else value)
-        weight = [pa.field(WEIGHT, pa.float64())] if self.weight else []
-        return pa.schema([*(field for feature in self.features for field in feature.fields()), label, *weight])
+        fields = [field for feature in self.features for field in feature.fields()]
+        if label := self.label:
+            value = pa.float64() if label.kind == "numbers" else pa.int64()
+            fields.append(pa.field(LABEL, pa.list_(value) if label.shape or label.kind == "tags" else value))
+        if self.weight:
+            fields.append(pa.field(WEIGHT, pa.float64()))
+        return pa.schema(fields)

@@ -37,7 +37,7 @@ def write_files(
                 content = [checked_image(cell, images[field.name]) for cell in chunks.to_pylist()]
                 digest.update(b"".join(hashlib.sha256(image).digest() for image in content))
                 columns.append(pa.array(content, field.type))
-            elif field.name == LABEL and typed.label.kind != "numbers":
+            elif field.name == LABEL and typed.label and typed.label.kind != "numbers":
                 columns.append(_class_indices(chunks.combine_chunks(), classes))
             else:
                 columns.append(chunks.combine_chunks().cast(field.type))

@@ -42,11 +42,16 @@ def preprocessing(config: RunConfig) -> dict[str, Any]:
 
 def fetch(model: str, file: Location | None, target: Location) -> None:
     """Keep the weights of a file, or else of the hub, where every worker can read them."""
-    say(f"Reading the weights of {model} from {file}." if file else f"Fetching the weights of {model}.")
-    weights = _from_file(file) if file else _from_hub(model)
+    weights = read_weights(model, file)
     target.write(
         safetensors.torch.save({name: tensor.detach().contiguous().clone() for name, tensor in weights.items()})
     )
+
+
+def read_weights(model: str, file: Location | None) -> dict[str, Tensor]:
+    """Give the weights of a file, or else of the hub."""
+    say(f"Reading the weights of {model} from {file}." if file else f"Fetching the weights of {model}.")
+    return _from_file(file) if file else _from_hub(model)
 
 
 def _from_hub(name: str) -> dict[str, Tensor]:

@@ -1,14 +1,19 @@
-"""Reads from the parameters of a user's `forward` how it wants its features."""
+"""Reads from the parameters of a user's `forward` how it wants its features, and calls it so."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from sparkdl_sync.console import some
 from sparkdl_sync.data.dataset.typed import Typed
+from sparkdl_sync.engine.optim.built_in import BATCH_NORMS
+from sparkdl_sync.engine.task import call_model
+from sparkdl_sync.engine.torch_private import tensors_in
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.tasks.spec import ModelCall
 
@@ -47,6 +52,43 @@ def call_for(model: nn.Module, typed: Typed, *, has_transform: bool) -> ModelCal
             f"{some(taken, 20) or 'none'}. Give each feature the name of its argument."
         )
     return ModelCall(masks)
+
+
+def masks_for_step(typed: Typed) -> ModelCall:
+    """Give a step the mask of every feature that is padded."""
+    names = [feature.name for feature in typed.features]
+    ragged = [feature.name for feature in typed.features if feature.is_ragged and typed.layout == "named"]
+    return ModelCall(tuple(name for name in ragged if f"{name}_mask" not in names))
+
+
+def with_part_of_batch(model: nn.Module, call: ModelCall, names: Sequence[str]) -> ModelCall:
+    """Choose what `forward` gets of a step's dict: the features that it names, or else the first."""
+    parameters = _parameters(model)
+    by_name = [each.name for each in parameters if each.kind in _BY_NAME]
+    required = required_arguments(model)
+    if not by_name and any(each.kind == each.VAR_KEYWORD for each in parameters):
+        return replace(call, taken=tuple(names))
+    # A Hugging Face model takes labels only to compute a loss.
+    taken = [name for name in names if name in required or (name in by_name and name != "labels")]
+    if not by_name or (by_name[0] not in taken and len(required) <= 1 and names[0] not in taken):
+        return replace(call, taken=(names[0],), is_positional=True)
+    return replace(call, taken=tuple(taken))
+
+
+def apply_model(call: ModelCall, model: nn.Module, inputs: Any) -> Any:
+    """Call a user's model on a batch's inputs."""
+    if call.taken is not None and isinstance(inputs, Mapping):
+        inputs = inputs[call.taken[0]] if call.is_positional else {name: inputs[name] for name in call.taken}
+    spare_batch_norms(model, tensors_in(inputs)[0].shape[0])
+    return call_model(model, inputs)
+
+
+def spare_batch_norms(model: nn.Module, rows: int) -> None:
+    """An epoch can end on one row, in which batch norm would find no variance. It then uses its running one."""
+    if rows == 1:
+        for module in model.modules():
+            if isinstance(module, BATCH_NORMS):
+                module.eval()
 
 
 def padding_warnings(typed: Typed, call: ModelCall) -> Iterator[str]:

@@ -17,7 +17,7 @@ from sparkdl_sync.tasks.spec import OwnParts
 
 def definition_of(parts: OwnParts) -> Definition:
     """Describe all that a user gave to `fit`."""
-    others = {name: getattr(parts, name) for name in ("loss", "optimizer", "transform", "val_transform")}
+    others = {name: getattr(parts, name) for name in ("loss", "optimizer", "transform", "val_transform", "step")}
     others["metrics"] = sorted(parts.metrics)
     others |= {f"the metric {name}": metric for name, metric in parts.metrics.items()}
     return describe(parts.model, others)

@@ -22,7 +22,7 @@ from sparkdl_sync.engine.task import Load
 from sparkdl_sync.tasks.encoding import UnusableRowError
 from sparkdl_sync.tasks.images.encoder import ImageEncoder
 
-_SECONDS_IN_A_DAY = 86_400
+SECONDS_IN_A_DAY = 86_400
 # A time gives itself, its month, its day of the month, its day of the week and its hour.
 NUMBERS_OF_A_TIME = 5
 
@@ -129,7 +129,7 @@ class Ranks(FeatureEncoder):
 
     def __init__(self, feature: Feature) -> None:
         super().__init__(feature)
-        self._scales = [_scale(quantiles) for quantiles in feature.quantiles or ()]
+        self._scales = [rank_scale(quantiles) for quantiles in feature.quantiles or ()]
 
     def collate(self, rows: Rows) -> Tensor:
         column = rows[self.feature.stored]
@@ -146,14 +146,14 @@ class Ranks(FeatureEncoder):
         return torch.tensor(joined, dtype=torch.float32)
 
 
-def _scale(quantiles: Sequence[float]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def rank_scale(quantiles: Sequence[float]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Give the distinct quantiles and their ranks. A value that fills several has the mean of their ranks."""
     values, which = np.unique(quantiles, return_inverse=True)
     return values, np.bincount(which, np.linspace(0, 1, len(quantiles))) / np.bincount(which)
 
 
 def _calendar(seconds: NDArray[np.float64]) -> list[NDArray[np.float64]]:
-    days, within_day = np.divmod(np.nan_to_num(seconds), _SECONDS_IN_A_DAY)
+    days, within_day = np.divmod(np.nan_to_num(seconds), SECONDS_IN_A_DAY)
     dates = days.astype(np.int64).astype("datetime64[D]")
     months = dates.astype("datetime64[M]")
     weekdays = (days + 3) % 7  # 1970 began on a Thursday, and Monday is 0.
@@ -161,7 +161,7 @@ def _calendar(seconds: NDArray[np.float64]) -> list[NDArray[np.float64]]:
         months.astype(int) % 12 / 11,
         (dates - months).astype(int) / 30,
         weekdays / 6,
-        within_day / _SECONDS_IN_A_DAY,
+        within_day / SECONDS_IN_A_DAY,
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,7 +73,7 @@ class TypedEncoder(ExportableEncoder):
         transform = self._transforms.of(training=training)
         loaded = inputs.loaded if transform else inputs
         finished = [encoder.finish(own, training=training) for encoder, own in zip(self._encoders, loaded, strict=True)]
-        arranged = self._arranged(finished)
+        arranged = arrange(self._typed, self._call, finished)
         if transform:
             with full_precision("cpu"):
                 arranged = transform(arranged)
@@ -81,7 +82,10 @@ class TypedEncoder(ExportableEncoder):
     def load_row(self, value: Mapping[str, Any]) -> list[Any]:
         if value[PROBLEM]:
             raise UnusableRowError(value[PROBLEM])
-        return [encoder.load_cells(value) for encoder in self._encoders]
+        loaded = [encoder.load_cells(value) for encoder in self._encoders]
+        if self._call.takes_integers and any((np.asarray(cells[-1], float) % 1).any() for cells in loaded):
+            raise UnusableRowError("a feature is not a whole number")
+        return loaded
 
     def join_rows(self, loaded: Sequence[list[Any]]) -> Any:
         by_feature = zip(self._encoders, zip(*loaded, strict=True), strict=True)
@@ -93,23 +97,24 @@ class TypedEncoder(ExportableEncoder):
     def _held(self, loaded: list[Any], *, training: bool) -> list[Any] | _OnHost:
         return _OnHost(loaded) if self._transforms.of(training=training) else loaded
 
-    def _arranged(self, finished: list[Any]) -> Any:
-        """Put the features together as the model takes them."""
-        described = self._typed.features
-        values = [own.values if isinstance(own, Padded) else own for own in finished]
-        if self._typed.layout == "table":
-            ranks = [own for own, feature in zip(values, described, strict=True) if feature.kind != "category"]
-            ids = [own for own, feature in zip(finished, described, strict=True) if feature.kind == "category"]
-            return {"ranks": torch.cat(ranks, 1) if ranks else None, "categories": ids}
-        if self._typed.layout == "joined":
-            return _joined(values, torch.int64 if self._call.takes_integers else torch.float32)
-        if self._typed.layout == "single" or self._call.is_positional:
-            return values[0]
-        named = {feature.name: own for feature, own in zip(described, values, strict=True)}
-        for feature, own in zip(described, finished, strict=True):
-            if feature.name in self._call.masks:
-                named[f"{feature.name}_mask"] = own.mask
-        return named
+
+def arrange(typed: Typed, call: ModelCall, finished: list[Any]) -> Any:
+    """Put the features together as the model takes them."""
+    described = typed.features
+    values = [own.values if isinstance(own, Padded) else own for own in finished]
+    if typed.layout == "table":
+        ranks = [own for own, feature in zip(values, described, strict=True) if feature.kind != "category"]
+        ids = [own for own, feature in zip(finished, described, strict=True) if feature.kind == "category"]
+        return {"ranks": torch.cat(ranks, 1) if ranks else None, "categories": ids}
+    if typed.layout == "joined":
+        return _joined(values, torch.int64 if call.takes_integers else torch.float32)
+    if typed.layout == "single" or (call.is_positional and call.taken is None):
+        return values[0]
+    named = {feature.name: own for feature, own in zip(described, values, strict=True)}
+    for feature, own in zip(described, finished, strict=True):
+        if feature.name in call.masks:
+            named[f"{feature.name}_mask"] = own.mask
+    return named
 
 
 def _joined(values: list[Tensor], dtype: torch.dtype) -> Tensor:
@@ -117,7 +122,7 @@ def _joined(values: list[Tensor], dtype: torch.dtype) -> Tensor:
     dense = [(own.to_dense() if own.is_sparse else own).to(dtype) for own in values]
     if len(dense) == 1 and dense[0].ndim > 1:
         return dense[0]
-    return torch.cat([own.reshape(len(own), -1) for own in dense], 1)
+    return torch.cat([own.reshape(own.shape[0], -1) for own in dense], 1)
 
 
 def _encoder_for(feature: Feature, files: Mapping[str, bytes], images: ImageEncoder | None) -> FeatureEncoder:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -42,14 +42,18 @@ def load_encoder(model: Any, file: Location) -> None:
 
 
 def forward(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
-    """Give the logits. A CPU pays for every padded token, so there the texts go in groups of about one length."""
+    """Give the logits."""
+    return by_length(lambda group: model(**group).logits, inputs)
+
+
+def by_length(apply: Callable[[Mapping[str, Tensor]], Tensor], inputs: Mapping[str, Tensor]) -> Tensor:
+    """Apply a function to texts. A CPU pays for every padded token, so there they go in groups of about one length."""
     mask = inputs["attention_mask"]
     if not mask.is_cpu:
-        logits: Tensor = model(**inputs).logits
-        return logits
-    by_length = mask.sum(1).argsort(stable=True)
+        return apply(inputs)
+    order = mask.sum(1).argsort(stable=True)
     groups = []
-    for rows in by_length.split(_TEXTS_IN_A_GROUP):
+    for rows in order.split(_TEXTS_IN_A_GROUP):
         used = mask[rows].any(0) if mask[rows].any() else slice(None)
-        groups.append(model(**{name: tensor[rows][:, used] for name, tensor in inputs.items()}).logits)
-    return torch.cat(groups)[by_length.argsort()]
+        groups.append(apply({name: tensor[rows][:, used] for name, tensor in inputs.items()}))
+    return torch.cat(groups)[order.argsort()]

@@ -27,7 +27,7 @@ def tokenizer(name: str, max_tokens: int, folder: Location) -> bytes:
     file = _kept(folder, "tokenizer", name, max_tokens)
     if not file.exists():
         say(f"Fetching the tokenizer of {name}.")
-        with _opened(name) as source:
+        with opened(name) as source:
             loaded = required("transformers").AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_tokens):
             raise UsageError(f"{name} has no tokenizer.json, and none can be made from its files. Use another model.")
@@ -49,7 +49,7 @@ def architecture(name: str, folder: Location) -> bytes:
     """Give a model's config.json. It is kept in `folder`."""
     file = _kept(folder, "transformer", name)
     if not file.exists():
-        with _opened(name) as source:
+        with opened(name) as source:
             config = required("transformers").AutoConfig.from_pretrained(source, trust_remote_code=False)
         if type(config) not in required("transformers").MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise UsageError(
@@ -63,7 +63,7 @@ def architecture(name: str, folder: Location) -> bytes:
 def fetch_weights(name: str, target: Location) -> None:
     """Keep the weights of a model's encoder, without any head, where every worker can read them."""
     say(f"Fetching the weights of {name}.")
-    with _opened(name) as source:
+    with opened(name) as source:
         model, found = required("transformers").AutoModel.from_pretrained(
             source, trust_remote_code=False, output_loading_info=True
         )
@@ -80,16 +80,10 @@ def _kept(folder: Location, kind: str, *identity: Any) -> Location:
 
 
 @contextlib.contextmanager
-def _opened(name: str) -> Iterator[str]:
+def opened(name: str) -> Iterator[str]:
     """Give a name or a folder that `transformers` can read within the block, and explain its failures."""
-    logging = required("transformers").utils.logging
-    verbosity = logging.get_verbosity()
-    shows_bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
     try:
-        with tempfile.TemporaryDirectory() as copy:
+        with quiet(), tempfile.TemporaryDirectory() as copy:
             yield _local_copy(locate(name), Path(copy)) if "://" in name else name
     except UsageError:
         raise
@@ -98,6 +92,19 @@ def _opened(name: str) -> Iterator[str]:
             f"Could not read the model {name}: {str(error).strip().partition(chr(10))[0]}\n"
             "Check its name. Without internet, save it with save_pretrained elsewhere, and give that folder."
         ) from None
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back the notes of `transformers`, and its progress bars unless a terminal shows them."""
+    logging = required("transformers").utils.logging
+    verbosity = logging.get_verbosity()
+    shows_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        yield
     finally:
         logging.set_verbosity(verbosity)
         if shows_bars:

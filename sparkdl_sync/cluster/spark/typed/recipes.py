@@ -13,7 +13,12 @@ from sparkdl_sync.data.dataset.typed import Feature, Label
 from sparkdl_sync.errors import UsageError
 
 
-def text_column(frame: DataFrame, named: Mapping[str, Source], others: Sequence[str]) -> str:
+def text_column(
+    frame: DataFrame,
+    named: Mapping[str, Source],
+    others: Sequence[str],
+    named_by: str = "data.features, or with features= in Python",
+) -> str:
     """Give the column that was named, or else the one called `text`, or the only one of strings among `others`."""
     if len(named) > 1:
         raise UsageError(f"finetune-text takes one column, not {some(list(named))}. Join them with concat_ws first.")
@@ -23,8 +28,7 @@ def text_column(frame: DataFrame, named: Mapping[str, Source], others: Sequence[
     likely = [name for name in texts if name.casefold() == "text"] or texts
     if len(likely) != 1:
         raise UsageError(
-            f"Cannot tell which column is the text: the table has {some(frame.columns, 30)}. "
-            "Name it with data.features, or with features= in Python."
+            f"Cannot tell which column is the text: the table has {some(frame.columns, 30)}. Name it with {named_by}."
         )
     say(f"Read as text: {likely[0]}.")
     return likely[0]

@@ -22,13 +22,14 @@ def feature_keys(typed: Typed) -> dict[str, Feature]:
 
 def value_keys(typed: Typed) -> list[str]:
     """Name all the stored columns, in the order of the dataset's schema."""
-    return [*feature_keys(typed), "label", *(["weight"] if typed.weight else [])]
+    return [*feature_keys(typed), *(["label"] if typed.label else []), *(["weight"] if typed.weight else [])]
 
 
 def stored_rows(frame: DataFrame, typed: Typed, seed: int) -> DataFrame:
     """Give the stored values of each row, its `problem`, and its hash `order`."""
     readings = [columns.read_feature(frame, feature) for feature in typed.features]
-    readings.append(columns.read_label(frame, typed.label))
+    if typed.label:
+        readings.append(columns.read_label(frame, typed.label))
     if typed.weight:
         if typed.weight.casefold() not in map(str.casefold, frame.columns):
             say(f"The rows to validate on have no column {typed.weight}, so they all weigh the same.")
@@ -52,7 +53,7 @@ def checked(rows: DataFrame, typed: Typed, *, for_recipe: bool) -> Iterator[Data
     """Compute the rows once, for the block, and refuse any that cannot be used. A recipe leaves out the unlabelled."""
     kept = rows.persist()
     try:
-        is_unlabelled = f.col("label").isNull() & f.lit(for_recipe)
+        is_unlabelled = f.col("label").isNull() if for_recipe else f.lit(False)
         problem = f.when(is_unlabelled, "").otherwise(f.col("problem"))
         problems = {row[0]: row[1] for row in kept.groupBy(problem).count().collect()}
         total = sum(problems.values())
@@ -61,7 +62,7 @@ def checked(rows: DataFrame, typed: Typed, *, for_recipe: bool) -> Iterator[Data
                 f"The column {reasons[0]} in {problems[reasons[0]]:,} of {total:,} rows. "
                 "Drop or mend those, as with dropna() or fillna()."
             )
-        if "" in problems:
+        if "" in problems and typed.label:
             say(f"Left out {count(problems[''], 'row')} with no {typed.label.column}.")
         yield kept.where(~is_unlabelled).drop("problem")
     finally:

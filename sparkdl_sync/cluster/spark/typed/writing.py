@@ -64,13 +64,17 @@ def write_for_training(
             raise tables.too_few(sum(tally.counts.values()))
 
         digests = encoding_files.digests(given_files)
-        identity = json.dumps([typed.model_dump(), tally, digests, seed, for_recipe], sort_keys=True)
+        # The same values give the same dataset, whatever type their column had.
+        described = typed.model_dump(exclude={"features": {"__all__": {"given_type"}}})
+        identity = json.dumps([described, tally, digests, seed, for_recipe], sort_keys=True)
         fingerprint = hashlib.sha256(identity.encode()).hexdigest()
         dataset = folder / f"typed-{fingerprint[:16]}"
         if is_dataset(dataset):
             return dataset
         class_rows = _class_rows(rows, typed.label)
-        classes = sorted({name for name, _ in class_rows}, key=str if typed.label.has_names else float)
+        classes = sorted(
+            {name for name, _ in class_rows}, key=float if typed.label and not typed.label.has_names else str
+        )
         class_warnings.warn_of_spellings(classes)
         class_warnings.warn_of_combinations(classes)
         typed, files = fitted(rows, typed, for_recipe=for_recipe)
@@ -95,14 +99,14 @@ def write_for_evaluation(
     with checked(stored_rows(frame, typed, 0).withColumn("split", f.lit("val")), typed, for_recipe=for_recipe) as rows:
         tally = _tally(rows, typed)
         if not tally.counts:
-            raise UsageError("The table has no rows with a label to evaluate on.")
+            raise UsageError(f"The table has no rows {'with a label ' if typed.label else ''}to evaluate on.")
         class_rows = _class_rows(rows, typed.label)
         unknown = sorted({name for name, _ in class_rows} - set(classes))
-        if class_numbers:
+        if class_numbers and typed.label:
             values = rows.select(f.explode("label") if typed.label.shape else f.col("label")).distinct()
             found = {row[0] for row in values.limit(len(class_numbers) + 1).collect()}
             unknown = [f"{value:g}" for value in sorted(found - set(class_numbers))]
-        if unknown:
+        if unknown and typed.label:
             raise UsageError(
                 f"The label {typed.label.column} has classes that the model was not trained on: {some(unknown)}. "
                 "Leave their rows out."
@@ -132,9 +136,9 @@ def _bytes(key: str, kind: str, feature: Feature | None) -> Column:
     return f.coalesce(f.octet_length(key), f.lit(0)) if kind in ("string", "binary") else f.lit(8)
 
 
-def _class_rows(rows: DataFrame, label: Label) -> dict[tuple[str, str], int]:
+def _class_rows(rows: DataFrame, label: Label | None) -> dict[tuple[str, str], int]:
     """Count the rows by their class and their split."""
-    if label.kind == "numbers":
+    if label is None or label.kind == "numbers":
         return {}
     counted = tables.class_rows(rows.withColumn("label", f.explode("label")) if label.kind == "tags" else rows)
     if len({name for name, _ in counted}) >= MAX_CLASSES:

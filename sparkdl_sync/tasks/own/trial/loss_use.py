@@ -91,7 +91,7 @@ def _adds_up(loss: OwnLoss, returned: Any, labels: Tensor) -> bool:
 
     def summed(span: slice) -> tuple[Tensor, Tensor | int]:
         part = map_tensors(lambda tensor: tensor[span] if has_rows(tensor, len(labels)) else tensor, outputs)
-        total, weight = loss(part, labels[span])
+        total, weight, _ = loss(part, labels[span])
         return total, len(labels[span]) if weight is None else weight
 
     cut = len(labels) // 3

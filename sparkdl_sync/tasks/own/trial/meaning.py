@@ -16,6 +16,9 @@ from sparkdl_sync.data.dataset.typed import Label
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.tasks.spec import OutputKind, TaskSpec
 
+# These take probabilities, where the others take logits.
+PROBABILITY_LOSSES = ("BCELoss", "binary_cross_entropy")
+
 
 def with_meaning(spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored: int | None) -> TaskSpec:
     """Fill in a spec's kind of output and its classes. `shape` is that of one row's outputs."""

@@ -23,10 +23,10 @@ _LONGEST = 4
 
 def own_rate(parts: OwnParts) -> float | None:
     """Give the learning rate of a user's optimizer. One that the loop cannot drive is refused."""
-    if parts.optimizer is None:
+    if parts.optimizer is None and parts.model_optimizer is None:
         return None
     # Making an optimizer does not change its parameters.
-    optimizer = parts.optimizer(parts.model.parameters())
+    optimizer = parts.optimizer_for(parts.model)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError("optimizer must make an optimizer, as does: lambda p: torch.optim.AdamW(p, lr=1e-3)")
     name = type(optimizer).__name__

@@ -75,7 +75,7 @@ def _is_torchs(model: nn.Module, buffer: str) -> bool:
 
 def _attributes(parts: OwnParts) -> Iterator[tuple[str, Any]]:
     """Yield what the parts hold besides the model's parameters and buffers."""
-    for part in ("model", "loss", "transform"):
+    for part in ("model", "loss", "step", "transform"):
         thing = getattr(parts, part)
         holders = thing.named_modules(prefix=part) if isinstance(thing, nn.Module) else [(part, thing)]
         for path, holder in holders:

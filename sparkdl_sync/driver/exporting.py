@@ -1,0 +1,145 @@
+"""Writes a run's model in a portable format. It is made and checked in a temporary folder, and then put in place."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import tempfile
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sparkdl_sync.console import count, say
+from sparkdl_sync.data.dataset.manifest import require_files
+from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.runs import model_card
+from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.storage import Location, locate
+from sparkdl_sync.storage.replacing import Output, OwnPaths, head, json_with, require_replaceable
+
+FORMAT_VERSION = 1
+# In a folder, this lists the files that we wrote.
+_MARKER = "sparkdl-sync.json"
+_CHUNK_BYTES = 2**23
+# An ONNX file names its producer right after its version.
+_ONNX_HEAD_BYTES = 32
+
+
+class _Format(NamedTuple):
+    module: str  # in tasks/portable
+    libraries: Sequence[str]
+    extra: str
+
+
+_FORMATS = {
+    "onnx": _Format("onnx_file", ("onnx", "onnxruntime", "onnxscript"), "onnx"),
+    "transformers": _Format("transformers_folder", ("transformers",), "text"),
+    "mlflow": _Format("mlflow_model", ("mlflow",), "mlflow"),
+}
+
+
+def export(
+    run: RunFolder, out: Location, format: str | None, *, overwrite: bool, objects: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Write the model, and give the facts of its check. `objects` stand in for a user's stored model and transform."""
+    name = _chosen_format(out, format)
+    run.require_started()
+    model_card.read_card(run.model)
+    require_free = functools.partial(
+        require_replaceable,
+        out,
+        _EXPORT,
+        inputs=[run.root],
+        overwrite=overwrite,
+        overwrite_option="--overwrite, or in Python overwrite=True",
+    )
+    require_free().parent.require_writable()
+    from sparkdl_sync.engine.randomness import kept_randomness
+    from sparkdl_sync.tasks.export import read_exported, spec_of
+    from sparkdl_sync.tasks.portable.checking import made_up_rows
+
+    exported = read_exported(run.model, objects)
+    real_rows = _validation_rows(run)
+    rows = real_rows or made_up_rows(spec_of(exported))
+    writer = importlib.import_module(f"sparkdl_sync.tasks.portable.{_FORMATS[name].module}")
+    with tempfile.TemporaryDirectory() as work, kept_randomness():
+        made = Path(work, "export")
+        difference, remarks = writer.write(exported, rows, made)
+        _put(made, name, require_free())
+    checked = count(len(rows), "validation row") if real_rows else "made-up rows, because the run's data is gone"
+    say(f"Wrote {out}. It differs from the run by at most {difference:.1g} on {checked}.")
+    for remark in remarks:
+        say(remark)
+    return {"out": str(out), "format": name, "checked_rows": len(real_rows), "difference": difference}
+
+
+def _chosen_format(out: Location, given: str | None) -> str:
+    name = given or ("onnx" if out.name.lower().endswith(".onnx") else None)
+    if name not in _FORMATS:
+        fault = (
+            f"There is no format '{name}'.{did_you_mean(name, _FORMATS)}" if name else f"{out} does not end in .onnx."
+        )
+        raise UsageError(f"{fault} Give the format as one of: {', '.join(_FORMATS)}.")
+    for library in _FORMATS[name].libraries:
+        if importlib.util.find_spec(library) is None:
+            raise UsageError(
+                f"This format needs {library}. Install it: pip install 'sparkdl-sync[{_FORMATS[name].extra}]'"
+            )
+    return name
+
+
+def _validation_rows(run: RunFolder) -> list[Any]:
+    """Give a few of the rows that the run validated on, or none if its dataset is gone or has changed."""
+    from sparkdl_sync.tasks.portable.checking import validation_rows
+
+    record = (run.root / "run.json").read_json()
+    recorded = locate(record["dataset"])
+    own_copy = run.data / recorded.name  # The run may have been moved.
+    try:
+        dataset, manifest = open_dataset(own_copy if own_copy.exists() else recorded, run.config().data)
+        require_files(dataset, manifest)
+    except UsageError:
+        return []
+    is_same = record["fingerprint"] in (manifest.fingerprint, manifest.former_fingerprint)
+    return validation_rows(dataset, manifest) if is_same else []
+
+
+def _put(made: Path, format: str, place: Location) -> None:
+    """Copy an export to a hidden name beside its place, and only then replace what is there."""
+    partial = place.parent / f".{place.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        if made.is_file():
+            _copy(made, partial)
+        else:
+            files = [path for path in sorted(made.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
+            names = [path.relative_to(made).as_posix() for path in files]
+            for path, name in zip(files, names, strict=True):
+                _copy(path, partial / name)
+            (partial / _MARKER).write_json({"format_version": FORMAT_VERSION, "format": format, "files": names})
+        place.remove()
+        partial.rename(place)
+    finally:
+        partial.remove()
+
+
+def _copy(source: Path, target: Location) -> None:
+    with source.open("rb") as file:
+        target.write(iter(functools.partial(file.read, _CHUNK_BYTES), b""))
+
+
+def _own_paths(folder: Location) -> OwnPaths | None:
+    marker = folder / _MARKER
+    if not marker.exists() or not json_with("format", "files")(marker):
+        return None
+    files = {_MARKER, *marker.read_json()["files"]}
+    folders = {name[: end + 1] for name in files for end, letter in enumerate(name) if letter == "/"}
+    # Python leaves its caches beside an MLflow model's code.
+    return lambda path: path in files or path in folders or path.endswith(("/__pycache__/", ".pyc"))
+
+
+_EXPORT = Output(
+    "an export", lambda file: model_card.ONNX_PRODUCER.encode() in head(file, _ONNX_HEAD_BYTES), _own_paths
+)
