@@ -21,6 +21,8 @@ import simplejpeg
 from sparkdl_sync.cluster.spark.installation import spark_home
 
 CLASSES = 100
+# Each kind of process, by a word in its command line.
+ROLES = {"pyspark.daemon": "executor_python_mb", "ExecutorBackend": "executor_jvm_mb", "SparkSubmit": "driver_jvm_mb"}
 
 
 def make_source(folder: Path, images: int, layout: str) -> None:
@@ -45,39 +47,32 @@ def make_source(folder: Path, images: int, layout: str) -> None:
 
 def role(process: psutil.Process) -> str | None:
     line = " ".join(process.cmdline())
-    return (
-        "executor_python_mb" if "pyspark.daemon" in line else "executor_jvm_mb" if "ExecutorBackend" in line else None
-    )
+    return next((name for word, name in ROLES.items() if word in line), None)
+
+
+def peaks_of(words: list[str], folder: Path) -> dict[str, float]:
+    """Run a command in a folder, and give its seconds and the peak memory of each kind of process."""
+    line = [sys.executable, "-m", "sparkdl_sync", *words, "--master", "local-cluster[2,1,1024]"]
+    variables = os.environ | {"SPARK_HOME": str(spark_home()), "SPARK_WORKER_DIR": str(folder / "work")}
+    peaks: Counter[str] = Counter()
+    started = time.monotonic()
+    driver = subprocess.Popen(line, cwd=folder, env=variables)
+    while driver.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            own = psutil.Process(driver.pid)
+            for kind, process in [("driver_mb", own), *((role(p), p) for p in own.children(recursive=True))]:
+                if kind:
+                    peaks[kind] = max(peaks[kind], process.memory_info().rss >> 20)
+        time.sleep(0.25)
+    if driver.returncode:
+        raise SystemExit(driver.returncode)
+    return {"seconds": round(time.monotonic() - started, 1), **peaks}
 
 
 def measure(images: int, layout: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        make_source(folder / "source", images, layout)
-        line = [
-            sys.executable,
-            "-m",
-            "sparkdl_sync",
-            "prepare",
-            "source",
-            "data",
-            "--master",
-            "local-cluster[2,1,1024]",
-        ]
-        variables = os.environ | {"SPARK_HOME": str(spark_home()), "SPARK_WORKER_DIR": str(folder / "work")}
-        peaks: Counter[str] = Counter()
-        started = time.monotonic()
-        driver = subprocess.Popen(line, cwd=folder, env=variables)
-        while driver.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                own = psutil.Process(driver.pid)
-                for kind, process in [("driver_mb", own), *((role(p), p) for p in own.children(recursive=True))]:
-                    if kind:
-                        peaks[kind] = max(peaks[kind], process.memory_info().rss >> 20)
-            time.sleep(0.25)
-        if driver.returncode:
-            raise SystemExit(driver.returncode)
-        return {"images": images, "seconds": round(time.monotonic() - started, 1), **peaks}
+        make_source(Path(name, "source"), images, layout)
+        return {"images": images, **peaks_of(["prepare", "source", "data"], Path(name))}
 
 
 def main() -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
-from collections.abc import Sequence
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,3 +95,15 @@ def checked_difference(theirs: Any, ours: Any) -> float:
             "A model that draws random numbers in evaluation mode, or branches on its inputs' values, can cause that."
         )
     return difference
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back a library's notes on its own workings, and its progress bars."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

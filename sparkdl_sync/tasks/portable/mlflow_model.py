@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import importlib.metadata
-import logging
 import sys
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +27,7 @@ from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks import stored_objects
 from sparkdl_sync.tasks.card_columns import column_names, scored_columns
 from sparkdl_sync.tasks.portable import mlflow_scoring
-from sparkdl_sync.tasks.portable.checking import Written, checked_difference
+from sparkdl_sync.tasks.portable.checking import Written, checked_difference, quiet
 from sparkdl_sync.tasks.scoring import Scorer
 
 # By Spark's names. MLflow's `long` refuses a null, and its `double` a long, so whole numbers and arrays are `any`.
@@ -55,17 +53,12 @@ def write(exported: Exported, rows: Sequence[Any], folder: Path) -> Written:
     """Write the model, and check what MLflow loads from it."""
     card = exported.card
     signature = ModelSignature(_inputs(card), _outputs(card))
-    logger = logging.getLogger("mlflow")
-    level = logger.level
     paths = list(sys.path)  # Loading puts the model's copy of this package first.
-    logger.setLevel(logging.ERROR)
     try:
-        # MLflow warns of the lack of an example, which would put a user's rows into the model.
-        with tempfile.TemporaryDirectory() as work, warnings.catch_warnings(action="ignore"):
+        with tempfile.TemporaryDirectory() as work, quiet():
             remarks = _save(exported, signature, Path(work), folder)
-        scored = mlflow.pyfunc.load_model(str(folder)).predict(_raw_frame(card, rows))
+            scored = mlflow.pyfunc.load_model(str(folder)).predict(_raw_frame(card, rows))
     finally:
-        logger.setLevel(level)
         sys.path[:] = paths
     values = scored["probability" if predictions.has_probabilities(card) else "prediction"].tolist()
     expected = [score.values for score in Scorer(exported, torch.device("cpu")).score(rows)]

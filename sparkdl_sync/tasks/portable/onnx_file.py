@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import json
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +19,7 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import predictions
 from sparkdl_sync.runs.model_card import ONNX_PRODUCER, Exported
 from sparkdl_sync.tasks.card_columns import scored_columns
-from sparkdl_sync.tasks.portable.checking import Written, as_png, checked_difference
+from sparkdl_sync.tasks.portable.checking import Written, as_png, checked_difference, quiet
 from sparkdl_sync.tasks.portable.onnx_graph import Graph
 from sparkdl_sync.tasks.portable.onnx_inputs import Port
 from sparkdl_sync.tasks.scoring import Scorer
@@ -86,7 +82,7 @@ def _traced(graph: Graph, row: Any) -> onnx.ModelProto:
         for port in graph.ports
     )
     try:
-        with _quiet():
+        with quiet():
             program = torch.onnx.export(
                 graph,
                 tuple(examples),
@@ -105,18 +101,6 @@ def _traced(graph: Graph, row: Any) -> onnx.ModelProto:
     assert program is not None
     traced: onnx.ModelProto = program.model_proto
     return traced
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back the exporter's notes on its own workings."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
 
 
 def _add_inputs(model: onnx.ModelProto, ports: Sequence[Port]) -> None:

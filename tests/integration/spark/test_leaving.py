@@ -4,6 +4,7 @@ import csv
 import datetime
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from torch.nn import functional
 
 import sparkdl_sync as sds
 from sparkdl_sync.cli import main
-from tests.support import shared_data
+from tests.support import ROOT, shared_data
 
 pytestmark = pytest.mark.usefixtures("spark", "quick_gangs")
 FOUR_DIGITS = 5e-5
@@ -192,6 +193,14 @@ def test_a_step_on_images_and_masks_needs_no_label_and_leaves_without_the_masks(
     theirs = loaded.predict(pd.DataFrame({"path": [rows[0][0], "/absent.png"]}))
     np.testing.assert_allclose(theirs.prediction[0], logits[0], atol=FOUR_DIGITS)
     assert (theirs.prediction[1], "absent.png" in theirs.error[1]) == (None, True)
+
+
+def test_the_step_in_the_guide_to_migrating_learns(spark, tmp_path):
+    _, with_a_step = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.DOTALL)
+    frame = spark.range(0, 640, 1, 1).selectExpr("array_repeat(sin(id), 8) AS x")
+    names = {"frame": frame, "folder": tmp_path}
+    exec(with_a_step, names)
+    assert names["run"].metrics["val_loss"] < 0.05  # The variance is 0.5.
 
 
 def test_lora_on_distilgpt2_checkpoints_only_its_adapters(spark, tmp_path):
