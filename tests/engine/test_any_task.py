@@ -86,7 +86,7 @@ class Tagging(Objective):
     def measure(self, outputs, batch):
         tokens = batch.targets["tokens"]
         right = (outputs[0].argmax(2) == tokens % 2)[tokens > 0]
-        return Measurement({"loss": self.loss(outputs, batch), "right": (right.sum(), len(right))})
+        return Measurement({"loss": self.loss(outputs, batch)[:2], "right": (right.sum(), len(right))})
 
 
 def adam(model):

@@ -68,7 +68,7 @@ def test_mixup_and_smoothing_give_the_cross_entropy_of_mixed_soft_labels():
     shares = []
     for seed in range(400):
         mixed = []
-        loss, _ = task.loss(
+        loss, *_ = task.loss(
             lambda x, mixed=mixed: mixed.append(x) or x @ weights, task.stage(Batch(inputs, labels, 4, seed))
         )
         # With inputs that are one-hot, what the model saw is the mixing matrix itself.
