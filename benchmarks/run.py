@@ -9,7 +9,6 @@ import math
 import os
 import pkgutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,7 +21,12 @@ ROOT = Path(__file__).resolve().parents[1]
 BENCHMARKS = {
     "loader": "loader:contest",
     "train": "training:small_images",
+    "train-table": "training:table",
     "train-resnet50": "training:resnet50",
+    "train-text": "text:contest",
+    "first-step": "preparing:first_step",
+    "wide": "preparing:wide",
+    "hogwild": "hogwild:contest",
     "scaling": "training:scaling",
     "allreduce": "allreduce:contest",
     "launch": "launch:contest",
@@ -41,20 +45,28 @@ def measure(name: str, rounds: int | None, seconds: float, *, others: bool) -> d
         tempfile.TemporaryDirectory(prefix="sparkdl-benchmark-") as folder,
         pkgutil.resolve_name(f"benchmarks.speed.{BENCHMARKS[name]}")(Path(folder)) as contest,
     ):
-        sides = [side for side in contest.sides if others or side in ("ours", "baseline")]
+        sides = [side for side in contest.sides if others or side in ("ours", *contest.peers)]
         taken, errors = take_turns(name, contest, sides, rounds or contest.rounds, deadline)
     medians = {side: statistics.median(values) for side, values in taken.items()}
+
+    power = 1 if contest.unit.endswith("/s") else -1
+    measured_peers = [side for side in contest.peers if side in medians]
+    baseline = max(measured_peers, key=lambda side: medians[side] ** power, default="baseline")
+    by_round = zip(taken.get("ours", ()), taken.get(baseline, ()), strict=False)
+    ratios = [round((ours / theirs) ** power, 3) for ours, theirs in by_round]
 
     def ratio(ours: str, theirs: str) -> float | None:
         if not {ours, theirs} <= medians.keys():
             return None
-        return float(round((medians[ours] / medians[theirs]) ** (1 if contest.unit.endswith("/s") else -1), 3))
+        return float(round((medians[ours] / medians[theirs]) ** power, 3))
 
     return {
         "name": name,
         "ours": medians.get("ours"),
-        "baseline": medians.get("baseline"),
-        "ratio": ratio("ours", "baseline"),
+        "baseline": medians.get(baseline),
+        "ratio": ratio("ours", baseline),
+        "spread": [min(ratios), max(ratios)] if ratios else None,  # of the ratios within each round
+        "fastest_peer": baseline,
         "unit": contest.unit,
         "medians": medians,
         "ratios": {f"{ours} / {theirs}": ratio(ours, theirs) for ours, theirs in (contest.pairs if others else ())},
@@ -109,11 +121,6 @@ def main() -> None:
     options = parser.parse_args()
     sys.path[0] = str(ROOT)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    if options.name == "ingest" and "others" not in Path(sys.prefix).parts:
-        from deploy.environments import other_python
-
-        # Petastorm needs an old pyarrow and Spark, so both sides run with those.
-        raise SystemExit(subprocess.call([other_python("petastorm"), *sys.argv]))
     with output_to_errors():
         result = measure(options.name, options.rounds, options.seconds, others=not options.only_baseline)
     print(json.dumps(result) if options.json else "\n".join(table(result)))
@@ -121,10 +128,15 @@ def main() -> None:
 
 
 def table(result: dict[str, Any]) -> list[str]:
-    ratios = {"ours / baseline": result["ratio"]} | result["ratios"]
+    ratios = {f"ours / {result['fastest_peer']}": result["ratio"]} | result["ratios"]
     return [
         *(f"{side:<32}{value:>10.4g} {result['unit']}" for side, value in result["medians"].items()),
         *(f"{pair}: {value:.2f} times as fast" for pair, value in ratios.items() if value is not None),
+        *(
+            [f"The rounds' own ratios run from {spread[0]:.2f} to {spread[1]:.2f}."]
+            if (spread := result["spread"])
+            else []
+        ),
         *(f"{side}: {error}" for side, error in result["errors"].items()),
     ]
 

@@ -36,6 +36,7 @@ def in_this_process(request):
             yield SimpleNamespace(workers=1, restarts=False, is_alive=lambda: True, room=lambda: 1)
     finally:
         torch.set_num_threads(threads)
+        torch.set_flush_denormal(False)
         torch.set_deterministic_debug_mode("default")
 
 

@@ -6,6 +6,7 @@ import contextlib
 import gzip
 import itertools
 import struct
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,29 +14,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch.gang import run_gang
+from sparkdl_sync.cluster.launch.launcher import Launcher
 from sparkdl_sync.cluster.launch.local import LocalLauncher
+from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.storage import locate
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
+    from pyspark.sql import DataFrame, SparkSession
 
 
 @dataclass(frozen=True)
 class Contest:
-    """Each side measures itself once for each call. Two are "ours" and "baseline"; `pairs` are further ratios."""
+    """Each side measures itself once for each call. One is "ours", and `pairs` are further ratios."""
 
     unit: str
     sides: Mapping[str, Callable[[], float]]
     pairs: Sequence[tuple[str, str]] = ()
     rounds: int = 3
     once: Sequence[str] = ()  # the sides that take part in the first round alone
+    peers: Sequence[str] = ("baseline",)  # The fastest of these sides is the baseline.
     details: Mapping[str, Any] = field(default_factory=dict)  # what the sides have noted for the JSON
 
 
@@ -55,6 +61,28 @@ def in_worker(function: Callable[..., float], job: object, device: str = "cpu") 
     return float(run_gang(LocalLauncher(1, device), Call(function, job), show_output)[0])
 
 
+def in_gang(function: Callable[[Any], float], job: object, launcher: Launcher | None = None) -> float:
+    """Call a peer's function in each of two processes, and give the first one's result.
+
+    They have our workers' environment, with its allocator, threads and flushing of denormals, and a process group.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        call = Call(_in_group, (function, job, f"file://{folder}/store"))
+        return float(run_gang(launcher or LocalLauncher(2, "cpu"), call, show_output)[0])
+
+
+def _in_group(work: tuple[Callable[[Any], float], object, str], placement: Placement, _: object) -> float:
+    import torch
+    import torch.distributed as dist
+
+    torch.set_flush_denormal(True)
+    function, job, store = work
+    dist.init_process_group("gloo", store, rank=placement.rank_info.rank, world_size=placement.rank_info.size)
+    result = function(job)
+    dist.barrier()
+    return result
+
+
 def rate(count: int, work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
@@ -68,6 +96,25 @@ def steps_a_second(run: Path, warm_up: int, last: int | None = None) -> float:
     ends = [step for step in ends if last is None or step["step"] <= last]
     first = next(step for step in ends if step["step"] >= warm_up)
     return float((ends[-1]["step"] - first["step"]) / (ends[-1]["time"] - first["time"]))
+
+
+def number_table(session: SparkSession, folder: Path, rows: int, columns: int) -> DataFrame:
+    """Parquet with so many columns of doubles, in two files, and last a `label` of 0 and 1."""
+    values = np.random.default_rng(0).normal(size=(columns, rows))
+    table = pa.table(
+        {f"c{number}": column for number, column in enumerate(values)} | {"label": 1 * (values[0] > values[1])}
+    )
+    folder.mkdir()
+    for part in range(2):
+        pq.write_table(table.slice(part * rows // 2, rows // 2), folder / f"part-{part}.parquet")
+    return session.read.parquet(folder.as_uri())
+
+
+def shared_table(name: str) -> Path:
+    file = Path(__file__).resolve().parents[3] / "shared" / "data" / "tables" / name
+    if not file.exists():
+        raise SystemExit(f"This benchmark needs the public table {file}.")
+    return file
 
 
 def flowers() -> Path:

@@ -4,59 +4,57 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from pyspark.sql import SparkSession, functions, types
+import pyarrow as pa
+import simplejpeg
+from pyspark.sql import DataFrame, SparkSession, functions
 
 import sparkdl_sync as sds
 from benchmarks.speed.contest import Contest, photographs, rate, spark
-from sparkdl_sync.data.ingest.layouts.found import Hints
-from sparkdl_sync.data.ingest.preparation import Options
-from sparkdl_sync.driver.preparation import prepare
-from sparkdl_sync.storage import locate
 
 TRAIN = 14_400
 VAL = 1600
+_SCHEMA = "path string, content binary"
 
 
-def with_petastorm(session: SparkSession, source: Path, out: Path) -> None:
-    """Its codec takes pixels, so each image is decoded, which checks it, and encoded again. Rows are not shuffled."""
-    from petastorm.codecs import CompressedImageCodec, ScalarCodec
-    from petastorm.etl.dataset_metadata import materialize_dataset
-    from petastorm.unischema import Unischema, UnischemaField, dict_to_spark_row
+def _is_whole(content: bytes) -> bool:
+    """Check a JPEG as cheaply as we do: by decoding all of it to an eighth of its size, in grey."""
+    try:
+        simplejpeg.decode_jpeg(content, "GRAY", min_height=1, min_width=1)
+    except ValueError:
+        return False
+    return True
 
-    fields = [
-        UnischemaField("id", np.str_, (), ScalarCodec(types.StringType()), False),
-        UnischemaField("image", np.uint8, (None, None, 3), CompressedImageCodec("jpeg", 90), False),
-        UnischemaField("label", np.int64, (), ScalarCodec(types.LongType()), False),
-    ]
-    schema = Unischema("Photos", fields)
-    classes = sorted(os.listdir(source / "train"))
 
-    def row(path: str) -> Any:
-        import cv2
-
-        image = cv2.cvtColor(cv2.imread(path), cv2.COLOR_BGR2RGB)
-        return dict_to_spark_row(schema, {"id": path, "image": image, "label": classes.index(path.split("/")[-2])})
-
-    with materialize_dataset(session, out.as_uri(), schema, 16):
-        rows = session.sparkContext.parallelize(list(map(str, source.glob("*/*/*"))), 8).map(row)
-        session.createDataFrame(rows, schema.as_spark_schema()).write.parquet(out.as_uri(), compression="none")
+def _write_labelled(images: DataFrame, out: Path) -> None:
+    label = functions.element_at(functions.split("path", "/"), -2)
+    images.withColumn("label", label).write.parquet(out.as_uri(), compression="none")
 
 
 def with_binary_file(session: SparkSession, source: Path, out: Path) -> None:
+    """Spark lists and reads the files, and Python checks them. Rows are neither shuffled nor hashed."""
+
+    def checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            yield batch.filter(list(map(_is_whole, batch["content"].to_pylist())))
+
     files = session.read.format("binaryFile").option("recursiveFileLookup", "true").load(source.as_uri())
-    label = functions.element_at(functions.split("path", "/"), -2)
-    files.select("path", "content", label.alias("label")).write.parquet(out.as_uri(), compression="none")
+    _write_labelled(files.select("path", "content").mapInArrow(checked, _SCHEMA), out)
 
 
-def unchecked(source: Path, out: Path) -> None:
-    prepare(locate(source), locate(out), Options(check=False), Hints())
+def with_paths(session: SparkSession, source: Path, out: Path) -> None:
+    """The driver lists the files, and Python reads and checks them. Rows are neither shuffled nor hashed."""
+
+    def checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            contents = [Path(path).read_bytes() for path in batch["path"].to_pylist()]
+            yield batch.append_column("content", pa.array(contents)).filter(list(map(_is_whole, contents)))
+
+    paths = session.createDataFrame(pa.table({"path": list(map(str, source.glob("*/*/*")))})).repartition(2)
+    _write_labelled(paths.mapInArrow(checked, _SCHEMA), out)
 
 
 @contextlib.contextmanager
@@ -73,10 +71,10 @@ def contest(folder: Path) -> Iterator[Contest]:
         return speed
 
     with spark() as session:
-        sides = {
-            "ours": lambda: side(sds.prepare),
-            "baseline": lambda: side(functools.partial(with_petastorm, session)),
-            "ours, unchecked": lambda: side(unchecked),
-            "binaryFile": lambda: side(functools.partial(with_binary_file, session)),
+        session.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", "256")
+        peers = {
+            "binaryFile and a check": lambda: side(functools.partial(with_binary_file, session)),
+            "paths and a check": lambda: side(functools.partial(with_paths, session)),
         }
-        yield Contest("files/s", sides, [("ours, unchecked", "binaryFile"), ("ours", "binaryFile")])
+        sides = {"ours": lambda: side(sds.prepare)} | peers
+        yield Contest("files/s", sides, [("ours", peer) for peer in peers], peers=list(peers))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,23 +13,29 @@ from pyspark.sql import DataFrame, types
 
 import sparkdl_sync as sds
 from benchmarks.speed.contest import Contest, flowers, photographs, rate, spark
+from benchmarks.speed.plain_loop import MEAN, STD
 
 
-def with_pillow(weights: Path, classes: int) -> Callable[[DataFrame], DataFrame]:
+def with_torchvision(weights: Path, classes: int) -> Callable[[DataFrame], DataFrame]:
+    """Batch norms are folded, and torchvision's quickest transforms prepare the images."""
+
     def load() -> Callable[[Any], Any]:
         import safetensors.torch
         import torch
         import torchvision
-        from PIL import Image
+        from torch.fx.experimental.optimization import fuse
+        from torchvision.transforms import v2
 
         torch.set_num_threads(1)
         model = torchvision.models.resnet18(num_classes=classes)
         model.load_state_dict(safetensors.torch.load_file(weights))
-        model = model.eval().to(memory_format=torch.channels_last)
-        transform = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
+        model = fuse(model.eval()).to(memory_format=torch.channels_last)
+        crop = v2.Compose([v2.Resize(256), v2.CenterCrop(224)])
 
         def predict(cells: Any) -> Any:
-            images = torch.stack([transform(Image.open(io.BytesIO(cell)).convert("RGB")) for cell in cells])
+            files = (torch.frombuffer(bytearray(cell), dtype=torch.uint8) for cell in cells)
+            pixels = torch.stack([crop(torchvision.io.decode_image(file, "RGB")) for file in files])
+            images = v2.functional.normalize(pixels / 255, MEAN, STD, inplace=True)
             with torch.inference_mode():
                 return model(images.contiguous(memory_format=torch.channels_last)).softmax(1).numpy()
 
@@ -64,4 +69,4 @@ def contest(folder: Path) -> Iterator[Contest]:
             return rate(len(rows), lambda: score(frame))
 
     model = folder / "run" / "model" / "model.safetensors", len(data.classes)
-    yield Contest("images/s", {"ours": lambda: side(run.transform), "baseline": lambda: side(with_pillow(*model))})
+    yield Contest("images/s", {"ours": lambda: side(run.transform), "baseline": lambda: side(with_torchvision(*model))})

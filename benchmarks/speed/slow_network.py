@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import sparkdl_sync as sds
-from benchmarks.speed.contest import Contest, garment_files, steps_a_second
+from benchmarks.speed import careful
+from benchmarks.speed.contest import Contest, garment_files, in_gang, steps_a_second
+from benchmarks.speed.typical import Job
 from deploy.namespaces import Network, SpreadLauncher
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.storage import locate
 
+GARMENTS = 6400
 SETTINGS = {"model": "resnet18", "image.size": 64, "batch_size": 64, "device": "cpu"}
 
 
@@ -24,7 +27,7 @@ SETTINGS = {"model": "resnet18", "image.size": 64, "batch_size": 64, "device": "
 def contest(folder: Path) -> Iterator[Contest]:
     if os.geteuid() or not shutil.which("tc", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
         raise SystemExit("This benchmark makes network namespaces, so it needs root and iproute2.")
-    data = sds.prepare(garment_files(folder / "idx", 6400), folder / "data")
+    data = sds.prepare(garment_files(folder / "idx", GARMENTS), folder / "data")
 
     def side(mbit: int | None, steps: int, **settings: Any) -> float:
         config = resolve("small-images", SETTINGS | settings | {"max_steps": steps + 1})
@@ -36,13 +39,27 @@ def contest(folder: Path) -> Iterator[Contest]:
                 train(config, locate(data), locate(run), 2, lambda _: contextlib.nullcontext(launcher))
             return steps_a_second(Path(run), 1, last=steps)
 
+    def with_ddp() -> float:
+        job = Job(GARMENTS, batch_size=64, warm_up=3, steps=33)
+        with Network() as network:
+            network.limit(100)
+            with network.on(1):
+                return in_gang(careful.resnet18_with_powersgd, job, SpreadLauncher(network, [2, 3])) / job.batch_size
+
     # A checkpoint gathers PowerSGD's errors over the link. That is by default 1% of a long run, not of this one.
     rare = {"every_seconds": 300}
     sides = {
-        "ours": lambda: side(100, 20, compression="powersgd", checkpoint=rare),
-        "baseline": lambda: side(100, 3),
-        "unlimited": lambda: side(None, 20),
+        "ours": lambda: side(100, 30, compression="powersgd", checkpoint=rare),
+        "baseline": with_ddp,
+        "uncompressed": lambda: side(100, 3),
+        "unlimited": lambda: side(None, 30),
         "float16": lambda: side(100, 3, compression="float16"),
         "no overlap": lambda: side(100, 3, exchange={"bucket_mb": 1000}),
     }
-    yield Contest("steps/s", sides, [("unlimited", "ours"), ("float16", "baseline"), ("baseline", "no overlap")])
+    pairs = [
+        ("ours", "uncompressed"),
+        ("unlimited", "ours"),
+        ("float16", "uncompressed"),
+        ("uncompressed", "no overlap"),
+    ]
+    yield Contest("steps/s", sides, pairs, once=list(sides)[2:])

@@ -1,9 +1,8 @@
-"""Images a second in training, past the first steps."""
+"""Samples a second in training, past the first steps."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,54 +13,75 @@ from typing import Any
 from pyspark.ml.torch.distributor import TorchDistributor
 
 import sparkdl_sync as sds
-from benchmarks.speed import peers
-from benchmarks.speed.contest import Contest, garment_files, photographs, spark, steps_a_second
+from benchmarks.speed import careful, typical
+from benchmarks.speed.contest import Contest, garment_files, in_gang, number_table, photographs, spark, steps_a_second
 from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.storage import locate
 
 GARMENTS = 12_800
-_SMALL = peers.Job(GARMENTS, batch_size=128, warm_up=20, steps=400)
+ROWS = 200_000
+_SMALL = typical.Job(GARMENTS, batch_size=128, warm_up=20, steps=400)
 
 
-def ours(recipe: str, data: sds.Dataset, job: peers.Job, workers: int = 2, **settings: Any) -> float:
+def ours(recipe: Any, data: Any, job: typical.Job, **settings: Any) -> float:
     with tempfile.TemporaryDirectory() as run:
         settings |= {"batch_size": job.batch_size, "max_steps": job.steps, "device": "cpu"}
-        sds.fit(recipe, data=data, run=run, workers=workers, **settings)
+        sds.fit(recipe, data=data, run=run, workers=2, **settings)
         return job.batch_size * steps_a_second(Path(run), job.warm_up)
 
 
-def distributor(job: peers.Job, workers: int = 2) -> float:
-    speed: Any = TorchDistributor(workers, local_mode=False, use_gpu=False).run(peers.with_ddp, job)
+def distributor(job: typical.Job) -> float:
+    speed: Any = TorchDistributor(2, local_mode=False, use_gpu=False).run(typical.with_ddp, job)
     return float(speed)
 
 
-def horovod(job: peers.Job) -> float:
-    return sds.run(peers.with_horovod, args=[job], workers=2, backend="horovod", device="cpu")[0]
-
-
-def _on_cpus(recipe: str, data: sds.Dataset, job: peers.Job) -> Contest:
-    sides = {
-        "ours": functools.partial(ours, recipe, data, job),
-        "baseline": functools.partial(distributor, job),
-        "DistributedOptimizer": functools.partial(horovod, job),
-    }
-    return Contest("images/s", sides, [("ours", "DistributedOptimizer")])
+def horovod(job: typical.Job) -> float:
+    return sds.run(typical.with_horovod, args=[job], workers=2, backend="horovod", device="cpu")[0]
 
 
 @contextlib.contextmanager
 def small_images(folder: Path) -> Iterator[Contest]:
     with spark():
-        yield _on_cpus("small-images", sds.prepare(garment_files(folder / "idx", GARMENTS), folder / "data"), _SMALL)
+        data = sds.prepare(garment_files(folder / "idx", GARMENTS), folder / "data")
+        sides = {
+            "ours": lambda: ours("small-images", data, _SMALL),
+            "baseline": lambda: in_gang(careful.small_images, _SMALL),
+            "forward and backward alone": lambda: in_gang(careful.small_images_alone, _SMALL),
+            "a typical DDP": lambda: distributor(_SMALL),
+            "a typical Horovod": lambda: horovod(_SMALL),
+        }
+        others = list(sides)[2:]
+        yield Contest("images/s", sides, [("ours", side) for side in others], rounds=5, once=others[1:])
+
+
+@contextlib.contextmanager
+def table(folder: Path) -> Iterator[Contest]:
+    """Our figure includes a validation and a checkpoint after each epoch. The peer has neither."""
+    job = typical.Job(ROWS, batch_size=1024, warm_up=100, steps=1700)
+    with spark() as session:
+        frame = number_table(session, folder / "table", ROWS, careful.COLUMNS)
+        sides = {
+            "ours": lambda: ours(careful.perceptron, frame, job, features=frame.columns[:-1]),
+            "baseline": lambda: in_gang(careful.table, job),
+        }
+        yield Contest("rows/s", sides, rounds=5)
 
 
 @contextlib.contextmanager
 def resnet50(folder: Path) -> Iterator[Contest]:
     source = photographs(folder / "photos", 400)
+    job = typical.Job(str(source / "train"), batch_size=64, warm_up=1, steps=4)
     with spark():
-        job = peers.Job(str(source / "train"), batch_size=64, warm_up=1, steps=3)
-        yield _on_cpus("imagenet-1h", sds.prepare(source, folder / "data"), job)
+        data = sds.prepare(source, folder / "data")
+        sides = {
+            "ours": lambda: ours("imagenet-1h", data, job),
+            "baseline": lambda: in_gang(careful.resnet50, job),
+        }
+        if any(flag in Path("/proc/cpuinfo").read_text() for flag in ("avx512_bf16", "amx_bf16")):
+            sides["ours in bfloat16"] = lambda: ours("imagenet-1h", data, job, precision="bfloat16")
+        yield Contest("images/s", sides, [("ours in bfloat16", "ours")])
 
 
 @contextlib.contextmanager
@@ -72,7 +92,7 @@ def scaling(folder: Path) -> Iterator[Contest]:
     def gang(workers: int) -> float:
         launcher = LocalLauncher(workers, "cpu")
         launcher._resources = [replace(a, cores=1) for a in launcher._resources]
-        config = resolve("small-images", {"batch_size": 64 * workers, "max_steps": 200, "device": "cpu"})
+        config = resolve("small-images", {"batch_size": 64 * workers, "max_steps": 400, "device": "cpu"})
         with tempfile.TemporaryDirectory() as run:
             train(config, locate(data), locate(run), workers, lambda _: contextlib.nullcontext(launcher))
             return config.batch_size * steps_a_second(Path(run), _SMALL.warm_up)
@@ -81,4 +101,4 @@ def scaling(folder: Path) -> Iterator[Contest]:
         with ThreadPoolExecutor(2) as pool:
             return sum(pool.map(gang, [1, 1]))
 
-    yield Contest("images/s", {"ours": lambda: gang(2), "baseline": independent}, rounds=7)
+    yield Contest("images/s", {"ours": lambda: gang(2), "baseline": independent}, rounds=5)

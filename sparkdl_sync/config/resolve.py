@@ -16,6 +16,8 @@ from sparkdl_sync.resources import shipped
 from sparkdl_sync.storage import locate
 
 _DEFAULTS = flatten(RunConfig().model_dump())
+# By default, hogwild's workers meet after so many steps.
+_HOGWILD_STEPS = 100
 # What other tools call our settings.
 _OTHER_NAMES = {"lr": "lr.base", "learning_rate": "lr.base", "batch": "batch_size", "steps": "max_steps"}
 
@@ -60,6 +62,8 @@ def validate(settings: Mapping[str, Any]) -> RunConfig:
         known = validate({"micro_batch": micro, "batch_size": micro, "lr.base_batch": base})
         first = max(2, known.lr.base_batch // known.micro_batch) * known.micro_batch
         settings = {**settings, "batch_size": first, "growth.enabled": True}
+    if settings.get("updates") == "hogwild":
+        settings = {"local_steps": _HOGWILD_STEPS, "device": "cpu", **settings}
     tree: dict[str, Any] = {}
     for name, value in settings.items():
         if name.startswith("require."):

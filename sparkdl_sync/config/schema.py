@@ -205,6 +205,7 @@ class RunConfig(Section):
     patience: Count | None = None
     metrics: tuple[str, ...] = ()
     local_steps: Count = 1
+    updates: Literal["synchronous", "hogwild"] = "synchronous"
     compile: bool = False
     compression: Literal["none", "float16", "powersgd"] = "none"
     compression_rank: Annotated[Count, Field(le=256)] = 4
@@ -242,6 +243,11 @@ class RunConfig(Section):
     def needs_plain_gradients(self) -> bool:
         """Whether workers keep something of their own between steps, which loss scaling would spoil."""
         return self.compression == "powersgd" or self.local_steps > 1
+
+    @property
+    def may_merge(self) -> bool:
+        """Whether the settings let one pass take several micro-batches, which changes the rounding and the shapes."""
+        return not (self.exact or self.growth.enabled or self.compile or self.mixup)
 
     @property
     def can_measure_noise(self) -> bool:
@@ -334,6 +340,10 @@ class RunConfig(Section):
             raise ValueError(f"finetune.mode, mixup and model={CUSTOM} do not go with domain={self.domain}.")
 
     def _check_exchange(self) -> None:
+        if self.updates == "hogwild" and (self.exact or self.compression != "none" or self.growth.enabled):
+            raise ValueError("updates=hogwild goes with none of exact=true, compression and batch_size=auto.")
+        if self.updates == "hogwild" and (self.device != "cpu" or self.local_steps == 1):
+            raise ValueError("updates=hogwild needs device=cpu, and local_steps of 2 or more; leave those out.")
         if self.exact and self.precision == "float16":
             raise ValueError("exact=true cannot sum the scaled gradients of precision=float16; use bfloat16.")
         if self.exact and self.compression == "float16":

@@ -40,7 +40,9 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
         say(f"The weights with the {end} {config.best} will be exported. Only a name with loss or error in it falls.")
     for warning in _warnings(job, geometry, given_settings):
         say(f"Warning: {warning}")
-    if config.local_steps > 1:
+    if config.updates == "hogwild":
+        say("With updates=hogwild, the result depends on the number of workers and on their timing.")
+    elif config.local_steps > 1:
         say("With local_steps, the result depends on the number of workers.")
     if job.checkpoint:
         say(f"Resuming from the checkpoint of step {job.checkpoint.step:,}.")
@@ -80,7 +82,7 @@ def _warnings(job: TrainingJob, geometry: Geometry, given_settings: Collection[s
         yield "batch_size is larger than the training split, so an epoch is one short step. Lower it."
     known = Circumstances(
         peak_rate=rates.peak_rate(config, config.largest_batch),
-        is_table=job.manifest.unit == "row" and not (job.spec.typed and job.spec.typed.has_images),
+        is_table=not job.manifest.has_images,
         is_prepared=job.manifest.foreign is None and job.dataset.parent != job.run.data,
         has_named_classes=bool(job.spec.class_rows),
         has_own_optimizer=parts is not None and bool(parts.optimizer or parts.model_optimizer),

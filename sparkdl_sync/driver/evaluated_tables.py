@@ -11,6 +11,7 @@ from sparkdl_sync.cluster.spark.typed import describing, writing
 from sparkdl_sync.config.features import Image
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.data.dataset.manifest import Table
+from sparkdl_sync.data.dataset.packing import packed
 from sparkdl_sync.data.dataset.typed import Label, Typed
 from sparkdl_sync.data.ingest.layouts.found import Hints
 from sparkdl_sync.driver.given_tables import open_table, with_image_paths
@@ -58,7 +59,7 @@ def _for_numbers(frame: DataFrame, table: Table, *, has_names: bool) -> Typed:
         raise UsageError(f"The label {table.label} has {label.width} values, and the model has {table.label_width}.")
     if has_names:
         label = Label(column=label.column, kind="class")
-    return Typed(layout="joined", features=tuple(features), label=label)
+    return Typed(layout="joined", features=tuple(packed(features, "joined")), label=label)
 
 
 def _for_images(frame: DataFrame, config: RunConfig) -> Typed:

@@ -99,7 +99,9 @@ def evaluate(
 def _config(folder: RunFolder, workers: int | None, device: str) -> RunConfig:
     folder.require_started()
     # Where the model was trained says nothing about where it is evaluated.
-    config = validate(flatten(folder.config().model_dump()) | {"backend": "auto", "device": device})
+    config = validate(
+        flatten(folder.config().model_dump()) | {"backend": "auto", "device": device, "updates": "synchronous"}
+    )
     check_request(workers, config.backend)
     return config
 

@@ -9,6 +9,7 @@ from sparkdl_sync.config.features import Source, Text
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
 from sparkdl_sync.data.dataset import foreign
+from sparkdl_sync.data.dataset.packing import packed
 from sparkdl_sync.data.dataset.typed import TRANSFORMER, Feature, Label, Layout, Typed
 from sparkdl_sync.data.ingest import csv_table
 from sparkdl_sync.data.ingest.index.tree import Listing
@@ -132,7 +133,7 @@ def write_typed(
         from sparkdl_sync.tasks.text import pretrained
 
         files[TRANSFORMER] = pretrained.architecture(config.model, folder)
-    typed = Typed(layout=wanted.layout, features=tuple(features), label=label, weight=weight)
+    typed = Typed(layout=wanted.layout, features=tuple(packed(features, wanted.layout)), label=label, weight=weight)
     return writing.write_for_training(
         frame, val_frame, typed, files, config.seed, folder, for_recipe=not config.is_custom
     )

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sparkdl_sync.engine.torch_private import map_tensors, tensors_in
+
+
+class Part(NamedTuple):
+    """One of the micro-batches that a batch was merged from."""
+
+    size: int
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Batch:
     size: int
     seed: int  # for whatever is drawn for this batch
     number: int = 0  # within its pass over the split
+    parts: tuple[Part, ...] = ()
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """Apply a function to each of the batch's tensors."""

@@ -19,11 +19,11 @@ from sparkdl_sync.data.loading.prefetch import Prefetcher
 from sparkdl_sync.data.loading.processes.client import Ring
 from sparkdl_sync.data.loading.processes.messages import Source
 from sparkdl_sync.engine import transfer
-from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.batch import Batch, Part
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.schedule import draws, loading
-from sparkdl_sync.schedule.order import MicroBatch
+from sparkdl_sync.schedule.order import MicroBatch, shuffled_whole
 from sparkdl_sync.storage import Location, retries
 
 _MB = 2**20
@@ -44,7 +44,7 @@ class Feeds(NamedTuple):
 
 
 class Feed:
-    """Reads a dataset's split. It decodes in the processor's loader processes if it can, and otherwise in threads."""
+    """Reads a dataset's split. It decodes in the processor's loader processes, in threads, or as a batch is needed."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Feed:
             memory_bytes=config.loader.memory_mb * _MB,
             cache_bytes=config.loader.cache_mb * _MB if training else 0,
             foreign=manifest.foreign,
-            as_arrow=manifest.typed is not None,
+            as_arrow=manifest.is_columnar,
         )
         processes = processor.loader_processes
         decoding = task.encoder.decoding(training=training)
@@ -85,6 +85,10 @@ class Feed:
             self._reader = open_reader()
             self._load = task.encoder.loader(self.split.rows, training=training)
         self.uses_processes = self._ring is not None
+        # Threads would only take turns with the training for its core and for the interpreter.
+        is_light = config.image.pipeline == "small" or not manifest.has_images
+        is_read_once = shuffled_whole(self.split.group_bytes)
+        self._is_direct = is_light and is_read_once and processor.loader_threads == 1 and not processor.is_cuda
 
     def batches(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
         """Yield the batches of an order. Whoever needs one after taking the next must copy it."""
@@ -99,6 +103,9 @@ class Feed:
             yield self._batch(planned, torch.from_numpy(decoded), rows)
 
     def _from_threads(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
+        if self._is_direct:
+            yield from (self._loaded_batch(planned, self._reader.rows(planned)) for planned in order)
+            return
         with contextlib.closing(Prefetcher(self._jobs(order), self._processor.loader_threads, self._budget)) as made:
             yield from made
 
@@ -114,10 +121,14 @@ class Feed:
         return self._batch(planned, self._load(planned, rows), rows)
 
     def _batch(self, planned: MicroBatch, inputs: Any, rows: Rows) -> Batch:
-        seed = draws.transform_seed(self._seed, planned.epoch, planned.number)
-        batch = Batch(inputs, self._task.objective.targets(rows), len(planned.samples), seed, planned.number)
+        parts = tuple(Part(len(part.samples), self._seed_of(part)) for part in planned.parts)
+        targets = self._task.objective.targets(rows)
+        batch = Batch(inputs, targets, len(planned.samples), self._seed_of(planned), planned.number, parts)
         # A tensor that lies in pinned memory already, as a ring's does, is not copied.
         return batch.map(Tensor.pin_memory) if self._processor.is_cuda else batch
+
+    def _seed_of(self, planned: MicroBatch) -> int:
+        return draws.transform_seed(self._seed, planned.epoch, planned.number)
 
 
 def dataset_feeds(dataset: Location, manifest: Manifest, task: Task, config: RunConfig, processor: Processor) -> Feeds:

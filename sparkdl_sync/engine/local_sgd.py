@@ -24,15 +24,20 @@ from sparkdl_sync.schedule.steps import Step
 
 
 class LocalStepper:
-    """Stands in for a Stepper. Its state is gathered only when the workers have just averaged."""
+    """Stands in for a Stepper. Its state is gathered only when the workers have just averaged.
 
-    def __init__(self, config: RunConfig, task: Task, state: TrainState, worker: Worker) -> None:
+    `sharing` is the number of workers that update the same weights as this one.
+    """
+
+    def __init__(self, config: RunConfig, task: Task, state: TrainState, worker: Worker, sharing: int = 1) -> None:
         self._config = config
         self._state = state
         self._collective = worker.collective
         self._heartbeat = worker.heartbeat
         # With this gain, the mean of the workers' gradients is the whole step's, however uneven their shares are.
-        self._alone = Stepper(config, task, state, replace(worker, collective=Alone()), gain=worker.collective.size)
+        self._alone = Stepper(
+            config, task, state, replace(worker, collective=Alone()), worker.collective.size / sharing
+        )
         self._is_static = task.is_static
         self._outcomes: list[Outcome] = []
         self.is_gathered = True
@@ -54,19 +59,25 @@ class LocalStepper:
         self._heartbeat.add_exchange(time.monotonic() - started)
         return outcomes
 
-    @torch.no_grad()
+    def finish(self) -> None:
+        """End the training. Every worker has its own weights already."""
+
     def _average(self, losses: list[Tensor]) -> None:
-        model = self._state.model
         kept = self._state.optimizer.state
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        trained = [parameter for parameter in self._state.model.parameters() if parameter.requires_grad]
         moments = [value for p in trained for value in kept.get(p, {}).values() if _is_moment(value, p)]
-        tensors = [t for t in (*trained, *model.buffers(), *moments, *losses) if t.dtype == torch.float32]
+        self._average_with_buffers([*trained, *moments, *losses])
+
+    @torch.no_grad()
+    def _average_with_buffers(self, others: list[Tensor]) -> None:
+        given = [*self._state.model.buffers(), *others]
+        tensors = [tensor for tensor in given if tensor.dtype == torch.float32]
         self._heartbeat.reach_exchange()
         sum_together(tensors, self._collective, "average")
         for tensor in tensors:
             tensor.div_(self._collective.size)
         if not self._is_static:
-            self._adopt_first_workers([t for t in (*model.buffers(), *moments) if t.dtype != torch.float32])
+            self._adopt_first_workers([tensor for tensor in given if tensor.dtype != torch.float32])
 
     def _adopt_first_workers(self, tensors: list[Tensor]) -> None:
         """Give every worker rank 0's values, which are those that a checkpoint holds."""

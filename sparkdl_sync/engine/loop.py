@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -13,6 +14,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.checkpointing import CheckpointWriter
 from sparkdl_sync.engine.evaluation import Evaluation, evaluate
 from sparkdl_sync.engine.feed import Feeds
+from sparkdl_sync.engine.hogwild import HogwildStepper
 from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.local_sgd import LocalStepper
 from sparkdl_sync.engine.state import TrainState
@@ -23,8 +25,15 @@ from sparkdl_sync.errors import RunStoppedError
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.runs.messages import BatchGrown, Message, StoppedEarly, Validated
 from sparkdl_sync.schedule import noise, order
+from sparkdl_sync.schedule.passes import merged, passes
 from sparkdl_sync.schedule.rates import rate_of_step
 from sparkdl_sync.schedule.steps import Geometry, Step
+
+
+def _stepper_class(config: RunConfig) -> type[Stepper | LocalStepper]:
+    if config.updates == "hogwild":
+        return HogwildStepper
+    return LocalStepper if config.local_steps > 1 else Stepper
 
 
 class Trainer:
@@ -41,7 +50,7 @@ class Trainer:
         self._worker = worker
         self._first_step = state.progress.step
         self._geometry = Geometry.of(config, feeds.train.split.rows).grown(state.progress.growth)
-        self._stepper = (LocalStepper if config.local_steps > 1 else Stepper)(config, task, state, worker)
+        self._stepper = _stepper_class(config)(config, task, state, worker)
         self._journal = Journal(
             state.progress, self._geometry.samples, config.micro_batch, self._report, task.objective.logged
         )
@@ -59,7 +68,7 @@ class Trainer:
             while progress.step < self._last_step:
                 step = self._geometry.step(progress.step + 1)
                 rate = rate_of_step(self._config, self._geometry, step)
-                share = self._share(step.micro_batches)
+                share = [numbers[0] for numbers in self._passes(step)]
                 self._journal.add(self._stepper.take(step, share, batches, rate, gather=self._wants_checkpoint(step)))
                 if self._config.growth.enabled and step.number % noise.DECIDE_EVERY == 0:
                     self._grow(step)
@@ -69,6 +78,7 @@ class Trainer:
                         self._pause()
         if self._is_out_of_patience and progress.step < self._planned_steps:
             self._report(StoppedEarly(progress.step))
+        self._stepper.finish()
         self._return_to_best()
         # An earlier attempt may have done the last validation.
         return self._evaluation or self._evaluate(may_pause=False)
@@ -102,23 +112,36 @@ class Trainer:
         collective = self._worker.collective
         return list(self._geometry.share(micro_batches, collective.rank, collective.size))
 
+    def _passes(self, step: Step) -> list[Sequence[int]]:
+        return passes(self._config, step, self._share(step.micro_batches), self._task.micro_batches_in_a_pass)
+
     def _order(self) -> Iterator[order.MicroBatch]:
         """Give this worker's micro-batches for the rest of the run, so that loading runs on across epochs."""
         geometry = self._geometry
+        if self._task.micro_batches_in_a_pass > 1:
+            return self._merged_passes(geometry.steps(self._progress.step, self._last_step))
         may_grow = self._config.growth.enabled
         end = self._config.epochs * geometry.samples if may_grow else geometry.samples_after(self._last_step)
         return self._micro_batches_between(self._progress.samples_seen, end)
 
     def _micro_batches_between(self, start: int, end: int) -> Iterator[order.MicroBatch]:
         geometry = self._geometry
-        split = self._feeds.train.split
-        whole = order.shuffled_whole(split.group_bytes)
         for epoch in range(start // geometry.samples, ceil_div(end, geometry.samples)):
             first = max(start - epoch * geometry.samples, 0)
             last = min(end - epoch * geometry.samples, geometry.samples)
             numbers = range(first // geometry.micro_batch, ceil_div(last, geometry.micro_batch))
-            epoch_order = order.EpochOrder(geometry, split.group_rows, self._config.seed, epoch, whole=whole)
-            yield from map(epoch_order.micro_batch, self._share(numbers))
+            yield from map(self._epoch_order(epoch).micro_batch, self._share(numbers))
+
+    def _merged_passes(self, steps: Iterator[Step]) -> Iterator[order.MicroBatch]:
+        for epoch, of_epoch in itertools.groupby(steps, lambda step: step.epoch):
+            epoch_order = self._epoch_order(epoch)
+            for numbers in itertools.chain.from_iterable(map(self._passes, of_epoch)):
+                yield merged(list(map(epoch_order.micro_batch, numbers)))
+
+    def _epoch_order(self, epoch: int) -> order.EpochOrder:
+        split = self._feeds.train.split
+        whole = order.shuffled_whole(split.group_bytes)
+        return order.EpochOrder(self._geometry, split.group_rows, self._config.seed, epoch, whole=whole)
 
     def _grow(self, step: Step) -> None:
         """Let the batch follow the noise. Rank 0 decides, because another kind of processor may round differently."""
@@ -163,7 +186,7 @@ class Trainer:
             if may_pause and self._worker.heartbeat.pause_wanted:
                 self._pause()
 
-        size = self._config.micro_batch
+        size = self._config.micro_batch * self._task.micro_batches_in_a_pass
         return evaluate(self._task, self._state.model, self._feeds.validation, size, self._worker, between_batches)
 
     def _pause(self) -> NoReturn:

@@ -46,7 +46,7 @@ class EagerPass:
         processor: Processor,
         buckets: GradientBuckets,
         buffers: RunningBuffers,
-        gain: int,
+        gain: float,
     ) -> None:
         self._task = task
         self._state = state
@@ -74,8 +74,9 @@ class EagerPass:
         with adding_squares(model.parameters() if measure_noise else (), self.sums.squared_norms):
             self._buckets.backward(self._state.scaler.scale(loss), on_complete)
         # The backward pass may need the buffers as the forward pass left them.
-        self._buffers.add_change(self.sums.buffer_changes, self._gain * rows / batch_size)
-        self._buffers.rewind()
+        if self._buffers.size:
+            self._buffers.add_change(self.sums.buffer_changes, self._gain * rows / batch_size)
+            self._buffers.rewind()
 
     def discard(self) -> None:
         """Undo all that passes have done since the step began."""

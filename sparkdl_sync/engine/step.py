@@ -25,6 +25,7 @@ from sparkdl_sync.engine.stopwatch import Stopwatch
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.schedule import draws
+from sparkdl_sync.schedule.passes import measures_noise
 from sparkdl_sync.schedule.steps import Step
 
 
@@ -34,7 +35,7 @@ class Stepper:
     After a step, `is_gathered` says whether rank 0 holds the whole state, and so may checkpoint. All workers agree.
     """
 
-    def __init__(self, config: RunConfig, task: Task, state: TrainState, worker: Worker, gain: int = 1) -> None:
+    def __init__(self, config: RunConfig, task: Task, state: TrainState, worker: Worker, gain: float = 1) -> None:
         self._config = config
         self._task = task
         self._state = state
@@ -45,7 +46,9 @@ class Stepper:
         self._watch = Stopwatch(worker.heartbeat, cuda=processor.is_cuda)
         self._buffers = RunningBuffers(state.model, processor.device, state.unbounded, is_static=task.is_static)
         self._compressor = _compressor(config, state, worker.collective)
-        is_lazy = lazy_rows.updates_rows_alone(state.optimizer) and config.local_steps == 1
+        is_lazy = lazy_rows.updates_rows_alone(state.optimizer) and (
+            config.local_steps == 1 or config.updates == "hogwild"
+        )
         tables = lazy_rows.sparse_tables(state.model) if is_lazy else []
         self._sparse = SparseGradients(tables, worker.collective, exact=config.exact)
         self._buckets = GradientBuckets(
@@ -70,6 +73,7 @@ class Stepper:
     ) -> list[Outcome]:
         """Compute this worker's `share` of a step's micro-batches, sum over the workers, and update.
 
+        Of micro-batches that are merged into one pass, `share` has only the first.
         If any worker asks to `gather`, rank 0 holds the whole state afterwards. The request travels with the gradients.
         """
         sums = self._eager.sums
@@ -88,13 +92,14 @@ class Stepper:
         self._watch.mark()
 
         gradients = [sums.gradients, *(rows.values for rows in touched.values())]
-        squared_norms = self._squared_norms(step, gradients) if self._measures_noise(step) else []
+        squared_norms = self._squared_norms(step, gradients) if measures_noise(self._config, step) else []
         if self._task.objective.weighs_rows:
             self._divide_by_weight(gradients)
         if self._config.clip_norm:
             self._clip(gradients, self._config.clip_norm)
         mean_loss = sums.loss * (step.batch_size / step.samples)
-        self._update_buffers(step, share)
+        if self._buffers.size:
+            self._update_buffers(step, share)
         self._update(step, rate, touched)
         self._watch.stop()
         self._state.progress.step = step.number
@@ -102,8 +107,12 @@ class Stepper:
         numbers = torch.stack([mean_loss, *squared_norms])
         return [Outcome(step, rate, torch.cat([sums.logged.view(-1), numbers]) if len(sums.logged) else numbers)]
 
+    def finish(self) -> None:
+        """End the training. Every worker has its own weights already."""
+
     def _accumulate(self, step: Step, share: Sequence[int], batches: Iterator[Batch]) -> None:
         """During the last micro-batch, each bucket starts to travel as soon as it is complete."""
+        measured = self._measured(step) if measures_noise(self._config, step) else ()
         for number in share:
             with self._watch.waiting_for_data():
                 batch = self._task.stage(next(batches))
@@ -116,21 +125,21 @@ class Stepper:
             if self._replayer and self._replayer.suits(batch, step.batch_size):
                 self._replayer.run(batch, on_complete)
             else:
-                self._eager.run(batch, step.batch_size, on_complete, measure_noise=self._measures_noise(step))
+                self._eager.run(batch, step.batch_size, on_complete, measure_noise=number in measured)
             self._sparse.collect()
             self._buffers.collect_irregular(self._eager.sums.buffer_changes, number)
             self._heartbeat.count_batch()
 
-    def _measures_noise(self, step: Step) -> bool:
-        interval = self._config.noise_interval
-        return interval > 0 and step.number % interval == 0 and step.samples == step.batch_size
+    def _measured(self, step: Step) -> range:
+        """Give the micro-batches whose own gradients the noise is measured by."""
+        return step.micro_batches[:1] if self._task.micro_batches_in_a_pass > 1 else step.micro_batches
 
     def _squared_norms(self, step: Step, gradients: list[Tensor]) -> list[Tensor]:
         """Give the mean squared norm of a micro-batch's gradient, and the squared norm of the whole step's."""
         summed = self._eager.sums.squared_norms
         scale = self._state.scaler.scale(torch.ones_like(summed)).square()
         whole = _norm(gradients).square()
-        return [summed * len(step.micro_batches) / scale, whole / scale]
+        return [summed * (len(step.micro_batches) ** 2 / len(self._measured(step))) / scale, whole / scale]
 
     def _gather(self, requests: Tensor) -> None:
         if self._compressor and self._compressor.keeps_errors:
@@ -159,8 +168,7 @@ class Stepper:
 
     def _update_buffers(self, step: Step, share: Sequence[int]) -> None:
         changes = self._eager.sums.buffer_changes
-        # With a gain, this worker steps alone.
-        summed = share if self._gain > 1 else step.micro_batches
+        summed = share if self._config.local_steps > 1 else step.micro_batches
         self._buffers.apply(changes, max(1, len(summed)))
         if not self._task.is_static:
             micro = self._config.micro_batch

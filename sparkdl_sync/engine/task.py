@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sparkdl_sync.data.dataset.reader import Rows
 from sparkdl_sync.data.loading.processes.messages import Decoding
 from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.dropout import dropping_by_part
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.schedule.order import MicroBatch
 
@@ -119,6 +120,7 @@ class Task:
         make_optimizer: Gives its optimizer. The schedule scales each group's rate as it scales lr.base.
         is_static: Whether the code is known to run the same kernels on every full micro-batch, to use every
             parameter, and to draw only from torch. Such a task can be replayed from a CUDA graph.
+        micro_batches_in_a_pass: How many may be merged. More than one needs a model that treats each row by itself.
     """
 
     make_model: Callable[[], nn.Module]
@@ -128,6 +130,7 @@ class Task:
     mixing: Mixing = field(default_factory=Mixing)
     forward: Callable[[nn.Module, Any], Any] = call_model
     is_static: bool = False
+    micro_batches_in_a_pass: int = 1
 
     @property
     def columns(self) -> list[str]:
@@ -147,7 +150,8 @@ class Task:
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         """Sum the loss over a staged batch."""
         finished = self.finish(batch, training=True)
-        return self.mixing.loss(lambda inputs: self.forward(model, inputs), self.objective, finished)
+        with dropping_by_part(model, batch.parts):
+            return self.mixing.loss(lambda inputs: self.forward(model, inputs), self.objective, finished)
 
     def measure(self, model: nn.Module, batch: Batch) -> Measurement:
         """Apply the model to one batch of an evaluation."""

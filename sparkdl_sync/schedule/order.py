@@ -31,6 +31,7 @@ class MicroBatch:
     samples: NDArray[np.int64]
     # The row groups that the lane goes on drawing from; a reader may drop the lane's others.
     window: range | tuple[int, ...]
+    parts: tuple[MicroBatch, ...] = ()  # if it was merged from several
 
 
 class _Window(NamedTuple):

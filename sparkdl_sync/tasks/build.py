@@ -12,6 +12,7 @@ from torch import nn
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.data.dataset.typed import TRANSFORMER
+from sparkdl_sync.engine.dropout import dropouts
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.task import Loss, Mixing, Objective, Task, call_model
 from sparkdl_sync.errors import UsageError
@@ -45,7 +46,10 @@ def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_ma
         forward=left_to_the_step if spec.own and spec.own.step else forward_of(spec),
     )
     if spec.own:
-        return task(make_model=functools.partial(copy.deepcopy, spec.own.model))
+        # A GPU's dropout draws other masks for a part of a tensor than for a whole one.
+        may_merge = device.type == "cpu" or not dropouts(spec.own.model)
+        merged = max(1, spec.merged_rows // config.micro_batch) if may_merge else 1
+        return task(make_model=functools.partial(copy.deepcopy, spec.own.model), micro_batches_in_a_pass=merged)
     if spec.domain == "images":
         return task(
             make_model=functools.partial(models.for_training, config, spec.output_count), is_static=spec.typed is None

@@ -34,7 +34,7 @@ def scored_columns(card: Mapping[str, Any]) -> Typed | None:
 def column_names(card: Mapping[str, Any], kind: str | None = None) -> list[str]:
     """Name the columns that a model of a table scores: all, or those of one kind."""
     if typed := scored_columns(card):
-        return [feature.column for feature in typed.features if kind in (None, feature.kind)]
+        return [name for feature in typed.features if kind in (None, feature.kind) for name in feature.columns]
     return [] if kind else list(card["preprocessing"].get("table", {}).get("features", []))
 
 

@@ -94,6 +94,7 @@ class TaskSpec:
     step_use: StepUse = StepUse()
     whole_metrics: bool = True  # or else the validation split is too large, and they are averaged over batches
     input_shape: Sequence[int] = ()  # of one row, as a user's transform leaves it
+    merged_rows: int = 0  # the most that one pass may take, if the model treats each row by itself
     warnings: Sequence[str] = ()
     code: Mapping[str, str] = field(default_factory=dict)  # digests of the user's functions that scoring calls
 
@@ -144,7 +145,7 @@ class TaskSpec:
         """What a step's batch calls the inputs, where they are one tensor."""
         names: Sequence[str] = self.table.features if self.table else ["image"]
         if self.typed:
-            names = [feature.name for feature in self.typed.features]
+            names = [name for feature in self.typed.features for name in feature.packed or [feature.name]]
         return names[0] if len(names) == 1 else "features"
 
     @property

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from sparkdl_sync.data.dataset.reader import Rows
+from sparkdl_sync.data.dataset.reader import Rows, fixed_rows
 from sparkdl_sync.data.dataset.typed import LABEL, WEIGHT, Typed
 from sparkdl_sync.tasks.spec import OutputKind, TaskSpec
 
@@ -49,9 +49,9 @@ def plain_label_reader(spec: TaskSpec, label_map: Sequence[int] = ()) -> Callabl
     return lambda rows: labels_of(read(rows))
 
 
-def _from_bytes(stored: list[bytes], kind: OutputKind) -> Tensor:
+def _from_bytes(stored: Any, kind: OutputKind) -> Tensor:
     """Read the labels of a table of numbers, which are stored as the bytes of float64 arrays."""
-    values = torch.from_numpy(np.frombuffer(bytearray().join(stored), np.float64).reshape(len(stored), -1))
+    values = torch.from_numpy(fixed_rows(stored, np.float64))
     return values[:, 0].long() if kind in ("classes", "binary") else values.float()
 
 

@@ -87,6 +87,9 @@ def in_gang(config: RunConfig, placement: Placement, send: Send, heartbeat: Hear
     """Set this process up for a run's settings, and join the other workers."""
     tune_horovod()
     warnings.filterwarnings("ignore", module="PIL")
+    # A CPU is many times slower on numbers below 1e-38, which confident outputs and idle units soon give.
+    # Threads that start later inherit this. An exact run must go on as the release that began it would.
+    torch.set_flush_denormal(not config.exact)
     processor = device.claim(config, placement)
     heartbeat.reach_exchange()
     with joined(placement, config.backend, send, shared_memory=config.exchange.shared_memory) as collective:

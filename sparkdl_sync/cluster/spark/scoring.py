@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -15,7 +16,7 @@ from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.cluster.spark.dataframes import arrow_schema
 from sparkdl_sync.cluster.spark.executors import spark_uri
 from sparkdl_sync.cluster.spark.job_errors import explain
-from sparkdl_sync.cluster.spark.tables import column, numbers
+from sparkdl_sync.cluster.spark.tables import as_array, column, grouped
 from sparkdl_sync.cluster.spark.typed import columns, recipes
 from sparkdl_sync.data.dataset import image_columns
 from sparkdl_sync.data.dataset.typed import PROBLEM, Typed
@@ -97,7 +98,8 @@ def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None
             inputs = [recipes.text_column(frame, {}, frame.columns, named_by="column")]
         source = _typed_source(frame, typed, inputs)
     elif "table" in preprocessing:
-        source = f.concat(*(numbers(frame, name) for name in inputs or preprocessing["table"]["features"]))
+        groups = grouped(frame, inputs or preprocessing["table"]["features"])
+        source = f.concat(*(as_array(frame, group) for group in groups))
     else:
         source = _image_source(frame, inputs)
     is_table = predictions.takes_table(card)
@@ -136,8 +138,9 @@ def _image_source(frame: DataFrame, inputs: Sequence[str] | None) -> Column:
 def _typed_source(frame: DataFrame, typed: Typed, inputs: Sequence[str] | None) -> Column:
     """Give a struct of the features as training stored them, and of the reason why a row cannot be scored."""
     features = typed.features
-    if inputs and typed.layout in ("joined", "single") and len(inputs) == len(features):
-        features = tuple(each.model_copy(update={"column": name}) for each, name in zip(features, inputs, strict=True))
+    if inputs and typed.layout in ("joined", "single") and len(inputs) == sum(len(each.columns) for each in features):
+        remaining = iter(inputs)
+        features = tuple(each.read_from(list(islice(remaining, len(each.columns)))) for each in features)
     readings = [columns.read_feature(frame, feature) for feature in features]
     problem = columns.first_problem(readings)
     fields = []

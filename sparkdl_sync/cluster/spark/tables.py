@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import NamedTuple
@@ -68,6 +70,27 @@ def numbers(frame: DataFrame, name: str, kind: str = "float") -> Column:
     )
 
 
+def grouped(frame: DataFrame, names: Sequence[str]) -> list[list[str]]:
+    """Group neighbouring columns of single numbers. Any other column is a group by itself.
+
+    Spark plans and compiles an expression for each column, which takes minutes for thousands. It hashes an array as
+    it does its values one by one, so the grouping changes no row's hash.
+    """
+    scalars = {field.name for field in frame.schema if isinstance(field.dataType, _SCALARS)}
+    groups: list[list[str]] = []
+    for are_scalars, run in itertools.groupby(names, scalars.__contains__):
+        members = list(run)
+        groups += [members] if are_scalars else [[name] for name in members]
+    return groups
+
+
+def as_array(frame: DataFrame, group: Sequence[str], kind: str = "float") -> Column:
+    """Give a group of columns as one array."""
+    if len(group) == 1:
+        return numbers(frame, group[0], kind)
+    return f.expr(f"array({', '.join(f'cast({quoted(name)} as {kind})' for name in group)})")
+
+
 def write_table(
     frame: DataFrame,
     val_frame: DataFrame | None,
@@ -90,14 +113,18 @@ def write_table(
     if label in features and len(features) > 1:
         raise UsageError(f"The label {label} is also a feature. Leave it out of the features.")
 
+    groups = grouped(frame, features)
+    if val_frame is not None and grouped(val_frame, features) != groups:
+        groups = [[name] for name in features]  # Each column then gets its own error.
+
     def hashed(source: DataFrame) -> DataFrame:
-        parts = [numbers(source, name).alias(f"x{i}") for i, name in enumerate(features)]
+        parts = [as_array(source, group).alias(f"x{i}") for i, group in enumerate(groups)]
         target = column(label) if named else numbers(source, label, "double")
         rows = source.select(*parts, target.alias("label"))
         return rows.withColumn("order", f.xxhash64(f.lit(seed), *rows.columns))
 
     rows = with_split(hashed(frame), None if val_frame is None else hashed(val_frame))
-    table, tally, largest = _surveyed(rows, features, label, named)
+    table, tally, largest = _surveyed(rows, groups, label, named)
     if largest >= _EXACT_IN_FLOAT32:
         frames = [frame] if val_frame is None else [frame, val_frame]
         are_ids = has_embeddings and recorded is None
@@ -124,7 +151,7 @@ def write_table(
         return dataset
     row_bytes = 4 * table.width + 8  # The features are float32, and the label is float64.
     file_count = ceil_div(counts["train"] * row_bytes, FILE_BYTES)
-    values = [f.concat(*(f"x{i}" for i in range(len(features)))).alias("features"), f.col("label")]
+    values = [f.concat(*(f"x{i}" for i in range(len(groups)))).alias("features"), f.col("label")]
     files, written_total = written(rows, values, file_count, functools.partial(write_files, dataset, classes))
     splits = {
         name: Split(rows=size, class_rows=tuple(by_class.get((c, name), 0) for c in classes), files=files.get(name, ()))
@@ -179,46 +206,62 @@ def too_few(rows: int) -> UsageError:
     return UsageError(f"The data has {rows} rows, too few to train and validate on. Give more, or val_data.")
 
 
-def _surveyed(rows: DataFrame, features: Sequence[str], label: str, named: bool) -> tuple[Table, _Tally, float]:
+def _surveyed(rows: DataFrame, groups: Sequence[Sequence[str]], label: str, named: bool) -> tuple[Table, _Tally, float]:
     """Find in one pass every column's width and its bad values, and the largest magnitude of any."""
-    names = {f"x{i}": name for i, name in enumerate(features)} | {"label": label}
+    names = {f"x{i}": group for i, group in enumerate(groups)} | {"label": [label]}
     measures = _tally_measures()
-    joined = f.concat(*(f"x{i}" for i in range(len(features))))
-    measures["largest"] = f.max(f.array_max(f.transform(joined, lambda x: f.abs(x))))
     for key in names:
-        is_bad = f.col(key).isNull()
-        size = f.lit(1)
-        if key != "label" or not named:
-            is_bad |= f.exists(key, lambda x: x.isNull() | f.isnan(x) | (f.abs(x) == float("inf")))
-            size = f.size(key)
+        is_array = key != "label" or not named
+        size = f.size(key) if is_array else f.lit(1)
+        is_bad = _has_bad_value(key) if is_array else f.col(key).isNull()
         measures |= {f"{key} bad": f.count(f.when(is_bad, 1)), f"{key} least": f.min(size), f"{key} most": f.max(size)}
+        if is_array:
+            measures |= {f"{key} low": f.min(f.array_min(key)), f"{key} high": f.max(f.array_max(key))}
     if not named:
-        measures |= {"low": f.min(f.array_min("label")), "high": f.max(f.array_max("label"))}
         measures["fractions"] = f.count(f.when(f.exists("label", lambda x: x != f.rint(x)), 1))
     seen = dict(zip(measures, rows.agg(*measures.values()).collect()[0], strict=True))
     if not seen["rows"]:
         raise too_few(0)
-    for key, name in names.items():
-        if bad := seen[f"{key} bad"]:
+    for key, group in names.items():
+        if seen[f"{key} bad"] or math.inf in (-(seen.get(f"{key} low") or 0), seen.get(f"{key} high")):
+            name, bad = _first_bad_column(rows, key, group) if f"{key} low" in seen else (label, seen[f"{key} bad"])
             raise UsageError(
                 f"The column {name} is null, NaN or infinite in {bad:,} of {seen['rows']:,} rows. "
                 "Drop or fill those, with dropna() or fillna()."
             )
         if not 0 < seen[f"{key} least"] == seen[f"{key} most"]:
             raise UsageError(
-                f"The column {name} has {seen[f'{key} least']} to {seen[f'{key} most']} values in a row. Pad it; "
+                f"The column {group[0]} has {seen[f'{key} least']} to {seen[f'{key} most']} values in a row. Pad it; "
                 "or, for a feature, give a dict of features, in which it is padded for you."
             )
     table = Table(
-        features=tuple(features),
-        width=sum(seen[f"x{i} most"] for i in range(len(features))),
+        features=tuple(itertools.chain(*groups)),
+        width=sum(seen[f"x{i} most"] for i in range(len(groups))),
         label=label,
         label_width=seen["label most"],
-        label_range=(seen.get("low", 0), seen.get("high", 0)),
+        label_range=(seen.get("label low", 0), seen.get("label high", 0)),
         whole_labels=not seen.get("fractions"),
     )
-    largest = max(seen["largest"], *map(abs, table.label_range))
+    largest = max(abs(value) for name, value in seen.items() if name.endswith((" low", " high")))
     return table, _Tally(seen["rows"], seen["val"], seen["total"]), largest
+
+
+def _has_bad_value(key: str) -> Column:
+    """Tell whether an array is null, or holds a null or a NaN. Spark would interpret a lambda for every value."""
+    return f.coalesce(f.array_contains(key, f.lit(math.nan).cast("float")), f.lit(True))
+
+
+def _first_bad_column(rows: DataFrame, key: str, group: Sequence[str]) -> tuple[str, int]:
+    """Name the first of a group's columns that has a value which is not a finite number, and count its rows."""
+
+    def is_bad(value: Column) -> Column:
+        return value.isNull() | f.isnan(value) | (f.abs(value) == math.inf)
+
+    if len(group) == 1:
+        return group[0], rows.where(f.col(key).isNull() | f.exists(key, is_bad)).count()
+    counts = rows.select(f.posexplode(key)).where(is_bad(f.col("col"))).groupBy("pos").count()
+    position, bad = counts.orderBy("pos").limit(1).collect()[0]
+    return group[position], bad
 
 
 def _warn_of_large_integers(
@@ -249,13 +292,15 @@ def _warn_of_large_integers(
 
 def _with_large_integers(frame: DataFrame, names: Sequence[str]) -> list[str]:
     """Give the columns that have large values, all of them whole. A column of float32 has nothing more to lose."""
-    measures = []
-    names = [name for name in names if frame.schema[name].dataType.simpleString() not in ("float", "array<float>")]
-    for name in names:
-        large = f.filter(numbers(frame, name, "double"), lambda x: f.abs(x) > _EXACT_IN_FLOAT32)
-        measures.append(f.min(f.when(f.size(large) > 0, f.forall(large, lambda x: x == f.rint(x)))))
-    answers = frame.agg(*measures).collect()[0] if names else ()
-    return [name for name, is_large in zip(names, answers, strict=True) if is_large]
+    types_of = dict(frame.dtypes)
+    groups = grouped(frame, [name for name in names if types_of[name] not in ("float", "array<float>")])
+    found = []
+    for group in groups:
+        cells = frame.select(f.posexplode(as_array(frame, group, "double"))).where(f.abs("col") > _EXACT_IN_FLOAT32)
+        by_column = cells.groupBy(f.col("pos") if len(group) > 1 else f.lit(0).alias("pos"))
+        answers = by_column.agg(f.min(f.col("col") == f.rint("col"))).collect()
+        found += [group[position] for position, is_whole in answers if is_whole]
+    return found
 
 
 def written(

@@ -114,6 +114,16 @@ class Manifest(_Record):
         """What the samples are called."""
         return "row" if self.table or (self.typed and not self.typed.is_one_image) else "image"
 
+    @property
+    def is_columnar(self) -> bool:
+        """Whether its rows are read as Arrow arrays."""
+        return bool(self.table or self.typed)
+
+    @property
+    def has_images(self) -> bool:
+        """Whether its rows hold any images."""
+        return self.typed.has_images if self.typed else self.table is None
+
     def folder(self, dataset: Location, split: str) -> Location:
         """Give the folder that a split's files are named from."""
         return dataset if self.foreign else dataset / split

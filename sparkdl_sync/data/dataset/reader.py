@@ -23,6 +23,13 @@ from sparkdl_sync.storage import Location, locate
 Rows = dict[str, Any]
 
 
+def fixed_rows(column: pa.FixedSizeBinaryArray, dtype: type[np.generic]) -> NDArray[Any]:
+    """Copy a column that holds the bytes of equally long arrays into rows x values."""
+    width = column.type.byte_width
+    content = column.buffers()[1][column.offset * width : (column.offset + len(column)) * width]
+    return np.frombuffer(content, dtype).reshape(len(column), -1).copy()
+
+
 def stored_bytes(rows: Rows) -> int:
     """Estimate the memory that some rows take."""
     arrays = sum(column.nbytes for column in rows.values() if isinstance(column, pa.Array))
@@ -59,9 +66,11 @@ class SplitReader:
         self._folder = folder
         self._columns = columns
         self._budget = memory_bytes
+        self._stored_bytes = sum(split.group_bytes)
         self._places = [(file, *numbered) for file in split.files for numbered in enumerate(file.row_groups)]
         self._starts = np.concatenate([[0], np.cumsum(split.group_rows)])
         self._held: dict[int, _Group] = {}
+        self._whole: pa.RecordBatch | None = None
         self._windows: dict[int, range | tuple[int, ...]] = {}
         self._cache = DiskCache(cache_bytes)
         self._guard = integrity.Guard()
@@ -69,21 +78,32 @@ class SplitReader:
 
     def rows(self, batch: MicroBatch) -> Rows:
         """Read a micro-batch, and let go of the row groups that no lane needs any longer."""
-        return self._rows(batch.samples, batch.lane, batch.window)
+        if self._as_arrow and self._whole is None and batch.window == range(len(self._places)):
+            self._hold_whole()
+        if self._whole is not None:
+            return self._columns_of(self._whole.take(batch.samples))
+        return self._rows(batch.samples, {part.lane: part.window for part in batch.parts or [batch]})
 
     def rows_at(self, samples: Sequence[int]) -> Rows:
         """Read a few rows by their numbers in the split."""
-        return self._rows(np.asarray(samples, np.int64), 0, ())
+        return self._rows(np.asarray(samples, np.int64), {0: ()})
 
-    def _rows(self, samples: NDArray[np.int64], lane: int, window: range | tuple[int, ...]) -> Rows:
+    def _hold_whole(self) -> None:
+        """Join the row groups of a split that is shuffled whole, if it fits, so that a batch is one look-up."""
+        if self._stored_bytes <= self._budget // 2:
+            groups = pa.Table.from_batches([self._read(group) for group in range(len(self._places))])
+            self._whole = groups.combine_chunks().to_batches()[0]
+            self.memory_bytes += self._whole.nbytes
+
+    def _rows(self, samples: NDArray[np.int64], windows: dict[int, range | tuple[int, ...]]) -> Rows:
         groups = np.searchsorted(self._starts, samples, "right") - 1
         new = sorted(set(groups.tolist()) - self._held.keys())
         for group in new:
             self._held[group] = self._load(group)
         take = self._arrays if self._as_arrow else self._lists
         rows = take(groups, samples - self._starts[groups])
-        if new or self._windows.get(lane) != window:
-            self._windows[lane] = window
+        if new or not windows.items() <= self._windows.items():
+            self._windows |= windows
             for group in self._held.keys() - set().union(*self._windows.values()):
                 self.memory_bytes -= self._held.pop(group).memory
         return rows
@@ -94,10 +114,14 @@ class SplitReader:
 
     def _arrays(self, groups: NDArray[np.int64], offsets: NDArray[np.int64]) -> Rows:
         pieces = [self._held[group].batch.take(offsets[groups == group]) for group in np.unique(groups).tolist()]
-        table = pa.Table.from_batches(pieces)
+        joined = pieces[0]
         if len(pieces) > 1:
-            table = table.take(np.argsort(np.argsort(groups, kind="stable")))
-        arrays = {name: table[name].combine_chunks() for name in self._columns}
+            by_group = pa.Table.from_batches(pieces).combine_chunks().to_batches()[0]
+            joined = by_group.take(np.argsort(np.argsort(groups, kind="stable")))
+        return self._columns_of(joined)
+
+    def _columns_of(self, rows: pa.RecordBatch) -> Rows:
+        arrays = {name: rows.column(name) for name in self._columns}
         return {name: array.to_pylist() if pa.types.is_binary(array.type) else array for name, array in arrays.items()}
 
     def _load(self, group: int) -> _Group:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -42,9 +43,15 @@ class Feature(_Record):
     size: int | None = None  # the rows that an embedding of it needs
     file: str | None = None  # its vocabulary or its tokenizer, among the encoding files
     min_count: int | None = None
+    packed: tuple[str, ...] | None = None  # the columns of single numbers that it holds, if it has many
     given_type: str | None = None  # Spark's name for the type of the user's column
     # For `tabular`: the quantiles of each of a row's numbers, at even steps from the least to the greatest.
     quantiles: tuple[tuple[float, ...], ...] | None = None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The user's columns that it is read from."""
+        return self.packed or (self.column,)
 
     @property
     def is_ragged(self) -> bool:
@@ -55,6 +62,10 @@ class Feature(_Record):
     def width(self) -> int:
         """The number of values in a row or, if rows differ in length, in one of their steps."""
         return math.prod(length or 1 for length in self.shape)
+
+    def read_from(self, columns: Sequence[str]) -> Feature:
+        """Give the same feature from other columns."""
+        return self.model_copy(update={"column": columns[0], "packed": self.packed and tuple(columns)})
 
     def fields(self) -> list[pa.Field]:
         """Give the columns in which the feature is stored."""

@@ -27,7 +27,6 @@ class Storing:
     exif_orientation: bool = True
     max_side: int | None = None
     keep_grey: bool = False
-    check: bool = True
 
 
 class Stored(NamedTuple):
@@ -52,8 +51,7 @@ def stored(raw: bytes, storing: Storing) -> Stored:
     grey = channels == 1 and storing.keep_grey
     shrink = max(sides) / storing.max_side if storing.max_side else 1
     if shrink <= 1 and (channels == 3 or grey):
-        if storing.check:
-            picture.check()
+        picture.check()
         return Stored(raw, min(sides))
     pixels = picture.pixels(shrink=shrink / 2)
     if shrink > 1:

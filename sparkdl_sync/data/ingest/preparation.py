@@ -39,7 +39,6 @@ class Options:
     max_skipped: float | None = None
     max_side: int | None = None
     exif_orientation: bool | None = None
-    check: bool = True  # Only a benchmark turns this off, to show what the check costs.
 
 
 def write_dataset(
@@ -52,7 +51,7 @@ def write_dataset(
     sample = [splits["train"][:_GREY_SAMPLE]]
     (is_grey,) = mapper("Sampling", "parts", functools.partial(is_mostly_grey, tree.root), sample, lambda _: 1)
     upright = found.exif_orientation if options.exif_orientation is None else options.exif_orientation
-    storing = Storing(upright, options.max_side, is_grey, options.check)
+    storing = Storing(upright, options.max_side, is_grey)
     writer = Writer(tree.root, stage.work / "plan", stage.dataset, storing)
     shape = (None, None) if is_grey else (None, None, 3)
     with contextlib.ExitStack() as blocks:

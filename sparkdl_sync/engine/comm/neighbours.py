@@ -51,6 +51,10 @@ class Neighbours:
         self._blocks.append(torch.frombuffer(memory, dtype=torch.uint8).view(self.size, row))
         return self._blocks[-1][self.rank].view(dtype)[:length]
 
+    def common(self, length: int) -> Tensor:
+        """Make one tensor of float32 that all the workers have."""
+        return torch.frombuffer(_shared_memory(self.rank, self._links, 4 * length), dtype=torch.float32)
+
     def sum(self, tensor: Tensor, *, for_all: bool) -> None:
         """Sum a tensor over the host. The result is left with all the workers, or else with the first alone."""
         for first, *others in self._own_chunks(tensor):
@@ -77,10 +81,10 @@ class Neighbours:
         # numpy's calls cost less than torch's, and never start threads.
         part = rows.tensor_split(self.size, 1)[self.rank].numpy()
         width = _CHUNK_BYTES // tensor.itemsize
-        self._barrier()
+        self.barrier()
         for start in range(0, part.shape[1], width):
             yield part[:, start : start + width]
-        self._barrier()
+        self.barrier()
 
     def _rows(self, tensor: Tensor) -> Tensor | None:
         for block in self._blocks:
@@ -93,7 +97,8 @@ class Neighbours:
         for link in self._links:
             link.close()
 
-    def _barrier(self) -> None:
+    def barrier(self) -> None:
+        """Wait until all the workers have come here."""
         with contextlib.suppress(ConnectionError):
             for link in self._links:
                 link.send(b".")

@@ -19,15 +19,15 @@ class ThreePhase:
         self.rank = ring.rank
         self.size = ring.size
         self._ring = ring
-        self._neighbours = neighbours
+        self.neighbours = neighbours
         self._background = Background()
         self._put_off: deque[Tensor] = deque()
 
     def zeros(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self._neighbours.zeros(length, dtype)
+        return self.neighbours.zeros(length, dtype)
 
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
-        if self._neighbours.size < self.size:
+        if self.neighbours.size < self.size:
             return self._background.start(functools.partial(self._across_hosts, tensor, name))
         # Within one host the cores do all the work, so starting early would gain nothing.
         self._put_off.append(tensor)
@@ -35,17 +35,17 @@ class ThreePhase:
 
     def wait(self) -> None:
         while self._put_off:
-            self._neighbours.sum(self._put_off.popleft(), for_all=True)
+            self.neighbours.sum(self._put_off.popleft(), for_all=True)
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         self._ring.broadcast(tensor, name)
 
     def close(self) -> None:
         self._ring.close()
-        self._neighbours.close()
+        self.neighbours.close()
 
     def _across_hosts(self, tensor: Tensor, name: str) -> None:
-        neighbours = self._neighbours
+        neighbours = self.neighbours
         if neighbours.size > 1:
             neighbours.sum(tensor, for_all=False)
         if neighbours.rank == 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import nn
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from sparkdl_sync.config.schema import RunConfig
@@ -13,7 +14,7 @@ from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | Lamb | torch.optim.AdamW:
+def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | Lamb | AdamW:
     """Make the optimizer that the settings name.
 
     Batch norm gets no weight decay. Outside the layer that `head` names, the rate is multiplied by finetune.body_lr.
@@ -27,7 +28,7 @@ def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | L
             groups.setdefault((rate, 0.0 if parameter in norms else settings.weight_decay), []).append(parameter)
     listed = [{"params": p, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()]
     if settings.name == "adamw":
-        return torch.optim.AdamW(listed, fused=True)
+        return AdamW(listed)
     if settings.name == "lamb":
         return Lamb(listed)
     if settings.name == "lars":
@@ -61,5 +62,40 @@ class Sgd(LightOptimizer):
                 lr=group["lr"],
                 dampening=0,
                 nesterov=group["nesterov"],
+                maximize=False,
+            )
+
+
+class AdamW(LightOptimizer):
+    """Takes torch's own fused update, with its defaults and its names for the state."""
+
+    _step_supports_amp_scaling = True
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            states = [self.state[parameter] for parameter in parameters]
+            for parameter, state in zip(parameters, states, strict=True):
+                if not state:
+                    state["step"] = parameter.new_zeros(())
+                    state["exp_avg"] = torch.zeros_like(parameter)
+                    state["exp_avg_sq"] = torch.zeros_like(parameter)
+            adamw(
+                parameters,
+                [parameter.grad for parameter in parameters],
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
+                [],
+                [state["step"] for state in states],
+                fused=True,
+                grad_scale=getattr(self, "grad_scale", None),
+                found_inf=getattr(self, "found_inf", None),
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=group["lr"],
+                weight_decay=group["weight_decay"],
+                eps=1e-8,
                 maximize=False,
             )

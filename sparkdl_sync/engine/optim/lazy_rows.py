@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn, optim
 
 from sparkdl_sync.engine.comm.sparse_rows import TouchedRows
-from sparkdl_sync.engine.optim.built_in import Sgd
+from sparkdl_sync.engine.optim.built_in import AdamW, Sgd
 
 # These update each weight from its own gradient and its own moments, which start at zero or are made at once.
 _ELEMENTWISE = (
     Sgd,
+    AdamW,
     optim.SGD,
     optim.Adam,
     optim.AdamW,

@@ -136,7 +136,11 @@ def _raw_frame(card: dict[str, Any], rows: Sequence[Any]) -> pd.DataFrame:
     """Turn stored rows back into columns like the user's."""
     names = column_names(card)
     if typed := scored_columns(card):
-        return pd.DataFrame({each.column: [_raw_cell(each, row) for row in rows] for each in typed.features})
+        columns: dict[str, Any] = {}
+        for each in typed.features:
+            cells = [_raw_cell(each, row) for row in rows]
+            columns.update(zip(each.columns, np.array(cells).T if each.packed else [cells], strict=True))
+        return pd.DataFrame(columns)
     if not names:
         return pd.DataFrame({"image": rows})
     # The columns are joined again, so it does not matter where they are cut.

@@ -59,6 +59,7 @@ class Graph(nn.Module):
         features = self._typed.features
         is_shared = sum(each.column == feature.column for each in features) > 1
         name = feature.name if is_shared else feature.column
+        name = f"{name}_to_{feature.packed[-1]}" if feature.packed else name
         file = self._exported.files[feature.file] if feature.file else None
         if feature.kind == "image" and self._transform:
             return onnx_images.Transformed(name, self._transformed, self._cell(example, feature))

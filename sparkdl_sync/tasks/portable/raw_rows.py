@@ -34,7 +34,8 @@ def _typed_row(record: dict[str, Any], features: tuple[Feature, ...]) -> dict[st
     try:
         for feature in features:
             names = (field.name for field in feature.fields())
-            row.update(zip(names, _cells(feature, record[feature.column]), strict=True))
+            value = [record[name] for name in feature.packed] if feature.packed else record[feature.column]
+            row.update(zip(names, _cells(feature, value), strict=True))
     except UnusableRowError as error:
         return {PROBLEM: str(error)}
     return row

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.data.dataset.manifest import Table
-from sparkdl_sync.data.dataset.reader import Rows
+from sparkdl_sync.data.dataset.reader import Rows, fixed_rows
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Load
 from sparkdl_sync.schedule.order import MicroBatch
@@ -43,8 +43,7 @@ class NumberEncoder(ExportableEncoder):
 
     def loader(self, samples: int, *, training: bool) -> Load:
         def load(planned: MicroBatch, rows: Rows) -> Tensor | _OnHost:
-            values = torch.frombuffer(bytearray().join(rows["features"]), dtype=torch.float32)
-            return self._loaded(values.view(-1, self._table.width), training=training)
+            return self._loaded(torch.from_numpy(fixed_rows(rows["features"], np.float32)), training=training)
 
         return load
 

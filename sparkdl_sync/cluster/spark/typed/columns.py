@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ NUMBERS = (types.NumericType, types.BooleanType)
 TIMES = (types.DateType, types.TimestampType, types.TimestampNTZType)
 _SQL_TYPES = {"bool": "boolean", "int64": "long", "float32": "float", "float64": "double"}
 _SECONDS_IN_A_DAY = 86_400
+_INDEXED: weakref.WeakKeyDictionary[DataFrame, dict[str, list[types.StructField]]] = weakref.WeakKeyDictionary()
 
 
 class Reading(NamedTuple):
@@ -30,8 +33,7 @@ class Reading(NamedTuple):
 
 def find(frame: DataFrame, name: str) -> str:
     """Give the frame's own spelling of a column's name. Case does not matter, as it does not to Spark."""
-    folded = name.casefold()
-    alike = [own for own in frame.columns if own.casefold() == folded]
+    alike = [field.name for field in _fields(frame).get(name.casefold(), ())]
     if alike.count(name) > 1:
         raise UsageError(f"The table has two columns called {name}. Rename or drop one.")
     return alike[0] if len(alike) == 1 else require_column(name, frame.columns, "The table")
@@ -39,7 +41,18 @@ def find(frame: DataFrame, name: str) -> str:
 
 def type_of(frame: DataFrame, name: str) -> types.DataType:
     """Give a column's type."""
-    return frame.schema[find(frame, name)].dataType
+    own = find(frame, name)
+    return next(field.dataType for field in _fields(frame)[own.casefold()] if field.name == own)
+
+
+def _fields(frame: DataFrame) -> dict[str, list[types.StructField]]:
+    """Index a frame's columns by their folded names. Spark's own look-up goes through all of them."""
+    if frame not in _INDEXED:
+        index = defaultdict(list)
+        for field in frame.schema:
+            index[field.name.casefold()].append(field)
+        _INDEXED[frame] = dict(index)
+    return _INDEXED[frame]
 
 
 def is_vector(kind: types.DataType) -> bool:
@@ -117,6 +130,8 @@ def vector_parts(frame: DataFrame, name: str) -> tuple[Column, Column]:
 
 def read_feature(frame: DataFrame, feature: Feature) -> Reading:
     """Read a feature. A column's type may differ from the one in training, as long as its values convert."""
+    if feature.packed:
+        return _packed(frame, feature)
     name = find(frame, feature.column)
     kind = type_of(frame, name)
     if feature.kind == "sparse":
@@ -230,6 +245,23 @@ def _numbers(frame: DataFrame, name: str, shape: Shape, sql_type: str, *, may_be
     if not may_be_missing:
         problem = problem.when(values.isNull() | f.exists(values, lambda value: value.isNull()), bad_value)
     return Reading([values], problem)
+
+
+def _packed(frame: DataFrame, feature: Feature) -> Reading:
+    """Read many columns of single numbers as one array."""
+    names = [find(frame, name) for name in feature.packed or ()]
+    for name in names:
+        kind = type_of(frame, name)
+        _require(isinstance(kind, (*NUMBERS, types.NullType)) or is_text(kind), name, kind, "numbers")
+    wide = f.expr(f"array({', '.join(f'try_cast({quoted(name)} as double)' for name in names)})")
+    values = f.transform(wide.cast(f"array<{_SQL_TYPES[feature.type]}>"), lambda x: f.when(~_is_not_finite(x), x))
+    if feature.type == "float64":
+        return _fine(values)
+    position = f.array_position(f.transform(values, lambda value: value.isNull()), True).cast("int")
+    listed = f.split(f.lit("\0".join(names)), "\0")
+    return Reading(
+        [values], f.when(position > 0, f.concat(f.element_at(listed, position), f.lit(" is null or not finite")))
+    )
 
 
 def _has_other_length(arrays: Column, length: int | None) -> Column:

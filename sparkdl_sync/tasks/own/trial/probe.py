@@ -21,7 +21,7 @@ from sparkdl_sync.engine.buffer_slots import unchanged_buffers
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.schedule.order import evaluation_share
+from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.build import build_task, forward_of
 from sparkdl_sync.tasks.outputs import outputs_of
@@ -48,11 +48,11 @@ class Probe:
         split = manifest.splits["train"]
         folder = manifest.folder(dataset, "train")
         reader = SplitReader(
-            folder, split, self.task.columns, 2**30, foreign=manifest.foreign, as_arrow=manifest.typed is not None
+            folder, split, self.task.columns, 2**30, foreign=manifest.foreign, as_arrow=manifest.is_columnar
         )
-        self._rows = reader.rows_at(range(min(_MANY_ROWS, split.group_rows[0])))
-        self._few = next(evaluation_share(split.group_rows[:1], _FEW_ROWS, rank=0, workers=1))
-        self.count = len(self._few.samples)
+        self.rows = min(_MANY_ROWS, split.group_rows[0])
+        self._rows = reader.rows_at(range(self.rows))
+        self.count = min(_FEW_ROWS, self.rows)
 
     @property
     def parts(self) -> OwnParts:
@@ -65,12 +65,15 @@ class Probe:
             self._built = (self.spec, build_task(self._config, self.spec, torch.device("cpu")))
         return self._built[1]
 
+    def some(self, numbers: range, *, training: bool = False) -> Batch:
+        """Load some of the rows."""
+        rows = {name: column[numbers.start : numbers.stop] for name, column in self._rows.items()}
+        inputs = self.task.encoder.loader(0, training=training)(MicroBatch(0, 0, 0, np.array(numbers), ()), rows)
+        return Batch(inputs, self.task.objective.targets(rows), len(numbers), _SEED)
+
     def batch(self, *, training: bool) -> Batch:
-        task = self.task
-        rows = {name: column[: self.count] for name, column in self._rows.items()}
-        inputs = task.encoder.loader(0, training=training)(self._few, rows)
-        batch = Batch(inputs, task.objective.targets(rows), self.count, _SEED)
-        return task.stage(batch) if training else batch
+        batch = self.some(range(self.count), training=training)
+        return self.task.stage(batch) if training else batch
 
     def inputs(self, *, training: bool) -> Any:
         return self.task.finish(self.batch(training=training), training=training).inputs

@@ -21,6 +21,7 @@ from sparkdl_sync.tasks.own.loss import name_of
 from sparkdl_sync.tasks.own.signature import scoring_code
 from sparkdl_sync.tasks.own.trial.loss_use import ignored_label, loss_use, loss_warnings
 from sparkdl_sync.tasks.own.trial.meaning import PROBABILITY_LOSSES, with_meaning
+from sparkdl_sync.tasks.own.trial.merging import merged_rows
 from sparkdl_sync.tasks.own.trial.optimizer import optimizer_warnings
 from sparkdl_sync.tasks.own.trial.probe import Probe, alignment_warnings, attempt, try_metrics, validation_warnings
 from sparkdl_sync.tasks.own.trial.state import state_warnings
@@ -55,8 +56,12 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
             *(forward.padding_warnings(spec.typed, spec.call) if spec.typed else ()),
         ]
         input_shape = tuple(getattr(probe.inputs(training=True), "shape", ())[1:])
+        # What was warned of may depend on the size of a batch.
+        merged = 0 if warnings or not config.may_merge else merged_rows(probe)
     code = scoring_code(parts.model, parts.scoring_transform)
-    return replace(probe.spec, own=parts, input_shape=input_shape, warnings=tuple(warnings), code=code)
+    return replace(
+        probe.spec, own=parts, input_shape=input_shape, warnings=tuple(warnings), code=code, merged_rows=merged
+    )
 
 
 def _given(spec: TaskSpec) -> str:

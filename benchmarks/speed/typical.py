@@ -1,4 +1,4 @@
-"""Training as a user of plain PyTorch writes it, with our models, batches and augmentation."""
+"""Training as a typical user of PyTorch writes it: through a DataLoader, and with the default allocator."""
 
 from __future__ import annotations
 
