@@ -22,7 +22,8 @@ from sparkdl_sync.storage import locate
 
 GARMENTS = 12_800
 ROWS = 200_000
-_SMALL = typical.Job(GARMENTS, batch_size=128, warm_up=20, steps=400)
+# The recipe's eight epochs, in which each of our workers decodes every image once.
+_SMALL = typical.Job(GARMENTS, batch_size=128, warm_up=20, steps=800)
 
 
 def ours(recipe: Any, data: Any, job: typical.Job, **settings: Any) -> float:
@@ -53,7 +54,7 @@ def small_images(folder: Path) -> Iterator[Contest]:
             "a typical Horovod": lambda: horovod(_SMALL),
         }
         others = list(sides)[2:]
-        yield Contest("images/s", sides, [("ours", side) for side in others], rounds=5, once=others[1:])
+        yield Contest("images/s", sides, [("ours", side) for side in others], rounds=3, once=others[1:])
 
 
 @contextlib.contextmanager

@@ -86,9 +86,10 @@ class Feed:
             self._load = task.encoder.loader(self.split.rows, training=training)
         self.uses_processes = self._ring is not None
         # Threads would only take turns with the training for its core and for the interpreter.
-        is_light = config.image.pipeline == "small" or not manifest.has_images
         is_read_once = shuffled_whole(self.split.group_bytes)
-        self._is_direct = is_light and is_read_once and processor.loader_threads == 1 and not processor.is_cuda
+        self._is_direct = (
+            task.encoder.is_light and is_read_once and processor.loader_threads == 1 and not processor.is_cuda
+        )
 
     def batches(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
         """Yield the batches of an order. Whoever needs one after taking the next must copy it."""

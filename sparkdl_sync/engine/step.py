@@ -28,6 +28,8 @@ from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.passes import measures_noise
 from sparkdl_sync.schedule.steps import Step
 
+_BLOCK = 1024
+
 
 class Stepper:
     """Takes the steps of one worker. `gain` multiplies the gradients and the changes to running statistics.
@@ -159,8 +161,8 @@ class Stepper:
 
     def _clip(self, gradients: list[Tensor], largest: float) -> None:
         """Scale the whole step's gradient down to a norm, as torch's `clip_grad_norm_` does."""
-        # In float64, workers with other numbers of threads still round to the same factor.
-        norm = _norm(gradients, torch.float64).float()
+        # One thread sums each block. In float64, workers with other numbers of threads then round to the same factor.
+        norm = _norm(list(map(_norms_of_blocks, gradients)), torch.float64).float()
         true_norm = norm / self._state.scaler.scale(torch.ones_like(norm))
         factor = (largest / (true_norm + 1e-6)).clamp(max=1)
         for gradient in gradients:
@@ -194,6 +196,13 @@ def _norm(tensors: list[Tensor], dtype: torch.dtype | None = None) -> Tensor:
     norms = torch.stack([torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors])
     whole: Tensor = torch.linalg.vector_norm(norms)
     return whole
+
+
+def _norms_of_blocks(tensor: Tensor) -> Tensor:
+    """Give a short tensor that has the same norm."""
+    values = tensor.view(-1)
+    blocks, rest = values.split([len(values) // _BLOCK * _BLOCK, len(values) % _BLOCK])
+    return torch.cat([torch.linalg.vector_norm(blocks.view(-1, _BLOCK), dim=1), rest])
 
 
 def _compressor(config: RunConfig, state: TrainState, collective: Collective) -> Compressor | None:

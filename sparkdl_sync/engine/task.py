@@ -25,6 +25,7 @@ class Encoder:
 
     columns: Sequence[str] = ()
     sample_bytes = 0  # what a loaded sample takes, beyond its stored size
+    is_light = False  # whether loading is so quick that a thread for it would cost more than it saves
 
     def loader(self, samples: int, *, training: bool) -> Load:
         """Give the first stage, for a split of this size. It runs in several threads, and gives inputs on the CPU."""

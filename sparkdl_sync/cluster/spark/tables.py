@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -88,7 +89,11 @@ def as_array(frame: DataFrame, group: Sequence[str], kind: str = "float") -> Col
     """Give a group of columns as one array."""
     if len(group) == 1:
         return numbers(frame, group[0], kind)
-    return f.expr(f"array({', '.join(f'cast({quoted(name)} as {kind})' for name in group)})")
+    types_of = {field.name: field.dataType for field in frame.schema}
+    # Spark compiles one cast far quicker than many. Within an array of mixed types, a long would be rounded twice.
+    is_one_type = len({types_of[name] for name in group}) == 1
+    values = (quoted(name) if is_one_type else f"cast({quoted(name)} as {kind})" for name in group)
+    return f.expr(f"cast(array({', '.join(values)}) as array<{kind}>)")
 
 
 def write_table(
@@ -124,11 +129,29 @@ def write_table(
         return rows.withColumn("order", f.xxhash64(f.lit(seed), *rows.columns))
 
     rows = with_split(hashed(frame), None if val_frame is None else hashed(val_frame))
-    table, tally, largest = _surveyed(rows, groups, label, named)
-    if largest >= _EXACT_IN_FLOAT32:
-        frames = [frame] if val_frame is None else [frame, val_frame]
-        are_ids = has_embeddings and recorded is None
-        _warn_of_large_integers(frames, features, None if named else label, are_ids=are_ids)
+    with computed_once(rows):
+        table, tally, largest = _surveyed(rows, groups, label, named)
+        if largest >= _EXACT_IN_FLOAT32:
+            frames = [frame] if val_frame is None else [frame, val_frame]
+            are_ids = has_embeddings and recorded is None
+            _warn_of_large_integers(frames, features, None if named else label, are_ids=are_ids)
+        return _write_rows(rows, table, tally, seed, folder, recorded, hold_out=val_frame is None)
+
+
+@contextlib.contextmanager
+def computed_once(rows: DataFrame) -> Iterator[None]:
+    """Keep a DataFrame's rows for the block, which reads them several times."""
+    rows.persist()
+    try:
+        yield
+    finally:
+        rows.unpersist()
+
+
+def _write_rows(
+    rows: DataFrame, table: Table, tally: _Tally, seed: int, folder: Location, recorded: str | None, *, hold_out: bool
+) -> Location:
+    named = isinstance(rows.schema["label"].dataType, types.StringType)
     by_class = class_rows(rows) if named else {}
     classes = sorted({name for name, _ in by_class})
 
@@ -137,7 +160,7 @@ def write_table(
         return hashlib.sha256(identity.encode()).hexdigest()
 
     if fingerprint_of(tally) != recorded:
-        spread = repeats.spread(rows, tally.rows, hold_out=val_frame is None)
+        spread = repeats.spread(rows, tally.rows, hold_out=hold_out)
         if spread is not None:
             rows = spread
             tally = _Tally(*rows.agg(*_tally_measures().values()).collect()[0])
@@ -151,7 +174,7 @@ def write_table(
         return dataset
     row_bytes = 4 * table.width + 8  # The features are float32, and the label is float64.
     file_count = ceil_div(counts["train"] * row_bytes, FILE_BYTES)
-    values = [f.concat(*(f"x{i}" for i in range(len(groups)))).alias("features"), f.col("label")]
+    values = [f.concat(*(key for key in rows.columns if key.startswith("x"))).alias("features"), f.col("label")]
     files, written_total = written(rows, values, file_count, functools.partial(write_files, dataset, classes))
     splits = {
         name: Split(rows=size, class_rows=tuple(by_class.get((c, name), 0) for c in classes), files=files.get(name, ()))

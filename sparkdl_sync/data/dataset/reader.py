@@ -66,7 +66,6 @@ class SplitReader:
         self._folder = folder
         self._columns = columns
         self._budget = memory_bytes
-        self._stored_bytes = sum(split.group_bytes)
         self._places = [(file, *numbered) for file in split.files for numbered in enumerate(file.row_groups)]
         self._starts = np.concatenate([[0], np.cumsum(split.group_rows)])
         self._held: dict[int, _Group] = {}
@@ -90,7 +89,7 @@ class SplitReader:
 
     def _hold_whole(self) -> None:
         """Join the row groups of a split that is shuffled whole, if it fits, so that a batch is one look-up."""
-        if self._stored_bytes <= self._budget // 2:
+        if sum(group.bytes for *_, group in self._places) <= self._budget // 2:
             groups = pa.Table.from_batches([self._read(group) for group in range(len(self._places))])
             self._whole = groups.combine_chunks().to_batches()[0]
             self.memory_bytes += self._whole.nbytes

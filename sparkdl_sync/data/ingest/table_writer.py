@@ -59,8 +59,7 @@ def _pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Cut batches wherever the rows' file changes."""
     for batch in batches:
         start = 0
-        for _, run in itertools.groupby(batch["file"].to_pylist()):
-            rows = sum(1 for _ in run)
+        for rows in batch["file"].value_counts().field("counts").to_pylist():
             yield batch.slice(start, rows)
             start += rows
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, ValidationError
@@ -165,8 +166,11 @@ def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]], digest: s
             **page_checksums.WRITE,
         ) as writer:
             for run in runs:
-                columns = zip(*rows[run.start : run.stop], strict=True)
-                writer.write_table(pa.table(list(map(list, columns)), schema=SCHEMA), row_group_size=len(run))
+                names, images, labels = map(list, zip(*rows[run.start : run.stop], strict=True))
+                # Arrow's own builder would grow its buffer, and so copy the images again and again.
+                ends = pa.py_buffer(np.cumsum([0, *map(len, images)], dtype=np.int32))
+                joined = pa.Array.from_buffers(pa.binary(), len(run), [None, ends, pa.py_buffer(b"".join(images))])
+                writer.write_table(pa.table([names, joined, labels], schema=SCHEMA), row_group_size=len(run))
                 yield from sink.take()
         yield from sink.take()
 

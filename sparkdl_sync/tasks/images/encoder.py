@@ -23,6 +23,8 @@ from sparkdl_sync.tasks.images.pipelines import Photos, SmallImages, centre_crop
 # On a CPU, scoring takes few enough images that a layer's outputs stay in its cache.
 _PIXELS_AT_ONCE = {"cpu": 8 * 224**2, "cuda": 64 * 224**2}
 _MOST_IMAGES_AT_ONCE = 64
+# A CPU converts and normalises so many values at a time, which stay in its cache between the two.
+_CACHED_VALUES = 2**18
 
 
 class _Pictures(list[PIL.Image.Image]):
@@ -62,6 +64,7 @@ class ImageEncoder(ExportableEncoder):
         std = torch.tensor(settings.std, device=device).repeat(self._size)
         self._offset = -mean / std
         self._factor = 1 / (255 * std)
+        self.is_light = settings.pipeline == "small" and transforms.evaluation is None
         self.sample_bytes = 3 * self._size**2
         self.rows_at_once = min(max(_PIXELS_AT_ONCE.get(device.type, 0) // self._size**2, 1), _MOST_IMAGES_AT_ONCE)
 
@@ -116,8 +119,10 @@ class ImageEncoder(ExportableEncoder):
             with full_precision("cpu"):
                 return torch.stack([torch.as_tensor(transform(picture)) for picture in inputs]).to(self._device)
         pixels: Tensor = inputs.to(self._device)
-        rows = pixels.flatten(2).to(torch.float32, copy=True)
-        torch.addcmul(self._offset, rows, self._factor, out=rows)
+        rows = pixels.new_empty(pixels.flatten(2).shape, dtype=torch.float32)
+        at_once = max(1, _CACHED_VALUES // self.sample_bytes) if pixels.is_cpu else len(pixels)
+        for some, given in zip(rows.split(at_once), pixels.flatten(2).split(at_once), strict=True):
+            torch.addcmul(self._offset, some.copy_(given), self._factor, out=some)
         # Permuting N x H x W x C gives channels_last with no copy.
         images = rows.view(pixels.shape).permute(0, 3, 1, 2)
         return images if self._channels_last else images.contiguous()

@@ -84,7 +84,11 @@ class SmallImages:
         self._is_decoded = np.zeros(room, bool)
 
     def __call__(self, batch: MicroBatch, images: list[bytes]) -> Pixels:
-        plain = np.stack(list(map(self._plain, batch.samples.tolist(), images)))
+        samples = batch.samples
+        if samples.max() < len(self._is_decoded) and self._is_decoded[samples].all():
+            plain = self._decoded[samples]
+        else:
+            plain = np.stack(list(map(self._plain, samples.tolist(), images)))
         if not self._is_augmented:
             return plain
         numbers = draws.uniform(draws.stream_seed(self._seed, "augment", batch.epoch), batch.samples, 3)

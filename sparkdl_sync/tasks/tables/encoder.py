@@ -30,6 +30,7 @@ class NumberEncoder(ExportableEncoder):
 
     columns = ("features",)
     rows_at_once = 1024
+    is_light = True
 
     def __init__(self, table: Table, transforms: Transforms, device: torch.device, *, takes_integers: bool) -> None:
         self._takes_integers = takes_integers

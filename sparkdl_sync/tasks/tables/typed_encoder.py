@@ -53,6 +53,7 @@ class TypedEncoder(ExportableEncoder):
         self._encoders = [_encoder_for(feature, files, images) for feature in typed.features]
         self.columns = [field.name for encoder in self._encoders for field in encoder.fields]
         self.sample_bytes = images.sample_bytes if images else 0
+        self.is_light = images is None or images.is_light
         self.gains_from_threads = images is not None
         has_text = any(feature.kind == "text" for feature in typed.features)
         widest = max(feature.width for feature in typed.features)

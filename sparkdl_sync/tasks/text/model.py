@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.text.extra import required
+from sparkdl_sync.tasks.text.packing import can_pack, packing
 
 _TEXTS_IN_A_GROUP = 8
 
@@ -43,6 +44,11 @@ def load_encoder(model: Any, file: Location) -> None:
 
 def forward(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
     """Give the logits."""
+    mask = inputs["attention_mask"]
+    if mask.is_cpu and mask[:, 0].all() and can_pack(model):
+        with packing(model, mask):
+            logits: Tensor = model(**inputs).logits
+        return logits
     return by_length(lambda group: model(**group).logits, inputs)
 
 

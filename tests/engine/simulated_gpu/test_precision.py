@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from torch import nn
@@ -92,7 +93,8 @@ def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, 
 def test_a_tables_transform_may_hold_tensors_on_the_cpu():
     mean = torch.tensor([1.0, 2.0])
     task, model = table_task(device.Processor(torch.device("meta"), torch.float32, 1), transform=lambda x: x - mean)
-    rows = {"features": [np.float32([3, 4]).tobytes()] * 2, "label": [np.float64(1).tobytes()] * 2}
+    stored = {"features": np.float32([3, 4]), "label": np.float64(1)}
+    rows = {name: pa.array([row.tobytes()] * 2, pa.binary(8)) for name, row in stored.items()}
     inputs = task.encoder.loader(2, training=True)(MicroBatch(0, 0, 0, np.arange(2), ()), rows)
     on_device = Batch(inputs, task.objective.targets(rows), 2, 0).map(lambda tensor: tensor.to("meta"))
     outputs = model(task.finish(on_device, training=True).inputs)

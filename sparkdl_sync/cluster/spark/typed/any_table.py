@@ -20,6 +20,8 @@ from sparkdl_sync.errors import UsageError
 # A value that training sees once teaches nothing. Such values share index 0, and so train it for the unseen.
 _MIN_COUNT = 2
 _LONGEST_ARRAY = 2048
+# In a wider table, floating-point columns are numbers. Looking for an empty one or a key would take most of the time.
+_MOST_FRACTIONS_PROFILED = 100
 _NAMES_SHOWN = 30
 _EXAMPLE_CHARACTERS = 30
 # `user_id`, `userId` and `ID`, but not `paid`; and what Spark and pandas call a column with no title.
@@ -58,7 +60,9 @@ def describe_table(
     names = sorted((columns.find(frame, name) for name in names), key=str.casefold)
     forced = {columns.find(frame, name) for name in categories}
     scalars = [name for name in names if _is_scalar(columns.type_of(frame, name))]
-    profiles = _profiles(frame, scalars)
+    fractions = {name for name in scalars if _is_plain_fraction(name, columns.type_of(frame, name))}
+    unprofiled = fractions if len(fractions) > _MOST_FRACTIONS_PROFILED else set()
+    profiles = _profiles(frame, [name for name in scalars if name not in unprofiled])
     keys = set() if are_chosen else _keys(frame, profiles) - forced
     extents = describing.extents(frames, [name for name in names if name not in profiles])
 
@@ -68,6 +72,8 @@ def describe_table(
         kind = columns.type_of(frame, name)
         if name in forced:
             choice = Choice("categories")
+        elif name in unprofiled:
+            choice = Choice("numbers")
         elif name in keys:
             choice = Choice(None, "a row's key")
         elif name in profiles:
@@ -134,6 +140,10 @@ def _feature(name: str, kind: types.DataType, read_as: str, number: int, extent:
         type="float64",
         shape=tuple(extent.most if extent else ()),
     )
+
+
+def _is_plain_fraction(name: str, kind: types.DataType) -> bool:
+    return isinstance(kind, types.FractionalType) and not _ID_NAME.search(name)
 
 
 def _is_scalar(kind: types.DataType) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as f
 
+from sparkdl_sync.cluster.spark.tables import computed_once
 from sparkdl_sync.cluster.spark.typed import columns
 from sparkdl_sync.console import count, say
 from sparkdl_sync.data.dataset.typed import Feature, Typed
@@ -51,11 +52,10 @@ def _outline(key: str, kind: str) -> Column:
 @contextlib.contextmanager
 def checked(rows: DataFrame, typed: Typed, *, for_recipe: bool) -> Iterator[DataFrame]:
     """Compute the rows once, for the block, and refuse any that cannot be used. A recipe leaves out the unlabelled."""
-    kept = rows.persist()
-    try:
+    with computed_once(rows):
         is_unlabelled = f.col("label").isNull() if for_recipe else f.lit(False)
         problem = f.when(is_unlabelled, "").otherwise(f.col("problem"))
-        problems = {row[0]: row[1] for row in kept.groupBy(problem).count().collect()}
+        problems = {row[0]: row[1] for row in rows.groupBy(problem).count().collect()}
         total = sum(problems.values())
         if reasons := sorted(filter(None, problems)):
             raise UsageError(
@@ -64,6 +64,4 @@ def checked(rows: DataFrame, typed: Typed, *, for_recipe: bool) -> Iterator[Data
             )
         if "" in problems and typed.label:
             say(f"Left out {count(problems[''], 'row')} with no {typed.label.column}.")
-        yield kept.where(~is_unlabelled).drop("problem")
-    finally:
-        kept.unpersist()
+        yield rows.where(~is_unlabelled).drop("problem")

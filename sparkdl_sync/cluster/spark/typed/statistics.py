@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
@@ -58,11 +59,26 @@ def summaries(train: DataFrame, widths: Mapping[str, int | None]) -> dict[str, l
     joined = f.concat(*(_as_array(key, width) for key, width in widths.items()))
     rows = max(1000, min(_MOST_SAMPLED_ROWS, _MOST_SAMPLED_VALUES // total))
     sample = train.select("order", joined.alias("values")).orderBy("order").limit(rows)
-    levels = f.array(*(f.lit(step / BINS) for step in range(BINS + 1)))
-    measures = [f.percentile("col", levels), f.avg("col"), f.stddev_pop("col")]
-    by_position = sample.select(f.posexplode("values")).groupBy("pos").agg(*measures).collect()
-    remaining = (Summary(*row[1:]) for row in sorted(by_position, key=lambda row: row.pos))
+    schema = "quantiles array<double>, mean double, deviation double"
+    by_position = sample.select("values").coalesce(1).mapInArrow(_summarised, schema).collect()
+    remaining = (Summary(*row) for row in by_position)
     return {key: [next(remaining) for _ in range(width or 1)] for key, width in widths.items()}
+
+
+def _summarised(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Give a row for each position in the sample's arrays. Spark's own exact percentile is many times slower."""
+    arrays = [batch["values"] for batch in batches]
+    flat = np.concatenate([array.flatten().to_numpy(zero_copy_only=False) for array in arrays])
+    positions = [values[~np.isnan(values)] for values in flat.reshape(sum(map(len, arrays)), -1).T]
+    given = [values if len(values) else np.zeros(1) for values in positions]
+    yield pa.RecordBatch.from_pydict(
+        {
+            "quantiles": [np.quantile(values, np.arange(BINS + 1) / BINS) for values in given],
+            "mean": [values.mean() for values in given],
+            # The deviation of a constant would be its rounding.
+            "deviation": [values.std() if np.ptp(values) else 0.0 for values in given],
+        }
+    )
 
 
 def _as_array(key: str, width: int | None) -> Column:

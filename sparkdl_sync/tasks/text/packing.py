@@ -1,0 +1,86 @@
+"""Lays texts end to end within a transformer's layers, so that a CPU computes no padding.
+
+A mask keeps each text to itself, and positions were added before those layers, so the logits stay the same.
+The classifier reads only each text's first token, so the last layer's feed-forward part gets only those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparkdl_sync.arithmetic import ceil_div
+
+# Attention costs the square of a line's length, and longer lines are filled more evenly.
+_TOKENS_IN_A_LINE = 64
+_CHECKED: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+
+def places(lengths: Sequence[int]) -> tuple[list[tuple[int, int]], int]:
+    """Give each text's line and its start in it, and the longest line. The longest texts go to the emptiest lines."""
+    lines = ceil_div(sum(lengths), max(_TOKENS_IN_A_LINE, *lengths))
+    filled = [0] * lines
+    found = {}
+    for text in sorted(range(len(lengths)), key=lambda text: -lengths[text]):
+        line = filled.index(min(filled))
+        found[text] = (line, filled[line])
+        filled[line] += lengths[text]
+    return [found[text] for text in range(len(lengths))], max(filled)
+
+
+@contextlib.contextmanager
+def packing(model: Any, mask: Tensor) -> Iterator[None]:
+    """Within the block, pack the tokens that are real in `mask`. Every text must begin with one."""
+    is_real = mask.bool()
+    lengths = is_real.sum(1).tolist()
+    starts, width = places(lengths)
+    firsts = [line * width + start for line, start in starts]
+    slots = torch.cat([torch.arange(first, first + length) for first, length in zip(firsts, lengths, strict=True)])
+    lines = 1 + max(line for line, _ in starts)
+    owners = torch.full((lines * width,), -1).index_copy(0, slots, is_real.nonzero()[:, 0]).view(lines, 1, width)
+    is_hidden = owners.unsqueeze(3) != owners.unsqueeze(2)
+
+    def pack(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+        tokens = arguments[0][is_real]
+        packed = tokens.new_zeros(lines * width, tokens.shape[1]).index_copy(0, slots, tokens).view(lines, width, -1)
+        bias = tokens.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+        return (packed, *arguments[1:]), keywords | {"attention_mask": bias}
+
+    def keep_firsts(_: nn.Module, __: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
+        return output[0].flatten(0, 1)[firsts].unsqueeze(1), *output[1:]
+
+    layers = model.base_model.encoder
+    with (
+        layers.register_forward_pre_hook(pack, with_kwargs=True),
+        layers.layer[-1].attention.register_forward_hook(keep_firsts),
+    ):
+        yield
+
+
+@torch.no_grad()
+def can_pack(model: Any) -> bool:
+    """Try, once, whether a model gives the same when its texts are packed."""
+    if model not in _CHECKED:
+        mask = torch.ones(3, 6, dtype=torch.int64).tril(2)
+        inputs = {"input_ids": (torch.arange(18).view(3, 6) % 4 + 4) * mask, "attention_mask": mask}
+        was_training = model.training
+        try:
+            with torch.autocast("cpu", enabled=False):
+                expected = _results(model.eval(), inputs)
+                with packing(model, mask):
+                    packed = _results(model, inputs)
+            _CHECKED[model] = torch.allclose(packed, expected, rtol=0, atol=1e-5)
+        except Exception:  # Its layers are called otherwise than BERT's.
+            _CHECKED[model] = False
+        model.train(was_training)
+    return _CHECKED[model]
+
+
+def _results(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+    """Give the first tokens' vectors beside the logits, in which a new classifier would hide a difference."""
+    return torch.cat([model.base_model(**inputs).last_hidden_state[:, 0], model(**inputs).logits], 1)
