@@ -19,7 +19,7 @@ from sparkdl_sync.tasks.spec import OwnParts
 _STEP_DEFAULTS = {"image.augment": False, "image.crop_fraction": 1}
 # Lightning keeps an optimizer's rate as it is.
 _LIGHTNING_DEFAULTS: dict[str, Any] = {"lr.decay_fractions": ()}
-_OF_A_LOSS = ("balance", "label_smoothing", "mixup")
+_OF_A_LOSS = ("balance", "label_smoothing", "mixup", "cutmix")
 
 
 def configured(

@@ -81,9 +81,10 @@ def _schedule_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
 def _optimizer_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
     name = config.optimizer.name
     yield ("optimizer.",), known.has_own_optimizer, "you gave an optimizer of your own"
-    yield ("optimizer.momentum",), name not in ("sgd", "lars"), f"the optimizer is {name}"
-    yield ("optimizer.nesterov",), name != "sgd", f"the optimizer is {name}"
+    yield ("optimizer.momentum",), name not in ("sgd", "lars", "muon"), f"the optimizer is {name}"
+    yield ("optimizer.nesterov",), name not in ("sgd", "muon"), f"the optimizer is {name}"
     yield ("optimizer.nesterov",), not config.optimizer.momentum, "optimizer.momentum is 0"
+    yield ("optimizer.adamw_lr",), name != "muon", f"the optimizer is {name}"
     yield ("optimizer.trust",), name != "lars", f"the optimizer is {name}"
 
 
@@ -91,7 +92,7 @@ def _image_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
     image = config.image
     yield ("image.", "loader.processes"), known.is_table, "the data has no images"
     yield ("image.", "loader.processes"), known.has_own_transform, "your transform prepares the images"
-    yield ("image.flip", "image.shift"), not image.augment, "image.augment is false"
+    yield ("image.flip", "image.shift", "image.randaugment", "image.erase"), not image.augment, "image.augment is false"
     yield ("image.shift", "image.decoder"), config.finetune.mode == "head", "the features are computed only once"
     yield ("image.shift",), image.pipeline != "small", "image.pipeline is not small"
     yield ("image.decoder", "loader.processes"), image.pipeline != "photo", "image.pipeline is not photo"

@@ -85,11 +85,12 @@ class LearningRate(Section):
 
 
 class Optimizer(Section):
-    name: Literal["sgd", "adamw", "lars", "lamb"] = "sgd"
+    name: Literal["sgd", "adamw", "lars", "lamb", "muon"] = "sgd"
     momentum: Annotated[Amount, Field(lt=1)] = 0.9
     nesterov: bool = True
     weight_decay: Amount = 1e-4
     trust: Positive = 0.001
+    adamw_lr: Positive = 0.003
 
 
 class Growth(Section):
@@ -108,6 +109,8 @@ class Image(Section):
     augment: bool = True
     flip: bool = True
     shift: Annotated[Natural, Field(le=64)] = 2
+    randaugment: Annotated[Amount, Field(le=30)] = 0
+    erase: Annotated[Amount, Field(le=1)] = 0
     mean: tuple[Amount, Amount, Amount] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
 
@@ -200,6 +203,8 @@ class RunConfig(Section):
     precision: Precision = "auto"
     label_smoothing: Annotated[Amount, Field(lt=1)] = 0
     mixup: Amount = 0
+    cutmix: Amount = 0
+    ema: Annotated[Positive, Field(lt=1)] | None = None
     clip_norm: Positive | None = None
     best: Annotated[str | None, BeforeValidator(_metric)] = None
     patience: Count | None = None
@@ -303,6 +308,7 @@ class RunConfig(Section):
             raise ValueError(f"lanes={self.lanes} exceeds the micro-batches in a step; use {most}.")
         self._check_exchange()
         self._check_metrics()
+        self._check_augmentation()
         if self.domain != "images":
             self._check_rows_recipe()
         elif not (self.model in ARCHITECTURES or self.is_custom or self.is_pretrained):
@@ -322,6 +328,13 @@ class RunConfig(Section):
             )
         return self
 
+    def _check_augmentation(self) -> None:
+        distorts = self.image.randaugment or self.image.erase
+        if distorts and self.image.decoder == "device":
+            raise ValueError("image.randaugment and image.erase run on the CPU; leave image.decoder out.")
+        if (distorts or self.cutmix) and self.finetune.mode == "head":
+            raise ValueError("cutmix, image.randaugment and image.erase need finetune.mode=full.")
+
     def _check_metrics(self) -> None:
         if str(self.best).startswith("train_") or self.best == "val_count":
             raise ValueError(f"best={self.best} does not measure the model on the validation split; use val_loss.")
@@ -340,6 +353,8 @@ class RunConfig(Section):
             raise ValueError(f"finetune.mode, mixup and model={CUSTOM} do not go with domain={self.domain}.")
 
     def _check_exchange(self) -> None:
+        if self.ema and self.local_steps > 1:
+            raise ValueError("ema needs the same weights on all workers; leave out local_steps and updates=hogwild.")
         if self.updates == "hogwild" and (self.exact or self.compression != "none" or self.growth.enabled):
             raise ValueError("updates=hogwild goes with none of exact=true, compression and batch_size=auto.")
         if self.updates == "hogwild" and (self.device != "cpu" or self.local_steps == 1):

@@ -31,6 +31,8 @@ def task_spec(config: RunConfig, dataset: Location, manifest: Manifest, parts: O
         raise UsageError("The table has no column 'label' to predict. Name the label with label=, or give a step=.")
     if parts and parts.step and spec.has_weights:
         raise UsageError("weight= weighs a loss of outputs and labels. Give your step the weights as a feature.")
+    if config.cutmix and not (manifest.unit == "image" and not spec.has_weights):
+        raise UsageError("cutmix cuts images, and takes neither other features nor weights.")
     if config.mixup and typed and (typed.weight or not (typed.layout == "joined" or typed.is_one_image)):
         raise UsageError("mixup blends one tensor of inputs, and takes neither a dict of features nor weights.")
     if typed:

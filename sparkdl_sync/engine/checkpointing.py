@@ -20,6 +20,7 @@ from sparkdl_sync.runs.messages import CheckpointWritten, WriteRequest
 _SHARE_OF_A_CORE = 0.01
 _LEAST_SECONDS = 10
 _MOST_SECONDS = 300
+_PARTS_WITH_BUFFERS = ("model", "buffers", "best/weights", "averaged/weights", "averaged/buffers")
 
 
 class CheckpointWriter:
@@ -68,7 +69,7 @@ class CheckpointWriter:
         saved = state.save()
         # A buffer may hold infinities on purpose, as a mask does.
         masks = [name for name, b in state.model.named_buffers() if name in state.unbounded or not b.isnan().any()]
-        unchecked = {f"{part}/{name}" for name in masks for part in ("model", "buffers", "best/weights")}
+        unchecked = {f"{part}/{name}" for name in masks for part in _PARTS_WITH_BUFFERS}
         seconds = gather_seconds + time.monotonic() - self._saved_at
         frozen = {} if state.frozen_digest else state.changing.frozen()
         self._writing = self._pool.submit(self._write, state, saved, frozen, unchecked, seconds)

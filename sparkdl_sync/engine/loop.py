@@ -103,7 +103,7 @@ class Trainer:
         progress = self._progress
         if best is None or best.step in (0, progress.step) or best.is_beaten_by(progress.score):
             return
-        self._state.changing.load_state_dict(best.weights)
+        self._state.result.changing.load_state_dict(best.weights)
         progress.step = best.step
         progress.metrics = best.metrics
         self._evaluation = None
@@ -178,7 +178,7 @@ class Trainer:
         progress.validated_step = progress.step
         # A validation at max_steps must leave no trace, or a run that is taken further would depend on it.
         if self._state.best and ends_epoch:
-            self._state.best.offer(progress.step, progress.score, progress.metrics, self._state.changing)
+            self._state.best.offer(progress.step, progress.score, progress.metrics, self._state.result.changing)
         self._report(Validated(progress.step, progress.metrics))
 
     def _evaluate(self, *, may_pause: bool) -> Evaluation:
@@ -187,7 +187,7 @@ class Trainer:
                 self._pause()
 
         size = self._config.micro_batch * self._task.micro_batches_in_a_pass
-        return evaluate(self._task, self._state.model, self._feeds.validation, size, self._worker, between_batches)
+        return evaluate(self._task, self._state.result.model, self._feeds.validation, size, self._worker, between_batches)
 
     def _pause(self) -> NoReturn:
         """Checkpoint and stop. Rank 0 needs nothing from the others, which the driver ends."""

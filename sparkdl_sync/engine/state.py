@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine import nests
+from sparkdl_sync.engine.averaging import Averaged
 from sparkdl_sync.engine.best import Best
 from sparkdl_sync.engine.compiling import compile_by_block
 from sparkdl_sync.engine.device import Processor
@@ -57,6 +58,9 @@ class TrainState:
         self._task = task
         self._device = processor.device
         self.model = task.make_model().to(processor.device)
+        # These are found in the new model, because a buffer that starts at infinity may be finite in a checkpoint.
+        self.unbounded = find_unbounded(self.model)
+        self.averaged = Averaged(self.model, self.unbounded, may_set_apart=not task.is_static) if config.ema else None
         if config.compile:
             compile_by_block(self.model, config.micro_batch)
         self.changing = ChangingWeights(self.model, may_set_apart=not task.is_static)
@@ -66,12 +70,15 @@ class TrainState:
         self.frozen_digest: str | None = None  # of the file that has the other weights, once there is one
         self.progress = RunProgress()
         self.best = Best() if config.keeps_best else None
-        # These are found in the new model, because a buffer that starts at infinity may be finite in a checkpoint.
-        self.unbounded = find_unbounded(self.model)
+
+    @property
+    def result(self) -> Averaged | TrainState:
+        """What holds the `model` that is validated and exported, and its `changing` weights."""
+        return self.averaged or self
 
     def weights(self) -> dict[str, Tensor]:
-        """Copy the model's state dict to the CPU."""
-        return {name: nests.snapshot(tensor) for name, tensor in self.model.state_dict().items()}
+        """Copy the state dict of the model to export to the CPU."""
+        return {name: nests.snapshot(tensor) for name, tensor in self.result.model.state_dict().items()}
 
     def save(self) -> Saved:
         """Copy all the state that changes. A part's tensors have names that start with the part's."""
@@ -104,7 +111,8 @@ class TrainState:
         """Take another worker's new model."""
         for name in ("model", "buffers"):
             self._parts()[name].load_state_dict(_under(name, model_tensors))
-        self.changing.set_frozen_apart()
+        for weights in {self.changing, self.result.changing}:
+            weights.set_frozen_apart()
         self.optimizer = self._new_optimizer()  # An optimizer may copy the weights when it is made.
 
     def _parts(self) -> dict[str, Stateful]:
@@ -115,6 +123,7 @@ class TrainState:
             "scaler": self.scaler,
             "compression": self.compression,
         }
+        parts |= {"averaged": self.averaged} if self.averaged else {}
         return parts | ({"best": self.best} if self.best else {})
 
     def _new_optimizer(self) -> Any:

@@ -190,6 +190,9 @@ class Stepper:
         with lazy_rows.narrowed(state.optimizer, touched):
             state.scaler.step(state.optimizer)
         state.scaler.update()
+        if state.averaged and self._config.ema:
+            # The average then spans the same samples, whatever the batch is.
+            state.averaged.update(self._config.ema ** (step.samples / self._config.lr.base_batch))
 
 
 def _norm(tensors: list[Tensor], dtype: torch.dtype | None = None) -> Tensor:

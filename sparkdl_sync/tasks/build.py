@@ -21,7 +21,7 @@ from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
 from sparkdl_sync.tasks.images import models
 from sparkdl_sync.tasks.images.encoder import ImageEncoder
 from sparkdl_sync.tasks.losses import Losses
-from sparkdl_sync.tasks.mixup import Mixup
+from sparkdl_sync.tasks.mixup import CutMix, Mixup
 from sparkdl_sync.tasks.outputs import Outputs, outputs_of
 from sparkdl_sync.tasks.own.forward import apply_model
 from sparkdl_sync.tasks.own.loss import OwnLoss
@@ -42,7 +42,7 @@ def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_ma
         make_optimizer=functools.partial(_optimizer, config, spec),
         encoder=build_encoder(config, spec, device),
         objective=build_objective(config, spec, device, label_map),
-        mixing=Mixup(config.mixup) if config.mixup else Mixing(),
+        mixing=_mixing(config),
         forward=left_to_the_step if spec.own and spec.own.step else forward_of(spec),
     )
     if spec.own:
@@ -55,6 +55,12 @@ def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_ma
             make_model=functools.partial(models.for_training, config, spec.output_count), is_static=spec.typed is None
         )
     return task(make_model=functools.partial(model_for_rows, spec))
+
+
+def _mixing(config: RunConfig) -> Mixing:
+    if config.cutmix:
+        return CutMix(config.cutmix, config.mixup)
+    return Mixup(config.mixup) if config.mixup else Mixing()
 
 
 def model_for_rows(spec: TaskSpec) -> nn.Module:

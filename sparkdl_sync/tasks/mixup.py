@@ -1,4 +1,4 @@
-"""Mixup: training on blends of two samples (Zhang et al., arXiv 1710.09412)."""
+"""Training on blends of two samples: mixup (Zhang et al., arXiv 1710.09412) and CutMix (Yun et al., 1905.04899)."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.task import Loss, Mixing, Objective
@@ -26,7 +27,41 @@ class Mixup(Mixing):
 
     def loss(self, apply: Callable[[Any], Any], objective: Objective, batch: Batch) -> Loss:
         labels, share = batch.targets
-        outputs = apply(batch.inputs.lerp(batch.inputs.roll(1, 0), 1 - share))
-        own = objective.loss(outputs, replace(batch, targets=labels))
-        neighbours = objective.loss(outputs, replace(batch, targets=labels.roll(1, 0)))
-        return Loss(share * own.total + (1 - share) * neighbours.total, own.weight)
+        return _blended_loss(apply, objective, replace(batch, targets=labels), share)
+
+
+class CutMix(Mixing):
+    """Gives each image a rectangle of its neighbour. With `mixup`, half of the micro-batches are blended instead."""
+
+    def __init__(self, alpha: float, mixup: float) -> None:
+        self._alpha = alpha
+        self._mixup = mixup
+
+    def draw(self, batch: Batch) -> Batch:
+        """Add to the labels the share that is kept outside a rectangle, and its edges as parts of the sides."""
+        generator = np.random.RandomState(batch.seed)
+        numbers = [1.0, 0.0, 0.0, 0.0, 0.0]
+        if self._mixup and generator.random() < 0.5:
+            numbers[0] = generator.beta(self._mixup, self._mixup)
+        else:
+            half = np.sqrt(1 - generator.beta(self._alpha, self._alpha)) / 2
+            down, across = generator.random(2)
+            numbers[1:] = [down - half, down + half, across - half, across + half]
+        # Filling a tensor does not make the host wait for a GPU, as copying one would.
+        drawn = torch.stack([torch.full((), number, device=batch.targets.device) for number in numbers]).float()
+        return replace(batch, targets=(batch.targets, drawn))
+
+    def loss(self, apply: Callable[[Any], Any], objective: Objective, batch: Batch) -> Loss:
+        labels, (kept, top, bottom, left, right) = batch.targets
+        rows, columns = ((torch.arange(n, device=labels.device) + 0.5) / n for n in batch.inputs.shape[2:])
+        is_inside = ((rows >= top) & (rows < bottom))[:, None] & ((columns >= left) & (columns < right))
+        return _blended_loss(apply, objective, replace(batch, targets=labels), kept * ~is_inside)
+
+
+def _blended_loss(apply: Callable[[Any], Any], objective: Objective, batch: Batch, shares: Tensor) -> Loss:
+    """`shares` says how much of each sample is its own: as one number, or as one for each pixel."""
+    outputs = apply(batch.inputs.lerp(batch.inputs.roll(1, 0), 1 - shares))
+    own = objective.loss(outputs, batch)
+    neighbours = objective.loss(outputs, replace(batch, targets=batch.targets.roll(1, 0)))
+    share = shares.mean()
+    return Loss(share * own.total + (1 - share) * neighbours.total, own.weight)

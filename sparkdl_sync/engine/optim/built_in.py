@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
-from torch import nn
-from torch.optim.adamw import adamw
+from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine.optim.adamw import AdamW
+from sparkdl_sync.engine.optim.muon import Muon
 from sparkdl_sync.engine.optim.layerwise import Lamb, Lars
 from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
 
@@ -21,20 +24,32 @@ def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | L
     """
     settings = config.optimizer
     norms = {p for module in model.modules() if isinstance(module, BATCH_NORMS) for p in module.parameters()}
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    matrices = _inner_matrices(model) if settings.name == "muon" else None
+    groups: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            rate = config.lr.base * (config.finetune.body_lr if head and not name.startswith(f"{head}.") else 1)
-            groups.setdefault((rate, 0.0 if parameter in norms else settings.weight_decay), []).append(parameter)
-    listed = [{"params": p, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()]
+            is_left_to_adamw = matrices is not None and parameter not in matrices
+            rate = settings.adamw_lr if is_left_to_adamw else config.lr.base
+            rate *= config.finetune.body_lr if head and not name.startswith(f"{head}.") else 1
+            decay = 0.0 if parameter in norms else settings.weight_decay
+            groups.setdefault((rate, decay, is_left_to_adamw), []).append(parameter)
+    listed: list[dict[str, Any]] = [{"params": p, "lr": rate, "weight_decay": decay} for (rate, decay, _), p in groups.items()]
+    momentum = {"momentum": settings.momentum, "nesterov": settings.nesterov and settings.momentum > 0}
+    if matrices is not None:
+        return Muon([group | momentum if group["params"][0] in matrices else group for group in listed])
     if settings.name == "adamw":
         return AdamW(listed)
     if settings.name == "lamb":
         return Lamb(listed)
     if settings.name == "lars":
         return Lars([group | {"momentum": settings.momentum, "trust": settings.trust} for group in listed])
-    momentum = {"momentum": settings.momentum, "nesterov": settings.nesterov and settings.momentum > 0}
     return Sgd([group | momentum for group in listed])
+
+
+def _inner_matrices(model: nn.Module) -> set[Tensor]:
+    """Give the weights of the linear and convolutional layers, but for the last. Embeddings are not among them."""
+    layers = [layer for layer in model.modules() if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))]
+    return {layer.weight for layer in layers[:-1]}
 
 
 class Sgd(LightOptimizer):
@@ -62,40 +77,5 @@ class Sgd(LightOptimizer):
                 lr=group["lr"],
                 dampening=0,
                 nesterov=group["nesterov"],
-                maximize=False,
-            )
-
-
-class AdamW(LightOptimizer):
-    """Takes torch's own fused update, with its defaults and its names for the state."""
-
-    _step_supports_amp_scaling = True
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for group in self.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            states = [self.state[parameter] for parameter in parameters]
-            for parameter, state in zip(parameters, states, strict=True):
-                if not state:
-                    state["step"] = parameter.new_zeros(())
-                    state["exp_avg"] = torch.zeros_like(parameter)
-                    state["exp_avg_sq"] = torch.zeros_like(parameter)
-            adamw(
-                parameters,
-                [parameter.grad for parameter in parameters],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                [],
-                [state["step"] for state in states],
-                fused=True,
-                grad_scale=getattr(self, "grad_scale", None),
-                found_inf=getattr(self, "found_inf", None),
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                eps=1e-8,
                 maximize=False,
             )

@@ -11,6 +11,7 @@ from sparkdl_sync.config.schema import Image
 from sparkdl_sync.data.images import augment
 from sparkdl_sync.data.images.decode import Picture, Pixels
 from sparkdl_sync.data.images.device_decoding import Crop, Crops
+from sparkdl_sync.data.images.distortions import distorted
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.order import MicroBatch
 
@@ -48,7 +49,7 @@ class Photos:
         result = np.empty((len(images), size, size, 3), np.uint8)
         for slot, (picture, box, flip) in enumerate(self._choices(batch, images)):
             result[slot] = augment.cut(picture, box, size, flip=flip, mode=self._settings.interpolation)
-        return result
+        return distorted(result, batch, self._settings, self._seed) if self._is_augmented else result
 
     def for_device(self, batch: MicroBatch, images: list[bytes]) -> Crops:
         """Choose the same crops, and leave them to be decoded and cut."""
@@ -92,7 +93,8 @@ class SmallImages:
         if not self._is_augmented:
             return plain
         numbers = draws.uniform(draws.stream_seed(self._seed, "augment", batch.epoch), batch.samples, 3)
-        return augment.shift_and_flip(plain, numbers, self._settings.shift, flip=self._settings.flip)
+        shifted = augment.shift_and_flip(plain, numbers, self._settings.shift, flip=self._settings.flip)
+        return distorted(shifted, batch, self._settings, self._seed)
 
     def _plain(self, sample: int, stored: bytes) -> Pixels:
         has_room = sample < len(self._is_decoded)

@@ -1,0 +1,113 @@
+"""Muon, averaged weights and the stronger augmentations, each against its definition or its library."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torchvision.transforms import v2
+
+from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.data.images import distortions
+from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.optim import built_in
+from sparkdl_sync.engine.task import Encoder
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import TaskSpec
+from tests import inline
+from tests.support import train_locally, weights_of
+
+
+def muon_update(direction):
+    """The iteration is a polynomial of the singular values, so it is worked out here on those alone."""
+    matrix = direction.reshape(len(direction), -1)
+    left, values, right = np.linalg.svd(matrix / (np.linalg.norm(matrix) + 1e-7), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return (left * values @ right).reshape(direction.shape) * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
+
+
+def test_muon_follows_its_formula_and_leaves_the_rest_to_adamw():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Linear(3, 7), nn.Linear(7, 2)).double()
+    model.to(memory_format=torch.channels_last)
+    settings = {"name": "muon", "momentum": 0.95, "weight_decay": 0.1, "adamw_lr": 0.01}
+    optimizer = built_in.build(model, resolve("small-images", {"optimizer": settings, "lr.base": 0.2}))
+    matrices = {layer.weight: [layer.weight.detach().numpy().copy(), 0] for layer in model[:2]}
+    others = {p: nn.Parameter(p.detach().clone()) for p in model.parameters() if p not in matrices}
+    plain = torch.optim.AdamW(others.values(), 0.01, weight_decay=0.1)
+    for _ in range(3):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        for parameter, twin in others.items():
+            twin.grad = parameter.grad.clone()
+        for parameter, state in matrices.items():
+            state[1] = 0.95 * state[1] + parameter.grad.numpy()
+            state[0] = state[0] * (1 - 0.2 * 0.1) - 0.2 * muon_update(parameter.grad.numpy() + 0.95 * state[1])
+        optimizer.step()
+        plain.step()
+    for parameter, (expected, _) in matrices.items():
+        np.testing.assert_allclose(parameter.detach(), expected, atol=1e-9)
+    torch.testing.assert_close(list(others), list(others.values()))
+
+
+def test_the_exported_average_weighs_each_step_by_the_samples_since(dataset, tmp_path):
+    def weights(name, steps, **settings):
+        options = {"gangs": inline.in_this_process, "batch_size": 64, "max_steps": steps, "exact": True}
+        return train_locally(dataset, tmp_path / name, 1, **options, **settings).model.state_dict()
+
+    steps = [weights("plain", number) for number in (1, 2, 3)]
+    averaged = weights("averaged", 3, ema=0.25)
+    # 64 samples are half of lr.base_batch, so the decay of a step is 0.5.
+    for name in ("conv1.weight", "bn1.running_var"):
+        torch.testing.assert_close(averaged[name], (steps[0][name] + 2 * steps[1][name] + 4 * steps[2][name]) / 7)
+
+
+def test_cutmix_weighs_the_labels_by_the_pixels():
+    task = build_task(resolve("small-images", {"cutmix": 1}), TaskSpec(classes=list("abcd")), torch.device("cpu"))
+    task = dataclasses.replace(task, encoder=Encoder())
+    labels = torch.arange(4)
+    images = labels.float().view(4, 1, 1, 1).expand(4, 3, 16, 16)
+    logits = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+    cut = []
+    for seed in range(20):
+        seen = []
+        loss = task.loss(lambda x, seen=seen: seen.append(x) or logits, task.stage(Batch(images, labels, 4, seed)))
+        shares = functional.one_hot(seen[0].long(), 4).float().mean((1, 2, 3))
+        assert loss.total == pytest.approx(functional.cross_entropy(logits, shares, reduction="sum"), rel=1e-5)
+        is_cut = seen[0][0, 0] != 0
+        assert is_cut.sum() == is_cut.any(0).sum() * is_cut.any(1).sum()
+        cut.append(is_cut.float().mean())
+    assert 0.15 < np.mean(cut) < 0.5
+
+
+@pytest.mark.parametrize("number", range(14))
+def test_each_operation_of_randaugment_is_torchvisions(number):
+    image = torch.randint(256, (3, 32, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    theirs = v2.RandAugment()
+    name, (magnitudes, _) = list(theirs._AUGMENTATION_SPACE.items())[number]
+    magnitude = 0.0 if magnitudes(31, 32, 32) is None else float(magnitudes(31, 32, 32)[9])
+    expected = theirs._apply_image_or_video_transform(image, name, magnitude, theirs.interpolation, theirs._fill)
+    difference = (distortions._operations()[number](image, 9 / 30).int() - expected).abs()
+    assert (difference > 1).float().mean() < 0.005
+
+
+@given(st.integers(8, 300), st.lists(st.floats(0, 1, exclude_max=True, allow_subnormal=False), min_size=4, max_size=4))
+def test_an_erased_box_lies_within_its_image(side, numbers):
+    rows, columns = distortions.erased_box(side, numbers)
+    assert 0 <= rows.start < rows.stop <= side
+    assert 0 <= columns.start < columns.stop <= side
+    assert (rows.stop - rows.start) * (columns.stop - columns.start) < 0.45 * side**2
+
+
+def test_the_imagenet_recipe_with_all_of_them_keeps_the_guarantee(dataset, tmp_path):
+    settings = {"model": "resnet18", "image.size": 40, "batch_size": 16, "micro_batch": 8, "exact": True, "best": "loss"}
+    settings |= {"lr.warmup": "none", "image.erase": 0.5}
+    whole = train_locally(dataset, tmp_path / "whole", 1, "imagenet-muon", max_steps=3, **settings)
+    train_locally(dataset, tmp_path / "two", 2, "imagenet-muon", max_steps=1, **settings)
+    resumed = train_locally(dataset, tmp_path / "two", 2, "imagenet-muon", max_steps=3, **settings)
+    assert (weights_of(resumed), resumed.metrics) == (weights_of(whole), whole.metrics)
