@@ -252,7 +252,7 @@ class RunConfig(Section):
     @property
     def may_merge(self) -> bool:
         """Whether the settings let one pass take several micro-batches, which changes the rounding and the shapes."""
-        return not (self.exact or self.growth.enabled or self.compile or self.mixup)
+        return not (self.exact or self.growth.enabled or self.compile or self.mixup or self.cutmix)
 
     @property
     def can_measure_noise(self) -> bool:

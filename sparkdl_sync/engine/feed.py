@@ -27,6 +27,7 @@ from sparkdl_sync.schedule.order import MicroBatch, shuffled_whole
 from sparkdl_sync.storage import Location, retries
 
 _MB = 2**20
+_ROWS_LOADED_AT_ONCE = 4096
 
 
 class Batches(Protocol):
@@ -105,10 +106,26 @@ class Feed:
 
     def _from_threads(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
         if self._is_direct:
-            yield from (self._loaded_batch(planned, self._reader.rows(planned)) for planned in order)
+            yield from self._directly(order)
             return
         with contextlib.closing(Prefetcher(self._jobs(order), self._processor.loader_threads, self._budget)) as made:
             yield from made
+
+    def _directly(self, order: Iterable[MicroBatch]) -> Iterator[Batch]:
+        """Load a run of batches at a time, while the loader's code is in the processor's cache.
+
+        The runs go by rows, so that the workers load in the same steps and do not wait for one another in turn.
+        """
+        loaded = []
+        rows = 0
+        for planned in order:
+            loaded.append(self._loaded_batch(planned, self._reader.rows(planned)))
+            rows += len(planned.samples)
+            if rows >= _ROWS_LOADED_AT_ONCE:
+                yield from loaded
+                loaded.clear()
+                rows %= _ROWS_LOADED_AT_ONCE
+        yield from loaded
 
     def _jobs(self, order: Iterable[MicroBatch]) -> Iterator[tuple[int, Callable[[], Batch]]]:
         """Yield, for each micro-batch, the memory that it will take and a function that makes it."""

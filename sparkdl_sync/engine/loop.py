@@ -187,7 +187,9 @@ class Trainer:
                 self._pause()
 
         size = self._config.micro_batch * self._task.micro_batches_in_a_pass
-        return evaluate(self._task, self._state.result.model, self._feeds.validation, size, self._worker, between_batches)
+        return evaluate(
+            self._task, self._state.result.model, self._feeds.validation, size, self._worker, between_batches
+        )
 
     def _pause(self) -> NoReturn:
         """Checkpoint and stop. Rank 0 needs nothing from the others, which the driver ends."""

@@ -78,7 +78,7 @@ def test_cutmix_weighs_the_labels_by_the_pixels():
         seen = []
         loss = task.loss(lambda x, seen=seen: seen.append(x) or logits, task.stage(Batch(images, labels, 4, seed)))
         shares = functional.one_hot(seen[0].long(), 4).float().mean((1, 2, 3))
-        assert loss.total == pytest.approx(functional.cross_entropy(logits, shares, reduction="sum"), rel=1e-5)
+        torch.testing.assert_close(loss.total, functional.cross_entropy(logits, shares, reduction="sum"))
         is_cut = seen[0][0, 0] != 0
         assert is_cut.sum() == is_cut.any(0).sum() * is_cut.any(1).sum()
         cut.append(is_cut.float().mean())
@@ -105,7 +105,14 @@ def test_an_erased_box_lies_within_its_image(side, numbers):
 
 
 def test_the_imagenet_recipe_with_all_of_them_keeps_the_guarantee(dataset, tmp_path):
-    settings = {"model": "resnet18", "image.size": 40, "batch_size": 16, "micro_batch": 8, "exact": True, "best": "loss"}
+    settings = {
+        "model": "resnet18",
+        "image.size": 40,
+        "batch_size": 16,
+        "micro_batch": 8,
+        "exact": True,
+        "best": "loss",
+    }
     settings |= {"lr.warmup": "none", "image.erase": 0.5}
     whole = train_locally(dataset, tmp_path / "whole", 1, "imagenet-muon", max_steps=3, **settings)
     train_locally(dataset, tmp_path / "two", 2, "imagenet-muon", max_steps=1, **settings)

@@ -10,9 +10,9 @@ from torch.optim.sgd import sgd
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.optim.adamw import AdamW
-from sparkdl_sync.engine.optim.muon import Muon
 from sparkdl_sync.engine.optim.layerwise import Lamb, Lars
 from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
+from sparkdl_sync.engine.optim.muon import Muon
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -33,7 +33,9 @@ def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | L
             rate *= config.finetune.body_lr if head and not name.startswith(f"{head}.") else 1
             decay = 0.0 if parameter in norms else settings.weight_decay
             groups.setdefault((rate, decay, is_left_to_adamw), []).append(parameter)
-    listed: list[dict[str, Any]] = [{"params": p, "lr": rate, "weight_decay": decay} for (rate, decay, _), p in groups.items()]
+    listed: list[dict[str, Any]] = [
+        {"params": p, "lr": rate, "weight_decay": decay} for (rate, decay, _), p in groups.items()
+    ]
     momentum = {"momentum": settings.momentum, "nesterov": settings.nesterov and settings.momentum > 0}
     if matrices is not None:
         return Muon([group | momentum if group["params"][0] in matrices else group for group in listed])
