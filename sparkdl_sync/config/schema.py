@@ -41,7 +41,10 @@ Positive = Annotated[Amount, Field(gt=0)]
 Backend = Literal["auto", "horovod", "torch"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
-ARCHITECTURES = ("small-resnet", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+# Our own architectures, each with the file that holds its source.
+SOURCE_FILES = {"small-resnet": "small_resnet.py", "small-convnet": "small_convnet.py"}
+_TORCHVISION = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+ARCHITECTURES = (*SOURCE_FILES, *_TORCHVISION)
 # A user's own model has this name. In the first release's runs, a hash follows it.
 CUSTOM = "custom"
 TABM = "tabm"
@@ -321,7 +324,7 @@ class RunConfig(Section):
         if self.is_pretrained and self.init_from and self.finetune.weights:
             raise ValueError("init_from and finetune.weights both give the starting weights; keep one of them.")
         # Batch norm needs more than one value a channel, and an epoch can end on a single image.
-        if self.model in ARCHITECTURES[1:] and (self.image.size or 64) <= 32:
+        if self.model in _TORCHVISION and (self.image.size or 64) <= 32:
             raise ValueError(
                 f"image.size={self.image.size} is too small for model={self.model}; "
                 "use 33 or more, or model=small-resnet."

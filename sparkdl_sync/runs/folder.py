@@ -9,7 +9,7 @@ from typing import Any
 
 from sparkdl_sync.config import yaml_text
 from sparkdl_sync.config.resolve import validate
-from sparkdl_sync.config.schema import RunConfig, flatten
+from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig, flatten
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.runs import lease, model_card
@@ -25,7 +25,7 @@ _IDENTITY = Output("a record of the run", json_with())
 _STATUS = Output("a status", json_with("attempts"))
 _REVIEW = Output("a review", json_with("confusion"))
 _CARD = Output("a model card", json_with("architecture"))
-_MODEL_FILES = (model_card.WEIGHTS, "small_resnet.py")
+_MODEL_FILES = (model_card.WEIGHTS, *SOURCE_FILES.values())
 _ENCODING_FILES = ("vocabulary-", "tokenizer-", "transformer.json")
 
 

@@ -17,6 +17,7 @@ _DECODER_MB = 350
 # What a float32 forward pass keeps for the backward pass, for one image of 224 pixels.
 _ACTIVATION_MB = {
     "small-resnet": 20,
+    "small-convnet": 14,
     "resnet18": 22,
     "resnet34": 32,
     "resnet50": 83,

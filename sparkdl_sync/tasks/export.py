@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import inspect
+import importlib.resources
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig
 from sparkdl_sync.console import say, some
 from sparkdl_sync.data.dataset import encoding_files
 from sparkdl_sync.data.dataset.manifest import Table
@@ -26,7 +26,7 @@ from sparkdl_sync.tasks import stored_objects
 from sparkdl_sync.tasks.build import build_encoder, encoder_for, model_for_rows
 from sparkdl_sync.tasks.card_columns import scored_columns, trained_columns
 from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
-from sparkdl_sync.tasks.images import models, small_resnet
+from sparkdl_sync.tasks.images import models
 from sparkdl_sync.tasks.images.encoder import ImageEncoder
 from sparkdl_sync.tasks.own.signature import scoring_code
 from sparkdl_sync.tasks.spec import LossUse, ModelCall, OwnParts, StepUse, TaskSpec
@@ -38,8 +38,8 @@ def export_model(
 ) -> None:
     """Write a model's files. The card comes last, and so marks a whole export."""
     (folder / model_card.WEIGHTS).write(safetensors.torch.save(weights))
-    if config.model == "small-resnet":
-        (folder / "small_resnet.py").write(inspect.getsource(small_resnet).encode())
+    if source := SOURCE_FILES.get(config.model):
+        (folder / source).write((importlib.resources.files(models.__package__) / source).read_bytes())
     encoding_files.write(folder, spec.files)
     preprocessing = build_encoder(config, spec, torch.device("cpu")).describe()
     if spec.table:

@@ -18,7 +18,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add(
         "recipe",
         metavar="RECIPE",
-        help="tabular, finetune, finetune-text, small-images, imagenet-1h, imagenet-short, or a YAML file",
+        help="tabular, finetune, finetune-text, fast-images, imagenet-1h, another built-in recipe, or a YAML file",
     )
     add("settings", nargs="*", default=[], metavar="key=value", help="changes to the recipe, such as epochs=5")
     add(

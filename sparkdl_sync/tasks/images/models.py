@@ -1,12 +1,13 @@
-"""The built-in architectures, initialised as in Goyal et al., and timm's."""
+"""The built-in architectures and timm's. Our residual networks are initialised as in Goyal et al."""
 
 from __future__ import annotations
 
 import torch
 from torch import nn
 
-from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig
 from sparkdl_sync.tasks.images.pipelines import size_of
+from sparkdl_sync.tasks.images.small_convnet import SmallConvNet
 from sparkdl_sync.tasks.images.small_resnet import SmallResNet
 
 
@@ -18,7 +19,7 @@ def library_of(config: RunConfig) -> str:
         return "transformers" if config.domain == "text" else "sparkdl-sync"
     if config.is_pretrained:
         return "timm"
-    return "small_resnet.py" if config.model == "small-resnet" else "torchvision"
+    return SOURCE_FILES.get(config.model, "torchvision")
 
 
 def channels_last(model: nn.Module) -> nn.Module:
@@ -49,6 +50,8 @@ def build(architecture: str, library: str, classes: int, size: int) -> nn.Module
         # A stored name must never lead timm to a hub or a folder.
         model = timm.create_model(architecture.rpartition(":")[2], pretrained=False, num_classes=classes)
         return model
+    if architecture == "small-convnet":
+        return SmallConvNet(classes, size)
     if architecture == "small-resnet":
         model = SmallResNet(classes, size)
     else:
