@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BENCHMARKS = {
     "loader": "loader:contest",
     "train": "training:small_images",
+    "fast-images": "accuracy:contest",
     "train-table": "training:table",
     "train-resnet50": "training:resnet50",
     "train-text": "text:contest",

@@ -33,6 +33,7 @@ from sparkdl_sync.report.notebook import LiveView, in_notebook
 from sparkdl_sync.report.terminal import TrainingDisplay
 from sparkdl_sync.runs import identity, messages
 from sparkdl_sync.runs.definition import Definition
+from sparkdl_sync.runs.diagnosis import Chance
 from sparkdl_sync.runs.lease import Lease
 from sparkdl_sync.runs.recorder import Recorder
 from sparkdl_sync.schedule.steps import Geometry
@@ -52,7 +53,7 @@ class Driver:
         self.definition = definition
         self.job = job
         self.held = held
-        self.recorder = Recorder(job.run, job.config, geometry)
+        self.recorder = Recorder(job.run, job.config, geometry, _chance(job))
         self.stops = StopConditions(job.config.budget, held, started)
         self.storage = StorageQueue(self.stops.reason)
         self._earlier_gpu_hours = self.recorder.status["gpu_hours"]
@@ -60,6 +61,7 @@ class Driver:
         self._retries = Retries(job.config.recovery.retries)
         self.has_trained = False  # in any of this driver's attempts
         self.notices: set[str] = set()  # those that are shown only once, and have been
+        self._warned: set[str] = set()  # the kinds of the warnings that were last shown
 
     def run(self, gangs: GangSource, request: Request) -> None:
         """Train, record how the run ends, and raise unless it succeeded."""
@@ -92,6 +94,14 @@ class Driver:
         self.recorder.status["gpu_hours"] = round(self._earlier_gpu_hours + self.stops.gpu_hours, 6)
         if self.storage.is_idle and self.recorder.is_flush_due():
             self.storage.start(self._refresh)
+
+    def show_warnings(self) -> None:
+        """Show each warning as it comes to hold, and again at the end, where it would have scrolled away."""
+        status = self.recorder.status
+        for kind, text in status["warnings"].items():
+            if kind not in self._warned or status["step"] == status["total_steps"]:
+                say(f"Warning: {text}")
+        self._warned = set(status["warnings"])
 
     def _refresh(self) -> None:
         self.held.check()
@@ -217,6 +227,14 @@ class Driver:
                 page.write_in_run(self.job.run)
 
 
+def _chance(job: TrainingJob) -> Chance | None:
+    spec = job.spec
+    if spec.output_kind not in ("classes", "binary") or not spec.class_rows:
+        return None
+    has_own_loss = spec.own is not None and bool(spec.own.loss or spec.own.step)
+    return Chance.of(job.manifest.splits["val"].class_rows, has_usual_loss=not has_own_loss)
+
+
 class _Attempt:
     """One launch of a gang. It turns the gang's messages into the run's records and the user's display."""
 
@@ -275,6 +293,8 @@ class _Attempt:
             case messages.StepTaken():
                 self._has_stepped = True
                 driver.has_trained = True
+            case messages.Validated():
+                driver.show_warnings()
             case messages.CheckpointWritten() if message.step < driver.recorder.status["total_steps"]:
                 self._grow_if_there_is_room()
 

@@ -137,6 +137,7 @@ def _details(run: Summary, folder: RunFolder) -> dict[str, Any]:
     review = read_versioned(folder.review_file, _REVIEW_VERSION) if is_reviewed else None
     return {
         "name": run.name,
+        "warnings": list(run.status.get("warnings", {}).values()),
         "useful_batch": useful_batch(run),
         "step_times": times,
         "bottleneck": bottleneck(times) if times else "",

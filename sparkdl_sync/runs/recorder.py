@@ -10,7 +10,8 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.runs import messages
 from sparkdl_sync.runs.checkpoints import Checkpoint
-from sparkdl_sync.runs.events import EventLog, StoredEvent
+from sparkdl_sync.runs.diagnosis import Chance, Diagnosis
+from sparkdl_sync.runs.events import EventLog, StoredEvent, read_events
 from sparkdl_sync.runs.folder import FORMAT_VERSION, RunFolder
 from sparkdl_sync.schedule.steps import Geometry
 
@@ -24,8 +25,10 @@ class Recorder:
     One thread may record while another flushes.
     """
 
-    def __init__(self, folder: RunFolder, config: RunConfig, geometry: Geometry) -> None:
+    def __init__(self, folder: RunFolder, config: RunConfig, geometry: Geometry, chance: Chance | None) -> None:
         self._folder = folder
+        self._chance = chance
+        self._diagnosis = Diagnosis(config, chance)
         self._config = config
         self.geometry = geometry
         self._pending: list[StoredEvent] = []
@@ -45,6 +48,7 @@ class Recorder:
             "workers": [],
             "slow_workers": [],
             "metrics": {},
+            "warnings": {},
             "best_step": earlier.get("best_step"),
             "stopped_early": False,
             "gpu_hours": earlier.get("gpu_hours", 0.0),
@@ -60,6 +64,9 @@ class Recorder:
         step = checkpoint.step if checkpoint else 0
         validated_step = checkpoint.values["validated_step"] if checkpoint else 0
         self.status["metrics"] = self._log.rewind(step, validated_step)
+        self._diagnosis = Diagnosis(self._config, self._chance)
+        for event in read_events(self._folder.events_file) if checkpoint else ():
+            self._diagnosis.see(event)
         self.has_begun = True
         self._set_growth(checkpoint.growth if checkpoint else ())
         self._set_step(step)
@@ -89,7 +96,10 @@ class Recorder:
                 status["best_step"] = event.best_step
             case messages.Interrupted():
                 status.update(interruption=event.reason, workers=[])
-        self._pending.append({"time": _now()} | event.stored())
+        stored = event.stored()
+        self._diagnosis.see(stored)
+        status["warnings"] = self._diagnosis.warnings
+        self._pending.append({"time": _now()} | stored)
 
     def finish(self, state: str, error: BaseException | None = None) -> None:
         """Record the state in which the run ends, and the error if it has failed."""

@@ -10,7 +10,7 @@ import sparkdl_sync as sds
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import locate
 from tests.images import class_folders
-from tests.support import status_of, train_locally, weights_of, write_dataset
+from tests.support import command, status_of, train_locally, weights_of, write_dataset
 
 
 @pytest.fixture
@@ -78,3 +78,25 @@ def test_a_diverging_run_stops_and_names_the_step(dataset, tmp_path):
     assert not (tmp_path / "model").exists()
     kept = Checkpoints(locate(tmp_path / "checkpoints")).newest(print)
     assert all(tensor.isfinite().all() for tensor in safetensors.torch.load(kept.read()).values())
+
+
+def test_a_collapse_is_told_in_the_output_the_status_and_the_report(dataset, tmp_path, capfd):
+    # With next to no gradient, a weight decay this strong brings every weight to zero.
+    settings = {
+        "epochs": 2,
+        "clip_norm": 1e-12,
+        "lr.base": 0.1,
+        "optimizer.weight_decay": 10,
+        "optimizer.momentum": 0,
+    }
+    train_locally(dataset, tmp_path, 1, **settings)
+    warning = status_of(tmp_path)["warnings"]["chance"]
+    assert f"Warning: {warning}" in capfd.readouterr().err
+    assert warning in (tmp_path / "report.html").read_text()
+    assert warning in command("status", tmp_path).stdout
+    shutil.rmtree(tmp_path / "model")
+    assert train_locally(dataset, tmp_path, 1, **settings).status["warnings"] == {"chance": warning}
+
+
+def test_a_run_that_learns_has_no_warning(exact_run):
+    assert exact_run.status["warnings"] == {}

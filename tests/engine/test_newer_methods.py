@@ -1,9 +1,11 @@
 """Muon, averaged weights and the stronger augmentations, each against its definition or its library."""
 
 import dataclasses
+import runpy
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +19,7 @@ from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.task import Encoder
 from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.images import models
 from sparkdl_sync.tasks.spec import TaskSpec
 from tests import inline
 from tests.support import train_locally, weights_of
@@ -118,3 +121,22 @@ def test_the_imagenet_recipe_with_all_of_them_keeps_the_guarantee(dataset, tmp_p
     train_locally(dataset, tmp_path / "two", 2, "imagenet-muon", max_steps=1, **settings)
     resumed = train_locally(dataset, tmp_path / "two", 2, "imagenet-muon", max_steps=3, **settings)
     assert (weights_of(resumed), resumed.metrics) == (weights_of(whole), whole.metrics)
+
+
+def test_fast_images_learns_keeps_the_guarantee_and_loads_with_plain_torch(dataset, tmp_path):
+    settings = {"epochs": 4, "batch_size": 32, "micro_batch": 8, "exact": True}
+    whole = train_locally(dataset, tmp_path / "whole", 1, "fast-images", **settings)
+    train_locally(dataset, tmp_path / "two", 2, "fast-images", max_steps=3, **settings)
+    resumed = train_locally(dataset, tmp_path / "two", 1, "fast-images", **settings)
+    assert weights_of(resumed) == weights_of(whole)
+    assert whole.metrics["val_top1"] > 0.9
+    model = runpy.run_path(tmp_path / "whole/model/small_convnet.py")["SmallConvNet"](classes=3, size=16)
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "whole/model/model.safetensors"))
+    images = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(model.eval()(images), whole.model(images))
+
+
+@pytest.mark.parametrize("size", [8, 28, 37, 64])
+def test_the_fast_model_trains_on_a_single_image_of_any_size(size):
+    model = models.build("small-convnet", "small_convnet.py", classes=3, size=size)
+    assert model.train()(torch.randn(1, 3, size, size)).shape == (1, 3)

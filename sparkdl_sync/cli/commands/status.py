@@ -45,6 +45,7 @@ def _run(arguments: Namespace) -> None:
         f"rank {worker['rank']} on {worker['host']} takes {worker['ratio']} times as long"
         for worker in status["slow_workers"]
     )
+    rows["warning"] = " ".join(status.get("warnings", {}).values())
     rows["error"] = status["error"]
     print_result(arguments, status, "\n".join(labelled(rows)))
 
