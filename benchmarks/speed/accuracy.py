@@ -27,7 +27,8 @@ def fashion_mnist() -> Path:
 @contextlib.contextmanager
 def contest(folder: Path) -> Iterator[Contest]:
     """Each round has another seed. A run of ours that misses the target is an error, and has no time."""
-    data = sds.prepare(fashion_mnist(), folder / "data")
+    data = folder / "data"
+    sds.prepare(fashion_mnist(), data)
     accuracies: dict[str, list[float]] = {"fast-images": [], "small-images": []}
 
     def side(recipe: str, least: float = 0) -> float:

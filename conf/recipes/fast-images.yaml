@@ -1,7 +1,7 @@
 # The quickest way to an accurate model of images of 28 to 64 pixels. Larger ones are scaled down to 64.
 # The values were chosen on Fashion-MNIST, with 50,000 of its training images against the other 10,000.
 model: small-convnet
-epochs: 2
+epochs: 3
 # Few images, or a large batch, get more epochs.
 min_steps: 400
 batch_size: 256

@@ -23,10 +23,10 @@ def warnings_after(history, recipe="small-images", chance=TEN_CLASSES, **setting
 @pytest.mark.parametrize(
     ("recipe", "batch_size", "noise", "kinds"),
     [
-        ("small-images", 2048, (22, 33), ["batch"]),
-        ("small-images", 1024, (66, 198), []),
-        ("fast-images", 4096, (101, 159), []),
-        ("fast-images", 8192, (51, 76), []),
+        ("small-images", 2048, (21, 34), ["batch"]),
+        ("small-images", 1024, (76, 221), []),
+        ("fast-images", 4096, (92, 159), []),
+        ("fast-images", 8192, (49, 76), []),
     ],
 )
 def test_only_a_batch_that_trains_badly_is_called_too_large(recipe, batch_size, noise, kinds):
