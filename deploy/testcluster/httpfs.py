@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from deploy.testcluster import plain_hadoop
 from deploy.testcluster.daemons import Cluster
+from deploy.testcluster.ports import free_address
 from deploy.testcluster.servers import serving
-from deploy.testcluster.settings import free_address, write_xml
+from deploy.testcluster.settings import write_xml
 from sparkdl_sync.storage.hadoop_settings import read_file
 
 

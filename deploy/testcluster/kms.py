@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Iterator
 
 from deploy.testcluster import plain_hadoop
+from deploy.testcluster.ports import free_address
 from deploy.testcluster.realm import Realm
 from deploy.testcluster.servers import serving
-from deploy.testcluster.settings import free_address, write_logging, write_xml
+from deploy.testcluster.settings import write_logging, write_xml
 
 _JARS = (
     "org.apache.hadoop:hadoop-kms:3.4.1",

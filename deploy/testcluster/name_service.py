@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from deploy.testcluster import settings
 from deploy.testcluster.daemons import NAMENODES, Cluster
+from deploy.testcluster.ports import free_address
 
 NAME = "both"
 _HDFS = "org.apache.hadoop.hdfs"
@@ -33,8 +34,8 @@ class NameService(Cluster):
             "ha.failover-controller.cli-check.rpc-timeout.ms": 5000,
         }
         for name in NAMENODES:
-            shared[f"dfs.namenode.rpc-address.{NAME}.{name}"] = settings.free_address()
-            shared[f"dfs.namenode.http-address.{NAME}.{name}"] = settings.free_address()
+            shared[f"dfs.namenode.rpc-address.{NAME}.{name}"] = free_address()
+            shared[f"dfs.namenode.http-address.{NAME}.{name}"] = free_address()
         settings.write_hdfs(self.root, shared | dict(more))
         self.run(f"{_HDFS}.server.namenode.NameNode", "-format", "-nonInteractive", options=[f"-Ddaemon={first}"])
         shutil.copytree(self.root / first, self.root / second)

@@ -12,8 +12,8 @@ from pathlib import Path
 from pyarrow import fs
 
 from deploy.testcluster import jars
+from deploy.testcluster.ports import free_address
 from deploy.testcluster.servers import serving
-from deploy.testcluster.settings import free_address
 from sparkdl_sync.cluster.spark.installation import java
 from sparkdl_sync.environ import variables_set
 from sparkdl_sync.resources import cache_folder

@@ -6,7 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from deploy.testcluster.settings import free_address
+from deploy.testcluster.ports import free_address
 
 NAME = "SPARKDL.TEST"
 PROGRAMS = ("krb5kdc", "kadmin.local", "kdb5_util", "kinit")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import shutil
-import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
+from deploy.testcluster.ports import free_address
 from sparkdl_sync.storage.hadoop_settings import read_file
 
 SHIPPED = Path(__file__).resolve().parents[1] / "yarn"
@@ -28,16 +28,6 @@ spark.yarn.am.extraJavaOptions -XX:TieredStopAtLevel=1
 # The GPUs are stand-ins: YARN and Spark assign them, and the workers compute on CPUs.
 spark.sparkdl.standInGpus true
 """
-_given: set[int] = set()
-
-
-def free_address(host: str = "127.0.0.1") -> str:
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        if port not in _given:
-            _given.add(port)
-            return f"{host}:{port}"
 
 
 def write_xml(file: Path, settings: Mapping[str, object]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from deploy.testcluster.settings import free_address
+from deploy.testcluster.ports import free_address
 from tests.support import (
     BIN,
     ROOT,

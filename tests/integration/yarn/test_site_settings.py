@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from deploy.testcluster.object_stores import s3proxy
-from deploy.testcluster.settings import NODES, free_address, write_xml
+from deploy.testcluster.ports import free_address
+from deploy.testcluster.settings import NODES, write_xml
 from sparkdl_sync.storage import hadoop_settings, locate, location
 from tests.support import ROOT, command, copied, user_environment, weights_of, words_of
 

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from deploy.testcluster.settings import free_address, write_xml
+from deploy.testcluster.ports import free_address
+from deploy.testcluster.settings import write_xml
 from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.data.ingest import staging
 from sparkdl_sync.errors import UsageError
