@@ -24,8 +24,6 @@ class SmallConvNet(nn.Module):
         self.bn1 = nn.BatchNorm2d(16, momentum=_MOMENTUM)
         self.conv2 = nn.Conv2d(16, 48, 3, 1, 1, bias=False)
         self.bn2 = nn.BatchNorm2d(48, momentum=_MOMENTUM)
-        self.conv3 = nn.Conv2d(48, 48, 3, 1, 1, bias=False)
-        self.bn3 = nn.BatchNorm2d(48, momentum=_MOMENTUM)
         # This layer holds most of the weights, and takes little of the time.
         self.hidden = nn.Linear(48 * math.ceil(size // 4 / 2) ** 2, 128, bias=False)
         # Batch norm would fail here when an epoch ends on a single image.
@@ -37,7 +35,6 @@ class SmallConvNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = gelu(self.bn1(max_pool2d(self.conv1(x), 2)))
         x = gelu(self.bn2(max_pool2d(self.conv2(x), 2)))
-        x = x + gelu(self.bn3(self.conv3(x)))
         features = gelu(self.norm(self.hidden(avg_pool2d(x, 2, ceil_mode=True).flatten(1))))
         logits: Tensor = self.fc(features)
         return logits
