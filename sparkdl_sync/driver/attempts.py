@@ -231,8 +231,7 @@ def _chance(job: TrainingJob) -> Chance | None:
     spec = job.spec
     if spec.output_kind not in ("classes", "binary") or not spec.class_rows:
         return None
-    has_own_loss = spec.own is not None and bool(spec.own.loss or spec.own.step)
-    return Chance.of(job.manifest.splits["val"].class_rows, has_usual_loss=not has_own_loss)
+    return Chance.of(job.manifest.splits["val"].class_rows, has_usual_loss=not spec.has_own_loss)
 
 
 class _Attempt:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,7 @@ OUTPUTS = {
     "sweep.json": Output("a sweep's table", json_with("cases")),
     "sweep.html": page.PAGE,
     "batch-size.svg": PICTURE,
+    "batch-size-at-end.svg": PICTURE,
     "curves.svg": PICTURE,
 }
 
@@ -127,7 +128,12 @@ def facts(found: Sequence[Row]) -> dict[str, Any]:
 
 def files(found: Sequence[Row], title: str) -> dict[str, str]:
     """Render the page, and each plot that has something to show, by file name."""
-    plots = {"batch-size.svg": _by_batch_size(found), "curves.svg": _curves(found)}
+    plots = {
+        "batch-size.svg": _by_batch_size(found, "Error over the last five epochs", lambda row: row.errors),
+        # Only this one is fair to a schedule whose rate is still falling in its last epochs.
+        "batch-size-at-end.svg": _by_batch_size(found, "Error at the end", lambda row: row.final_errors),
+        "curves.svg": _curves(found),
+    }
     charts = {name: chart for name, chart in plots.items() if chart}
     texts = {name: render("picture.svg", chart=chart) for name, chart in charts.items()}
     table = list(map(cells, found))
@@ -135,7 +141,7 @@ def files(found: Sequence[Row], title: str) -> dict[str, str]:
     return texts
 
 
-def _by_batch_size(found: Sequence[Row]) -> Chart | None:
+def _by_batch_size(found: Sequence[Row], title: str, errors_of: Callable[[Row], list[float]]) -> Chart | None:
     """Plot the error against the batch size. Cases that differ in nothing but the batch size make one line."""
     groups: dict[str, list[Row]] = {}
     for row in found:
@@ -146,7 +152,7 @@ def _by_batch_size(found: Sequence[Row]) -> Chart | None:
         return None
     lines = []
     for number, group in enumerate(groups.values()):
-        errors = sorted((math.log2(row.case.configs[0].batch_size), row.errors) for row in group)
+        errors = sorted((math.log2(row.case.configs[0].batch_size), errors_of(row)) for row in group)
         means = [(at, statistics.fmean(values)) for at, values in errors]
         ranges = [(at, min(values), max(values)) for at, values in errors]
         lines.append(Line(_shared_words(group), means, colour(number), dotted=True, ranges=ranges))
@@ -155,7 +161,7 @@ def _by_batch_size(found: Sequence[Row]) -> Chart | None:
     # A case that has broken down would otherwise press the others flat.
     heights = [value for line in lines for _, value in line.points]
     log = 0 < 4 * min(heights) < max(heights)
-    return lay_out("Validation error: the mean and range of the seeds", lines, across, percent=True, log=log)
+    return lay_out(f"{title}: the seeds' mean and range", lines, across, percent=True, log=log)
 
 
 def _shared_words(group: Sequence[Row]) -> str:

@@ -64,7 +64,7 @@ def export_model(
     if spec.own:
         card |= {
             "probabilities_out": spec.gives_probabilities,
-            "own_loss": bool(spec.own.loss or spec.own.step),
+            "own_loss": spec.has_own_loss,
             "loss_use": asdict(spec.loss_use),
             "call": {name: value for name, value in asdict(spec.call).items() if value is not None},
             "python": PYTHON,

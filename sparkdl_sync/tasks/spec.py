@@ -149,6 +149,11 @@ class TaskSpec:
         return names[0] if len(names) == 1 else "features"
 
     @property
+    def has_own_loss(self) -> bool:
+        """Whether a user's loss or step takes the place of the default loss."""
+        return self.own is not None and bool(self.own.loss or self.own.step)
+
+    @property
     def has_weights(self) -> bool:
         """Whether the rows have weights."""
         return self.typed is not None and self.typed.weight is not None

@@ -43,7 +43,8 @@ COMMANDS = {
     "sweep": (
         "sweep small-images --data {data} --out out --vary epochs=1 device=cpu",
         STOPPED,
-        "out out/sweep.json out/sweep.html out/curves.svg out/batch-size.svg out/epochs=1/seed-0/run.json",
+        "out out/sweep.json out/sweep.html out/curves.svg out/batch-size.svg out/batch-size-at-end.svg "
+        "out/epochs=1/seed-0/run.json",
     ),
     "pack": ("pack out.tar.gz", 0, "out.tar.gz"),
     "demo": (

@@ -81,7 +81,7 @@ def test_a_released_sweeps_file_is_recognised_as_ours(name, stored):
     assert sweep.OUTPUTS[name].is_own_file(locate(stored.root / "sweep" / name))
 
 
-@pytest.mark.parametrize("name", ["sweep.html", "curves.svg", "batch-size.svg"])
+@pytest.mark.parametrize("name", ["sweep.html", "curves.svg", "batch-size.svg", "batch-size-at-end.svg"])
 def test_a_new_sweeps_file_is_recognised_as_ours(name, sweep_files, tmp_path):
     (tmp_path / name).write_text(sweep_files[name])
     assert sweep.OUTPUTS[name].is_own_file(locate(tmp_path / name))
@@ -92,6 +92,17 @@ def test_a_sweeps_plots_are_valid_svg_and_stand_in_its_page(sweep_files):
         assert len(ElementTree.fromstring(sweep_files[name]).findall(".//{*}polyline")) == lines
         assert sweep_files[name] in sweep_files["sweep.html"]
     assert f"<h1>{ESCAPED}</h1>" in sweep_files["sweep.html"]
+
+
+def test_the_study_of_methods_has_a_line_for_each_and_its_last_errors_have_their_own_plot():
+    found = [sweep.Row(case, ["succeeded"], [0.2], [0.1], [9]) for case in cases("large-batch-methods", {}, [], None)]
+    files = sweep.files(found, "study")
+    for name, shown, other in [("batch-size.svg", "20%", "10%"), ("batch-size-at-end.svg", "10%", "20%")]:
+        plot = ElementTree.fromstring(files[name])
+        texts = ["".join(text.itertext()).lstrip("\N{BLACK CIRCLE} ") for text in plot.findall(".//{*}text")]
+        assert texts[-5:] == ["SGD", "clipped SGD", "LARS", "LAMB", "Muon"]
+        assert {"128", "8,192", shown} <= set(texts)
+        assert other not in texts
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def _add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     add = parser.add_argument
-    add("recipe", metavar="RECIPE", help="a recipe, or a sweep: large-batch-fashion, large-batch-imagenet or a file")
+    add("recipe", metavar="RECIPE", help="a recipe, a sweep's file, or a built-in sweep such as large-batch-methods")
     add("settings", nargs="*", default=[], metavar="key=value", help="changes for every run")
     add("--data", required=True, metavar="DATASET", help="a dataset from prepare, or Parquet")
     add("--out", required=True, metavar="FOLDER", help="for the runs, the table and the plots")
