@@ -10,15 +10,15 @@ sweep:
     # Goyal et al., arXiv 1706.02677, with the schedule of large-batch-fashion.
     SGD:
       optimizer: {name: sgd, momentum: 0.9, weight_decay: 0.0005}
-      lr: {base: 0.06, scaling: linear, warmup_from: null, warmup_epochs: 2, decay: steps, decay_fractions: [0.6, 0.85]}
+      lr: {base: 0.02, scaling: linear, warmup_from: null, warmup_epochs: 2, decay: steps, decay_fractions: [0.6, 0.85]}
     clipped SGD:
       clip_norm: 0.25
       optimizer: {name: sgd, momentum: 0.9, weight_decay: 0.0005}
-      lr: {base: 0.18, scaling: linear, warmup_from: null, warmup_epochs: 2, decay: steps, decay_fractions: [0.6, 0.85]}
+      lr: {base: 0.06, scaling: linear, warmup_from: null, warmup_epochs: 2, decay: steps, decay_fractions: [0.6, 0.85]}
     # You et al., arXiv 1708.03888.
     LARS:
       optimizer: {name: lars, momentum: 0.9, weight_decay: 0.0005}
-      lr: {base: 3, scaling: linear, warmup_epochs: 2, power: 2}
+      lr: {base: 1, scaling: linear, warmup_epochs: 2, power: 2}
     # You et al., arXiv 1904.00962.
     LAMB:
       optimizer: {name: lamb, weight_decay: 0.01}
