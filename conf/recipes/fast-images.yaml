@@ -24,8 +24,9 @@ optimizer:
   adamw_lr: 0.005
 image:
   pipeline: small
-  # A run this short sees an image too seldom to learn it by heart. For a longer one, try shift: 1 and flip: true.
-  shift: 0
+  # Shifts slow a short run down, and keep a longer one from learning the images by heart.
+  plain_epochs: 3
+  shift: 1
   flip: false
   mean: [0.5, 0.5, 0.5]
   std: [0.25, 0.25, 0.25]

@@ -2,6 +2,7 @@
 # A rate is for a batch of 256, and follows the batch by the rule of the method's own paper.
 base: fast-images
 epochs: 12
+image: {augment: false}
 sweep:
   seeds: 3
   vary:
@@ -23,5 +24,5 @@ sweep:
     LAMB:
       optimizer: {name: lamb, weight_decay: 0.01}
       lr: {base: 0.015, scaling: sqrt, warmup_epochs: 2}
-    # This is fast-images as it is.
+    # Jordan et al., 2024, with the settings of fast-images.
     Muon: {}

@@ -92,7 +92,11 @@ def _image_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
     image = config.image
     yield ("image.", "loader.processes"), known.is_table, "the data has no images"
     yield ("image.", "loader.processes"), known.has_own_transform, "your transform prepares the images"
-    yield ("image.flip", "image.shift", "image.randaugment", "image.erase"), not image.augment, "image.augment is false"
-    yield ("image.shift", "image.decoder"), config.finetune.mode == "head", "the features are computed only once"
+    augmentations = ("image.flip", "image.shift", "image.randaugment", "image.erase")
+    yield (*augmentations, "image.plain_epochs"), not image.augment, "image.augment is false"
+    is_all_plain = config.epochs <= image.plain_epochs
+    yield augmentations, is_all_plain, f"the run ends within image.plain_epochs={image.plain_epochs}"
+    of_each_epoch = ("image.shift", "image.decoder", "image.plain_epochs")
+    yield of_each_epoch, config.finetune.mode == "head", "the features are computed only once"
     yield ("image.shift",), image.pipeline != "small", "image.pipeline is not small"
     yield ("image.decoder", "loader.processes"), image.pipeline != "photo", "image.pipeline is not photo"

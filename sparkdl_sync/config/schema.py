@@ -110,6 +110,7 @@ class Image(Section):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     decoder: Literal["threads", "device"] = "threads"
     augment: bool = True
+    plain_epochs: Natural = 0
     flip: bool = True
     shift: Annotated[Natural, Field(le=64)] = 2
     randaugment: Annotated[Amount, Field(le=30)] = 0

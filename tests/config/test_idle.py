@@ -22,6 +22,7 @@ def sentences(recipe, settings, **known):
         ("small-images", {"compression_rank": 2}, {}, "compression is not powersgd"),
         ("small-images", {"data.label_column": "kind"}, {"is_prepared": True}, "the dataset is prepared"),
         ("imagenet-1h", {"image.shift": 4}, {}, "image.pipeline is not small"),
+        ("fast-images", {"image.flip": True}, {}, "the run ends within image.plain_epochs=3"),
         ("imagenet-1h", {"finetune.weights": "file"}, {}, "Use init_from"),
         ("finetune", {"finetune.body_lr": 0.5}, {}, "finetune.mode is not full"),
     ],

@@ -14,12 +14,16 @@ from torch.nn import functional
 from torchvision.transforms import v2
 
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.config.schema import Image
 from sparkdl_sync.data.images import distortions
+from sparkdl_sync.data.images.encode import png
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.task import Encoder
+from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.build import build_task
 from sparkdl_sync.tasks.images import models
+from sparkdl_sync.tasks.images.pipelines import Photos, SmallImages
 from sparkdl_sync.tasks.spec import TaskSpec
 from tests import inline
 from tests.support import train_locally, weights_of
@@ -105,6 +109,21 @@ def test_an_erased_box_lies_within_its_image(side, numbers):
     assert 0 <= rows.start < rows.stop <= side
     assert 0 <= columns.start < columns.stop <= side
     assert (rows.stop - rows.start) * (columns.stop - columns.start) < 0.45 * side**2
+
+
+@pytest.mark.parametrize("pipeline", ["small", "photo"])
+def test_plain_epochs_see_what_evaluation_sees_and_later_ones_are_augmented_as_ever(pipeline):
+    stored = list(map(png, np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)))
+
+    def seen(epoch, plain_epochs, training=True):
+        settings = Image(pipeline=pipeline, size=16, erase=1, plain_epochs=plain_epochs)
+        photos = Photos(settings, 0, training=training, upright=True)
+        load = photos if pipeline == "photo" else SmallImages(settings, 0, 4, training=training, upright=True)
+        return load(MicroBatch(epoch, 0, 0, np.arange(4), ()), stored).tobytes()
+
+    evaluated = seen(0, 0, training=False)
+    assert seen(0, 2) == seen(1, 2) == evaluated
+    assert seen(2, 2) == seen(2, 0) != evaluated
 
 
 def test_the_imagenet_recipe_with_all_of_them_keeps_the_guarantee(dataset, tmp_path):

@@ -35,13 +35,17 @@ def centre_crop(stored: bytes, settings: Image, *, upright: bool) -> Pixels:
     return augment.cut(picture, box, size_of(settings), mode=settings.interpolation)
 
 
+def _augments(settings: Image, batch: MicroBatch, *, training: bool) -> bool:
+    return training and settings.augment and batch.epoch >= settings.plain_epochs
+
+
 class Photos:
     """Crops and resizes each image by itself, because their sizes differ."""
 
     def __init__(self, settings: Image, seed: int, *, training: bool, upright: bool) -> None:
         self._settings = settings
         self._seed = seed
-        self._is_augmented = training and settings.augment
+        self._training = training
         self._upright = upright
 
     def __call__(self, batch: MicroBatch, images: list[bytes]) -> Pixels:
@@ -49,7 +53,9 @@ class Photos:
         result = np.empty((len(images), size, size, 3), np.uint8)
         for slot, (picture, box, flip) in enumerate(self._choices(batch, images)):
             result[slot] = augment.cut(picture, box, size, flip=flip, mode=self._settings.interpolation)
-        return distorted(result, batch, self._settings, self._seed) if self._is_augmented else result
+        if not _augments(self._settings, batch, training=self._training):
+            return result
+        return distorted(result, batch, self._settings, self._seed)
 
     def for_device(self, batch: MicroBatch, images: list[bytes]) -> Crops:
         """Choose the same crops, and leave them to be decoded and cut."""
@@ -60,15 +66,16 @@ class Photos:
         return crops
 
     def _choices(self, batch: MicroBatch, images: list[bytes]) -> Iterator[tuple[Picture, augment.Box, bool]]:
+        is_augmented = _augments(self._settings, batch, training=self._training)
         stream = draws.stream_seed(self._seed, "augment", batch.epoch)
         numbers = draws.uniform(stream, batch.samples, 1 + augment.CROP_DRAWS).tolist()
         for stored, (mirror, *crop) in zip(images, numbers, strict=True):
             picture = Picture(stored, upright=self._upright)
-            if self._is_augmented:
+            if is_augmented:
                 box = augment.random_box(picture.height, picture.width, crop)
             else:
                 box = augment.centre_box(picture.height, picture.width, crop_fraction(self._settings))
-            yield picture, box, self._is_augmented and self._settings.flip and mirror < 0.5
+            yield picture, box, is_augmented and self._settings.flip and mirror < 0.5
 
 
 class SmallImages:
@@ -77,7 +84,7 @@ class SmallImages:
     def __init__(self, settings: Image, seed: int, samples: int, *, training: bool, upright: bool) -> None:
         self._settings = settings
         self._seed = seed
-        self._is_augmented = training and settings.augment
+        self._training = training
         self._upright = upright
         size = size_of(settings)
         room = min(samples, _DECODED_CACHE_BYTES // (size * size * 3))
@@ -90,7 +97,7 @@ class SmallImages:
             plain = self._decoded[samples]
         else:
             plain = np.stack(list(map(self._plain, samples.tolist(), images)))
-        if not self._is_augmented:
+        if not _augments(self._settings, batch, training=self._training):
             return plain
         numbers = draws.uniform(draws.stream_seed(self._seed, "augment", batch.epoch), batch.samples, 3)
         shifted = augment.shift_and_flip(plain, numbers, self._settings.shift, flip=self._settings.flip)
