@@ -18,7 +18,7 @@ lr:
   power: 1
 optimizer:
   name: muon
-  momentum: 0.7
+  momentum: 0.85
   nesterov: true
   weight_decay: 0.05
   adamw_lr: 0.005

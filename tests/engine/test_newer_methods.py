@@ -155,7 +155,7 @@ def test_fast_images_learns_keeps_the_guarantee_and_loads_with_plain_torch(datas
     torch.testing.assert_close(model.eval()(images), whole.model(images))
 
 
-@pytest.mark.parametrize("size", [8, 28, 37, 64])
+@pytest.mark.parametrize("size", [8, 15, 16, 28, 37, 64])
 def test_the_fast_model_trains_on_a_single_image_of_any_size(size):
     model = models.build("small-convnet", "small_convnet.py", classes=3, size=size)
     assert model.train()(torch.randn(1, 3, size, size)).shape == (1, 3)

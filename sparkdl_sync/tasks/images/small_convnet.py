@@ -8,10 +8,8 @@ This file needs only torch, and is copied beside the weights that it loads:
 
 from __future__ import annotations
 
-import math
-
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, gelu, max_pool2d
+from torch.nn.functional import gelu, max_pool2d, relu
 
 # A large batch has few steps, in which the running statistics must keep up with the weights.
 _MOMENTUM = 0.4
@@ -22,10 +20,15 @@ class SmallConvNet(nn.Module):
         super().__init__()
         self.conv1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(16, momentum=_MOMENTUM)
-        self.conv2 = nn.Conv2d(16, 48, 3, 1, 1, bias=False)
-        self.bn2 = nn.BatchNorm2d(48, momentum=_MOMENTUM)
+        self.conv2 = nn.Conv2d(16, 32, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(32, momentum=_MOMENTUM)
+        # Without padding, this layer does half the work at 28 pixels. Only tiny images need it.
+        pooled = size // 4
+        padding = 0 if pooled > 3 else 1
+        self.conv3 = nn.Conv2d(32, 48, 3, 1, padding, bias=False)
+        self.bn3 = nn.BatchNorm2d(48, momentum=_MOMENTUM)
         # This layer holds most of the weights, and takes little of the time.
-        self.hidden = nn.Linear(48 * math.ceil(size // 4 / 2) ** 2, 128, bias=False)
+        self.hidden = nn.Linear(48 * (pooled + 2 * padding - 2) ** 2, 128, bias=False)
         # Batch norm would fail here when an epoch ends on a single image.
         self.norm = nn.LayerNorm(128)
         self.fc = nn.Linear(128, classes)
@@ -33,8 +36,9 @@ class SmallConvNet(nn.Module):
         nn.init.zeros_(self.fc.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = gelu(self.bn1(max_pool2d(self.conv1(x), 2)))
-        x = gelu(self.bn2(max_pool2d(self.conv2(x), 2)))
-        features = gelu(self.norm(self.hidden(avg_pool2d(x, 2, ceil_mode=True).flatten(1))))
+        x = relu(self.bn1(max_pool2d(self.conv1(x), 2)))
+        x = relu(self.bn2(max_pool2d(self.conv2(x), 2)))
+        x = relu(self.bn3(self.conv3(x)))
+        features = gelu(self.norm(self.hidden(x.flatten(1))))
         logits: Tensor = self.fc(features)
         return logits
