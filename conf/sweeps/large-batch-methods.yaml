@@ -2,7 +2,6 @@
 # A rate is for a batch of 256, and follows the batch by the rule of the method's own paper.
 base: fast-images
 epochs: 12
-image: {augment: false}
 sweep:
   seeds: 3
   vary:
