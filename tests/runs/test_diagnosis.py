@@ -25,8 +25,8 @@ def warnings_after(history, recipe="small-images", chance=TEN_CLASSES, **setting
     [
         ("small-images", 2048, (21, 34), ["batch"]),
         ("small-images", 1024, (76, 221), []),
-        ("fast-images", 4096, (92, 159), []),
-        ("fast-images", 8192, (49, 76), []),
+        ("fast-images", 4096, (138, 253), []),
+        ("fast-images", 8192, (82, 128), []),
     ],
 )
 def test_only_a_batch_that_trains_badly_is_called_too_large(recipe, batch_size, noise, kinds):
