@@ -19,20 +19,25 @@ def warnings_after(history, recipe="small-images", chance=TEN_CLASSES, **setting
     return diagnosis.warnings
 
 
-# These noise scales are from the middle and the end of real runs on Fashion-MNIST. Only the first run was a bad one.
+# These noise scales are from the middle and the end of real runs on Fashion-MNIST. Those with a warning ended badly.
 @pytest.mark.parametrize(
-    ("recipe", "batch_size", "noise", "kinds"),
+    ("optimizer", "batch_size", "noise", "kinds"),
     [
-        ("small-images", 2048, (21, 34), ["batch"]),
-        ("small-images", 1024, (76, 221), []),
-        ("fast-images", 4096, (138, 253), []),
-        ("fast-images", 8192, (82, 128), []),
+        ("sgd", 2048, (21, 34), ["batch"]),
+        ("sgd", 1024, (76, 221), []),
+        ("muon", 4096, (138, 253), []),
+        ("muon", 8192, (82, 128), []),
+        ("lamb", 4096, (52, 60), []),
+        ("lamb", 8192, (46, 50), ["batch"]),
+        ("lars", 4096, (166, 292), []),
+        ("lars", 8192, (11, 13), ["batch"]),
     ],
 )
-def test_only_a_batch_that_trains_badly_is_called_too_large(recipe, batch_size, noise, kinds):
+def test_only_a_batch_that_trains_badly_is_called_too_large(optimizer, batch_size, noise, kinds):
+    settings = {"optimizer.name": optimizer, "batch_size": batch_size, "epochs": 2}
     epochs = [(value, 0.8, 0.5) for value in noise]
     for done in (1, 2):
-        assert list(warnings_after(epochs[:done], recipe, batch_size=batch_size, epochs=2)) == kinds
+        assert list(warnings_after(epochs[:done], **settings)) == kinds
 
 
 def test_the_batch_that_the_rate_was_chosen_for_is_never_too_large():
