@@ -27,6 +27,7 @@ def warnings_after(history, recipe="small-images", chance=TEN_CLASSES, **setting
         ("sgd", 1024, (76, 221), []),
         ("muon", 4096, (138, 253), []),
         ("muon", 8192, (82, 128), []),
+        ("muon", 8192, (49, 76), []),
         ("lamb", 4096, (52, 60), []),
         ("lamb", 8192, (46, 50), ["batch"]),
         ("lars", 4096, (166, 292), []),
@@ -34,10 +35,11 @@ def warnings_after(history, recipe="small-images", chance=TEN_CLASSES, **setting
     ],
 )
 def test_only_a_batch_that_trains_badly_is_called_too_large(optimizer, batch_size, noise, kinds):
+    recipe = "small-images" if optimizer == "sgd" else "fast-images"
     settings = {"optimizer.name": optimizer, "batch_size": batch_size, "epochs": 2}
     epochs = [(value, 0.8, 0.5) for value in noise]
     for done in (1, 2):
-        assert list(warnings_after(epochs[:done], **settings)) == kinds
+        assert list(warnings_after(epochs[:done], recipe, **settings)) == kinds
 
 
 def test_the_batch_that_the_rate_was_chosen_for_is_never_too_large():
