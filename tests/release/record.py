@@ -15,6 +15,7 @@ import numpy as np
 import safetensors.torch
 import timm
 import torch
+import transformers
 import users_program
 import yaml
 from PIL import Image
@@ -57,6 +58,17 @@ def write_weights():
     safetensors.torch.save_file(model.state_dict(), WEIGHTS)
 
 
+def write_encoder():
+    """A BERT of one small layer, with a tokenizer for the words of the reviews."""
+    torch.manual_seed(0)
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *users_program.WORDS]
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(tokens), max_position_embeddings=32, initializer_range=0.2, **shape)
+    transformers.BertModel(config).save_pretrained(SCRATCH / "encoder")
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=32).save_pretrained(SCRATCH / "encoder")
+
+
 def succeed(*words):
     code, output = interface.run_command(*words)
     if code:
@@ -77,10 +89,18 @@ def predictions_of(folder):
         return {row["id"]: [row["prediction"], float(row["probability"])] for row in csv.DictReader(file)}
 
 
+def scored_rows(run, frame):
+    """What `transform` adds to the first ten rows."""
+    scored = run.transform(frame.where("number < 10")).orderBy("number")
+    return [row.asDict() for row in scored.drop(*frame.columns).collect()]
+
+
 def finished_run(name, first, settings):
     folder = STORED / "runs" / name
     run = sds.fit(first, run=folder, workers=2, **settings)
-    return facts_of(folder) | {"classes": run.classes, "predictions": predictions_of(folder)}
+    data = settings["data"]
+    predictions = predictions_of(folder) if isinstance(data, sds.Dataset) else scored_rows(run, data)
+    return facts_of(folder) | {"classes": run.classes, "predictions": predictions}
 
 
 def half_finished_run(name, first, settings):
@@ -143,20 +163,21 @@ def main(release):
     SCRATCH.mkdir()
     write_photos()
     write_weights()
+    write_encoder()
     shutil.copy(users_program.__file__, STORED)
     builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
-    frame = users_program.table(builder.getOrCreate())
+    spark = builder.getOrCreate()
     dataset = sds.prepare(STORED / "photos", STORED / "dataset")
 
     results = {"weights": WEIGHTS, "inspect": json.loads(succeed("inspect", dataset.path, "--json")), "runs": {}}
     for name, (first, settings) in users_program.calls(WEIGHTS).items():
         make_run = finished_run if name.endswith("finished") else half_finished_run
-        data = frame if "features" in settings else dataset
+        data = users_program.frame_of(name, spark) or dataset
         results["runs"][name] = make_run(name, first, settings | {"data": data})
     words = users_program.sweep_words(WEIGHTS, dataset.path, STORED / "sweep")
     results["sweep"] = json.loads(succeed(*words, "--json"))
-    results["pipeline"] = saved_pipeline(frame)
-    (STORED / "results.json").write_text(json.dumps(results))
+    results["pipeline"] = saved_pipeline(users_program.table(spark))
+    (STORED / "results.json").write_text(json.dumps(results, default=list))  # Spark's vectors become lists.
 
     recipes = sorted((release / "conf" / "recipes").glob("*.yaml"))
     described = {

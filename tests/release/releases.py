@@ -1,6 +1,7 @@
 """The pinned releases, and a fresh copy of what one of them stored."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import sys
@@ -18,6 +19,25 @@ import sparkdl_sync as sds
 
 RELEASES = sorted(folder for folder in (Path(__file__).parent / "pinned").iterdir() if folder.is_dir())
 assert RELEASES, "no release is pinned"
+
+
+def pinned_runs(*names):
+    """Give a test each release as `stored`, with each `name` of these runs that the release has."""
+    pairs = [
+        pytest.param(release, name, id=f"{release.name}-{name}")
+        for release in RELEASES
+        for name in names
+        if name in _runs_of(release)
+    ]
+    assert {pair.values[1] for pair in pairs} == set(names)
+    return pytest.mark.parametrize(("stored", "name"), pairs, indirect=["stored"])
+
+
+@functools.cache
+def _runs_of(release):
+    with tarfile.open(release / "stored.tar.xz") as archive:
+        results = next(member for member in archive if member.name == "results.json")
+        return list(json.load(archive.extractfile(results))["runs"])
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,15 @@ from sparkdl_sync.driver import prediction
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 from tests.release.interface import run_command
-from tests.release.releases import RELEASES, unpacked
+from tests.release.releases import RELEASES, pinned_runs, unpacked
 from tests.support import plain_processes, stored_rows
 
-FINISHED = ["built-in-finished", "finetune-finished", "own-finished"]
-HALF_FINISHED = ["built-in-half", "finetune-half", "own-half"]
+FINISHED = ["built-in-finished", "finetune-finished", "own-finished", "lightning-finished"]
+HALF_FINISHED = ["built-in-half", "finetune-half", "own-half", "lightning-half"]
+ON_TABLES = [
+    "table-half",
+    *(f"{kind}-{state}" for kind in ("tabular", "text", "step") for state in ("finished", "half")),
+]
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -45,7 +49,7 @@ def test_a_dataset_is_described_and_verified_and_holds_its_images(stored):
         assert all(row["image"] == (stored.root / "photos" / row["id"]).read_bytes() for row in rows)
 
 
-@pytest.mark.parametrize("name", [*FINISHED, *HALF_FINISHED, "table-half"])
+@pinned_runs(*FINISHED, *HALF_FINISHED, *ON_TABLES)
 def test_a_run_gives_its_status_history_settings_and_report(stored, name):
     recorded = stored.results["runs"][name]
     run = sds.load(stored.run(name))
@@ -66,7 +70,7 @@ def test_a_run_gives_its_status_history_settings_and_report(stored, name):
     assert output_of("report", run.path) == {"report": f"{run.path}/report.html"}
 
 
-@pytest.mark.parametrize("name", FINISHED)
+@pinned_runs(*FINISHED)
 def test_a_finished_run_gives_its_model_and_the_same_predictions(stored, name):
     recorded = stored.results["runs"][name]
     run = sds.load(stored.run(name))
@@ -81,7 +85,7 @@ def test_a_finished_run_gives_its_model_and_the_same_predictions(stored, name):
         assert score.values[run.classes.index(label)] == pytest.approx(probability, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", FINISHED)
+@pinned_runs(*FINISHED)
 def test_repeating_a_finished_runs_call_trains_nothing(stored, name, capsys):
     recorded = stored.results["runs"][name]["status"]
     run = stored.fit_again(name)
@@ -89,7 +93,7 @@ def test_repeating_a_finished_runs_call_trains_nothing(stored, name, capsys):
     assert "already finished" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", HALF_FINISHED)
+@pinned_runs(*HALF_FINISHED)
 def test_a_half_finished_run_resumes_to_the_releases_weights(stored, name):
     stored.assert_resumes_as_the_release_did(name)
 

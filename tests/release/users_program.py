@@ -3,12 +3,21 @@
 Each pinned release keeps a copy of this file, and the tests use that copy. So a change here affects only later ones.
 """
 
+import datetime
+from pathlib import Path
+
+import lightning
 import torch
 from torch import nn
+from torch.nn import functional
 from torchvision.transforms.functional import to_tensor
+
+import sparkdl_sync as sds
 
 COMMON = {"device": "cpu", "backend": "torch", "exact": True, "seed": 3, "checkpoint.keep": 1}
 SIZES = {"batch_size": 16, "micro_batch": 8}
+WORDS = ("good", "bad", "fine", "dull", "film", "plot")
+LOGGED = "closeness"
 
 
 class Net(nn.Module):
@@ -20,6 +29,42 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.out(self.norm(self.hidden(x.flatten(1))).tanh())
+
+
+class LitNet(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        images, labels = batch
+        return functional.cross_entropy(self(images), labels)
+
+    def validation_step(self, batch, batch_idx):
+        images, labels = batch
+        self.log("val_acc", (self(images).argmax(1) == labels).float().mean())
+
+    def configure_optimizers(self):
+        return adam(self.parameters())
+
+
+class Shops(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.shops = nn.Embedding(sizes["shop"], 4, sparse=True)
+        self.out = nn.Linear(6, 2)
+
+    def forward(self, shop, pair):
+        return self.out(torch.cat([self.shops(shop), pair], 1))
+
+
+def denoise(model, batch):
+    noisy = batch["pair"] + 0.1 * torch.randn_like(batch["pair"])
+    loss = functional.mse_loss(model(batch["shop"], noisy), batch["pair"])
+    return {"loss": loss, LOGGED: (-loss).exp()}
 
 
 def table_net():
@@ -48,12 +93,39 @@ def table(spark):
     return spark.createDataFrame(rows, ["number", "size", "pair", "side"])
 
 
+def typed_table(spark):
+    """The rows of `table` with a category, a date and a text added, and with some nulls."""
+    rows = []
+    for number, size, pair, side in table(spark).collect():
+        day = datetime.date(2024, 1, 1) + datetime.timedelta(days=number * 5 % 83)
+        review = " ".join([WORDS[side == "down"], *WORDS[2 : 2 + number % 5]])
+        rows.append((number, size if number % 9 else None, pair, f"shop {number % 5}", day, review, side))
+    return spark.createDataFrame(
+        rows, "number long, size double, pair array<double>, shop string, day date, review string, side string"
+    )
+
+
+def frame_of(name, spark):
+    """The DataFrame that a run learns from, or None for a run on the photographs."""
+    kind = name.rpartition("-")[0]
+    if kind == "table":
+        return table(spark)
+    return typed_table(spark) if kind in ("tabular", "text", "step") else None
+
+
 def calls(weights):
-    """For each run, the first argument of `fit` and its settings. `weights` is the file that is fine-tuned."""
+    """For each run, the first argument of `fit` and its settings. `weights` is the file that is fine-tuned.
+
+    The text encoder lies beside it.
+    """
     built_in = {"lr.base": 0.02}
     tuned = {"model": "test_efficientnet", "finetune.weights": weights, "image.size": 32}
     own = {"optimizer": adam, "transform": small_tensor, "metrics": {"confidence": confidence}}
     columns = {"features": ["size", "pair"], "label": "side"}
+    tabular = {"features": ["size", "pair", "shop", "day"], "label": "side", "min_steps": 1}
+    encoder = str(Path(weights).with_name("encoder"))
+    text = {"model": encoder, "features": "review", "label": "side", "min_steps": 1, "lr.base": 0.001}
+    step = {"features": {"shop": sds.Category("shop"), "pair": "pair"}, "step": denoise, "ema": 0.9}
     runs = {
         "built-in-finished": ("small-images", built_in | {"epochs": 2}),
         "built-in-half": ("small-images", built_in | {"epochs": 3}),
@@ -62,6 +134,14 @@ def calls(weights):
         "own-finished": (Net, own | {"epochs": 2}),
         "own-half": (Net, own | {"epochs": 3, "compression": "powersgd", "compression_rank": 2}),
         "table-half": (table_net, columns | {"epochs": 3}),
+        "lightning-finished": (LitNet, {"transform": small_tensor, "epochs": 2}),
+        "lightning-half": (LitNet, {"transform": small_tensor, "epochs": 3}),
+        "tabular-finished": ("tabular", tabular | {"epochs": 2}),
+        "tabular-half": ("tabular", tabular | {"epochs": 1}),
+        "text-finished": ("finetune-text", text | {"epochs": 2}),
+        "text-half": ("finetune-text", text | {"epochs": 1}),
+        "step-finished": (Shops, step | {"epochs": 2}),
+        "step-half": (Shops, step | {"epochs": 2}),
     }
     return {name: (first, COMMON | SIZES | settings) for name, (first, settings) in runs.items()}
 

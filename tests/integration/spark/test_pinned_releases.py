@@ -6,7 +6,8 @@ import torch
 from pyspark import cloudpickle
 from pyspark.ml import Pipeline, PipelineModel
 
-from tests.release.releases import RELEASES, unpacked
+import sparkdl_sync as sds
+from tests.release.releases import RELEASES, pinned_runs, unpacked
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -42,3 +43,19 @@ def test_a_saved_pipeline_keeps_its_estimators_params_and_functions(stored, spar
 
 def test_a_half_finished_run_on_a_dataframe_resumes_to_the_releases_weights(stored, spark):
     stored.assert_resumes_as_the_release_did("table-half", data=stored.program.table(spark))
+
+
+@pinned_runs("tabular-half", "text-half", "step-half")
+def test_a_half_finished_run_on_typed_columns_resumes_to_the_releases_weights(stored, name, spark):
+    stored.assert_resumes_as_the_release_did(name, data=stored.program.frame_of(name, spark))
+
+
+@pinned_runs("tabular-finished", "text-finished", "step-finished")
+def test_a_finished_run_on_typed_columns_scores_as_it_did(stored, name, spark):
+    frame = stored.program.frame_of(name, spark).where("number < 10").coalesce(1)
+    rows = sds.load(stored.run(name)).transform(frame).orderBy("number").collect()
+    for row, recorded in zip(rows, stored.results["runs"][name]["predictions"], strict=True):
+        assert recorded["error"] is None
+        for column, value in recorded.items():
+            scored = list(row[column]) if isinstance(value, list) else row[column]
+            assert scored == pytest.approx(value, abs=1e-5)
