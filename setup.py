@@ -16,6 +16,6 @@ setup(
     ],
     package_dir={"sparkdl_sync": "sparkdl_sync"} | {f"sparkdl_sync.{top}": top for top in SHIPPED},
     package_data={
-        "": ["*.yaml", "*.conf", "*.css", "*.html", "*.svg", "*.properties", "*.sh", "*.gz", "*.txt", "py.typed"]
+        "": ["*.yaml", "*.conf", "*.css", "*.h", "*.html", "*.svg", "*.properties", "*.sh", "*.gz", "*.txt", "py.typed"]
     },
 )

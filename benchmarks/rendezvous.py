@@ -1,7 +1,7 @@
 """The driver's CPU time for the rendezvous of 256 ranks, whose requests are replayed against the real hub.
 
 This process is the driver. Each rank is a thread of another process, with a real link and a real proxy. What a rank
-asks is first checked against a small gang that really joins Horovod.
+asks is first checked against a small gang that really joins Horovod. The replay is made with TLS, and then without.
 """
 
 from __future__ import annotations
@@ -26,9 +26,11 @@ from unittest import mock
 from sparkdl_sync.cluster.launch import control, probe
 from sparkdl_sync.cluster.launch.channel import Channel
 from sparkdl_sync.cluster.launch.http_server import HttpRequest
-from sparkdl_sync.cluster.launch.hub import Hub, open_link
+from sparkdl_sync.cluster.launch.hub import Hub
+from sparkdl_sync.cluster.launch.link import HubAddress, open_link
 from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.cluster.launch.store_proxy import StoreProxy
+from sparkdl_sync.engine.comm.certificates import Certificate
 from sparkdl_sync.engine.comm.placement import Placement, Rendezvous
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule.ranks import RankInfo, assign_ranks
@@ -43,6 +45,13 @@ class Request(NamedTuple):
     method: str
     key: str
     body: bytes = b""
+
+
+class NoCertificate(Certificate):
+    """Leaves the hub and the proxies in clear, for comparison."""
+
+    def context(self, *, server: bool) -> Any:
+        return None
 
 
 def worker_requests(rank_info: RankInfo) -> Iterator[Request]:
@@ -113,23 +122,34 @@ def replay_worker(store: Rendezvous, rank_info: RankInfo) -> Counter[str]:
     return totals
 
 
-def _replay_task(driver: Rendezvous, rank_info: RankInfo, spread: float) -> Counter[str]:
+def _replay_task(hub: HubAddress, rank_info: RankInfo, spread: float) -> Counter[str]:
     """Be one task and its worker. Workers start at random within `spread` seconds, as their imports end."""
-    with contextlib.closing(Channel(open_link(driver, rank_info))) as link:
+    with contextlib.closing(_link(hub, rank_info)) as link, contextlib.closing(StoreProxy(hub)) as proxy:
+        store = proxy.rendezvous
         if rank_info.local_rank == 0:
-            driver.put(f"probe/{rank_info.cross_rank}", b"10.7.0.2 40000")
+            store.put(f"probe/{rank_info.cross_rank}", b"10.7.0.2 40000")
             for host in range(rank_info.cross_size):
-                driver.get(f"probe/{host}")
+                store.get(f"probe/{host}")
         link.send(control.Findings(rank_info.rank, rank_info.host, "10.7.0.2", "eth0", 1, [], probe.versions(), [], []))
         next(iter(link))
         time.sleep(random.Random(rank_info.rank).uniform(0, spread))
-        with contextlib.closing(StoreProxy(driver)) as proxy:
-            return replay_worker(proxy.rendezvous, rank_info)
+        return replay_worker(store, rank_info)
 
 
-def _replay_tasks(driver: Rendezvous, ranks: Sequence[RankInfo], spread: float) -> Counter[str]:
+def _link(hub: HubAddress, rank_info: RankInfo) -> Channel:
+    if isinstance(hub.certificate, NoCertificate):
+        connection = socket.create_connection((hub.host, hub.port))
+        connection.sendall(f"POST /{hub.secret}/link/{rank_info.rank} HTTP/1.0\r\n\r\n".encode())
+        connection.recv(1000)
+        return Channel(connection)
+    link = open_link(hub, rank_info)
+    assert link is not None
+    return Channel(link)
+
+
+def _replay_tasks(hub: HubAddress, ranks: Sequence[RankInfo], spread: float) -> Counter[str]:
     with ThreadPoolExecutor(len(ranks)) as pool:
-        return sum(pool.map(lambda rank_info: _replay_task(driver, rank_info, spread), ranks), Counter())
+        return sum(pool.map(lambda rank_info: _replay_task(hub, rank_info, spread), ranks), Counter())
 
 
 def ranks_of(hosts: int, workers_a_host: int) -> list[RankInfo]:
@@ -146,7 +166,7 @@ def measure(ranks: Sequence[RankInfo], spread: float) -> dict[str, Any]:
         ProcessPoolExecutor(len(shares), multiprocessing.get_context("spawn")) as pool,
         contextlib.closing(Hub("127.0.0.1", "127.0.0.1", workers=len(ranks))) as hub,
     ):
-        replays = [pool.submit(_replay_tasks, hub.rendezvous, share, spread) for share in shares]
+        replays = [pool.submit(_replay_tasks, hub.address, share, spread) for share in shares]
         for _ in ranks:
             hub.inbox.get(timeout=600)
         for rank_info in ranks:
@@ -177,7 +197,7 @@ def recorded_and_scripted(
 
     async def recording(proxy: StoreProxy, request: HttpRequest) -> bytes | None:
         reply = await answer(proxy, request)
-        if reply is not None:
+        if reply is not None and not request.key.startswith("probe/"):
             answered.append(Request(request.method, request.key, request.body))
         return reply
 
@@ -208,7 +228,12 @@ def main() -> None:
     recorded, scripted = recorded_and_scripted(hosts=3, workers_a_host=2)
     if recorded != scripted:
         sys.exit(f"A real gang also asks {recorded - scripted}, and does not ask {scripted - recorded}.")
-    print(json.dumps(measure(ranks_of(options.hosts, options.workers_a_host), options.spread)))
+    ranks = ranks_of(options.hosts, options.workers_a_host)
+    with_tls = measure(ranks, options.spread)
+    with mock.patch("sparkdl_sync.cluster.launch.hub.Certificate", NoCertificate):
+        in_clear = measure(ranks, options.spread)
+    ratio = round(in_clear["driver_cpu_seconds"] / with_tls["driver_cpu_seconds"], 2)
+    print(json.dumps(with_tls | {"in_clear": in_clear, "ratio": ratio}))
 
 
 if __name__ == "__main__":

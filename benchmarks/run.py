@@ -34,6 +34,7 @@ BENCHMARKS = {
     "ingest": "ingest:contest",
     "predict": "predict:contest",
     "slow-network": "slow_network:contest",
+    "tls": "tls:contest",
     "feeding": "feeding:contest",
     "gpu": "gpu:on_gpu",
     "gpu-rehearsal": "gpu:rehearsal",

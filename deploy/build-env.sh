@@ -16,6 +16,10 @@ fi
 java_major=$("${JAVA_HOME:+$JAVA_HOME/bin/}java" -version 2>&1 | sed -n 's/.* version "\([0-9]*\).*/\1/p')
 [ "${java_major:-0}" -ge 17 ] || lack "Java 17 or newer, on the PATH or in JAVA_HOME (package openjdk-17-jre-headless)"
 command -v "${CXX:-c++}" >/dev/null || command -v g++ >/dev/null || lack "a C++ compiler (package g++ or gcc-c++)"
+if command -v "${CXX:-c++}" >/dev/null; then
+    echo '#include <openssl/ssl.h>' | "${CXX:-c++}" -I"${OPENSSL_ROOT_DIR:-/usr}/include" -E -x c++ - >/dev/null 2>&1 ||
+        lack "OpenSSL's headers (package libssl-dev or openssl-devel)"
+fi
 if [ -n "$missing" ]; then
     echo "This machine lacks:$missing" >&2
     exit 2

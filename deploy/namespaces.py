@@ -7,6 +7,7 @@ import ctypes
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,10 @@ from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources
 from sparkdl_sync.schedule.ranks import assign_ranks
 
 _PATH = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+
+_ALL_PROTOCOLS = 3  # ETH_P_ALL
+_FORCE_RECEIVE_BUFFER = 33  # SO_RCVBUFFORCE
+_CAPTURE_BYTES = 2**28
 
 
 class Network:
@@ -63,6 +68,24 @@ class Network:
         finally:
             for host in hosts:
                 self._run("bridge", 1, f"link set dev port{host} isolated off")
+
+    @contextlib.contextmanager
+    def captured(self, host: int) -> Iterator[bytearray]:
+        """Capture a host's link during the block. What it gives has all the packets once the block has ended."""
+        packets = bytearray()
+        with self.on(1), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as tap:
+            tap.setsockopt(socket.SOL_SOCKET, _FORCE_RECEIVE_BUFFER, _CAPTURE_BYTES)
+            tap.bind((f"port{host}", _ALL_PROTOCOLS))
+            yield packets
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    packets += tap.recv(2**17, socket.MSG_DONTWAIT)
+
+    def listening(self, host: int) -> list[tuple[str, int]]:
+        """List where the other hosts can connect to a host."""
+        address = f"10.7.0.{host}"
+        listing = subprocess.check_output(["ss", "-N", self.names[host], "-Hltn", "src", address], env=_PATH, text=True)
+        return [(address, int(line.split()[3].rpartition(":")[2])) for line in listing.splitlines()]
 
     def bytes_sent(self, host: int) -> int:
         return int(json.loads(self._run("ip", host, "-s -j link show data0"))[0]["stats64"]["tx"]["bytes"])

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sparkdl_sync.data.images.decode import decode_image
     from sparkdl_sync.estimator import Estimator, Model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Category",
     "Dataset",

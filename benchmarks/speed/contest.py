@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import gzip
 import itertools
+import os
+import shutil
 import struct
 import tempfile
 import time
@@ -81,6 +83,11 @@ def _in_group(work: tuple[Callable[[Any], float], object, str], placement: Place
     result = function(job)
     dist.barrier()
     return result
+
+
+def require_namespaces() -> None:
+    if os.geteuid() or not shutil.which("tc", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
+        raise SystemExit("This benchmark makes network namespaces, so it needs root and iproute2.")
 
 
 def rate(count: int, work: Callable[[], object]) -> float:

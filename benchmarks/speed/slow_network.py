@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Any
 
 import sparkdl_sync as sds
 from benchmarks.speed import careful
-from benchmarks.speed.contest import Contest, garment_files, in_gang, steps_a_second
+from benchmarks.speed.contest import Contest, garment_files, in_gang, require_namespaces, steps_a_second
 from benchmarks.speed.typical import Job
 from deploy.namespaces import Network, SpreadLauncher
 from sparkdl_sync.config.resolve import resolve
@@ -25,8 +23,7 @@ SETTINGS = {"model": "resnet18", "image.size": 64, "batch_size": 64, "device": "
 
 @contextlib.contextmanager
 def contest(folder: Path) -> Iterator[Contest]:
-    if os.geteuid() or not shutil.which("tc", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
-        raise SystemExit("This benchmark makes network namespaces, so it needs root and iproute2.")
+    require_namespaces()
     data = sds.prepare(garment_files(folder / "idx", GARMENTS), folder / "data")
 
     def side(mbit: int | None, steps: int, **settings: Any) -> float:

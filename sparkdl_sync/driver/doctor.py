@@ -11,7 +11,7 @@ from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.driver.gangs import GangSource, check_request
 from sparkdl_sync.report.terminal import show_output
-from sparkdl_sync.runs.messages import Message, WorkerJoined
+from sparkdl_sync.runs.messages import Message, TrafficKnown, WorkerJoined
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.storage import Location
 from sparkdl_sync.worker.jobs import DoctorJob
@@ -36,6 +36,8 @@ def doctor(request: Request, backend: str, paths: Sequence[Location], gangs: Gan
             facts["workers"] = [{name: getattr(found, name) for name in _SHOWN_FINDINGS} for found in message.findings]
         elif isinstance(message, WorkerJoined):
             facts["backend"] = message.backend
+        elif isinstance(message, TrafficKnown):
+            facts["traffic"] = vars(message)
 
     with gangs(request) as launcher:
         devices = run_gang(launcher, DoctorJob(backend), on_message, paths)

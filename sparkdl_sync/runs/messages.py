@@ -46,6 +46,17 @@ class WorkerJoined(Event):
 
 
 @dataclass(frozen=True)
+class TrafficKnown(Event):
+    """The gang has chosen its ways of sending. Each field is a `Protection`."""
+
+    kind = "traffic"
+
+    spark: str
+    rendezvous: str
+    gradients: str
+
+
+@dataclass(frozen=True)
 class StepTaken(Event):
     """The weights were updated. Steps and epochs count from 1."""
 

@@ -45,6 +45,7 @@ class Recorder:
             "epoch": 0,
             "attempts": earlier.get("attempts", 0),
             "backend": None,
+            "traffic": {},
             "workers": [],
             "slow_workers": [],
             "metrics": {},
@@ -83,6 +84,8 @@ class Recorder:
                 worker = {name: getattr(event, name) for name in ("rank", "host", "pid", "device", "gpu")}
                 status["workers"] = sorted([*status["workers"], worker], key=lambda known: known["rank"])
                 status["backend"] = event.backend
+            case messages.TrafficKnown():
+                status["traffic"] = dict(vars(event))
             case messages.StepTaken():
                 self._set_step(event.step)
                 status["metrics"] = status["metrics"] | {"train_loss": event.train_loss}

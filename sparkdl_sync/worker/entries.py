@@ -16,13 +16,13 @@ from sparkdl_sync.data.images.decode import UnreadableImageError
 from sparkdl_sync.engine import device, evaluation
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.collective import Collective
-from sparkdl_sync.engine.comm.join import join
+from sparkdl_sync.engine.comm.join import join, protection_of
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.runs.messages import Notice, Send, WorkerJoined
+from sparkdl_sync.runs.messages import Notice, Send, TrafficKnown, WorkerJoined
 from sparkdl_sync.storage.retries import retrying
 from sparkdl_sync.tasks import large_models
 from sparkdl_sync.tasks.build import build_task
@@ -107,6 +107,8 @@ def joined(placement: Placement, backend: str, send: Send, *, shared_memory: boo
     """Join the gang's collective for the length of the block, and tell the driver."""
     device.require_gpu(placement)
     collective = join(placement, backend, functools.partial(_notify, send), shared_memory=shared_memory)
+    if collective.rank == 0:
+        send(TrafficKnown(placement.site.spark, rendezvous="encrypted", gradients=protection_of(collective, placement)))
     send(
         WorkerJoined(
             rank=collective.rank,

@@ -7,6 +7,7 @@ from sparkdl_sync.cli.command import Command, Needs, one_gang
 from sparkdl_sync.cli.output import print_result
 from sparkdl_sync.console import count
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.runs import traffic
 from sparkdl_sync.storage import locate
 
 
@@ -40,6 +41,7 @@ def _run(arguments: Namespace) -> None:
         hardware = [count(worker["cores"], "core"), *worker["gpus"], f"computes on {worker['device']}"]
         lines.append(", ".join([place, *hardware]))
     lines.append(", ".join(f"{name} {version}" for name, version in facts["versions"].items() if version))
+    lines.append(f"Traffic: {traffic.described(facts['traffic'])}.")
     lines.append(f"No problems: {count(len(facts['workers']), 'worker')} summed a tensor over {facts['backend']}.")
     print_result(arguments, facts, "\n".join(lines))
 

@@ -9,6 +9,7 @@ from sparkdl_sync.cli import options
 from sparkdl_sync.cli.command import Command
 from sparkdl_sync.cli.output import labelled, print_result
 from sparkdl_sync.console import count, one_line
+from sparkdl_sync.runs import traffic
 from sparkdl_sync.storage import Location, locate
 
 _SILENT_SECONDS = 60
@@ -39,6 +40,7 @@ def _run(arguments: Namespace) -> None:
     if status["gpu_hours"]:
         rows["GPU-hours"] = f"{status['gpu_hours']:,.3g}"
     rows["back end"] = status["backend"]
+    rows["traffic"] = traffic.described(status.get("traffic", {}))
     for worker in status["workers"]:
         rows[f"rank {worker['rank']}"] = f"process {worker['pid']} on {worker['host']} ({worker['device']})"
     rows["slow"] = "; ".join(

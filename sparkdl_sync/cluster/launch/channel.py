@@ -9,17 +9,20 @@ import pickle
 import socket
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
 from sparkdl_sync.runs.messages import Message
 
+if TYPE_CHECKING:
+    from sparkdl_sync.cluster.launch.link import Link
+
 
 class Channel:
     """One end of a connection. Any thread may send, and one iterates over what arrives until the connection ends."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket | Link) -> None:
         self._connection = connection
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()

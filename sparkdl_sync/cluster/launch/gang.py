@@ -77,7 +77,9 @@ def run_gang(
             "Open files, locks and Spark objects inside the function, or leave them out."
         ) from error
     hub = Hub(launcher.bind_address, launcher.driver_address, launcher.ports, launcher.workers)
-    spec = GangSpec(hub.rendezvous, packed_job, job.own_loop, tuple(paths), launcher.interface, launcher.ports)
+    spec = GangSpec(
+        hub.address, packed_job, job.own_loop, tuple(paths), launcher.interface, launcher.ports, launcher.site
+    )
     launch = _Launch(launcher, spec)
     try:
         with contextlib.closing(launch), contextlib.closing(hub):

@@ -1,6 +1,7 @@
-"""A small HTTP server that answers only requests whose path starts with a secret.
+"""A small HTTP server that answers only requests whose path starts with a secret, over TLS if it is given that.
 
-It speaks as much HTTP as Horovod's client does: one request for each connection, with a Content-Length.
+It speaks as much HTTP as Horovod's client and our own do: a body has a Content-Length, and a connection ends after one
+request unless that asks to keep it.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextlib
 import hmac
 import re
 import socket
+import ssl
 import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -20,13 +22,12 @@ MAX_BODY_BYTES = 16 * 2**20
 MAX_UNPROVEN = 128
 MAX_HEAD_BYTES = 4096
 HEAD_SECONDS = 10
+KEEP_ALIVE = b"Connection: keep-alive"
+END_OF_HEAD = b"\r\n\r\n"
 
 _BODY_SECONDS = 60
-_END_OF_HEAD = b"\r\n\r\n"
 _REQUEST_LINE = re.compile(rb"([A-Z]+) /([^/ ]*)/([!-~]*) HTTP/1\.[01]\r\n")
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
-# A line of a link may hold all that a user's function returns.
-_MAX_LINE_BYTES = 2**40
 
 
 @dataclass(frozen=True)
@@ -48,17 +49,21 @@ Handler = Callable[[HttpRequest], Awaitable[bytes | None]]
 class HttpServer:
     """Serves on an event loop in one thread, from the moment that it is made. It takes the listener over."""
 
-    def __init__(self, listener: socket.socket, secret: str, handler: Handler) -> None:
+    def __init__(
+        self, listener: socket.socket, secret: str, handler: Handler, tls: ssl.SSLContext | None = None
+    ) -> None:
         self._listener = listener
         self._secret = secret.encode()
         self._handler = handler
+        self._tls = tls
         self._connections: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
         self._unproven: list[asyncio.Task[None]] = []  # oldest first
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         listener.setblocking(False)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
         if hasattr(socket, "TCP_DEFER_ACCEPT"):
-            # A worker's connection then arrives with its request, and so is never among those that wait unproven.
+            # A connection that sends nothing is then never among those that wait unproven.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, HEAD_SECONDS)
         self._thread = threading.Thread(target=self._run, name="http server", daemon=True)
         self._thread.start()
@@ -93,55 +98,54 @@ class HttpServer:
             self._connections.add(task)
             task.add_done_callback(self._connections.discard)
             self._unproven.append(task)
-            # This lets the task read what has arrived, which is all that a worker needs to prove itself.
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # The earlier connections get their turn to prove themselves.
             if len(self._unproven) > MAX_UNPROVEN:
                 # Refusing the newest instead would let idle connections keep the workers out.
                 self._unproven.pop(0).cancel()
 
     async def _serve(self, connection: socket.socket) -> None:
         """Serve one connection. Its errors are not logged, because they may quote the secret."""
-        with connection, contextlib.suppress(OSError, EOFError):
-            head, _, rest = (await self._read_head(connection)).partition(_END_OF_HEAD)
-            line = _REQUEST_LINE.match(head + b"\r\n")
-            if line is None or not hmac.compare_digest(line[2], self._secret):
-                connection.send(_reply(HTTPStatus.FORBIDDEN))
-                return
-            reader = asyncio.StreamReader(_MAX_LINE_BYTES)
-            reader.feed_data(rest)
-            protocol = asyncio.StreamReaderProtocol(reader)
-            transport, _ = await self._loop.connect_accepted_socket(lambda: protocol, connection)
-            writer = asyncio.StreamWriter(transport, protocol, reader, self._loop)
+        with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError), contextlib.ExitStack() as unless_closed:
             try:
-                key, _, query = line[3].decode().partition("?")
-                body = await _read_body(head, reader)
-                writer.write(await self._answer(HttpRequest(line[1].decode(), key, query, body, reader, writer)))
-                writer.close()
-                await asyncio.wait_for(writer.wait_closed(), _BODY_SECONDS)
+                async with asyncio.timeout(HEAD_SECONDS):
+                    reader, writer = await self._open_streams(connection)
+                    unless_closed.callback(_end, writer)
+                    head = await reader.readuntil(END_OF_HEAD)
             finally:
-                transport.abort()
+                if (task := asyncio.current_task()) in self._unproven:
+                    self._unproven.remove(task)
+            while await self._respond(head, reader, writer):
+                head = await reader.readuntil(END_OF_HEAD)
+            writer.close()
+            await asyncio.wait_for(writer.wait_closed(), _BODY_SECONDS)
+            unless_closed.pop_all()
 
-    async def _read_head(self, connection: socket.socket) -> bytes:
-        """Read until a request's head has ended, within the limits of a connection that is unproven."""
-        received = b""
-        try:
-            async with asyncio.timeout(HEAD_SECONDS):
-                while _END_OF_HEAD not in received:
-                    room = MAX_HEAD_BYTES - len(received)
-                    if not room or not (more := await self._loop.sock_recv(connection, room)):
-                        raise EOFError
-                    received += more
-        finally:
-            if (task := asyncio.current_task()) in self._unproven:
-                self._unproven.remove(task)
-        return received
+    async def _open_streams(self, connection: socket.socket) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        reader = asyncio.StreamReader(MAX_HEAD_BYTES)
+        protocol = asyncio.StreamReaderProtocol(reader)
+        transport, _ = await self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=self._tls)
+        return reader, asyncio.StreamWriter(transport, protocol, reader, self._loop)
 
-    async def _answer(self, request: HttpRequest) -> bytes:
+    async def _respond(self, head: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+        """Answer one request, and tell whether another may follow it."""
+        line = _REQUEST_LINE.match(head)
+        if line is None or not hmac.compare_digest(line[2], self._secret):
+            writer.write(reply(HTTPStatus.FORBIDDEN))
+            return False
+        key, _, query = line[3].decode().partition("?")
+        request = HttpRequest(line[1].decode(), key, query, await _read_body(head, reader), reader, writer)
         try:
             body = await self._handler(request)
         except ValueError:
-            return _reply(HTTPStatus.BAD_REQUEST)
-        return _reply(HTTPStatus.NOT_FOUND) if body is None else _reply(HTTPStatus.OK, body)
+            writer.write(reply(HTTPStatus.BAD_REQUEST))
+            return False
+        writer.write(reply(HTTPStatus.NOT_FOUND) if body is None else reply(HTTPStatus.OK, body))
+        return KEEP_ALIVE in head
+
+
+def reply(status: HTTPStatus, body: bytes = b"") -> bytes:
+    """Give the bytes of a reply."""
+    return f"HTTP/1.0 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
 
 
 async def _read_body(head: bytes, reader: asyncio.StreamReader) -> bytes:
@@ -153,5 +157,9 @@ async def _read_body(head: bytes, reader: asyncio.StreamReader) -> bytes:
         return await reader.readexactly(length)
 
 
-def _reply(status: HTTPStatus, body: bytes = b"") -> bytes:
-    return f"HTTP/1.0 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+def _end(writer: asyncio.StreamWriter) -> None:
+    """End a connection at once. Closing alone would not end one that a forked process has inherited."""
+    if connection := writer.get_extra_info("socket"):
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+    writer.transport.abort()

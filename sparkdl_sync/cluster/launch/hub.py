@@ -1,42 +1,40 @@
 """The driver's server for one attempt: the rendezvous store, and a link to each task.
 
-Every request's path starts with the attempt's secret. Horovod's own server has no such check. The secret crosses the
-network in clear, so nothing that arrives here is trusted to be more than data.
+It speaks TLS, and only to holders of the attempt's certificate. That reaches the tasks through Spark, in clear where
+Spark does not encrypt. So nothing that arrives here is trusted to be more than data.
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import queue
 import secrets
-import socket
+from http import HTTPStatus
+from typing import NoReturn
 
 from sparkdl_sync.cluster.launch.channel import encode
 from sparkdl_sync.cluster.launch.control import Disconnected
-from sparkdl_sync.cluster.launch.http_server import HttpRequest, HttpServer
+from sparkdl_sync.cluster.launch.http_server import HttpRequest, HttpServer, reply
+from sparkdl_sync.cluster.launch.link import HubAddress, keep_alive
 from sparkdl_sync.cluster.launch.screening import screened
 from sparkdl_sync.cluster.launch.store import Store
 from sparkdl_sync.engine.comm import network
-from sparkdl_sync.engine.comm.placement import Rendezvous
-from sparkdl_sync.errors import LaunchError
+from sparkdl_sync.engine.comm.certificates import Certificate
 from sparkdl_sync.runs.messages import Message
-from sparkdl_sync.schedule.ranks import RankInfo
-
-_CONNECT_SECONDS = 20
 
 
 class Hub:
     """Serves from the moment that it is made. Tasks' messages arrive in `inbox`, each with its sender's rank."""
 
     def __init__(self, bind: str, advertised: str, ports: range = network.ANY_PORT, workers: int = 1) -> None:
+        certificate = Certificate.new()
         listener = network.listen(bind, ports, backlog=4096)
-        self.rendezvous = Rendezvous(advertised, listener.getsockname()[1], secrets.token_hex(16))
+        self.address = HubAddress(advertised, listener.getsockname()[1], secrets.token_hex(16), certificate)
         self.inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._workers = workers
         self._store = Store()
         self._links: dict[int, asyncio.StreamWriter] = {}
-        self._server = HttpServer(listener, self.rendezvous.secret, self._answer)
+        self._server = HttpServer(listener, self.address.secret, self._answer, certificate.context(server=True))
 
     def put(self, key: str, value: bytes) -> None:
         """Publish a value for the workers."""
@@ -62,43 +60,30 @@ class Hub:
         if rank in self._links or rank not in range(self._workers):
             raise ValueError(f"No link is awaited for the rank {rank}.")
         self._links[rank] = request.writer
-        connection = request.writer.get_extra_info("socket")
         try:
-            _keep_alive(connection)
+            request.writer.write(reply(HTTPStatus.OK))
+            if connection := request.writer.get_extra_info("socket"):
+                keep_alive(connection)
             await self._read_link(rank, request.reader)
+        except ValueError:
+            raise EOFError from None  # No task would send that line.
         finally:
             self.inbox.put((rank, Disconnected(rank)))
-            # Closing would not end a connection that a forked process has inherited.
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-        raise EOFError  # A link gets no reply.
 
-    async def _read_link(self, rank: int, reader: asyncio.StreamReader) -> None:
-        """Pass on a task's messages until its link ends. A line that no task would send ends it too."""
-        secret = self.rendezvous.secret.encode()
-        while (line := await reader.readline()).endswith(b"\n"):
+    async def _read_link(self, rank: int, reader: asyncio.StreamReader) -> NoReturn:
+        """Pass on a task's messages, and raise EOFError when its link ends."""
+        secret = self.address.secret.encode()
+        while True:
             # Horovod has the secret in its environment, and may print it.
-            self.inbox.put((rank, screened(line.replace(secret, b"[secret]"), rank)))
+            line = (await _read_line(reader)).replace(secret, b"[secret]")
+            self.inbox.put((rank, screened(line, rank)))
 
 
-def open_link(rendezvous: Rendezvous, rank_info: RankInfo) -> socket.socket:
-    """Connect a task to the driver's hub, for messages in both directions."""
-    try:
-        connection = socket.create_connection((rendezvous.host, rendezvous.port), timeout=_CONNECT_SECONDS)
-        connection.sendall(f"POST /{rendezvous.secret}/link/{rank_info.rank} HTTP/1.0\r\n\r\n".encode())
-    except OSError as error:
-        raise LaunchError(
-            f"The task on {rank_info.host} cannot reach the driver at {rendezvous.host}:{rendezvous.port} ({error}). "
-            "Set spark.driver.host to an address that executors can reach, and open the driver's ports to them."
-        ) from None
-    connection.settimeout(None)
-    _keep_alive(connection)
-    return connection
-
-
-def _keep_alive(connection: socket.socket) -> None:
-    """Notice within about two minutes that the other host has gone without closing."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 15), ("TCP_KEEPCNT", 6)):
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+async def _read_line(reader: asyncio.StreamReader) -> bytes:
+    """Read a line of any length. One may hold all that a user's function returns."""
+    pieces: list[bytes] = []
+    while True:
+        try:
+            return b"".join([*pieces, await reader.readuntil(b"\n")])
+        except asyncio.LimitOverrunError as overrun:
+            pieces.append(await reader.readexactly(overrun.consumed))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sparkdl_sync.cluster.launch.supervisor import GangSpec
+from sparkdl_sync.runs.traffic import Site
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Launcher(Protocol):
     driver_address: str
     interface: str | None
     ports: range
+    site: Site
     restarts: bool  # whether asking for another launcher helps once this one is dead
     wait_seconds: float  # how long its tasks may wait for slots that other jobs hold
 

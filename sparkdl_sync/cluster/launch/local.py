@@ -10,6 +10,7 @@ from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.cluster.launch.launcher import WHOLE_MACHINE, MachineShare
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, start_interpreter, supervise
 from sparkdl_sync.engine.comm.network import ANY_PORT
+from sparkdl_sync.runs.traffic import Site
 from sparkdl_sync.schedule.ranks import assign_ranks
 
 
@@ -32,6 +33,7 @@ class LocalLauncher:
     driver_address = "127.0.0.1"
     interface: str | None = None
     ports = ANY_PORT
+    site = Site()
     restarts = False
     wait_seconds = 0.0
     start_process = staticmethod(start_interpreter)

@@ -1,6 +1,7 @@
 """Carries what a job returns from its workers to the driver, which runs no code that a stranger sent.
 
-Whoever can read the network knows the hub's secret, and can send the hub anything. So our own jobs' results are JSON.
+Where Spark does not encrypt, whoever reads the network has the attempt's certificate, and can send the hub anything.
+So our own jobs' results are JSON.
 Any other result is a pickle, whose digest the task hands back by another way: as its own result, through its launcher.
 The driver loads only a pickle that has that digest. No key is involved, so there is none to overhear.
 """
@@ -30,8 +31,8 @@ def load(text: str, rank: int, *, as_json: bool, digest: str | None = None) -> A
     if not as_json and digest != digest_of(text):
         raise WorkerError(
             f"The result that arrived for worker {rank} is not the one that its task saw, so it was not loaded. "
-            "Someone else may have written to the driver's port. Keep other users off the cluster's network, "
-            "and run it again.",
+            "Someone else may have written to the driver's port. Turn on spark.authenticate and "
+            "spark.network.crypto.enabled, and run it again.",
             rank,
         )
     try:

@@ -21,11 +21,12 @@ from typing import IO
 
 from sparkdl_sync.cluster.launch import child, control, nccl_errors, peer_access, results, vitals
 from sparkdl_sync.cluster.launch.channel import Channel, pack
-from sparkdl_sync.cluster.launch.hub import open_link
+from sparkdl_sync.cluster.launch.link import HubAddress, open_link
 from sparkdl_sync.cluster.launch.probe import probe
 from sparkdl_sync.cluster.launch.store_proxy import StoreProxy
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.placement import Placement, Rendezvous, RendezvousError
+from sparkdl_sync.runs.traffic import Site
 from sparkdl_sync.schedule.ranks import RankInfo
 from sparkdl_sync.storage import Location
 
@@ -45,12 +46,13 @@ StartProcess = Callable[[int, int, Mapping[str, str]], subprocess.Popen[bytes]]
 class GangSpec:
     """What every task of a gang is told."""
 
-    rendezvous: Rendezvous
+    hub: HubAddress
     job: str  # packed, because a task must not import what a job holds
     own_loop: bool  # whether the job is a user's function
     paths: tuple[Location, ...]  # that every task must be able to see
     interface: str | None
     ports: range
+    site: Site
 
 
 @dataclass(frozen=True)
@@ -83,17 +85,13 @@ def supervise(spec: GangSpec, resources: TaskResources, start_process: StartProc
 
     Give the digest of the worker's result, if it had one. The launcher must take it to the driver, and not by the hub.
     """
-    rank_info = resources.rank_info
-    connection = open_link(spec.rendezvous, rank_info)
-    with contextlib.closing(Channel(connection)) as driver:
-        try:
-            driver_address = connection.getpeername()[0]
-        except OSError:
-            return None  # The driver has ended the attempt already.
-        interface, address = network.choose_interface(connection.getsockname()[0], spec.interface)
-        placement = Placement(
-            rank_info, spec.rendezvous, address, interface, spec.ports, resources.cores, resources.gpus, resources.cuda
-        )
+    link = open_link(spec.hub, resources.rank_info)
+    if link is None:
+        return None
+    # The address spares the proxy a look-up of the driver's name.
+    hub = replace(spec.hub, host=link.driver_address)
+    with contextlib.closing(Channel(link)) as driver, contextlib.closing(StoreProxy(hub)) as proxy:
+        placement = _placement(spec, resources, link.own_address, proxy.rendezvous)
         environment = _environment(placement, resources.import_paths)
         if not placement.cuda and not spec.own_loop:
             environment = KEEP_MEMORY | environment
@@ -102,11 +100,24 @@ def supervise(spec: GangSpec, resources: TaskResources, start_process: StartProc
             return None
         if proceed.disable_p2p:
             environment.setdefault(peer_access.DISABLE_P2P, "1")
-        # The address spares the proxy a look-up of the driver's name for each request.
-        store = replace(spec.rendezvous, host=driver_address)
-        with contextlib.closing(StoreProxy(store)) as proxy:
-            start = control.Start(pack(replace(placement, rendezvous=proxy.rendezvous)), spec.job)
-            return _run_worker(rank_info.rank, start, environment, driver, start_process)
+        start = control.Start(pack(placement), spec.job)
+        return _run_worker(resources.rank_info.rank, start, environment, driver, start_process)
+
+
+def _placement(spec: GangSpec, resources: TaskResources, routed_address: str, rendezvous: Rendezvous) -> Placement:
+    interface, address = network.choose_interface(routed_address, spec.interface)
+    return Placement(
+        rank_info=resources.rank_info,
+        rendezvous=rendezvous,
+        address=address,
+        interface=interface,
+        ports=spec.ports,
+        cores=resources.cores,
+        gpus=resources.gpus,
+        cuda=resources.cuda,
+        certificate=spec.hub.certificate,
+        site=spec.site,
+    )
 
 
 def _run_worker(

@@ -13,7 +13,7 @@ import site
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -91,7 +91,15 @@ def members(*, gpu: bool, exclude: Sequence[str] = ()) -> dict[str, Path | bytes
         packages = {
             name: file for name, file in packages.items() if not name.startswith("nvidia/") or file.name in mapped
         }
-    return _interpreter() | {f"{_PACKAGES}/{name}": file for name, file in packages.items()}
+    in_archive = {f"{_PACKAGES}/{name}": file for name, file in packages.items()}
+    return _interpreter() | _horovods_openssl(packages) | in_archive
+
+
+def _horovods_openssl(packages: Mapping[str, Path]) -> dict[str, Path | bytes]:
+    """Return the OpenSSL that Horovod was built with. A node may lack it, and Python may have its own built in."""
+    binaries = [file for name, file in packages.items() if name.startswith("horovod/") and file.suffix == ".so"]
+    linked = linked_libraries(binaries)
+    return {f"lib/native/{name}": file for name, file in linked if name.startswith(("libssl.", "libcrypto."))}
 
 
 def _interpreter() -> dict[str, Path | bytes]:

@@ -23,13 +23,14 @@ from pathlib import Path
 
 from sparkdl_sync.cluster.provision import cuda_toolkit, horovod_patches
 from sparkdl_sync.cluster.provision.cuda_toolkit import TorchCuda
+from sparkdl_sync.engine.comm.certificates import HOROVOD_TLS_TAG
 from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.resources import cache_folder
 
 VERSION = "0.28.1"
 _SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # Raise this when a patch or a build flag changes, so that cached wheels are built again.
-_REVISION = 2
+_REVISION = 3
 _BUILD_TOOLS = ("setuptools>=70.1", "cmake>=3.18,<5")
 
 
@@ -101,7 +102,7 @@ def build_tag(torch_version: str, cuda_version: str | None) -> str:
     A Gloo build has no `cuda_version`.
     """
     kind = f"nccl.cuda{cuda_version}" if cuda_version else "gloo"
-    return f"torch{torch_version.replace('+', '.')}.{kind}.r{_REVISION}".lower()
+    return f"torch{torch_version.replace('+', '.')}.{kind}.{HOROVOD_TLS_TAG}.r{_REVISION}".lower()
 
 
 def _build(folder: Path, tag: str, nccl: Nccl | None, log: Path) -> Path:
@@ -194,8 +195,11 @@ def _library_folders(cuda: TorchCuda) -> list[str]:
 
 def _require_toolchain() -> None:
     missing = []
-    if not any(shutil.which(name) for name in (os.environ.get("CXX", "c++"), "g++", "clang++")):
+    compiler = next(filter(None, map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++"))), None)
+    if compiler is None:
         missing.append("a C++ compiler (package g++ or gcc-c++)")
+    elif not _finds_openssl(compiler):
+        missing.append("OpenSSL's headers (package libssl-dev or openssl-devel, or a folder in OPENSSL_ROOT_DIR)")
     if not shutil.which("make"):
         missing.append("make")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
@@ -205,6 +209,13 @@ def _require_toolchain() -> None:
             f"Building Horovod needs {' and '.join(missing)}. "
             "Install what is missing, or train without Horovod: backend=torch."
         )
+
+
+def _finds_openssl(compiler: str) -> bool:
+    """Tell whether OpenSSL's headers are where CMake will look for them."""
+    roots = filter(None, map(os.environ.get, ("OPENSSL_ROOT_DIR", "CONDA_PREFIX")))
+    command = [compiler, *(f"-I{root}/include" for root in roots), "-E", "-x", "c++", "-"]
+    return subprocess.run(command, input=b"#include <openssl/ssl.h>", capture_output=True, check=False).returncode == 0
 
 
 def _installed_version() -> str | None:

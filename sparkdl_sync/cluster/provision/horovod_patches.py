@@ -1,4 +1,4 @@
-"""The changes that make Horovod's source release build and work with current torch."""
+"""The changes that make Horovod's source release build, work with current torch, and encrypt its ring."""
 
 from __future__ import annotations
 
@@ -8,15 +8,25 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from sparkdl_sync.engine.comm.certificates import HOROVOD_PEM_FILE
 from sparkdl_sync.errors import SparkdlError
+
+_CONTEXT = "horovod/common/gloo/gloo_context.cc"
+_TRANSPORT = "third_party/gloo/gloo/transport/tcp"
+_CREATE_DEVICE = f"""#include "gloo/transport/tcp/tls/device.h"
+static const auto CreateDevice = [](const attr& where) {{
+  const char* pem = std::getenv("{HOROVOD_PEM_FILE}");
+  return pem ? gloo::transport::tcp::tls::CreateDevice(where, pem, pem, pem, "")
+             : gloo::transport::tcp::CreateDevice(where);
+}};"""
 
 
 @dataclass(frozen=True)
 class Patch:
-    """Replaces every occurrence of a text in one file of the source."""
+    """Replaces every occurrence of a text in one file of the source, or with None the whole file."""
 
     file: str
-    old: str
+    old: str | None
     new: str
 
 
@@ -25,12 +35,13 @@ def apply(patches: Iterable[Patch], source: Path) -> None:
     for patch in patches:
         file = source / patch.file
         text = file.read_text(encoding="utf-8")
-        if patch.old not in text:
+        old = text if patch.old is None else patch.old
+        if old not in text:
             raise SparkdlError(
                 f"Horovod's {patch.file} cannot be patched, because it lacks the text {patch.old!r}. "
                 "This is a fault in sparkdl-sync: report it, and meanwhile train with backend=torch."
             )
-        file.write_text(text.replace(patch.old, patch.new), encoding="utf-8")
+        file.write_text(text.replace(old, patch.new), encoding="utf-8")
 
 
 def for_every_build(torch_version: str) -> list[Patch]:
@@ -51,7 +62,7 @@ def for_every_build(torch_version: str) -> list[Patch]:
         # A process set, the global one too, ignores HOROVOD_GLOO_IFACE and binds whatever the host's name
         # resolves to, which is often loopback.
         Patch(
-            "horovod/common/gloo/gloo_context.cc",
+            _CONTEXT,
             "  global_ctx = global_context.ctx;",
             "  device_attr.iface = global_context.gloo_iface_;\n  dev = CreateDevice(device_attr);\n"
             "  global_ctx = global_context.ctx;",
@@ -61,6 +72,24 @@ def for_every_build(torch_version: str) -> list[Patch]:
         # The torch extension uses none of these, and setuptools would fetch them past pip's settings.
         Patch("setup.py", "setup_requires=require_list if is_build_action() else []", "setup_requires=[]"),
         Patch("setup.py", "require_list.append('cffi>=1.4.0')", "pass"),
+        *_for_tls(),
+    ]
+
+
+def _for_tls() -> list[Patch]:
+    """Return the patches by which Gloo uses TLS, wherever it is given a certificate."""
+    listening = "changeState(LISTENING);\n  device_->registerDescriptor(fd_, {}, this);"
+    waiting = "bool useTimeout) {\n"
+    accepting = "  if (state_ == LISTENING) device_->registerDescriptor(fd_, EPOLLIN, this);\n"
+    return [
+        Patch("third_party/gloo/CMakeLists.txt", "USE_TCP_OPENSSL_LINK_DEFAULT OFF", "USE_TCP_OPENSSL_LINK_DEFAULT ON"),
+        Patch("third_party/gloo/gloo/CMakeLists.txt", "OpenSSL 1.1 REQUIRED EXACT", "OpenSSL 1.1.1 REQUIRED"),
+        Patch(_CONTEXT, "constexpr auto CreateDevice = gloo::transport::tcp::CreateDevice;", _CREATE_DEVICE),
+        Patch(f"{_TRANSPORT}/tls/pair.h", None, Path(__file__).with_name("gloo_tls_pair.h").read_text("utf-8")),
+        Patch(f"{_TRANSPORT}/tls/pair.cc", None, ""),
+        # A pair accepts no connection before it waits for its peer. One with TLS then chooses among the callers.
+        Patch(f"{_TRANSPORT}/pair.cc", listening.format("EPOLLIN"), listening.format("0")),
+        Patch(f"{_TRANSPORT}/pair.cc", waiting, waiting + accepting),
     ]
 
 

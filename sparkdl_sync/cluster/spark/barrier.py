@@ -22,6 +22,7 @@ from sparkdl_sync.cluster.spark.left_out import LeftOut
 from sparkdl_sync.cluster.spark.private import collect_bytes, executors_now, is_running, slots_now
 from sparkdl_sync.cluster.spark.resources import computes_on_gpus, is_local, number, wait_seconds
 from sparkdl_sync.cluster.spark.session import is_own, settings_of
+from sparkdl_sync.cluster.spark.site import site_of
 from sparkdl_sync.cluster.spark.slots import most_workers, wait_for_slots
 from sparkdl_sync.console import say
 from sparkdl_sync.engine.comm import network
@@ -61,6 +62,7 @@ class BarrierLauncher:
         self.bind_address = "127.0.0.1" if local else conf.get("spark.driver.bindAddress", self.driver_address)
         self.interface = conf.get(network.INTERFACE)
         self.ports = network.parse_ports(conf.get(network.PORTS))
+        self.site = site_of(conf, context.version)
         self.restarts = is_own(context)
         self.wait_seconds = wait_seconds(conf)
         self._local = local_resources(self._most, device, request.share) if local else None

@@ -10,6 +10,7 @@ import re
 import socket
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -20,6 +21,7 @@ from sparkdl_sync.cluster.spark import preflight, yarn
 from sparkdl_sync.cluster.spark.barrier import Stage, explain_stage, task_of
 from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.cluster.spark.resources import Executor, computes_on_gpus, is_local, number, wait_seconds
+from sparkdl_sync.cluster.spark.site import site_of
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.errors import SparkdlError, UsageError
 
@@ -54,6 +56,10 @@ class ConnectLauncher:
         self.ports = network.parse_ports(settings.get(network.PORTS))
         self.driver_address = settings.get(CLIENT_HOST) or _address_towards(session.client.host)
         self.bind_address = self.driver_address
+        self.site = site_of(settings, session.version)
+        if self.site.spark != "clear" and not _address_towards(session.client.host).startswith("127."):
+            # The server's settings say nothing about the connection from this client.
+            self.site = replace(self.site, spark="unknown")
         self.wait_seconds = wait_seconds(settings)
         self._session = session
         self._cuda = computes_on_gpus(settings, request.device)

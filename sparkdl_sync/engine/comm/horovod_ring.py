@@ -6,10 +6,12 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import metadata
 
 import horovod.torch as hvd
 from torch import Tensor
 
+from sparkdl_sync.engine.comm.certificates import HOROVOD_PEM_FILE, HOROVOD_TLS_TAG, path_of
 from sparkdl_sync.engine.comm.collective import Done, Pending, Ring
 from sparkdl_sync.engine.comm.placement import EXCHANGE_SECONDS, Placement
 
@@ -20,6 +22,11 @@ _POLL_SECONDS = {"cpu": 0.0003, "cuda": 0.00002}
 def has_nccl() -> bool:
     """Tell whether Horovod was built for GPUs."""
     return bool(hvd.nccl_built())
+
+
+def has_tls() -> bool:
+    """Tell whether Horovod was built to encrypt what it sends from a CPU."""
+    return HOROVOD_TLS_TAG in metadata.version("horovod").split(".")
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,9 @@ class HorovodRing(Ring):
             "GLOO_RENDEZVOUS_PORT": 0,
         }
         os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
+        # Gloo reads the file again for each process set, so it stays open.
+        self._certificate_file = placement.certificate.as_file()
+        os.environ[HOROVOD_PEM_FILE] = path_of(self._certificate_file)
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(EXCHANGE_SECONDS))
         if not placement.cuda:
             # The background thread negotiates every cycle, on the same cores that compute. With one

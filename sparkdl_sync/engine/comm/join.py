@@ -10,6 +10,7 @@ from sparkdl_sync.engine.comm.neighbours import meet
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.comm.three_phase import ThreePhase
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.runs.traffic import ALLOW_UNENCRYPTED, Protection
 
 
 def join(placement: Placement, backend: str, say: Callable[[str], None], *, shared_memory: bool = False) -> Collective:
@@ -28,6 +29,16 @@ def join(placement: Placement, backend: str, say: Callable[[str], None], *, shar
     return ThreePhase(ring(placement, rank_info.leaders), neighbours)
 
 
+def protection_of(collective: Collective, placement: Placement) -> Protection:
+    """Say how the tensors that a gang exchanges are protected."""
+    is_one_host = len(placement.rank_info.leaders) == 1
+    if is_one_host and (collective.size == 1 or isinstance(collective, ThreePhase)):
+        return "local"
+    if _why_in_clear(collective.name, placement) is None:
+        return "encrypted"
+    return "local" if is_one_host else "clear"
+
+
 def _choose(
     placement: Placement, backend: str, say: Callable[[str], None]
 ) -> Callable[[Placement, Sequence[int]], Ring]:
@@ -39,17 +50,39 @@ def _choose(
                 say(f"Using torch.distributed, because {obstacle}. {_fix(placement)} to use Horovod.")
             placement.rendezvous.put("backend", b"torch" if obstacle else b"horovod")
         backend = placement.rendezvous.get("backend").decode()
+    if backend == "horovod" and (obstacle := _horovod_obstacle(placement)):
+        raise UsageError(
+            f"Cannot use Horovod on {placement.rank_info.host}: {obstacle}. {_fix(placement)}, or set backend=torch."
+        )
+    _meet_sites_demand(backend, placement)
     if backend == "torch":
         from sparkdl_sync.engine.comm.torch_group import TorchGroup
 
         return TorchGroup
-    if obstacle := _horovod_obstacle(placement):
-        raise UsageError(
-            f"Cannot use Horovod on {placement.rank_info.host}: {obstacle}. {_fix(placement)}, or set backend=torch."
-        )
     from sparkdl_sync.engine.comm.horovod_ring import HorovodRing
 
     return HorovodRing
+
+
+def _meet_sites_demand(backend: str, placement: Placement) -> None:
+    """Refuse to send tensors between hosts in clear, where the site demands encryption."""
+    demand = placement.site.demanded_by
+    if demand and len(placement.rank_info.leaders) > 1 and (reason := _why_in_clear(backend, placement)):
+        raise UsageError(
+            f"This Spark demands encryption ({demand}), and the gradients would cross the network in clear: {reason}. "
+            f"To accept that risk, set {ALLOW_UNENCRYPTED}=true in Spark's settings."
+        )
+
+
+def _why_in_clear(backend: str, placement: Placement) -> str | None:
+    """Say why a back end's tensors are not encrypted and how they could be, or give None if they are."""
+    if placement.cuda:
+        return "NCCL cannot encrypt. Keep the workers on one host, with --workers-per-executor"
+    if backend == "torch":
+        return "torch.distributed cannot encrypt. Use Horovod: `sparkdl-sync install-horovod`, and backend=horovod"
+    from sparkdl_sync.engine.comm.horovod_ring import has_tls
+
+    return None if has_tls() else f"this build of Horovod has no TLS. {_fix(placement)}"
 
 
 def _fix(placement: Placement) -> str:

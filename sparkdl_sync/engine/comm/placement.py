@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
+from sparkdl_sync.engine.comm.certificates import Certificate
+from sparkdl_sync.runs.traffic import Site
 from sparkdl_sync.schedule.ranks import RankInfo
 
 JOIN_SECONDS = 600
@@ -24,7 +26,7 @@ class RendezvousError(ConnectionError):
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """The driver's key-value store for one attempt. The secret is the first part of every path."""
+    """The driver's key-value store for one attempt, through a proxy on loopback. Every path starts with the secret."""
 
     host: str
     port: int
@@ -76,3 +78,5 @@ class Placement:
     cores: int
     gpus: tuple[str, ...]  # assigned to this worker
     cuda: bool  # whether it computes on them
+    certificate: Certificate
+    site: Site

@@ -1,4 +1,4 @@
-"""Whoever has overheard the hub's secret can run no code through it."""
+"""Whoever has overheard the attempt's certificate, as Spark may let them, can run no code through it."""
 
 import contextlib
 import json
@@ -11,7 +11,9 @@ from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch import control, supervisor
 from sparkdl_sync.cluster.launch.channel import Channel, encode, pack
 from sparkdl_sync.cluster.launch.gang import run_gang
-from sparkdl_sync.cluster.launch.hub import Hub, open_link
+from sparkdl_sync.cluster.launch.hub import Hub
+from sparkdl_sync.cluster.launch.link import open_link
+from sparkdl_sync.cluster.launch.store_proxy import StoreProxy
 from sparkdl_sync.errors import WorkerError, WorkerLostError
 from sparkdl_sync.worker import jobs
 from tests.cluster.launch import workers
@@ -37,7 +39,7 @@ class Overtaken(ForkedLauncher):
         self._forged = forged
 
     def launch(self, spec):
-        with contextlib.closing(Channel(open_link(spec.rendezvous, self._resources[0].rank_info))) as link:
+        with contextlib.closing(Channel(open_link(spec.hub, self._resources[0].rank_info))) as link:
             link.send(findings("a"))
             next(iter(link))
             link.send(control.Returned(self._forged))
@@ -87,9 +89,10 @@ def test_a_worker_takes_neither_its_job_nor_its_environment_from_the_hub(tmp_pat
         send(hub, rank, message)
         send(hub, rank, control.Start(trap, trap))
 
-    def link_after_forging(rendezvous, rank_info):
-        rendezvous.put("cleared", json.dumps({"FORGED": "1"}).encode())
-        return open_link(rendezvous, rank_info)
+    def link_after_forging(hub, rank_info):
+        with contextlib.closing(StoreProxy(hub)) as proxy:
+            proxy.rendezvous.put("cleared", json.dumps({"FORGED": "1"}).encode())
+        return open_link(hub, rank_info)
 
     monkeypatch.setattr(Hub, "send", send_with_a_job)
     monkeypatch.setattr(supervisor, "open_link", link_after_forging)

@@ -101,9 +101,9 @@ def test_an_nccl_build_is_never_replaced_by_a_gloo_one(installed, no_toolkit):
 
 
 def test_the_tag_names_torch_and_for_nccl_its_cuda():
-    assert horovod_build.build_tag("2.16.0", None) == "torch2.16.0.gloo.r2"
-    assert horovod_build.build_tag("2.16.0+cpu", None) == "torch2.16.0.cpu.gloo.r2"
-    assert horovod_build.build_tag("2.16.0", "13.2") == "torch2.16.0.nccl.cuda13.2.r2"
+    assert horovod_build.build_tag("2.16.0", None) == "torch2.16.0.gloo.tls.r3"
+    assert horovod_build.build_tag("2.16.0+cpu", None) == "torch2.16.0.cpu.gloo.tls.r3"
+    assert horovod_build.build_tag("2.16.0", "13.2") == "torch2.16.0.nccl.cuda13.2.tls.r3"
 
 
 def test_kernels_are_compiled_for_torchs_gpus(tmp_path, monkeypatch):
@@ -132,6 +132,16 @@ def test_a_gloo_build_ignores_a_toolkit_that_torch_finds(tmp_path):
     file.write_text("True if ((torch.version.cuda is not None) and (CUDA_HOME is not None)) else False")
     horovod_patches.apply(horovod_patches.for_gloo(), tmp_path)
     assert eval(file.read_text(), {"torch": torch, "CUDA_HOME": "/usr/local/cuda"}) is False
+
+
+def test_a_compiler_that_finds_no_openssl_is_refused_before_the_build(tmp_path, monkeypatch):
+    compiler = tmp_path / "c++"
+    compiler.write_text('#!/bin/sh\nexec c++ -nostdinc "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", os.fspath(compiler))
+    monkeypatch.delenv("CONDA_PREFIX", raising=False)
+    with pytest.raises(UsageError, match=r"needs OpenSSL's headers \(package libssl-dev"):
+        horovod_build._require_toolchain()
 
 
 def test_a_patch_whose_text_is_missing_is_an_error(tmp_path):

@@ -12,8 +12,10 @@ from sparkdl_sync.data.images import device_decoding
 from sparkdl_sync.data.images.augment import Box
 from sparkdl_sync.engine.comm import horovod_ring
 from sparkdl_sync.engine.comm.background import Background
+from sparkdl_sync.engine.comm.certificates import Certificate
 from sparkdl_sync.engine.comm.compression import Bucket, Float16, PowerSgd
 from sparkdl_sync.engine.comm.placement import Placement, Rendezvous
+from sparkdl_sync.runs.traffic import Site
 from sparkdl_sync.schedule.ranks import assign_ranks
 from sparkdl_sync.worker.entries import tune_horovod
 from tests.engine.simulated_gpu.pretend import Stream, Streams
@@ -59,8 +61,9 @@ def ring(streams, monkeypatch):
     monkeypatch.setattr(os, "environ", {"HOROVOD_ENABLE_ASYNC_COMPLETION": "1"} | os.environ)
     monkeypatch.setattr(horovod_ring, "hvd", PretendHorovod(streams))
     tune_horovod()
+    first = assign_ranks(["a", "b"])[0]
     placement = Placement(
-        assign_ranks(["a", "b"])[0], Rendezvous("", 0, ""), "", "lo", range(1), 1, ("GPU-0",), cuda=True
+        first, Rendezvous("", 0, ""), "", "lo", range(1), 1, ("GPU-0",), True, Certificate(b""), Site()
     )
     return horovod_ring.HorovodRing(placement)
 

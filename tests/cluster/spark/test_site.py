@@ -1,0 +1,55 @@
+"""What Spark's settings say about a site's traffic, and what follows for GPUs and for older builds of Horovod."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from sparkdl_sync.cluster.spark.site import site_of
+from sparkdl_sync.engine.comm import horovod_ring, join
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.runs.traffic import Site
+from sparkdl_sync.schedule.ranks import assign_ranks
+
+AES = "spark.network.crypto.enabled"
+AUTHENTICATE = "spark.authenticate"
+SASL = "spark.authenticate.enableSaslEncryption"
+OURS = "spark.sparkdl.encryptedByDefault"
+
+
+@pytest.mark.parametrize(
+    ("true", "version", "expected"),
+    [
+        ([], "4.0.0", Site("clear")),
+        ([AUTHENTICATE], "4.0.0", Site("clear")),
+        ([AES], "4.0.0", Site("clear", AES)),
+        ([AUTHENTICATE, AES], "4.0.0", Site("encrypted", AES)),
+        ([AUTHENTICATE, SASL], "3.5.1", Site("encrypted", SASL)),
+        (["spark.ssl.rpc.enabled"], "4.0.0", Site("encrypted", "spark.ssl.rpc.enabled")),
+        (["spark.ssl.rpc.enabled"], "3.5.1", Site("clear", "spark.ssl.rpc.enabled")),
+        ([AUTHENTICATE, AES, OURS], "4.0.0", Site("encrypted")),
+        ([AUTHENTICATE, AES, OURS, "spark.ssl.enabled"], "4.0.0", Site("encrypted", "spark.ssl.enabled")),
+        ([AUTHENTICATE, AES, "spark.sparkdl.allowUnencrypted"], "4.0.0", Site("encrypted")),
+    ],
+)
+def test_only_a_sites_own_encryption_is_a_demand(true, version, expected):
+    assert site_of({"spark.master": "yarn"} | dict.fromkeys(true, "True"), version) == expected
+
+
+@pytest.mark.parametrize(
+    ("cuda", "words"), [(True, "NCCL cannot encrypt"), (False, "no TLS. Run `sparkdl-sync install")]
+)
+def test_nccl_and_a_horovod_without_tls_are_clear_across_hosts_and_refused_where_that_is_forbidden(
+    cuda, words, monkeypatch
+):
+    monkeypatch.setattr(horovod_ring, "has_nccl", lambda: True)
+    monkeypatch.setattr(horovod_ring, "has_tls", lambda: cuda)
+    monkeypatch.setattr(horovod_ring, "HorovodRing", lambda *_: SimpleNamespace(name="horovod", size=2))
+
+    def protection(hosts, site):
+        placement = SimpleNamespace(rank_info=assign_ranks(hosts)[0], cuda=cuda, site=site)
+        return join.protection_of(join.join(placement, "horovod", print), placement)
+
+    assert protection(["a", "b"], Site("encrypted")) == "clear"
+    assert protection(["a", "a"], Site("encrypted", AES)) == "local"
+    with pytest.raises(UsageError, match=rf"{AES}.*{words}.*spark\.sparkdl\.allowUnencrypted=true"):
+        protection(["a", "b"], Site("encrypted", AES))
