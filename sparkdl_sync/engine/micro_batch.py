@@ -71,8 +71,9 @@ class EagerPass:
         if self._task.objective.weighs_rows:
             self.sums.rows.add_(rows / batch_size)
             self.sums.weight.add_((rows if weight is None else weight) / batch_size)
-        with adding_squares(model.parameters() if measure_noise else (), self.sums.squared_norms):
-            self._buckets.backward(self._state.scaler.scale(loss), on_complete)
+        scaled = self._state.scaler.scale(loss)
+        with adding_squares(scaled, model.parameters() if measure_noise else (), self.sums.squared_norms):
+            self._buckets.backward(scaled, on_complete)
         # The backward pass may need the buffers as the forward pass left them.
         if self._buffers.size:
             self._buffers.add_change(self.sums.buffer_changes, self._gain * rows / batch_size)

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.engine.autograd_graph import reached_once
 from sparkdl_sync.engine.comm import exact as exact_sums
 from sparkdl_sync.engine.comm.background import Background
 from sparkdl_sync.engine.comm.collective import Collective, Pending
 from sparkdl_sync.engine.comm.compression import Bucket, Compressor
+from sparkdl_sync.errors import SparkdlError
 
 _ALIGNMENT = 16
 # It is told, during a backward pass, that the first so many buckets have all their gradients.
@@ -76,7 +78,7 @@ class GradientBuckets:
         ]
         for number, ((name, parameter), (bucket, offset)) in enumerate(zip(trained.items(), places, strict=True)):
             parameter.grad = self._flat[offset:].as_strided(parameter.shape, parameter.stride())
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, bucket, number))
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, name, bucket, number))
             rows = max(1, len(parameter)) if parameter.ndim else 1
             self._buckets[bucket].matrices[name] = sums[offset : offset + parameter.numel()].view(rows, -1)
         self._views = [(parameter, parameter.grad) for parameter in trained.values()] if track_use else []
@@ -84,6 +86,7 @@ class GradientBuckets:
         self._used: set[int] = set()
         self._on_complete: OnComplete | None = None
         self._awaited: list[int] = []  # how many gradients each bucket still lacks
+        self._expected: set[Tensor] = set()  # the parameters whose one gradient is yet to come
         self._complete = 0
         self._started: list[Pending] = []
 
@@ -98,9 +101,9 @@ class GradientBuckets:
 
     def backward(self, loss: Tensor, on_complete: OnComplete | None = None) -> None:
         """Add one micro-batch's gradients. The last bucket never counts as complete, because it holds `extras`."""
-        self._on_complete = on_complete
+        self._on_complete = on_complete if len(self._buckets) > 1 else None
+        self._expected = reached_once(loss) if self._on_complete else set()
         self._awaited = [len(bucket.matrices) for bucket in self._buckets]
-        self._complete = 0
         try:
             # The hooks then run in this thread, which alone may end a CUDA graph's capture.
             with torch.autograd.set_multithreading_enabled(False):
@@ -108,6 +111,7 @@ class GradientBuckets:
                     loss.backward()
         finally:
             self._on_complete = None
+            self._complete = 0
 
     def send(self, count: int) -> None:
         """Start the sums of the first `count` buckets. This is the `on_complete` of a worker's last micro-batch."""
@@ -132,10 +136,19 @@ class GradientBuckets:
                 if not uses:
                     parameter.grad = None
 
-    def _arrived(self, bucket: int, number: int, _: Tensor) -> None:
+    def _arrived(self, name: str, bucket: int, number: int, parameter: Tensor) -> None:
+        if bucket < self._complete:
+            raise SparkdlError(
+                f"A gradient for {name} came after its sum over the workers had begun, probably from a hook that calls "
+                "backward(). Set exchange.bucket_mb above the model's size, so that no sum begins early."
+            )
         self._used.add(number)
+        if parameter not in self._expected:
+            # It comes from a pass within the pass, so no count of gradients says when a bucket is complete.
+            self._on_complete = None
         if self._on_complete is None:
             return
+        self._expected.remove(parameter)
         self._awaited[bucket] -= 1
         before = self._complete
         while self._complete < len(self._spans) - 1 and self._awaited[self._complete] == 0:

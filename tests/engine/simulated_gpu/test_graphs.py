@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from sparkdl_sync.engine.device import Processor
 from tests.engine.simulated_gpu.pretend import Graphs
@@ -36,6 +37,31 @@ def test_replayed_steps_are_identical_to_eager_ones(graphs, options):
     torch.testing.assert_close(replayed.take(5), eager.take(5), rtol=0, atol=0)
     torch.testing.assert_close(replayed.state.save().tensors, eager.state.save().tensors, rtol=0, atol=0)
     assert replayed.notices == []
+
+
+class Twice(nn.Linear):
+    def __init__(self, *, reentrant):
+        super().__init__(3, 3)
+        self.reentrant = reentrant
+        self.wide = nn.Parameter(torch.full((3, 2000), 0.01))  # It fills a bucket.
+
+    def forward(self, x):
+        for _ in range(2):
+            x = checkpoint(self.block, x, use_reentrant=self.reentrant, preserve_rng_state=False)
+        return x
+
+    def block(self, x):
+        return super().forward(x) @ self.wide @ self.wide.T
+
+
+def test_a_graph_is_not_cut_while_a_shared_block_in_reentrant_checkpoints_still_has_gradients_to_come(graphs):
+    reentrant, modern = Twice(reentrant=True), Twice(reentrant=False)
+    modern.load_state_dict(reentrant.state_dict())
+    replayed = Steps(GRAPHED, {"exact": True}, task=with_layer(reentrant))
+    eager = Steps(EAGER, {"exact": True}, task=with_layer(modern))
+    torch.testing.assert_close(replayed.take(2), eager.take(2))
+    torch.testing.assert_close(reentrant.state_dict(), modern.state_dict())
+    assert (replayed.notices, graphs.log[:1]) == ([], ["segment"])
 
 
 def test_only_an_epochs_short_micro_batch_runs_python_and_buckets_travel_during_the_replay(graphs):
