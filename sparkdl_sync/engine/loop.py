@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -11,7 +12,9 @@ import torch
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.checkpointing import CheckpointWriter
+from sparkdl_sync.engine.derived_buffers import derive_again
 from sparkdl_sync.engine.evaluation import Evaluation, evaluate
 from sparkdl_sync.engine.feed import Feeds
 from sparkdl_sync.engine.hogwild import HogwildStepper
@@ -24,7 +27,7 @@ from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import RunStoppedError
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.runs.messages import BatchGrown, Message, StoppedEarly, Validated
-from sparkdl_sync.schedule import noise, order
+from sparkdl_sync.schedule import draws, noise, order
 from sparkdl_sync.schedule.passes import merged, passes
 from sparkdl_sync.schedule.rates import rate_of_step
 from sparkdl_sync.schedule.steps import Geometry, Step
@@ -171,6 +174,8 @@ class Trainer:
     def _validate(self, *, ends_epoch: bool) -> None:
         progress = self._progress
         of_training = self._journal.epoch_means()
+        if self._state.averaged:
+            self._complete_average()
         # A validation that an earlier attempt left is finished, or a short budget would never get past it.
         self._evaluation = self._evaluate(may_pause=progress.step > self._first_step)
         progress.metrics = of_training | self._evaluation.named("val")
@@ -180,6 +185,25 @@ class Trainer:
         if self._state.best and ends_epoch:
             self._state.best.offer(progress.step, progress.score, progress.metrics, self._state.result.changing)
         self._report(Validated(progress.step, progress.metrics))
+
+    def _complete_average(self) -> None:
+        """Give the averaged weights the buffers that follow from them. Every worker derives the same."""
+        model = self._task.in_mode(self._state.result.model, training=True)
+
+        @functools.cache
+        def first_batch() -> Batch:
+            feed = self._feeds.validation
+            planned = next(order.evaluation_share(feed.split.group_rows, self._config.micro_batch, 0, 1))
+            (batch,) = (each.map(torch.clone) for each in feed.batches([planned]))
+            return batch
+
+        def one_pass() -> None:
+            with self._worker.processor.autocast():
+                self._task.rehearse(model, first_batch())
+            self._worker.heartbeat.count_batch()
+
+        self._worker.processor.seed(draws.stream_seed("derived buffers"))
+        derive_again(model, self._state.model, self._task.derived_buffers, one_pass)
 
     def _evaluate(self, *, may_pause: bool) -> Evaluation:
         def between_batches() -> None:

@@ -80,7 +80,7 @@ class Stepper:
         """
         sums = self._eager.sums
         self._watch.start(len(share))
-        self._state.model.train()
+        self._task.in_mode(self._state.model, training=True)
         self._buckets.zero()
         self._buffers.begin_step()
         self._accumulate(step, share, batches)

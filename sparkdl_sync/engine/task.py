@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -122,6 +122,8 @@ class Task:
         is_static: Whether the code is known to run the same kernels on every full micro-batch, to use every
             parameter, and to draw only from torch. Such a task can be replayed from a CUDA graph.
         micro_batches_in_a_pass: How many may be merged. More than one needs a model that treats each row by itself.
+        kept_in_eval: The names of the submodules that stay in evaluation mode during training.
+        derived_buffers: The names of the buffers that a training pass computes from the weights alone.
     """
 
     make_model: Callable[[], nn.Module]
@@ -132,11 +134,20 @@ class Task:
     forward: Callable[[nn.Module, Any], Any] = call_model
     is_static: bool = False
     micro_batches_in_a_pass: int = 1
+    kept_in_eval: Collection[str] = ()
+    derived_buffers: Collection[str] = ()
 
     @property
     def columns(self) -> list[str]:
         """The stored columns that the task reads."""
         return list(dict.fromkeys([*self.encoder.columns, *self.objective.columns]))
+
+    def in_mode(self, model: nn.Module, *, training: bool) -> nn.Module:
+        """Put a model into the mode for training or for evaluation, and give it back."""
+        model.train(training)
+        for name in self.kept_in_eval:
+            model.get_submodule(name).training = False  # Its eval() would reach children that do train.
+        return model
 
     def stage(self, batch: Batch) -> Batch:
         """Do the work on a training batch that cannot be in a CUDA graph."""
@@ -153,6 +164,11 @@ class Task:
         finished = self.finish(batch, training=True)
         with dropping_by_part(model, batch.parts):
             return self.mixing.loss(lambda inputs: self.forward(model, inputs), self.objective, finished)
+
+    def rehearse(self, model: nn.Module, batch: Batch) -> None:
+        """Run a training pass on a copy of an evaluation's batch, for what it does to the model's buffers."""
+        finished = self.finish(batch.map(Tensor.clone), training=False)
+        self.objective.loss(self.forward(model, finished.inputs), finished)
 
     def measure(self, model: nn.Module, batch: Batch) -> Measurement:
         """Apply the model to one batch of an evaluation."""

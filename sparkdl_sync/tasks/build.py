@@ -24,6 +24,7 @@ from sparkdl_sync.tasks.losses import Losses
 from sparkdl_sync.tasks.mixup import CutMix, Mixup
 from sparkdl_sync.tasks.outputs import Outputs, outputs_of
 from sparkdl_sync.tasks.own.forward import apply_model
+from sparkdl_sync.tasks.own.held_tensors import on_device
 from sparkdl_sync.tasks.own.loss import OwnLoss
 from sparkdl_sync.tasks.own.step import StepObjective, left_to_the_step
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -49,7 +50,12 @@ def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_ma
         # A GPU's dropout draws other masks for a part of a tensor than for a whole one.
         may_merge = device.type == "cpu" or not dropouts(spec.own.model)
         merged = max(1, spec.merged_rows // config.micro_batch) if may_merge else 1
-        return task(make_model=functools.partial(copy.deepcopy, spec.own.model), micro_batches_in_a_pass=merged)
+        return task(
+            make_model=functools.partial(copy.deepcopy, spec.own.model),
+            micro_batches_in_a_pass=merged,
+            kept_in_eval=spec.own.kept_in_eval,
+            derived_buffers=spec.derived_buffers,
+        )
     if spec.domain == "images":
         return task(
             make_model=functools.partial(models.for_training, config, spec.output_count), is_static=spec.typed is None
@@ -130,7 +136,7 @@ def build_objective(
     best = None if config.best in (None, "auto") else str(config.best).removeprefix("val_")
     has_step = spec.own is not None and spec.own.step is not None
     if has_step and spec.output_kind == "unexplained":
-        return StepObjective(spec, None, best, label_map)
+        return StepObjective(spec, device, None, best, label_map)
     read_targets = target_reader(spec, label_map)
     own_losses = (
         Losses(_no_loss, _no_loss, False, spec.loss_use.ignored_label) if has_step else _losses(config, spec, device)
@@ -138,7 +144,7 @@ def build_objective(
     supervised = Supervised(
         spec, build_outputs(spec, device), read_targets, own_losses, list(dict.fromkeys(suited)), best
     )
-    return StepObjective(spec, supervised, best, label_map) if has_step else supervised
+    return StepObjective(spec, device, supervised, best, label_map) if has_step else supervised
 
 
 def _no_loss(returned: Any, targets: Any) -> Loss:
@@ -152,7 +158,7 @@ def _losses(config: RunConfig, spec: TaskSpec, device: torch.device) -> Losses:
     if config.label_smoothing and (function is not None or spec.output_kind not in ("classes", "distribution")):
         raise UsageError("label_smoothing is for the default loss over several outputs. Smooth in your own loss.")
     if function is not None:
-        own = OwnLoss(function.to(device) if isinstance(function, nn.Module) else function, outputs, spec.loss_use)
+        own = OwnLoss(on_device(function, device), outputs, spec.loss_use)
         loss = losses.with_row_weights(own)
         return Losses(loss, loss, spec.loss_use.weighs_rows, spec.loss_use.ignored_label)
     weights = losses.balancing_weights(spec.class_rows, device) if config.balance and spec.class_rows else None

@@ -58,6 +58,7 @@ class OwnParts:
     val_transform: Callable[..., Any] | None = None
     step: Callable[..., Any] | None = None  # in place of `loss`
     model_optimizer: Callable[[nn.Module], Any] | None = None  # in place of `optimizer`, which takes parameters
+    kept_in_eval: Sequence[str] = ()  # the model's submodules that stay in evaluation mode
 
     def optimizer_for(self, model: nn.Module) -> Any:
         """Make the user's optimizer, or give None if there is none."""
@@ -95,6 +96,7 @@ class TaskSpec:
     whole_metrics: bool = True  # or else the validation split is too large, and they are averaged over batches
     input_shape: Sequence[int] = ()  # of one row, as a user's transform leaves it
     merged_rows: int = 0  # the most that one pass may take, if the model treats each row by itself
+    derived_buffers: Sequence[str] = ()  # those that follow from the weights alone, where the weights are averaged
     warnings: Sequence[str] = ()
     code: Mapping[str, str] = field(default_factory=dict)  # digests of the user's functions that scoring calls
 

@@ -5,22 +5,27 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from sparkdl_sync.config import metric_names
 from sparkdl_sync.console import some
 from sparkdl_sync.data.dataset.reader import Rows
 from sparkdl_sync.data.dataset.typed import LABEL
 from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss, Measurement, Metric, Objective
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.tasks.own.forward import apply_model, spare_batch_norms
+from sparkdl_sync.tasks.own.held_tensors import on_device
 from sparkdl_sync.tasks.own.lightning import LightningStep
+from sparkdl_sync.tasks.own.loss import in_float32
 from sparkdl_sync.tasks.own.weighted_means import WeightedMeans
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.tasks.supervised import Supervised
@@ -46,11 +51,17 @@ class StepObjective(Objective):
     """
 
     def __init__(
-        self, spec: TaskSpec, supervised: Supervised | None, best: str | None, label_map: Sequence[int] = ()
+        self,
+        spec: TaskSpec,
+        device: torch.device,
+        supervised: Supervised | None,
+        best: str | None,
+        label_map: Sequence[int] = (),
     ) -> None:
         assert spec.own is not None
+        assert spec.own.step is not None
         self._spec = spec
-        self._step: Any = spec.own.step
+        self._step = on_device(spec.own.step, device)
         self._supervised = supervised
         self._read_labels = plain_label_reader(spec, label_map) if spec.has_label else None
         self.columns = (LABEL,) if spec.has_label else ()
@@ -98,9 +109,10 @@ class StepObjective(Objective):
 
     def call(self, model: nn.Module, batch: Batch, *, training: bool) -> StepResult:
         """Run the step on a finished batch."""
-        if isinstance(self._step, LightningStep):
-            return _read(self._step(model, self.argument(batch), batch.number, training=training))
-        return _read(self._step(model, self.argument(batch)))
+        with _BceInFloat32() if torch.is_autocast_enabled("cuda") else contextlib.nullcontext():
+            if isinstance(self._step, LightningStep):
+                return _read(self._step(model, self.argument(batch), batch.number, training=training))
+            return _read(self._step(model, self.argument(batch)))
 
     def _summed(self, model: nn.Module, batch: Batch, *, training: bool) -> tuple[Loss, dict[str, Tensor]]:
         unit = self._spec.step_use.targets_in_a_row
@@ -110,6 +122,18 @@ class StepObjective(Objective):
         if unit and means.divisor is not None and means.weight is not None:
             return Loss(loss * means.divisor / unit, means.weight / unit), values
         return Loss(loss * batch.size), values
+
+
+class _BceInFloat32(TorchFunctionMode):
+    """CUDA's autocast computes torch's other losses in float32, and refuses this one. The trial's CPU allows it."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is not functional.binary_cross_entropy:
+            return function(*args, **(kwargs or {}))
+        with full_precision("cuda"):
+            return function(*in_float32(args), **in_float32(kwargs or {}))
 
 
 def _sums(values: dict[str, Tensor], names: Sequence[str], rows: int, like: Tensor) -> dict[str, tuple[Tensor, Tensor]]:

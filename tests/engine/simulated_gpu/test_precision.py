@@ -1,5 +1,6 @@
 """What is computed in which type, under CUDA's real autocast on fake tensors, and with CUDA's arithmetic."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -88,6 +89,74 @@ def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, 
         assert task.loss(model, batch).total.dtype == torch.float32
         task.objective.summarise(task.measure(model, batch).kept)
     assert [(t.device.type, t.dtype) for t in seen] == 2 * [("cuda", torch.bfloat16)] + 2 * [("cpu", torch.float32)]
+
+
+def step_task(processor, step):
+    spec = TaskSpec("01", table=TABLE, own=OwnParts(nn.Identity(), step=step), output_kind="unexplained")
+    return build_task(resolve("custom", {}), spec, processor.device)
+
+
+def four_rows(processor):
+    return torch.ones(4, 2, device=processor.device), torch.ones(4, dtype=torch.int64, device=processor.device)
+
+
+@pytest.mark.parametrize("loss", [nn.BCELoss(), nn.functional.binary_cross_entropy])
+def test_a_step_may_use_bce_on_probabilities_in_mixed_precision(fake_gpu, loss):
+    def step(model, batch):
+        probabilities = model(batch["features"])
+        assert probabilities.dtype == torch.bfloat16
+        return loss(probabilities, batch["label"].view(-1, 1).float())
+
+    task, (_, model) = step_task(fake_gpu, step), table_task(fake_gpu)
+    inputs, labels = four_rows(fake_gpu)
+    batch = Batch(inputs, (labels, None), 4, 0)
+    with fake_gpu.autocast():
+        assert task.loss(model, batch).total.dtype == task.measure(model, batch).means["loss"][0].dtype == torch.float32
+
+
+WEIGHT = torch.tensor([2.0])
+
+
+def weighted_by_a_global(outputs, targets):
+    return nn.functional.binary_cross_entropy(outputs, targets, WEIGHT)
+
+
+class WeightedByAnAttribute(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = {"all": torch.tensor([2.0])}
+
+    def forward(self, outputs, targets):
+        return nn.functional.binary_cross_entropy(outputs, targets, self.weights["all"])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        functools.partial(nn.functional.binary_cross_entropy, weight=WEIGHT),
+        lambda outputs, targets, weight=WEIGHT: (outputs * weight).mean(),
+        weighted_by_a_global,
+        WeightedByAnAttribute(),
+        WeightedByAnAttribute().forward,
+        nn.BCELoss(WEIGHT),
+    ],
+    ids=["partial", "default", "global", "attribute", "method", "buffer"],
+)
+def test_the_tensors_that_a_loss_holds_follow_it_to_the_gpu_and_the_users_own_stay(fake_gpu, loss):
+    task, model = table_task(fake_gpu, loss=loss)
+    assert task.loss(model, Batch(*four_rows(fake_gpu), 4, 0)).total.is_cuda
+    assert loss(torch.full((4, 1), 0.5), torch.ones(4, 1)).is_cpu
+
+
+TEACHER = nn.Sequential(nn.Linear(2, 1), nn.BatchNorm1d(1)).eval()
+
+
+def test_a_steps_teacher_follows_it_to_the_gpu(fake_gpu):
+    teacher = TEACHER
+    task = step_task(fake_gpu, lambda model, batch: (model(batch["features"]) - teacher(batch["features"])).square())
+    inputs, labels = four_rows(fake_gpu)
+    assert task.loss(table_task(fake_gpu)[1], Batch(inputs, (labels, None), 4, 0)).total.is_cuda
+    assert teacher[0].weight.is_cpu
 
 
 def test_a_tables_transform_may_hold_tensors_on_the_cpu():

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from sparkdl_sync.engine.task import Task
 from tests.support import plain_processes
@@ -43,17 +44,23 @@ class Dropping(nn.Linear):
         return super().forward(functional.dropout(x, 0.1, self.training))
 
 
+class Recomputing(nn.Sequential):
+    def forward(self, x):
+        return self[1](checkpoint(self[0], x.clone().requires_grad_(), use_reentrant=True))
+
+
 @pytest.mark.parametrize(
     ("model", "options"),
     [
         (Centred(3, 2), {}),
         (Dropping(3, 2), {}),
+        (Recomputing(nn.Sequential(nn.Linear(3, 3), nn.Dropout()), nn.Linear(3, 2)), {}),
         (nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)), {}),
         (nn.Linear(3, 1), {"loss": lambda out, y: functional.mse_loss(out, y).sqrt()}),
         (nn.Linear(3, 1), {"step": lambda model, batch: model(batch["x"]).square()}),
         (nn.Sequential(nn.Linear(3, 2**19), nn.Tanh(), nn.Tanh(), nn.AdaptiveAvgPool1d(2)), {}),
     ],
-    ids=["rows meet", "its own draws", "batch norm", "no mean", "a step", "large activations"],
+    ids=["rows meet", "its own draws", "draws again", "batch norm", "no mean", "a step", "large activations"],
 )
 def test_other_models_get_each_micro_batch_alone(model, options, fit, sizes):
     fit(model, exact=False, max_steps=1, **options)

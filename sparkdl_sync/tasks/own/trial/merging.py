@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sparkdl_sync.engine.autograd_graph import reached_once
 from sparkdl_sync.engine.batch import Batch, Part
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.dropout import dropouts
 from sparkdl_sync.engine.optim.built_in import BATCH_NORMS
 from sparkdl_sync.engine.optim.lazy_rows import sparse_tables
 from sparkdl_sync.engine.task import Task
@@ -77,7 +79,9 @@ def _passed(task: Task, model: nn.Module, batch: Batch) -> _Pass:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        total, weight, _ = task.loss(model.train(), task.stage(batch))
+        total, weight, _ = task.loss(task.in_mode(model, training=True), task.stage(batch))
+    if dropouts(model) and not reached_once(total):
+        raise ValueError("A checkpoint would compute its part again, and drop other values.")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(total, trained, allow_unused=True)
     validated, _ = task.measure(model.eval(), batch).means["loss"]

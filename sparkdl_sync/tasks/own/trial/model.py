@@ -41,6 +41,7 @@ def built(model: nn.Module | Callable[..., nn.Module], seed: int, sizes: Mapping
     for layer in module.modules():
         if parametrize.is_parametrized(layer):
             _allow_pickling(layer)
+        _turn_off_hub_kernels(layer)
     module.zero_grad()
     return module.cpu()
 
@@ -70,6 +71,13 @@ def _copied(module: nn.Module) -> nn.Module:
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     detached = {id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
     return copy.deepcopy(module, detached)
+
+
+def _turn_off_hub_kernels(layer: Any) -> None:
+    """On a GPU, transformers would fetch kernels from its hub at each change of mode: code that no trial has run."""
+    # The class is asked, because a wrapper such as PEFT's passes on reading an attribute but not setting it.
+    if hasattr(type(layer), "use_kernels") and layer.use_kernels:
+        layer.use_kernels = False
 
 
 def _allow_pickling(layer: Any) -> None:

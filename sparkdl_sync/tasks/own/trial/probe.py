@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
@@ -65,6 +65,10 @@ class Probe:
             self._built = (self.spec, build_task(self._config, self.spec, torch.device("cpu")))
         return self._built[1]
 
+    def model(self, *, training: bool) -> nn.Module:
+        """Give the model in the mode that a worker would."""
+        return self.task.in_mode(self.parts.model, training=training)
+
     def some(self, numbers: range, *, training: bool = False) -> Batch:
         """Load some of the rows."""
         rows = {name: column[numbers.start : numbers.stop] for name, column in self._rows.items()}
@@ -79,7 +83,7 @@ class Probe:
         return self.task.finish(self.batch(training=training), training=training).inputs
 
     def returned(self, *, training: bool) -> Any:
-        model = self.parts.model.train(training)
+        model = self.model(training=training)
         with unchanged_buffers(model):
             return in_float32(forward_of(self.spec)(model, self.inputs(training=training)))
 

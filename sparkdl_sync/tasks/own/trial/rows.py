@@ -19,6 +19,7 @@ from sparkdl_sync.tasks.outputs import main_output, outputs_of
 from sparkdl_sync.tasks.own import forward
 from sparkdl_sync.tasks.own.loss import name_of
 from sparkdl_sync.tasks.own.signature import scoring_code
+from sparkdl_sync.tasks.own.trial.derived_buffers import derived_buffers
 from sparkdl_sync.tasks.own.trial.loss_use import ignored_label, loss_use, loss_warnings
 from sparkdl_sync.tasks.own.trial.meaning import PROBABILITY_LOSSES, with_meaning
 from sparkdl_sync.tasks.own.trial.merging import merged_rows
@@ -55,6 +56,8 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
             *alignment_warnings(config, probe.spec),
             *(forward.padding_warnings(spec.typed, spec.call) if spec.typed else ()),
         ]
+        if config.ema:
+            probe.spec = replace(probe.spec, derived_buffers=derived_buffers(probe))
         input_shape = tuple(getattr(probe.inputs(training=True), "shape", ())[1:])
         # What was warned of may depend on the size of a batch.
         merged = 0 if warnings or not config.may_merge else merged_rows(probe)
@@ -119,7 +122,7 @@ def _understand(probe: Probe, evaluated: Any, trained: Any) -> None:
 
 def _training_warnings(probe: Probe) -> Iterator[str]:
     task = probe.task
-    model = probe.parts.model.train()
+    model = probe.model(training=True)
     if hasattr(model, "training_step") and hasattr(model, "configure_optimizers"):
         yield (
             f"Only the forward method of {type(model).__name__} is used, and not Lightning's training_step, "

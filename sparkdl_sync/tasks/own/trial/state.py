@@ -55,7 +55,7 @@ def state_warnings(parts: OwnParts, training_loss: Callable[[], Tensor]) -> Iter
     after = dict(model.named_buffers())
     if resized := [name for name in changed_buffers if name not in buffers or after[name].shape != buffers[name][0]]:
         yield f"Training creates or resizes the buffer {some(resized)}, so it cannot be combined. {_DEPENDS}"
-    if own := [name for name in changed_buffers if name not in resized and not _is_torchs(model, name)]:
+    if own := [name for name in changed_buffers if name not in resized and not is_torchs(model, name)]:
         yield (
             f"Training changes the buffer {some(own)}. Each step applies the mean of its micro-batches' changes, "
             "so a count or a sum grows by one micro-batch's share."
@@ -67,7 +67,8 @@ def _renormalises(layer: nn.Module) -> bool:
     return isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.max_norm is not None
 
 
-def _is_torchs(model: nn.Module, buffer: str) -> bool:
+def is_torchs(model: nn.Module, buffer: str) -> bool:
+    """Tell whether torch's own code keeps a buffer."""
     owner = model.get_submodule(buffer.rpartition(".")[0])
     is_statistic = buffer.endswith(("running_mean", "running_var", "num_batches_tracked"))
     return type(owner).__module__.startswith(_TORCHS_OWN) or (is_statistic and hasattr(owner, "track_running_stats"))

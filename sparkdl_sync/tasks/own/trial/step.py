@@ -25,6 +25,7 @@ from sparkdl_sync.tasks.outputs import main_output
 from sparkdl_sync.tasks.own import forward, lightning
 from sparkdl_sync.tasks.own.signature import scoring_code
 from sparkdl_sync.tasks.own.step import StepObjective, StepResult
+from sparkdl_sync.tasks.own.trial.derived_buffers import derived_buffers
 from sparkdl_sync.tasks.own.trial.meaning import PROBABILITY_LOSSES, with_meaning
 from sparkdl_sync.tasks.own.trial.optimizer import optimizer_warnings
 from sparkdl_sync.tasks.own.trial.probe import Probe, alignment_warnings, attempt, try_metrics, validation_warnings
@@ -103,6 +104,8 @@ def tried_step(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: M
                 *alignment_warnings(config, probe.spec),
                 *(lightning.lightning_warnings(parts.model) if isinstance(parts.step, lightning.LightningStep) else ()),
             ]
+        if config.ema:
+            probe.spec = replace(probe.spec, derived_buffers=derived_buffers(probe))
     code = scoring_code(parts.model, parts.scoring_transform)
     return replace(probe.spec, own=parts, warnings=tuple(warnings), code=code)
 
@@ -111,7 +114,7 @@ def _take_step(probe: Probe, *, training: bool) -> tuple[StepResult, list[_Call]
     objective = probe.task.objective
     assert isinstance(objective, StepObjective)
     batch = attempt("The transform fails", lambda: probe.task.finish(probe.batch(training=training), training=training))
-    model = probe.parts.model.train(training)
+    model = probe.model(training=training)
     what = f"The step fails in {'training' if training else 'validation'}, on {_described(objective.argument(batch))}"
     with unchanged_buffers(model), _LossCalls() as watch:
         forward.spare_batch_norms(model, batch.size)
@@ -194,5 +197,5 @@ def _hold_the_same(one: Tensor, other: Tensor) -> bool:
 
 
 def _state_warnings(probe: Probe) -> Iterator[str]:
-    model = probe.parts.model.train()
+    model = probe.model(training=True)
     yield from state_warnings(probe.parts, lambda: probe.task.loss(model, probe.batch(training=True)).total)
