@@ -114,6 +114,18 @@ def run_with(python, script, *arguments, cwd=None, **variables):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def spark_home_of(python):
+    return next(Path(python).parents[1].glob("lib/*/site-packages/pyspark"))
+
+
+def seen_by_shuffling_job(output):
+    """Give what shuffling_job.py has printed, once its shuffle is known to be whole."""
+    (line,) = (line for line in output.splitlines() if line.startswith("seen "))
+    seen = json.loads(line.removeprefix("seen "))
+    assert seen["size"] == 64 * 100_000
+    return seen
+
+
 def user_environment(**extra):
     """As in a shell where the environment is activated, with Spark kept on loopback."""
     return os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "SPARK_LOCAL_IP": "127.0.0.1"} | extra

@@ -20,8 +20,7 @@ log4j.appender.out.target=System.err
 log4j.appender.out.layout=org.apache.log4j.PatternLayout
 log4j.appender.out.layout.ConversionPattern=%d %p %c{1}: %m%n
 """
-_SPARK_DEFAULTS = """spark.ui.enabled false
-# Short jobs on few cores start sooner without Java's optimising compiler.
+_SPARK_DEFAULTS = """# Short jobs on few cores start sooner without Java's optimising compiler.
 spark.driver.defaultJavaOptions -XX:TieredStopAtLevel=1
 spark.executor.defaultJavaOptions -XX:TieredStopAtLevel=1
 spark.yarn.am.extraJavaOptions -XX:TieredStopAtLevel=1

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.provision import archive, environment
-from sparkdl_sync.cluster.spark import application_master, hadoop_overrides, preflight, yarn
-from sparkdl_sync.cluster.spark.installation import java, site_settings
+from sparkdl_sync.cluster.spark import application_master, hadoop_overrides, preflight, security, yarn
+from sparkdl_sync.cluster.spark.installation import java, site_settings, spark_release
 from sparkdl_sync.cluster.spark.resources import STAND_INS, Executor, Settings, is_on, task_cores
 from sparkdl_sync.cluster.yarn import follow, keytabs, spark_submit
 from sparkdl_sync.cluster.yarn.sizing import JobSize, built_in_profiles, read_profile, sized, with_cores_that_fit
@@ -83,6 +83,7 @@ def plan(submission: Submission, *, check: bool) -> spark_submit.SparkSubmit:
     if settings_folder() is None:
         raise UsageError("There are no Hadoop settings here. Set HADOOP_CONF_DIR to a copy of the cluster's.")
     java()
+    release = spark_release()
     site = site_settings()
     profile = read_profile(submission.profile)
     size = submission.size
@@ -101,6 +102,7 @@ def plan(submission: Submission, *, check: bool) -> spark_submit.SparkSubmit:
         # A site may ask for GPUs by default.
         own = {name: "0" for name in site if name.endswith(".resource.gpu.amount")} | own
     own = spark_submit.with_discovery(own, site)
+    own |= security.defaults(site, own, release)
     if check:
         preflight.check(site | own, request and replace(request, workers=request.workers or size.workers))
     gpu = real_gpus and Executor.of(site | own).gpus > 0

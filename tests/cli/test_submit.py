@@ -7,6 +7,7 @@ import pytest
 from sparkdl_sync.cli.commands import COMMANDS
 from sparkdl_sync.driver import submission
 from sparkdl_sync.resources import shipped
+from tests.cluster.spark.homes import empty_spark
 
 GPUS = "spark.executor.resource.gpu.amount"
 TRAIN = "train small-images --data data --run new"
@@ -80,6 +81,40 @@ def test_a_keytab_goes_with_its_principal_and_every_container_is_told_of_it(dry_
     for line, message in [("--keytab me.keytab", "needs its principal"), ("--keytab x --principal me", "be read")]:
         code, said = cli("submit", *line.split(), "doctor")
         assert (code, message in said) == (2, True)
+
+
+@pytest.mark.parametrize("mode", ["client", "cluster"])
+def test_a_job_is_authenticated_and_encrypted_and_has_no_ui(mode, dry_run):
+    settings, _ = dry_run(f"--deploy-mode {mode} doctor")
+    assert settings.items() >= {
+        ("spark.authenticate", "true"),
+        ("spark.network.crypto.enabled", "true"),
+        ("spark.network.crypto.cipher", "AES/GCM/NoPadding"),
+        ("spark.network.crypto.authEngineVersion", "2"),
+        ("spark.sparkdl.encryptedByDefault", "true"),
+        ("spark.ui.enabled", "false"),
+    }
+
+
+def test_the_sites_the_profiles_and_the_users_security_settings_win_and_no_secret_shows(dry_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARK_CONF_DIR", str(tmp_path))
+    (tmp_path / "spark-defaults.conf").write_text("spark.ui.enabled true\nspark.authenticate.secret hush\n")
+    (tmp_path / "mine.conf").write_text("spark.network.crypto.cipher AES/CTR/NoPadding\n")
+    options = "--conf spark.network.crypto.authEngineVersion=1 --conf spark.authenticate.secret=hush"
+    settings, _ = dry_run(f"--profile mine.conf --gpus-per-worker 0 {options} doctor")
+    assert "spark.ui.enabled" not in settings
+    assert settings["spark.network.crypto.cipher"] == "AES/CTR/NoPadding"
+    assert settings["spark.network.crypto.authEngineVersion"] == "1"
+    assert "hush" not in str(settings)
+
+
+def test_the_spark_at_spark_home_decides_the_cipher_and_one_before_35_is_refused(dry_run, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARK_HOME", str(empty_spark(tmp_path / "older", "3.5.1-amzn-0")))
+    settings, _ = dry_run("doctor")
+    assert (settings["spark.network.crypto.enabled"], "spark.network.crypto.cipher" in settings) == ("true", False)
+    monkeypatch.setenv("SPARK_HOME", str(empty_spark(tmp_path / "too-old", "3.4.4")))
+    code, said = cli("submit", "doctor")
+    assert (code, "Spark 3.4.4 is too old" in said) == (2, True)
 
 
 def test_every_command_that_can_be_submitted_has_a_job():

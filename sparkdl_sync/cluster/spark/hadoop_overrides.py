@@ -11,9 +11,8 @@ import os
 import sys
 from typing import Any
 
-from sparkdl_sync.cluster.spark.installation import container_settings, site_settings
+from sparkdl_sync.cluster.spark.installation import container_settings, site_settings_if_any
 from sparkdl_sync.cluster.spark.resources import Settings
-from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import hadoop_settings
 
 _PREFIX = "spark.hadoop."
@@ -33,9 +32,14 @@ def variables(spark_settings: Settings) -> dict[str, str]:
     return {hadoop_settings.JOB_VARIABLE: json.dumps(overrides)} if overrides else {}
 
 
-def _hadoop_part(settings: Settings) -> dict[str, str]:
+def among(settings: Settings) -> dict[str, str]:
+    """Pick the Spark settings that are for Hadoop."""
     names = [name for name in settings if name.startswith(_PREFIX) and not name.startswith(_SPARKS_OWN)]
-    return {name.removeprefix(_PREFIX): settings[name] for name in names}
+    return {name: settings[name] for name in names}
+
+
+def _hadoop_part(settings: Settings) -> dict[str, str]:
+    return {name.removeprefix(_PREFIX): value for name, value in among(settings).items()}
 
 
 def _of_this_driver() -> Settings:
@@ -49,10 +53,7 @@ def _of_this_driver() -> Settings:
         context = active_context()
         if context is not None or is_submitted:
             return _of_spark(context)
-    try:
-        return _hadoop_part(site_settings())
-    except UsageError:
-        return {}  # A command that only reads files needs no Spark installation.
+    return _hadoop_part(site_settings_if_any())
 
 
 @functools.lru_cache(maxsize=1)

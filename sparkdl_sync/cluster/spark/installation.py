@@ -8,10 +8,40 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage.hadoop_settings import CONTAINER_PROPERTIES
 from sparkdl_sync.text import decode_text
+
+_OLDEST_LINE = (3, 5)
+_CHANGE_HOME = "Point SPARK_HOME at a newer one, or unset it to use pip's."
+
+
+class Release(NamedTuple):
+    """A release of Spark."""
+
+    major: int
+    minor: int
+    patch: int = 0
+
+    @classmethod
+    def parse(cls, version: str) -> Release:
+        """Read a version. What a vendor appends, as in 3.5.1-amzn-0, is ignored."""
+        return cls(*map(int, re.findall(r"\d+", version)[:3]))
+
+    @property
+    def line(self) -> tuple[int, int]:
+        """The numbers that its maintenance releases share."""
+        return self.major, self.minor
+
+    def require_supported(self, fix: str) -> None:
+        """Refuse a release that is too old."""
+        if self.line < _OLDEST_LINE:
+            raise UsageError(f"Spark {self} is too old: sparkdl-sync needs Spark 3.5 or newer. {fix}")
+
+    def __str__(self) -> str:
+        return ".".join(map(str, self))
 
 
 def java() -> str:
@@ -26,17 +56,56 @@ def java() -> str:
 
 def spark_home() -> Path:
     """Find Spark: at SPARK_HOME, or else inside the installed pyspark."""
-    spec = importlib.util.find_spec("pyspark")
-    home = Path(os.environ.get("SPARK_HOME") or Path(spec.origin if spec and spec.origin else ".").parent)
+    home = Path(os.environ.get("SPARK_HOME") or _pyspark_folder())
     if not (home / "bin" / "spark-submit").exists():
         raise UsageError(f"There is no bin/spark-submit in {home}. Correct SPARK_HOME, or install pyspark.")
     return home
+
+
+def _pyspark_folder() -> Path:
+    spec = importlib.util.find_spec("pyspark")
+    return Path(spec.origin if spec and spec.origin else ".").parent
+
+
+def _release_in(home: Path) -> Release | None:
+    jar = next((home / "jars").glob("spark-core_*-*.*.*.jar"), None)
+    return Release.parse(jar.stem.split("-", 2)[2]) if jar else None
+
+
+def spark_release() -> Release | None:
+    """Give the release in `spark_home`, or None if its jars are elsewhere. One that is too old is refused."""
+    release = _release_in(spark_home())
+    if release:
+        release.require_supported(_CHANGE_HOME)
+    return release
+
+
+def home_for(pyspark: Release, master: str) -> Path:
+    """Find the Spark for a driver that has imported `pyspark`. The JVM and its Python workers must match that."""
+    release = _release_in(spark_home())
+    if release is None or release.line == pyspark.line:
+        return spark_home()
+    if master.startswith("local") and _release_in(_pyspark_folder()):
+        return _pyspark_folder()
+    release.require_supported(_CHANGE_HOME)
+    raise UsageError(
+        f"SPARK_HOME={spark_home()} has Spark {release}, and this Python has pyspark {pyspark}. "
+        f"Run `pip install pyspark=={release}`, or unset SPARK_HOME. `sparkdl-sync submit` works as it is."
+    )
 
 
 def site_settings() -> dict[str, str]:
     """Read the site's spark-defaults.conf, if it has one."""
     file = Path(os.environ.get("SPARK_CONF_DIR") or spark_home() / "conf") / "spark-defaults.conf"
     return read_properties(file) if file.exists() else {}
+
+
+def site_settings_if_any() -> dict[str, str]:
+    """Give the `site_settings`, in a process that may have no Spark installation, such as a container's."""
+    try:
+        return site_settings()
+    except UsageError:
+        return {}
 
 
 def container_settings() -> dict[str, str]:
@@ -46,7 +115,8 @@ def container_settings() -> dict[str, str]:
 
 def needs_java_17() -> bool:
     """Tell whether this Spark is of version 4 or later."""
-    return any((spark_home() / "jars").glob("spark-core_*-[4-9].*.jar"))
+    release = spark_release()
+    return release is not None and release.major >= 4
 
 
 def encode_properties(settings: Mapping[str, str]) -> bytes:

@@ -93,6 +93,12 @@ def has_jvm() -> bool:
     return SparkContext._gateway is not None
 
 
+def jvm_version() -> str:
+    """Give the version of the Spark in this process's JVM, which need not have a context yet."""
+    jvm: Any = SparkContext._jvm
+    return str(jvm.org.apache.spark.package.SPARK_VERSION())
+
+
 def join_submitted_jvm() -> None:
     """Connect to the JVM of spark-submit, so that a new SparkConf has the job's settings."""
     SparkContext._ensure_initialized()

@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
+import pyspark
 from pyspark import SparkConf, SparkContext
 
 from sparkdl_sync.cluster.launch.hardware import host_cores
-from sparkdl_sync.cluster.spark import hadoop_overrides, private
-from sparkdl_sync.cluster.spark.installation import java
+from sparkdl_sync.cluster.spark import hadoop_overrides, private, security
+from sparkdl_sync.cluster.spark.installation import Release, container_settings, home_for, java, site_settings_if_any
 from sparkdl_sync.cluster.spark.resources import Settings, is_local
 from sparkdl_sync.environ import variables_set
 from sparkdl_sync.errors import UsageError
@@ -49,6 +50,7 @@ def spark_context(master: str | None = None, slots: int = 1, check: Check = lamb
     Our own has at least `slots` task slots, unless `master` says otherwise. `check` sees the settings before a new
     context asks the cluster for anything.
     """
+    Release.parse(pyspark.__version__).require_supported(f"This Python took it from {pyspark.__file__}.")
     with contextlib.ExitStack() as stack:
         context = _users_context(check)
         if context is None:
@@ -75,9 +77,20 @@ def submitted_context(check: Check = lambda _: None) -> SparkContext:
     conf = SparkConf().setIfMissing("spark.log.level", "ERROR")
     # Spark would wait for executors in silence; we wait ourselves, and say what for.
     conf.setIfMissing("spark.scheduler.minRegisteredResourcesRatio", "0")
+    _secure(conf)
     check(dict(conf.getAll()))
     with _environment({"PYSPARK_PYTHON": sys.executable} if is_local(conf.get("spark.master", "local")) else {}):
         return SparkContext.getOrCreate(conf)  # This holds a lock, which a user's own call then waits for.
+
+
+def _secure(conf: SparkConf) -> None:
+    """Add our defaults to the settings of a JVM that runs already, so that none is on its command line."""
+    settings = dict(conf.getAll())
+    # A driver in a container cannot tell the site's settings from the job's.
+    site = settings if container_settings() else site_settings_if_any()
+    job = dict(settings.items() - site.items())
+    of_site = dict(settings.items() & site.items())
+    conf.setAll(list(security.defaults(of_site, job, Release.parse(private.jvm_version())).items()))
 
 
 @contextlib.contextmanager
@@ -87,7 +100,7 @@ def _own_context(master: str, check: Check) -> Iterator[SparkContext]:
     variables = {}
     if master.startswith("local"):
         # Nothing of a Spark on one machine should listen beyond it.
-        settings |= {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false"}
+        settings["spark.driver.host"] = "127.0.0.1"
         variables = {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
         # This JVM only schedules, so its optimising compiler would take cores from the workers for nothing.
         variables["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1"
@@ -120,10 +133,16 @@ def _own_context(master: str, check: Check) -> Iterator[SparkContext]:
 def _start(settings: Mapping[str, str], variables: Mapping[str, str], log: IO[bytes], check: Check) -> SparkContext:
     try:
         with _environment(variables):
-            with _output_to(log):  # The JVM inherits these, and so writes its noise there for good.
-                if not private.has_jvm():
+            if not private.has_jvm():
+                home = home_for(Release.parse(pyspark.__version__), settings["spark.master"])
+                # The JVM inherits our output, and so writes its noise to the log for good.
+                with variables_set({"SPARK_HOME": str(home)}), _output_to(log):
                     private.start_jvm(SparkConf().setAll(list(settings.items())))
             conf = SparkConf().setAll(list(settings.items()))
+            # pip's Spark, in the place of the site's, must see the same storage.
+            for name, value in hadoop_overrides.among(site_settings_if_any()).items():
+                conf.setIfMissing(name, value)
+            _secure(conf)
             check(dict(conf.getAll()))
             return SparkContext(conf=conf)
     except UsageError:

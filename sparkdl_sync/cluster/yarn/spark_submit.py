@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparkdl_sync.cluster.provision import archive, environment, java_runtime
+from sparkdl_sync.cluster.spark import security
 from sparkdl_sync.cluster.spark.installation import java, needs_java_17, spark_home
 from sparkdl_sync.cluster.spark.resources import Executor, Settings, is_on
 from sparkdl_sync.cluster.yarn import keytabs
@@ -30,6 +31,7 @@ _NAME_HOME = "Name a folder that every node reaches with --conf spark.sparkdl.ho
 # Hiding too much costs nothing, so any setting that might be a secret counts, and any value that might hold one.
 _SECRET_NAME = re.compile(r"secret|passw|pwd|token|key|credential|\bsas\b|auth", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"(secret|passw\w*|token|key|sig)=|://[^/]*:[^/]*@", re.IGNORECASE)
+_NO_SECRETS = (security.AUTHENTICATE, security.ENGINE_VERSION)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class SparkSubmit:
     @property
     def secrets(self) -> dict[str, str]:
         """The settings that go in a private file, because any user of a host can read a command line."""
-        settings = self.settings.items()
+        settings = [(name, value) for name, value in self.settings.items() if name not in _NO_SECRETS]
         return {name: value for name, value in settings if _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)}
 
     def words(self, more: Settings | None = None, secrets_file: str = "SECRETS") -> list[str]:

@@ -8,10 +8,12 @@ import json
 import os
 import re
 
+import psutil
 import pytest
 
 import sparkdl_sync as sds
 from benchmarks.faults import Victim
+from tests.spark_ports import assert_private, jvms_under
 from tests.support import ENDLESS, command, status_of, train_locally, wait_until, weights_of, words_of
 
 TWO_EXECUTORS = (2, "--master", "local-cluster[2,1,1024]")
@@ -61,6 +63,14 @@ def victim(dataset, tmp_path_factory):
 def test_a_second_driver_is_refused(victim):
     victim.train_on(*TWO_EXECUTORS)
     assert command("train", *victim.words, "--run", victim.run).returncode == 4
+
+
+def test_no_port_of_the_driver_its_embedded_daemons_or_its_executors_serves_a_stranger(victim):
+    victim.train_on(*TWO_EXECUTORS)
+    jvms = jvms_under(psutil.Process(victim.driver.pid))
+    assert len(jvms) == 3
+    for jvm in jvms:
+        assert_private(jvm)
 
 
 def test_a_killed_worker_is_named_and_replaced(victim):

@@ -7,13 +7,21 @@ import pytest
 from deploy.testcluster.daemons import Cluster
 from deploy.testcluster.old_java import java_8
 from sparkdl_sync.storage import kerberos, locate, location
-from tests.integration.yarn.jobs import application_in, jvm_above, steps_again, submitted
+from tests.integration.yarn.jobs import (
+    application_in,
+    assert_running_job_is_private,
+    jvm_above,
+    steps_again,
+    submit_shuffling_job,
+    submitted,
+)
 from tests.support import (
     ENDLESS,
     assert_finishes_like_an_undisturbed_run,
     command,
     copied,
     require,
+    spark_home_of,
     status_of,
     user_environment,
     words_of,
@@ -69,6 +77,7 @@ def test_with_a_keytab_a_run_outlives_its_tokens_and_relaunches_on_a_new_executo
     where = ["--data", data, "--run", run, "--workers", 2]
     with submitted(*options, "train", "small-images", *where, *words_of(SETTINGS), env=anonymous) as job:
         status = steps_again(job, run, 0)
+        assert_running_job_is_private(cluster, run)
         # Every token that the containers were started with was made before now.
         time.sleep(LIFETIME_SECONDS + 5)
         jvm_above(cluster, status["workers"][1]["pid"]).kill()
@@ -79,6 +88,14 @@ def test_with_a_keytab_a_run_outlives_its_tokens_and_relaunches_on_a_new_executo
     assert f"Stopped, with a checkpoint of step {status_of(run)['step']:,}. It got SIGTERM." in messages
     assert "expires" not in messages
     assert_finishes_like_an_undisturbed_run(data, run, SETTINGS, dataset, tmp_path)
+
+
+@pytest.mark.parametrize(("mode", "has_keytab"), [("cluster", True), ("client", False)])
+def test_a_job_on_spark_35_is_private_too(mode, has_keytab, realm, cluster, anonymous, petastorm_python):
+    options = ["--keytab", realm.users_keytab, "--principal", "alice"] if has_keytab else []
+    variables = anonymous if has_keytab else anonymous | realm.log_in("alice")
+    seen = submit_shuffling_job(spark_home_of(petastorm_python), variables, "--deploy-mode", mode, *options)
+    assert (seen["version"][:3], seen["answers"]) == ("3.5", ["hung up", "turned away"])
 
 
 @pytest.mark.parametrize("mode", ["cluster", "client"])

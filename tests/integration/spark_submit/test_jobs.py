@@ -6,6 +6,7 @@ import psutil
 
 import sparkdl_sync as sds
 from tests import support
+from tests.spark_ports import assert_private
 from tests.support import ROOT, command, has_ended, status_of, train_locally, wait_until, weights_of, words_of
 
 SETTINGS = {"device": "cpu", "batch_size": 16, "micro_batch": 8, "epochs": 1, "image.size": 64, "exact": True}
@@ -25,6 +26,7 @@ def test_spark_submit_trains_resnet50_with_horovod_and_loader_processes_to_the_w
         wait_until(lambda: status_of(folder).get("step") or (job.done() and job.result()), 300)
         workers = [psutil.Process(worker["pid"]) for worker in status_of(folder)["workers"]]
         loaders = [process.pid for worker in workers for process in worker.children(recursive=True)]
+        assert_private(next(parent for parent in workers[0].parents() if parent.name() == "java"))
         job.result()
     # Each of the two workers has a reader and two decoders.
     assert len(loaders) == 6

@@ -3,14 +3,36 @@
 import contextlib
 import re
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 
-from tests.support import BIN, command, status_of, user_environment, wait_until
+from deploy.testcluster.settings import NODES
+from sparkdl_sync.cluster.spark.installation import java
+from tests.spark_ports import assert_private, jvms_under
+from tests.support import BIN, ROOT, command, seen_by_shuffling_job, status_of, user_environment, wait_until
+
+CONTAINER_VARIABLES = ("yarn.appMasterEnv", "executorEnv")
 
 
 def submit(*words):
     return command("submit", *words)
+
+
+def submit_shuffling_job(spark_home, variables, *options):
+    """Run shuffling_job.py, and give what it saw. Nothing is packed: the nodes use our own Spark and Python."""
+    settings = {
+        "spark.yarn.jars": f"local:{spark_home}/jars/*",
+        "spark.pyspark.python": sys.executable,
+        "spark.yarn.appMasterEnv.PYTHONPATH": ROOT,
+        **{f"spark.{where}.JAVA_HOME": Path(java()).resolve().parents[1] for where in CONTAINER_VARIABLES},
+    }
+    words = [word for name, value in settings.items() for word in ("--conf", f"{name}={value}")]
+    words += ["--gpus-per-worker", 0, *options, ROOT / "tests" / "shuffling_job.py"]
+    done = command("submit", *words, env=variables | {"SPARK_HOME": str(spark_home), "PYTHONPATH": str(ROOT)})
+    assert done.returncode == 0, done.stderr
+    return seen_by_shuffling_job(done.stdout)
 
 
 @contextlib.contextmanager
@@ -42,6 +64,15 @@ def jvm_above(cluster, pid):
     process = next(parent for parent in psutil.Process(pid).parents() if parent.name() == "java")
     assert process.cwd().startswith(f"{cluster.root}/node")
     return process
+
+
+def assert_running_job_is_private(cluster, run):
+    """Wait for a gang in cluster mode, and try every port of its application master and its executors."""
+    wait_until(lambda: status_of(run).get("workers"), 600)
+    jvms = jvms_under(*map(cluster.process, NODES))
+    assert len(jvms) == 3
+    for jvm in jvms:
+        assert_private(jvm)
 
 
 def applications(cluster):

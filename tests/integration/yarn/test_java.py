@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.integration.yarn.jobs import submit
-from tests.support import command, user_environment, weights_of, words_of
+from tests.support import command, spark_home_of, user_environment, weights_of, words_of
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("cluster", "archive")]
 
@@ -19,7 +19,7 @@ def test_without_the_shipped_java_the_failure_is_explained():
 def test_the_sites_spark_35_trains_on_the_nodes_own_java(
     home, hdfs_dataset, petastorm_python, exact_settings, exact_run
 ):
-    spark_home = next(petastorm_python.parents[1].glob("lib/*/site-packages/pyspark"))
+    spark_home = spark_home_of(petastorm_python)
     where = ["--data", hdfs_dataset, "--run", home / "site", "--workers", 2, "--json"]
     words = ["submit", "train", "small-images", *where, *words_of(exact_settings)]
     done = command(*words, env=user_environment(SPARK_HOME=os.fspath(spark_home)))

@@ -6,17 +6,26 @@ import re
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import sparkdl_sync as sds
 from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.storage import locate
-from tests.integration.yarn.jobs import application_in, applications, final_status, submit, submitted
+from tests.integration.yarn.jobs import (
+    application_in,
+    applications,
+    assert_running_job_is_private,
+    final_status,
+    submit,
+    submitted,
+)
 from tests.support import (
     ROOT,
     copied,
     shared_data,
+    spark_home_of,
     status_of,
     train_locally,
     user_environment,
@@ -43,6 +52,8 @@ print(json.dumps(sds.run(look, workers=2)))
 import psutil, pyspark
 assert pyspark.SparkContext.getOrCreate().getConf().get("spark.my.password") == "a b=c:d"
 assert "a b=c:d" not in str(psutil.Process().parent().cmdline())
+import spark_ports
+spark_ports.assert_private(psutil.Process().parent())
 sys.exit(7)
 """
 
@@ -60,6 +71,7 @@ def test_prepare_and_train_in_cluster_mode_from_hdfs_to_hdfs_equal_a_local_run(
     with submitted(*options, "train", tmp_path / "my recipe.yaml", *where, *words_of(settings)) as job:
         wait_until(lambda: job.poll() is not None or gpus_allocated(cluster) == 2, 300)
         assert job.poll() is None, job.communicate()
+        assert_running_job_is_private(cluster, run)
         output, messages = job.communicate()
     assert (job.returncode, final_status(cluster, messages)) == (0, "SUCCEEDED"), messages
     assert "Packing" not in messages
@@ -97,7 +109,7 @@ def test_a_script_in_client_mode_has_two_workers_in_one_executor_and_nothing_of_
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "mine.py").write_text("NUMBER = 21")
     options = ["--workers-per-executor", 2, "--py-files", tmp_path / "mine.py", "--conf", "spark.my.password=a b=c:d"]
-    done = submit(*options, tmp_path / "script.py")
+    done = submit(*options, "--py-files", ROOT / "tests" / "spark_ports.py", tmp_path / "script.py")
     assert done.returncode == 7, done.stderr
     totals, containers, paths = zip(*json.loads(done.stdout), strict=True)
     assert (totals, len(set(containers))) == ((42, 42), 1)
@@ -111,13 +123,19 @@ def test_plain_spark_submit_of_spark_35_trains_alike(
     """The command is the one that the user's page gives."""
     page = (ROOT / "docs" / "cluster.md").read_text()
     line = page[page.index("spark-submit --master yarn") : page.index(" jobs/train.py")].replace("\\\n", "")
-    spark_home = next(petastorm_python.parents[1].glob("lib/*/site-packages/pyspark"))
+    spark_home = spark_home_of(petastorm_python)
     assert list(spark_home.glob("jars/spark-core_*-3.5.*.jar"))
     words = [spark_home / "bin" / "spark-submit", *shlex.split(line.replace("$ARCHIVE", archive))[1:]]
     words += ["--conf", f"spark.yarn.jars=local:{spark_home}/jars/*", "jobs/train.py", "small-images"]
     words += ["--data", hdfs_dataset, "--run", home / "run-3.5", *words_of(exact_settings)]
     variables = user_environment(SPARK_HOME=os.fspath(spark_home))
-    done = subprocess.run(list(map(str, words)), env=variables, cwd=ROOT, capture_output=True, text=True)
+    with ThreadPoolExecutor(1) as pool:
+        line = list(map(str, words))
+        job = pool.submit(subprocess.run, line, env=variables, cwd=ROOT, capture_output=True, text=True)
+        wait_until(lambda: job.done() or status_of(home / "run-3.5"), 600)
+        assert not job.done(), job.result().stderr[-5000:]
+        assert_running_job_is_private(cluster, home / "run-3.5")
+    done = job.result()
     assert (done.returncode, final_status(cluster, done.stderr)) == (0, "SUCCEEDED"), done.stderr[-5000:]
     assert weights_of(home / "run-3.5") == weights_of(exact_run)
     assert len({worker["gpu"] for worker in sds.load(str(home / "run-3.5")).status["workers"]}) == 2

@@ -1,0 +1,105 @@
+"""The settings that keep other users out of a Spark that we start or submit."""
+
+from __future__ import annotations
+
+import secrets
+
+from sparkdl_sync.cluster.spark.installation import Release
+from sparkdl_sync.cluster.spark.resources import Settings, is_on
+from sparkdl_sync.console import say
+from sparkdl_sync.storage.hadoop_settings import hadoop_settings
+
+# It marks encryption that is our default, and so no demand of the site's.
+ENCRYPTED_BY_DEFAULT = "spark.sparkdl.encryptedByDefault"
+AUTHENTICATE = "spark.authenticate"
+ENGINE_VERSION = "spark.network.crypto.authEngineVersion"
+_AES = "spark.network.crypto.enabled"
+_CIPHER = "spark.network.crypto.cipher"
+_SASL_FALLBACK = "spark.network.crypto.saslFallback"
+_SASL_ENCRYPTION = "spark.authenticate.enableSaslEncryption"
+_TLS = "spark.ssl.rpc.enabled"
+_SHUFFLE_SERVICE = "spark.shuffle.service.enabled"
+_SHUFFLE_TRACKING = "spark.dynamicAllocation.shuffleTracking.enabled"
+_TOKEN_FILTER = "org.apache.spark.ui.JWSFilter"
+# Earlier releases of these lines lack AES-GCM, or lose messages with it (SPARK-56227). Later lines have it whole.
+_FIRST_WITH_SOUND_GCM = {(3, 5): 9, (4, 0): 4, (4, 1): 3}
+
+
+def defaults(site: Settings, job: Settings, release: Release | None) -> dict[str, str]:
+    """Give the settings to add to the `site`'s spark-defaults.conf and to the `job`'s own.
+
+    Of those two, only the site's use of a shuffle service is ever overridden. The result may hold secrets.
+    """
+    given = {**site, **job}
+    added = {"spark.ui.enabled": "false"}
+    if _master(given).startswith("local-cluster"):
+        added |= _for_embedded_daemons(given, release)
+    if AUTHENTICATE not in given:
+        added |= _authentication(given, job)
+    if is_on(given | added, AUTHENTICATE):
+        added |= _encryption(given | added, release)
+    return {name: value for name, value in added.items() if name not in given or name == _SHUFFLE_SERVICE}
+
+
+def _master(settings: Settings) -> str:
+    return settings.get("spark.master", "local")
+
+
+def _for_embedded_daemons(given: Settings, release: Release | None) -> dict[str, str]:
+    """Give local-cluster's master and workers a secret, and lock their pages, which cannot be turned off."""
+    added = {"spark.authenticate.secret": secrets.token_hex(32)}
+    if release and release.major >= 4 and not is_on(given, "spark.ui.enabled"):
+        added["spark.ui.filters"] = _TOKEN_FILTER
+        added[f"spark.{_TOKEN_FILTER}.param.secretKey"] = secrets.token_urlsafe(48)
+    return added
+
+
+def _authentication(given: Settings, job: Settings) -> dict[str, str]:
+    """Decide for a job whose settings do not authenticate. Then neither do the daemons that they point to.
+
+    Spark has one switch for all its connections, and a daemon that does not authenticate rejects a client that does.
+    """
+    if _has_shared_master(given):
+        return _unauthenticated(f"the master {_master(given)} has no secret. Its administrator can set {AUTHENTICATE}")
+    if not _has_shuffle_service(given):
+        return {AUTHENTICATE: "true"}
+    if _SHUFFLE_SERVICE in job:
+        return _unauthenticated(f"its shuffle service does not authenticate. Leave out {_SHUFFLE_SERVICE}")
+    tracks_shuffles = _SHUFFLE_TRACKING not in given or is_on(given, _SHUFFLE_TRACKING)
+    if is_on(given, "spark.dynamicAllocation.enabled") and not tracks_shuffles:
+        return _unauthenticated(f"it needs a shuffle service that does not authenticate. Set {_SHUFFLE_TRACKING}=true")
+    return {AUTHENTICATE: "true", _SHUFFLE_SERVICE: "false"}  # Executors serve their own shuffle files.
+
+
+def _unauthenticated(reason: str) -> dict[str, str]:
+    say(f"This Spark is open to whoever reaches its ports, because {reason}.")
+    return {AUTHENTICATE: "false"}
+
+
+def _encryption(settings: Settings, release: Release | None) -> dict[str, str]:
+    has_tls = is_on(settings, _TLS) and release is not None and release.major >= 4  # Spark 3 ignores the setting.
+    if _AES in settings or is_on(settings, _SASL_ENCRYPTION) or has_tls:
+        return {}
+    added = {_AES: "true"}
+    if not is_on(settings, _TLS):
+        added[ENCRYPTED_BY_DEFAULT] = "true"
+    # Both ends must have the same cipher and engine, which they do not negotiate. With a daemon that has no AES at
+    # all, a client falls back to SASL.
+    if _has_shared_master(settings):
+        return added
+    if _has_shuffle_service(settings):
+        of_service = hadoop_settings()
+        return added | {name: of_service[name] for name in (_CIPHER, ENGINE_VERSION) if name in of_service}
+    added |= {ENGINE_VERSION: "2", _SASL_FALLBACK: "false"}
+    if release and release.patch >= _FIRST_WITH_SOUND_GCM.get(release.line, 0):
+        added[_CIPHER] = "AES/GCM/NoPadding"
+    return added
+
+
+def _has_shared_master(settings: Settings) -> bool:
+    """Tell whether the master is one, such as a standalone master, whose jobs must all have its secret."""
+    return not _master(settings).startswith(("local", "yarn", "k8s://"))
+
+
+def _has_shuffle_service(settings: Settings) -> bool:
+    return is_on(settings, _SHUFFLE_SERVICE) and not _master(settings).startswith("local")
