@@ -10,6 +10,8 @@ import psutil
 _RPC_REQUEST = 3
 _RPC_RESPONSE = 4
 _RPC_FAILURE = 5
+# A block manager ignores what it cannot read. This has the type 0, no application, no executor and no blocks.
+_OPEN_NO_BLOCKS = struct.pack(">biii", 0, 0, 0, 0)
 
 
 def jvms_under(*processes):
@@ -34,7 +36,7 @@ def answers_of(jvm):
 
 def _answer(port):
     with socket.create_connection(("127.0.0.1", port), timeout=60) as client, client.makefile("rb") as replies:
-        client.sendall(_request(port))
+        client.sendall(_frame(_greeting(port)) + _frame(_OPEN_NO_BLOCKS))
         try:
             start = replies.read(9)
         except ConnectionResetError:
@@ -48,12 +50,15 @@ def _answer(port):
     return "turned away" if start[8] == _RPC_FAILURE and asks_to_log_in else "served"
 
 
-def _request(port):
-    """Frame a message for the endpoint that every RPC server of Spark has. py4j too answers once it has read a line."""
+def _greeting(port):
+    """Give a message for the endpoint that every RPC server of Spark has. py4j too answers once it has read a line."""
     no_sender = b"\x00"
     receiver = b"\x01" + _text("127.0.0.1") + struct.pack(">i", port) + _text("endpoint-verifier")
     java_string = b"\xac\xed\x00\x05t" + _text("hello\n")
-    body = no_sender + receiver + java_string
+    return no_sender + receiver + java_string
+
+
+def _frame(body):
     message = struct.pack(">bqi", _RPC_REQUEST, 1, len(body)) + body
     return struct.pack(">q", 8 + len(message)) + message
 

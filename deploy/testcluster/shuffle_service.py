@@ -9,6 +9,7 @@ from deploy.testcluster import jars
 from deploy.testcluster.settings import write_xml
 
 _SERVICE = "org.apache.spark:spark-network-yarn_2.12:3.5.5"
+_NODE_MANAGERS_OWN = ("hadoop-", "log4j-", "slf4j-")
 
 
 def yarn_settings(folder: Path, spark_35: Path, services: Mapping[str, Mapping[str, object]]) -> dict[str, object]:
@@ -16,7 +17,7 @@ def yarn_settings(folder: Path, spark_35: Path, services: Mapping[str, Mapping[s
 
     The published jar lacks its dependencies, so they come from the Spark 3.5 at `spark_35`.
     """
-    libraries = [jar for jar in (spark_35 / "jars").glob("*.jar") if not jar.name.startswith(("hadoop-", "log4j-"))]
+    libraries = [jar for jar in (spark_35 / "jars").glob("*.jar") if not jar.name.startswith(_NODE_MANAGERS_OWN)]
     settings: dict[str, object] = {"yarn.nodemanager.aux-services": ",".join(services)}
     for name, own in services.items():
         write_xml(folder / name / "spark-shuffle-site.xml", own)
