@@ -1,5 +1,6 @@
 """Jobs on YARN and HDFS that are both secured, under a host name, with tokens that expire within minutes."""
 
+import sys
 import time
 
 import pytest
@@ -77,7 +78,7 @@ def test_with_a_keytab_a_run_outlives_its_tokens_and_relaunches_on_a_new_executo
     where = ["--data", data, "--run", run, "--workers", 2]
     with submitted(*options, "train", "small-images", *where, *words_of(SETTINGS), env=anonymous) as job:
         status = steps_again(job, run, 0)
-        assert_running_job_is_private(cluster, run)
+        assert_running_job_is_private(cluster)
         # Every token that the containers were started with was made before now.
         time.sleep(LIFETIME_SECONDS + 5)
         jvm_above(cluster, status["workers"][1]["pid"]).kill()
@@ -90,12 +91,13 @@ def test_with_a_keytab_a_run_outlives_its_tokens_and_relaunches_on_a_new_executo
     assert_finishes_like_an_undisturbed_run(data, run, SETTINGS, dataset, tmp_path)
 
 
-@pytest.mark.parametrize(("mode", "has_keytab"), [("cluster", True), ("client", False)])
-def test_a_job_on_spark_35_is_private_too(mode, has_keytab, realm, cluster, anonymous, petastorm_python):
+@pytest.mark.parametrize(("spark", "mode", "has_keytab"), [("3.5", "cluster", True), ("4.", "client", False)])
+def test_a_job_is_private(spark, mode, has_keytab, realm, cluster, anonymous, petastorm_python):
+    home = spark_home_of(petastorm_python if spark == "3.5" else sys.executable)
     options = ["--keytab", realm.users_keytab, "--principal", "alice"] if has_keytab else []
     variables = anonymous if has_keytab else anonymous | realm.log_in("alice")
-    seen = submit_shuffling_job(spark_home_of(petastorm_python), variables, "--deploy-mode", mode, *options)
-    assert (seen["version"][:3], seen["answers"]) == ("3.5", ["hung up", "turned away"])
+    seen = submit_shuffling_job(home, variables, "--deploy-mode", mode, *options)
+    assert (seen["version"].startswith(spark), seen["answers"]) == (True, ["hung up", "turned away"])
 
 
 @pytest.mark.parametrize("mode", ["cluster", "client"])

@@ -66,12 +66,16 @@ def jvm_above(cluster, pid):
     return process
 
 
-def assert_running_job_is_private(cluster, run):
-    """Wait for a gang in cluster mode, and try every port of its application master and its executors."""
-    wait_until(lambda: status_of(run).get("workers"), 600)
-    jvms = jvms_under(*map(cluster.process, NODES))
-    assert len(jvms) == 3
-    for jvm in jvms:
+def assert_running_job_is_private(cluster):
+    """Try every port of a driver in cluster mode and of its two executors, as soon as each has started its Python."""
+
+    def with_python():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            jvms = jvms_under(*map(cluster.process, NODES))
+            jvms = [jvm for jvm in jvms if any(child.name().startswith("python") for child in jvm.children())]
+            return len(jvms) == 3 and jvms
+
+    for jvm in wait_until(with_python, 600):
         assert_private(jvm)
 
 

@@ -71,7 +71,7 @@ def test_prepare_and_train_in_cluster_mode_from_hdfs_to_hdfs_equal_a_local_run(
     with submitted(*options, "train", tmp_path / "my recipe.yaml", *where, *words_of(settings)) as job:
         wait_until(lambda: job.poll() is not None or gpus_allocated(cluster) == 2, 300)
         assert job.poll() is None, job.communicate()
-        assert_running_job_is_private(cluster, run)
+        assert_running_job_is_private(cluster)
         output, messages = job.communicate()
     assert (job.returncode, final_status(cluster, messages)) == (0, "SUCCEEDED"), messages
     assert "Packing" not in messages
@@ -132,9 +132,9 @@ def test_plain_spark_submit_of_spark_35_trains_alike(
     with ThreadPoolExecutor(1) as pool:
         line = list(map(str, words))
         job = pool.submit(subprocess.run, line, env=variables, cwd=ROOT, capture_output=True, text=True)
-        wait_until(lambda: job.done() or status_of(home / "run-3.5"), 600)
+        wait_until(lambda: job.done() or gpus_allocated(cluster) == 2, 600)
         assert not job.done(), job.result().stderr[-5000:]
-        assert_running_job_is_private(cluster, home / "run-3.5")
+        assert_running_job_is_private(cluster)
     done = job.result()
     assert (done.returncode, final_status(cluster, done.stderr)) == (0, "SUCCEEDED"), done.stderr[-5000:]
     assert weights_of(home / "run-3.5") == weights_of(exact_run)
