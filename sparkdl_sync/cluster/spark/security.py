@@ -80,9 +80,7 @@ def _encryption(settings: Settings, release: Release | None) -> dict[str, str]:
     has_tls = is_on(settings, _TLS) and release is not None and release.major >= 4  # Spark 3 ignores the setting.
     if _AES in settings or is_on(settings, _SASL_ENCRYPTION) or has_tls:
         return {}
-    added = {_AES: "true"}
-    if not is_on(settings, _TLS):
-        added[ENCRYPTED_BY_DEFAULT] = "true"
+    added = {_AES: "true", ENCRYPTED_BY_DEFAULT: "true"}
     # Both ends must have the same cipher and engine, which they do not negotiate. With a daemon that has no AES at
     # all, a client falls back to SASL.
     if _has_shared_master(settings):

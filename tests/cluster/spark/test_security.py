@@ -56,8 +56,8 @@ def test_a_sites_choice_stands_and_its_encryption_is_not_marked_as_ours(site, ex
     assert added(site) == added({}, job=site) == expected
 
 
-def test_spark_35_has_no_tls_so_a_site_that_asks_for_it_gets_aes_as_its_own_demand():
-    assert added(TLS, version="3.5.10") == NO_UI | AUTHENTICATED | AES | STRONGEST
+def test_spark_35_has_no_tls_so_a_site_that_asks_for_it_gets_aes():
+    assert added(TLS, version="3.5.10") == ALL
 
 
 @pytest.mark.parametrize(
