@@ -72,8 +72,10 @@ def set_recompile_limit(limit: int) -> None:
 
 def stop_allocating_to(pool: tuple[int, int]) -> None:
     """Tell the allocator that the capture of a CUDA graph is over. Releases after 2.11 know that already."""
-    with contextlib.suppress(AttributeError, RuntimeError):
-        torch._C._cuda_endAllocateToPool(0, pool)
+    # The first name is that of torch 2.8 and later.
+    for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            getattr(torch._C, name)(0, pool)
 
 
 def compiled_architectures() -> list[str]:
