@@ -45,7 +45,7 @@ class Score(NamedTuple):
 
 def scorer(exported: Exported | InStorage, device: str, threads: int) -> Scorer:
     """Give this process's scorer for a model. On a CPU the threads compute, and beside a GPU they decode."""
-    with _building, _without_tf32():
+    with _building, _without_tf32(torch.device(device)):
         torch.set_num_threads(threads if device == "cpu" else 1)
         if (exported.key, device) not in _scorers:
             while len(_scorers) >= _MODELS_KEPT:
@@ -61,6 +61,7 @@ class Scorer:
 
     def __init__(self, exported: Exported, device: torch.device, decoding_threads: int = 0) -> None:
         card = exported.card
+        self._device = device
         self._encoder = encoder_of(exported, device)
         spec = spec_of(exported)
         self._model = build_model(exported).to(device)
@@ -82,7 +83,7 @@ class Scorer:
         """
         size = self._encoder.rows_at_once
         batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-        with _without_tf32():
+        with _without_tf32(self._device):
             outcomes = [outcome for loaded in self._loaded(batches) for outcome in self._outcomes(loaded)]
             errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
             has_scored = any(isinstance(outcome, list) for outcome in outcomes)
@@ -162,11 +163,21 @@ def _as_score(outcome: _Outcome) -> Score:
 
 
 @contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """Keep cuDNN from rounding float32 to three digits. The process is Spark's, so the setting is put back."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
-    try:
+def _without_tf32(device: torch.device) -> Iterator[None]:
+    """Keep cuDNN from rounding float32 to three digits. The process is not ours, so its settings are put back."""
+    cudnn = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+
+        def change(owner: object, name: str, value: object) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        if device.type == "cuda":
+            # torch refuses to read its older switch while the newer ones disagree with it. A model may read it,
+            # through `cudnn.flags`, so the newer ones are changed only where the older one is not enough.
+            with contextlib.suppress(RuntimeError):
+                change(cudnn, "allow_tf32", False)
+            for layers in (getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None)):
+                if getattr(layers, "fp32_precision", None) == "tf32":
+                    change(layers, "fp32_precision", "ieee")
         yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
