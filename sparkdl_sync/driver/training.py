@@ -12,6 +12,7 @@ from dataclasses import replace
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
+from sparkdl_sync.data.dataset.typed import TRANSFORMER
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.announcement import announce
 from sparkdl_sync.driver.attempts import Driver
@@ -23,7 +24,7 @@ from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.retries import retrying
-from sparkdl_sync.tasks.spec import OwnParts
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import TrainingJob
 
 _FIRST_PARAMETERS = re.compile(r"first-parameters-[0-9a-f]{8}\.safetensors")
@@ -53,6 +54,8 @@ def train(
         if parts:
             definition = definition.without_changing_values(definition_of(config, parts))
         fetch_weights(plan)
+        if spec.domain == "text":
+            spec = _with_packing_decided(spec, folder)
         with (
             folder.removed_if_unused(),
             lease.hold(folder.leases) as held,
@@ -92,6 +95,13 @@ def _without_large_parameters(job: TrainingJob) -> Iterator[TrainingJob]:
     finally:
         with contextlib.suppress(OSError):  # How the run ended matters more.
             file.remove()
+
+
+def _with_packing_decided(spec: TaskSpec, folder: RunFolder) -> TaskSpec:
+    from sparkdl_sync.tasks.text.model import packs_texts
+
+    assert spec.typed is not None
+    return replace(spec, packs_texts=packs_texts(spec.files[TRANSFORMER], spec.files[spec.typed.files[0]], folder.data))
 
 
 def fetch_weights(plan: TrainingPlan) -> None:

@@ -81,7 +81,7 @@ def forward_of(spec: TaskSpec) -> Callable[[nn.Module, Any], Any]:
     """Choose how the model is applied to a batch's inputs."""
     if spec.own:
         return functools.partial(apply_model, spec.call)
-    return text_model.forward if spec.domain == "text" else call_model
+    return functools.partial(text_model.forward, packs=spec.packs_texts) if spec.domain == "text" else call_model
 
 
 def build_encoder(config: RunConfig, spec: TaskSpec, device: torch.device) -> ExportableEncoder:
@@ -158,8 +158,8 @@ def _losses(config: RunConfig, spec: TaskSpec, device: torch.device) -> Losses:
     if config.label_smoothing and (function is not None or spec.output_kind not in ("classes", "distribution")):
         raise UsageError("label_smoothing is for the default loss over several outputs. Smooth in your own loss.")
     if function is not None:
-        own = OwnLoss(on_device(function, device), outputs, spec.loss_use)
-        loss = losses.with_row_weights(own)
+        function = on_device(function, device)
+        loss = losses.with_row_weights(OwnLoss(function, outputs, spec.loss_use), function, outputs)
         return Losses(loss, loss, spec.loss_use.weighs_rows, spec.loss_use.ignored_label)
     weights = losses.balancing_weights(spec.class_rows, device) if config.balance and spec.class_rows else None
     training = losses.usual_loss(build_outputs(spec, device, config.label_smoothing), weights)

@@ -86,6 +86,7 @@ class TaskSpec:
     typed: Typed | None = None
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # vocabularies, tokenizers and the like
     own: OwnParts | None = None
+    packs_texts: bool | None = None  # for `finetune-text` on CPUs; the driver decides it for a training
 
     # For a user's own parts, the driver's trial finds these out.
     output_kind: OutputKind = "classes"

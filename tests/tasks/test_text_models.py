@@ -12,6 +12,8 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.tables.features import Texts
 from sparkdl_sync.tasks.text import model, packing, pretrained
+from tests import inline, texts
+from tests.support import train_locally, weights_of
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A fine film.", "", "Très ennuyeux, 猫 " * 20, *("so " * count + "good" for count in range(9))]
@@ -47,7 +49,9 @@ def test_packed_texts_never_overlap(lengths):
     assert max(place for _, place in slots) == width - 1
 
 
-@pytest.mark.parametrize(("kind", "is_packed"), [("bert", True), ("roberta", True), ("distilbert", False)])
+@pytest.mark.parametrize(
+    ("kind", "is_packed"), [("bert", True), ("roberta", True), ("roformer", True), ("distilbert", False)]
+)
 def test_a_model_without_its_padding_has_the_librarys_logits_and_gradients(kind, is_packed):
     torch.manual_seed(0)
     shape = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -59,7 +63,41 @@ def test_a_model_without_its_padding_has_the_librarys_logits_and_gradients(kind,
         "attention_mask": mask,
     }
     both = [model.forward(ours, inputs), ours(**inputs).logits]
-    gradients = [torch.autograd.grad(logits.square().sum(), list(ours.parameters())) for logits in both]
+    trained = [parameter for parameter in ours.parameters() if parameter.requires_grad]
+    gradients = [torch.autograd.grad(logits.square().sum(), trained) for logits in both]
     torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
     assert packing.can_pack(ours) == is_packed
+
+
+# The second runs when it is packed, but has a convolution across neighbouring tokens.
+@pytest.mark.parametrize(("kind", "is_packed"), [("bert", True), ("nystromformer", False)])
+@pytest.mark.parametrize("scale", [0, 1000])
+def test_whether_texts_are_packed_does_not_depend_on_the_weights(kind, is_packed, scale, tmp_path):
+    name = texts.save_model(tmp_path, AutoModel, kind)
+    ours = AutoModelForSequenceClassification.from_pretrained(name)
+    with torch.no_grad():
+        for parameter in ours.parameters():
+            parameter.mul_(scale)
+    state = torch.get_rng_state()
+    assert packing.can_pack(ours) == is_packed
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_resume_packs_texts_as_the_run_began_to(tmp_path, monkeypatch):
+    name = texts.save_model(tmp_path / "bert", AutoModel, "bert")
+    data = texts.write_reviews(tmp_path, name)
+
+    def train(run, steps):
+        settings = {"model": name, "exact": True, "max_steps": steps, "best": None, "gangs": inline.in_this_process}
+        return weights_of(train_locally(data, tmp_path / run, 1, "finetune-text", **settings))
+
+    whole = train("whole", 2)
+    train("resumed", 1)
+    train("of an earlier release", 1)
+    (answer,) = tmp_path.glob("of an earlier release/.data/packing-*")
+    answer.unlink()
+    assert train("of an earlier release", 2) == whole
+    monkeypatch.setattr(model, "can_pack", lambda _: False)
+    assert train("resumed", 2) == whole
+    assert train("never packed", 2) != whole

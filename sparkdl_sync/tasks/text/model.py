@@ -14,6 +14,7 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.text.extra import required
 from sparkdl_sync.tasks.text.packing import can_pack, packing
+from sparkdl_sync.tasks.text.pretrained import kept_file
 
 _TEXTS_IN_A_GROUP = 8
 
@@ -26,6 +27,9 @@ def build(architecture: bytes, tokenizer: bytes, outputs: int) -> nn.Module:
         described.pop(key, None)
     if described.get("pad_token_id") is None:
         described["pad_token_id"] = json.loads(tokenizer)["padding"]["pad_id"]
+    # BigBird would make this change itself, for good, at whichever batch of short texts a worker first meets.
+    if described.get("attention_type") == "block_sparse":
+        described["attention_type"] = "original_full"
     config = transformers.AutoConfig.for_model(**described | {"num_labels": outputs})
     model: Any = transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
     # A step sees a few hundred of the words, and those are often half of the weights.
@@ -42,10 +46,21 @@ def load_encoder(model: Any, file: Location) -> None:
         raise UsageError(f"{file} is damaged ({str(error)[:200]}). Delete it, and it is fetched again.") from None
 
 
-def forward(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
-    """Give the logits."""
+def packs_texts(architecture: bytes, tokenizer: bytes, folder: Location) -> bool:
+    """Decide for all of a run's workers whether a CPU packs its texts. The answer is kept in `folder`."""
+    # Another release of the library may call its layers otherwise.
+    file = kept_file(folder, "packing", architecture, required("transformers").__version__)
+    if not file.exists():
+        with torch.device("meta"):
+            model = build(architecture, tokenizer, outputs=2)
+        file.write_json({"packs": can_pack(model)})
+    return bool(file.read_json()["packs"])
+
+
+def forward(model: nn.Module, inputs: Mapping[str, Tensor], packs: bool | None = None) -> Tensor:
+    """Give the logits. Dropout's masks depend on whether texts are packed, so training says that. Scoring need not."""
     mask = inputs["attention_mask"]
-    if mask.is_cpu and mask[:, 0].all() and can_pack(model):
+    if mask.is_cpu and (can_pack(model) if packs is None else packs) and mask[:, 0].all():
         with packing(model, mask):
             logits: Tensor = model(**inputs).logits
         return logits

@@ -7,6 +7,7 @@ The classifier reads only each text's first token, so the last layer's feed-forw
 from __future__ import annotations
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,9 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.engine.randomness import kept_randomness
 
 # Attention costs the square of a line's length, and longer lines are filled more evenly.
 _TOKENS_IN_A_LINE = 64
+# In the trial, rounding gives a relative difference of under 1e-6, and texts that affect each other about 0.1.
+_TOLERANCE = 1e-4
 _CHECKED: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
@@ -62,25 +66,43 @@ def packing(model: Any, mask: Tensor) -> Iterator[None]:
         yield
 
 
-@torch.no_grad()
 def can_pack(model: Any) -> bool:
-    """Try, once, whether a model gives the same when its texts are packed."""
+    """Try, once, whether models of this architecture give the same when texts are packed. Its weights are not read."""
     if model not in _CHECKED:
-        mask = torch.ones(3, 6, dtype=torch.int64).tril(2)
-        inputs = {"input_ids": (torch.arange(18).view(3, 6) % 4 + 4) * mask, "attention_mask": mask}
-        was_training = model.training
         try:
-            with torch.autocast("cpu", enabled=False):
-                expected = _results(model.eval(), inputs)
-                with packing(model, mask):
-                    packed = _results(model, inputs)
-            _CHECKED[model] = torch.allclose(packed, expected, rtol=0, atol=1e-5)
+            _CHECKED[model] = hasattr(model.base_model.encoder, "layer") and _difference(_stand_in(model)) < _TOLERANCE
         except Exception:  # Its layers are called otherwise than BERT's.
             _CHECKED[model] = False
-        model.train(was_training)
     return _CHECKED[model]
 
 
+@torch.no_grad()
+def _stand_in(model: Any) -> Any:
+    """Make a shallow model of the same kind. The library's own first weights are so small that they hide a leak."""
+    config = copy.deepcopy(model.config)
+    config.num_hidden_layers = min(config.num_hidden_layers, 2)
+    config.vocab_size = max(config.pad_token_id + 1, 8)
+    with kept_randomness():
+        shallow = type(model)(config).float().eval()
+    generator = torch.Generator().manual_seed(0)
+    for weights in shallow.parameters():
+        if weights.ndim > 1 and weights.requires_grad:  # A frozen table holds sines of positions.
+            weights.normal_(0, weights[0].numel() ** -0.5, generator=generator)
+    return shallow
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def _difference(model: Any) -> float:
+    """Give how much packing changes the results of a few texts, relative to those."""
+    mask = torch.ones(3, 6, dtype=torch.int64).tril(2)
+    inputs = {"input_ids": (torch.arange(18).view(3, 6) % 4 + 4) * mask, "attention_mask": mask}
+    expected = _results(model, inputs)
+    with packing(model, mask):
+        packed = _results(model, inputs)
+    return float((packed - expected).norm() / expected.norm())
+
+
 def _results(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    """Give the first tokens' vectors beside the logits, in which a new classifier would hide a difference."""
+    """Give the first tokens' vectors beside the logits."""
     return torch.cat([model.base_model(**inputs).last_hidden_state[:, 0], model(**inputs).logits], 1)

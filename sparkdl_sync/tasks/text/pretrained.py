@@ -24,7 +24,7 @@ from sparkdl_sync.tasks.text.extra import required
 
 def tokenizer(name: str, max_tokens: int, folder: Location) -> bytes:
     """Give a tokenizer's one file, set to cut and to pad. It is kept in `folder`."""
-    file = _kept(folder, "tokenizer", name, max_tokens)
+    file = kept_file(folder, "tokenizer", name, max_tokens)
     if not file.exists():
         say(f"Fetching the tokenizer of {name}.")
         with opened(name) as source:
@@ -47,7 +47,7 @@ def vocabulary_size(tokenizer_file: bytes) -> int:
 
 def architecture(name: str, folder: Location) -> bytes:
     """Give a model's config.json. It is kept in `folder`."""
-    file = _kept(folder, "transformer", name)
+    file = kept_file(folder, "transformer", name)
     if not file.exists():
         with opened(name) as source:
             config = required("transformers").AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -74,8 +74,8 @@ def fetch_weights(name: str, target: Location) -> None:
     )
 
 
-def _kept(folder: Location, kind: str, *identity: Any) -> Location:
-    """Stored runs depend on these names."""
+def kept_file(folder: Location, kind: str, *identity: Any) -> Location:
+    """Give the place of something that a run keeps. Stored runs depend on these names."""
     return folder / f"{kind}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}.json"
 
 

@@ -1,0 +1,35 @@
+"""Takes training steps in the test's own process, on one micro-batch of four rows that is on the device already."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from sparkdl_sync.data.dataset.typed import Feature, Typed
+from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.task import Encoder
+from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.tasks.spec import LossUse, OwnParts, TaskSpec
+from sparkdl_sync.tasks.targets import Weighted
+from tests.steps import Steps
+
+
+class RowSteps(Steps):
+    def __init__(self, processor, recipe, spec, inputs, targets):
+        def task(config, _, device):
+            return replace(build_task(config, spec, device), encoder=Encoder())
+
+        super().__init__(processor, {"noise_every": 0}, recipe, task)
+        self._batch = Batch(inputs, targets, 4, 0).map(lambda tensor: tensor.to(self.device))
+
+    def batch(self, epoch, number):
+        return self._batch
+
+
+def weighted_steps(processor, loss):
+    """A user's classifier, on rows whose weights all differ."""
+    feature = Feature(name="x", column="x", stored="x", kind="numbers", type="float32", shape=(2,))
+    typed = Typed(layout="single", features=(feature,), weight="w")
+    spec = TaskSpec("abc", typed=typed, own=OwnParts(nn.Linear(2, 3), loss), loss_use=LossUse(weighs_rows=bool(loss)))
+    targets = Weighted(torch.tensor([0, 1, 2, 0]), torch.tensor([0.5, 1, 1.5, 2]))
+    return RowSteps(processor, "custom", spec, torch.randn(4, 2), targets)
