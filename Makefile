@@ -27,7 +27,7 @@ test-gpu: env
 	.venv/bin/pytest -m gpu $(ARGS)
 
 gpu-check:
-	@$(CHECK_PYTHON) -m benchmarks.gpu_check --device $(or $(DEVICE),cuda) --out "$(or $(OUT),.)"
+	@$(CHECK_PYTHON) -m benchmarks.gpu_check --device $(or $(DEVICE),cuda) --out "$(or $(OUT),.)" $(if $(ONLY),--only $(ONLY))
 
 gpu-wheels:
 	@$(CHECK_PYTHON) -m benchmarks.gpu_check.wheels --python $(or $(GPU_PYTHON),3.12)

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +39,29 @@ BENCHMARKS = {
     "gpu": "gpu:on_gpu",
     "gpu-rehearsal": "gpu:rehearsal",
 }
+NO_TIME = "There was no time for it."
 
 
-def measure(name: str, rounds: int | None, seconds: float, *, others: bool) -> dict[str, Any]:
+def measure(
+    name: str, rounds: int | None, seconds: float, *, others: bool, on_result: Callable[[Any], None] = lambda _: None
+) -> dict[str, Any]:
+    """Give a benchmark's result. `on_result` gets the result so far, at the start and after each turn."""
     deadline = time.monotonic() + seconds
     with (
         tempfile.TemporaryDirectory(prefix="sparkdl-benchmark-") as folder,
         pkgutil.resolve_name(f"benchmarks.speed.{BENCHMARKS[name]}")(Path(folder)) as contest,
     ):
         sides = [side for side in contest.sides if others or side in ("ours", *contest.peers)]
-        taken, errors = take_turns(name, contest, sides, rounds or contest.rounds, deadline)
+        for taken, errors in take_turns(name, contest, sides, rounds or contest.rounds, deadline):
+            missed = {side: NO_TIME for side in sides if side not in taken}
+            result = _result(name, contest, taken, missed | errors, others=others)
+            on_result(result)
+    return result
+
+
+def _result(
+    name: str, contest: Any, taken: dict[str, list[float]], errors: dict[str, str], *, others: bool
+) -> dict[str, Any]:
     medians = {side: statistics.median(values) for side, values in taken.items()}
 
     power = 1 if contest.unit.endswith("/s") else -1
@@ -80,12 +93,13 @@ def measure(name: str, rounds: int | None, seconds: float, *, others: bool) -> d
 
 def take_turns(
     name: str, contest: Any, sides: list[str], rounds: int, deadline: float
-) -> tuple[dict[str, list[float]], dict[str, str]]:
-    """Give each side's measurements, and why any has too few. A side that fails does not cost the others theirs."""
+) -> Iterator[tuple[dict[str, list[float]], dict[str, str]]]:
+    """Give each side's measurements and errors so far. A side that fails does not cost the others their turns."""
     taken: dict[str, list[float]] = {}
     errors: dict[str, str] = {}
     repeated = [side for side in sides if side not in contest.once]
     turns = sides + [side for number in range(1, rounds) for side in repeated[:: -1 if number % 2 else 1]]
+    yield taken, errors
     with contextlib.suppress(KeyboardInterrupt):
         for side in turns:
             if side in errors or time.monotonic() > deadline:
@@ -98,7 +112,7 @@ def take_turns(
             else:
                 taken.setdefault(side, []).append(value)
                 print(f"{name}: {side}: {value:.4g} {contest.unit}", file=sys.stderr, flush=True)
-    return taken, {side: "There was no time for it." for side in sides if side not in taken} | errors
+            yield taken, errors
 
 
 @contextlib.contextmanager

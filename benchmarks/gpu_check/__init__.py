@@ -1,4 +1,4 @@
 """`make gpu-check`: the GPU tests and the GPU benchmark, on a machine with PyTorch and no Java or network.
 
-These modules import only the standard library, because they run before the gathered wheels are installed.
+What `__main__` imports needs only the standard library, because it runs before the gathered wheels are installed.
 """

@@ -1,4 +1,4 @@
-"""Runs the GPU tests and the GPU benchmark within ten minutes, and writes one JSON result."""
+"""Runs the GPU tests and the GPU benchmark within ten minutes, and writes each result to one file as it comes."""
 
 from __future__ import annotations
 
@@ -14,29 +14,35 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
-from benchmarks.gpu_check import wheels
-from benchmarks.run import table
+from benchmarks.gpu_check import results, wheels
+from benchmarks.run import NO_TIME, table
+from sparkdl_sync.orphans import die_with_parent
 
 _SECONDS = 570
-_TESTS_SECONDS = 240
+# The tests leave the benchmark this long.
+_BENCHMARK_SECONDS = 270
+# A test that hangs then frees its process for the others.
+_TEST_SECONDS = 180
 # The benchmark begins no measurement this close to the end.
 _MEASUREMENT_SECONDS = 45
 # A CPU with few cores needs longer for the same tests.
 _CPU_FACTOR = 3
+# The other sides show where the time goes, and are measured as far as the time allows.
+_MAIN_SIDES = ("ours", "baseline", "synthetic")
 _AIMS = "The aims are 1.2 for ours / baseline, and 0.95 for ours / synthetic."
 _VERSIONS = """
 import json, os, pandas, pytest, timm, torch, torchvision, xdist, hypothesis, pytest_timeout
-import sparkdl_sync.worker.entries
+import sparkdl_sync.cluster.launch.gang, sparkdl_sync.worker.entries
 print(json.dumps({"torch": torch.__version__, "cuda": torch.version.cuda, "cores": len(os.sched_getaffinity(0))}))
 """
 
 
 class Check:
-    def __init__(self, device: str, scratch: Path) -> None:
+    def __init__(self, device: str, scratch: Path, file: Path) -> None:
         self._device = device
         self._scratch = scratch
+        self._file = file
         self._factor = _CPU_FACTOR if device == "cpu" else 1
         self._deadline = time.monotonic() + self._factor * _SECONDS
         paths = [str(scratch / "packages"), str(wheels.ROOT), os.environ.get("PYTHONPATH")]
@@ -45,6 +51,7 @@ class Check:
             "PYTHONUNBUFFERED": "1",
             # What a stopped step leaves behind is then removed with the rest.
             "TMPDIR": str(scratch),
+            "HF_HUB_OFFLINE": "1",
             "GPU_CHECK_DEVICE": device,
         }
 
@@ -61,55 +68,42 @@ class Check:
             )
         return {"python": platform.python_version(), **json.loads(done.stdout.splitlines()[-1]), "wheels": carried}
 
-    def tests(self, cores: int) -> dict[str, Any]:
-        report = self._scratch / "tests.xml"
-        processes = min(max(cores // 3, 2), 5)
-        words = ["-m", "pytest", "tests/gpu", f"-n{processes}", "--dist=worksteal", "--tb=short", "-q"]
-        code, _ = self._run([*words, "-p", "no:cacheprovider", f"--junitxml={report}"], self._factor * _TESTS_SECONDS)
-        result: dict[str, Any] = {"exit_code": code, "passed": {}, "failed": {}, "skipped": {}}
-        for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
-            if not (name := case.get("name")):  # It was running when the time ran out.
-                continue
-            if faults := [*case.findall("failure"), *case.findall("error")]:
-                result["failed"][name] = (faults[0].text or "")[-3000:]
-            elif (skipped := case.find("skipped")) is not None:
-                result["skipped"][name] = skipped.get("message")
-            else:
-                result["passed"][name] = f"{float(case.attrib['time']):.1f} s"
-        return result
+    def tests(self, cores: int, seconds_to_leave: int) -> int:
+        processes = min(max(cores // 3, 2), 6)
+        # Each process takes one test at a time, so the plugin's order holds.
+        words = ["pytest", "tests/gpu", f"-n{processes}", "--dist=load", "--maxschedchunk=1", "--tb=short", "-q"]
+        words += ["-p", "no:cacheprovider", "-p", "benchmarks.gpu_check.testing", f"--results={self._file}"]
+        words += [f"--timeout={self._factor * _TEST_SECONDS}"]
+        return self._run(words, self._seconds_left() - self._factor * seconds_to_leave)
 
-    def benchmark(self) -> dict[str, Any]:
-        left = self._deadline - time.monotonic()
+    def benchmark(self) -> int:
+        left = self._seconds_left()
         name = "gpu" if self._device == "cuda" else "gpu-rehearsal"
-        code, output = self._run(
-            ["benchmarks/run.py", name, "--json", f"--seconds={left - _MEASUREMENT_SECONDS}"], left
-        )
-        if not output:
-            return {"errors": {name: f"It ended with the code {code} and no result; the output says why."}}
-        result: dict[str, Any] = json.loads(output.splitlines()[-1])
-        return result
+        return self._run(["benchmarks.gpu_check.timing", name, str(left - _MEASUREMENT_SECONDS), str(self._file)], left)
 
-    def _run(self, words: list[str], seconds: float) -> tuple[int, str]:
-        """Run Python, and give its exit code and any JSON. When the time is up, it is interrupted and then killed."""
-        with tempfile.TemporaryFile("w+") as output:
-            process = subprocess.Popen(
-                [sys.executable, *words],
-                cwd=wheels.ROOT,
-                env=self._environment,
-                stdout=output if "--json" in words else sys.stderr,
-                start_new_session=True,
-            )
-            try:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(seconds)
-                process.send_signal(signal.SIGINT)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(10)
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            output.seek(0)
-            return process.wait(), output.read()
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def _run(self, words: list[str], seconds: float) -> int:
+        """Run a module, and give its exit code. When the time is up, it is interrupted and then killed."""
+        process = subprocess.Popen(
+            [sys.executable, "-m", *words],
+            cwd=wheels.ROOT,
+            env=self._environment,
+            stdout=sys.stderr,
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(seconds)
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.wait()
 
 
 def _gpus() -> list[str]:
@@ -125,21 +119,30 @@ def _refuse(message: str) -> None:
     raise SystemExit(2)
 
 
+def is_ok(result: dict[str, Any]) -> bool:
+    errors = result.get("benchmark", {}).get("errors", {})
+    faults = [side for side, error in errors.items() if error != NO_TIME or side in _MAIN_SIDES]
+    return not faults and not any(result["exit_codes"].values())
+
+
 def _summary(result: dict[str, Any]) -> list[str]:
-    tests = result["tests"]
-    benchmark = result["benchmark"]
-    lines = [f"Tests: {len(tests['passed'])} passed, {len(tests['failed'])} failed, {len(tests['skipped'])} skipped."]
-    lines += [f"  failed: {name}" for name in tests["failed"]]
-    if tests["exit_code"] and not tests["failed"]:
-        lines.append(f"  pytest did not finish: its exit code is {tests['exit_code']}.")
-    lines += table(benchmark) if "medians" in benchmark else benchmark["errors"].values()
-    return [*lines, _AIMS if result["device"] == "cuda" else "These are a CPU's figures, at a smaller size."]
+    lines = [f"Exit code of the {part}: {code}." for part, code in result["exit_codes"].items() if code]
+    if tests := result.get("tests"):
+        lines.append(f"Tests: {', '.join(f'{len(names)} {outcome}' for outcome, names in tests.items())}.")
+        lines += [f"  {outcome}: {name}" for outcome in ("failed", "skipped") for name in tests[outcome]]
+        if tests["unfinished"]:
+            lines.append("  To give the tests all of the time, add --only tests, or ONLY=tests with make.")
+    if benchmark := result.get("benchmark"):
+        lines += table(benchmark)
+        lines.append(_AIMS if result["device"] == "cuda" else "These are a CPU's figures, at a smaller size.")
+    return lines
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses the check")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the result")
+    parser.add_argument("--only", choices=["tests", "benchmark"], help="give all of the time to one part")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what it started is ended too.
     started = time.monotonic()
@@ -147,17 +150,20 @@ def main() -> None:
     if options.device == "cuda" and not gpus:
         _refuse("There is no GPU here: nvidia-smi shows none. To rehearse on the CPU: make gpu-check DEVICE=cpu")
     options.out.mkdir(parents=True, exist_ok=True)
-    file = options.out / time.strftime("gpu-check-%Y%m%d-%H%M%S.json")
+    file = options.out.resolve() / time.strftime("gpu-check-%Y%m%d-%H%M%S.json")
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
-        check = Check(options.device, Path(scratch))
-        result: dict[str, Any] = {"device": options.device, "machine": {"gpus": gpus} | check.machine()}
-        result["tests"] = check.tests(result["machine"]["cores"])
-        file.write_text(json.dumps(result, indent=2))  # In case the machine is taken away.
-        result["benchmark"] = check.benchmark()
-    result["seconds"] = round(time.monotonic() - started)
-    result["ok"] = result["tests"]["exit_code"] == 0 and not result["benchmark"]["errors"]
-    file.write_text(json.dumps(result, indent=2))
-    print(*_summary(result), f"The whole result is in {file}. It took {result['seconds']} s.", sep="\n")
+        check = Check(options.device, Path(scratch), file)
+        machine = {"gpus": gpus} | check.machine()
+        results.update(file, ok=False, device=options.device, machine=machine)
+        codes = {}
+        if options.only != "benchmark":
+            codes["tests"] = check.tests(machine["cores"], 0 if options.only else _BENCHMARK_SECONDS)
+        if options.only != "tests":
+            codes["benchmark"] = check.benchmark()
+        result = results.read(file) | {"exit_codes": codes, "seconds": round(time.monotonic() - started)}
+        result["ok"] = is_ok(result)
+        results.update(file, **result)
+        print(*_summary(result), f"The whole result is in {file}. It took {result['seconds']} s.", sep="\n", flush=True)
     raise SystemExit(0 if result["ok"] else 1)
 
 

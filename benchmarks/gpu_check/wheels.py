@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / ".gpu-wheels"
 # The machine itself must have torch, torchvision, timm, numpy, pandas, pyarrow, Pillow, safetensors and pytest.
+# Without transformers or Lightning, their tests are skipped.
 _PACKAGES = (
-    "annotated-types braceexpand charset-normalizer cloudpickle execnet hypothesis jinja2 markupsafe psutil pydantic "
-    "pydantic-core pytest-timeout pytest-xdist pyyaml simplejpeg sortedcontainers tqdm typing-extensions "
-    "typing-inspection"
+    "annotated-types braceexpand cffi charset-normalizer cloudpickle cryptography execnet hypothesis jinja2 markupsafe "
+    "psutil pycparser pydantic pydantic-core pytest-timeout pytest-xdist pyyaml simplejpeg sortedcontainers tqdm "
+    "typing-extensions typing-inspection"
 ).split()
+# A machine that has these has the releases that suit its transformers.
+_SPARES = ["accelerate", "peft"]
 _C_LIBRARIES = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014", "manylinux2010")
 
 
@@ -25,14 +29,15 @@ def gather(python: str, processor: str) -> Path:
     locked = ["--constraint", str(ROOT / "requirements" / "main.txt")]
     for outdated in folder.glob("*.whl"):
         outdated.unlink()
-    _pip("download", "--no-deps", "--only-binary=:all:", *target, *locked, "--dest", str(folder), *_PACKAGES)
+    _pip("download", "--no-deps", "--only-binary=:all:", *target, *locked, "--dest", str(folder), *_PACKAGES, *_SPARES)
     return folder
 
 
 def install(target: Path, processor: str) -> list[str]:
     """Install the wheels that were gathered for this Python, if there are any, and give their names."""
     folder = FOLDER / f"python{sys.version_info.major}.{sys.version_info.minor}-{processor}"
-    wheels = sorted(folder.glob("*.whl"))
+    present = [name for name in _SPARES if importlib.util.find_spec(name)]
+    wheels = [wheel for wheel in sorted(folder.glob("*.whl")) if wheel.name.partition("-")[0] not in present]
     if wheels:
         _pip("install", "--no-index", "--no-deps", "--target", str(target), *map(str, wheels))
     return [wheel.name for wheel in wheels]

@@ -15,6 +15,7 @@ from sparkdl_sync.data.images.device_decoding import Crop, Crops
 from sparkdl_sync.engine.device import Processor
 from tests.data.images.test_device_decoding import check_crops
 from tests.engine.simulated_gpu.pretend import Watching
+from tests.row_steps import weighted_steps
 from tests.steps import Applying, Steps, with_layer
 
 pytestmark = pytest.mark.gpu
@@ -99,3 +100,11 @@ def test_a_step_never_makes_the_host_wait(device, precision, optimizer, uses_gra
     with waits_refused(device):
         numbers = steps.take(3)
     assert all(step[0].isfinite() for step in numbers)
+
+
+def test_rows_whose_weights_all_differ_never_make_the_host_wait(device):
+    steps = weighted_steps(processor(device), nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0])))
+    (first,) = steps.take(1)
+    with waits_refused(device):
+        (second,) = steps.take(1)
+    assert second[0] < first[0]
