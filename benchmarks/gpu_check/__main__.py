@@ -153,7 +153,7 @@ def main() -> None:
     file = options.out.resolve() / time.strftime("gpu-check-%Y%m%d-%H%M%S.json")
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
         check = Check(options.device, Path(scratch), file)
-        machine = {"gpus": gpus} | check.machine()
+        machine: dict[str, Any] = {"gpus": gpus} | check.machine()
         results.update(file, ok=False, device=options.device, machine=machine)
         codes = {}
         if options.only != "benchmark":

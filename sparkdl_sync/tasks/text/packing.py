@@ -20,7 +20,7 @@ from sparkdl_sync.engine.randomness import kept_randomness
 
 # Attention costs the square of a line's length, and longer lines are filled more evenly.
 _TOKENS_IN_A_LINE = 64
-# In the trial, rounding gives a relative difference of under 1e-6, and texts that affect each other about 0.1.
+# In the trial, rounding gives a relative difference of under 1e-6, and texts that affect each other over 0.1.
 _TOLERANCE = 1e-4
 _CHECKED: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
@@ -70,7 +70,8 @@ def can_pack(model: Any) -> bool:
     """Try, once, whether models of this architecture give the same when texts are packed. Its weights are not read."""
     if model not in _CHECKED:
         try:
-            _CHECKED[model] = hasattr(model.base_model.encoder, "layer") and _difference(_stand_in(model)) < _TOLERANCE
+            is_like_bert = hasattr(model.base_model.encoder, "layer")
+            _CHECKED[model] = is_like_bert and _difference(_stand_in(model)) < _TOLERANCE
         except Exception:  # Its layers are called otherwise than BERT's.
             _CHECKED[model] = False
     return _CHECKED[model]
@@ -92,14 +93,14 @@ def _stand_in(model: Any) -> Any:
 
 
 @torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def _difference(model: Any) -> float:
     """Give how much packing changes the results of a few texts, relative to those."""
     mask = torch.ones(3, 6, dtype=torch.int64).tril(2)
     inputs = {"input_ids": (torch.arange(18).view(3, 6) % 4 + 4) * mask, "attention_mask": mask}
-    expected = _results(model, inputs)
-    with packing(model, mask):
-        packed = _results(model, inputs)
+    with torch.autocast("cpu", enabled=False):
+        expected = _results(model, inputs)
+        with packing(model, mask):
+            packed = _results(model, inputs)
     return float((packed - expected).norm() / expected.norm())
 
 
