@@ -68,7 +68,7 @@ class Check:
             )
         return {"python": platform.python_version(), **json.loads(done.stdout.splitlines()[-1]), "wheels": carried}
 
-    def tests(self, cores: int, seconds_to_leave: int) -> int:
+    def tests(self, cores: int, seconds_to_leave: int) -> int | None:
         processes = min(max(cores // 3, 2), 6)
         # Each process takes one test at a time, so the plugin's order holds.
         words = ["pytest", "tests/gpu", f"-n{processes}", "--dist=load", "--maxschedchunk=1", "--tb=short", "-q"]
@@ -76,7 +76,7 @@ class Check:
         words += [f"--timeout={self._factor * _TEST_SECONDS}"]
         return self._run(words, self._seconds_left() - self._factor * seconds_to_leave)
 
-    def benchmark(self) -> int:
+    def benchmark(self) -> int | None:
         left = self._seconds_left()
         name = "gpu" if self._device == "cuda" else "gpu-rehearsal"
         return self._run(["benchmarks.gpu_check.timing", name, str(left - _MEASUREMENT_SECONDS), str(self._file)], left)
@@ -84,8 +84,8 @@ class Check:
     def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def _run(self, words: list[str], seconds: float) -> int:
-        """Run a module, and give its exit code. When the time is up, it is interrupted and then killed."""
+    def _run(self, words: list[str], seconds: float) -> int | None:
+        """Run a module, and give its exit code. When the time is up it is killed, and has none."""
         process = subprocess.Popen(
             [sys.executable, "-m", *words],
             cwd=wheels.ROOT,
@@ -95,15 +95,13 @@ class Check:
             preexec_fn=die_with_parent,
         )
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(seconds)
-            process.send_signal(signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(10)
+            return process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        return process.wait()
+            process.wait()
 
 
 def _gpus() -> list[str]:
@@ -120,13 +118,21 @@ def _refuse(message: str) -> None:
 
 
 def is_ok(result: dict[str, Any]) -> bool:
-    errors = result.get("benchmark", {}).get("errors", {})
-    faults = [side for side, error in errors.items() if error != NO_TIME or side in _MAIN_SIDES]
-    return not faults and not any(result["exit_codes"].values())
+    """The tests must end. The benchmark may run out of time once it has measured its main sides."""
+    codes = result["exit_codes"]
+    if codes.get("tests", 0) != 0 or codes.get("benchmark"):
+        return False
+    if "benchmark" not in result:
+        return "benchmark" not in codes
+    return all(error == NO_TIME and side not in _MAIN_SIDES for side, error in result["benchmark"]["errors"].items())
 
 
 def _summary(result: dict[str, Any]) -> list[str]:
-    lines = [f"Exit code of the {part}: {code}." for part, code in result["exit_codes"].items() if code]
+    lines = [
+        f"The time for the {part} ran out." if code is None else f"Exit code of the {part}: {code}."
+        for part, code in result["exit_codes"].items()
+        if code != 0
+    ]
     if tests := result.get("tests"):
         lines.append(f"Tests: {', '.join(f'{len(names)} {outcome}' for outcome, names in tests.items())}.")
         lines += [f"  {outcome}: {name}" for outcome in ("failed", "skipped") for name in tests[outcome]]
@@ -151,7 +157,8 @@ def main() -> None:
         _refuse("There is no GPU here: nvidia-smi shows none. To rehearse on the CPU: make gpu-check DEVICE=cpu")
     options.out.mkdir(parents=True, exist_ok=True)
     file = options.out.resolve() / time.strftime("gpu-check-%Y%m%d-%H%M%S.json")
-    with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
+    # The workers of a part that was killed may still be writing there.
+    with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as scratch:
         check = Check(options.device, Path(scratch), file)
         machine: dict[str, Any] = {"gpus": gpus} | check.machine()
         results.update(file, ok=False, device=options.device, machine=machine)

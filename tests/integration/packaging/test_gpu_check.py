@@ -71,4 +71,5 @@ def test_each_measurement_is_written_before_the_next_and_only_the_main_ones_must
         timing.record("gpu", 60, tmp_path / "result.json")
     result = results.read(tmp_path / "result.json")
     assert result["benchmark"]["ratio"] == 2
-    assert is_ok(result | {"exit_codes": {}}) == is_enough
+    assert is_ok(result | {"exit_codes": {"tests": 0, "benchmark": None}}) == is_enough
+    assert not is_ok(result | {"exit_codes": {"tests": None, "benchmark": None}})
