@@ -1,27 +1,24 @@
 """Stores a user's modules and functions by the names of their classes, and never as code.
 
-Loading goes through torch's restricted unpickler. It admits modules, torchvision's transforms and
-torch's optimizers and functions, and a user's class only if it is a module that is already imported.
+Loading goes through torch's restricted unpickler, which is given only what `admission` allows.
 """
 
 from __future__ import annotations
 
-import enum
 import functools
-import importlib
-import io
-import sys
+import threading
 import types
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
 import torch
-from torch import nn
 
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.tasks import admission
 
-_TORCH = ("torch.nn.", "torch.optim.", "torchvision.transforms.", "torchvision.models.", "torchvision.ops.")
-_FUNCTIONS = ("torch.nn.functional", "torch._C._nn")
+# torch keeps one list of admitted names for the whole process.
+_unpickling = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -30,9 +27,12 @@ class _Reference:
     name: str
 
 
+_PLAIN = (_Reference, set, int, float, list, dict)
+
+
 def dumps(objects: dict[str, Any]) -> bytes:
     """Serialise some objects. It raises UsageError for what could not be loaded again."""
-    buffer = io.BytesIO()
+    buffer = BytesIO()
     try:
         torch.save({key: _referenced(value) for key, value in objects.items()}, buffer)
         loads(buffer.getvalue())
@@ -47,28 +47,43 @@ def dumps(objects: dict[str, Any]) -> bytes:
 
 def loads(data: bytes) -> dict[str, Any]:
     """Load what `dumps` gave. Anything that is not admitted raises UsageError."""
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-    with torch.serialization.safe_globals([(_admitted(name), name) for name in names]):
-        return {key: _resolved(value) for key, value in torch.load(io.BytesIO(data), "cpu", weights_only=True).items()}
+    try:
+        with _unpickling:
+            return {key: _resolved(value) for key, value in _checked(data).items()}
+    except UsageError:
+        raise
+    except Exception as error:  # A damaged pickle raises many types.
+        reason = " ".join(str(error.__context__ or error).split())[:200]
+        raise UsageError(
+            f"The stored model is not loaded ({reason}). Restore it from a copy, or give it: sds.load(run, model=...)."
+        ) from None
+
+
+def _checked(data: bytes) -> Any:
+    """Unpickle a file, once a rehearsal has shown that to be safe."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(BytesIO(data))
+    admitted = {name: _admitted(name) for name in names}
+    rehearsal = admission.Rehearsal()
+    stand_ins = {name: rehearsal.stand_in(found) for name, found in admitted.items() if not _is_data(found)}
+    rehearsal.check(_unpickled(data, admitted | stand_ins))
+    return _unpickled(data, admitted)
+
+
+def _unpickled(data: bytes, admitted: dict[str, Any]) -> Any:
+    with torch.serialization.safe_globals([(found, name) for name, found in admitted.items()]):
+        return torch.load(BytesIO(data), "cpu", weights_only=True)
 
 
 def _admitted(path: str) -> Any:
     module, _, name = path.rpartition(".")
-    found = _find(module, name)
-    is_class = isinstance(found, type) and (issubclass(found, (nn.Module, enum.Enum)) or module.startswith(_TORCH))
-    is_function = module in _FUNCTIONS and getattr(found, "__module__", "") in _FUNCTIONS
-    if not (is_class or is_function or found in (_Reference, set, int, float, list, dict)):
-        raise UsageError(f"{path} is not a torch module, so it is not loaded.")
+    found = admission.find(module, name)
+    if not (admission.may_be_named(found) or any(found is plain for plain in _PLAIN)):
+        raise UsageError(f"{path} is not a torch module that only computes, so it is not loaded.")
     return found
 
 
-def _find(module: str, name: str) -> Any:
-    module = "builtins" if module == "__builtin__" else module
-    if module.startswith(_TORCH):
-        importlib.import_module(module)
-    if not hasattr(sys.modules.get(module), name):
-        raise UsageError(f"The stored model uses {module}.{name}. Import or define that first, and load it again.")
-    return getattr(sys.modules[module], name)
+def _is_data(found: Any) -> bool:
+    return found in _PLAIN or (isinstance(found, type) and issubclass(found, torch.Tensor))
 
 
 def _referenced(value: Any) -> Any:
@@ -78,7 +93,7 @@ def _referenced(value: Any) -> Any:
     if isinstance(value, functools.partial) and not value.args:
         return (_referenced(value.func), value.keywords)
     if isinstance(value, (types.FunctionType, type)):
-        if _find(value.__module__, value.__qualname__) is not value:
+        if admission.find(value.__module__, value.__qualname__) is not value:
             raise ValueError(f"{value.__qualname__} has been defined again since")
         return _Reference(value.__module__, value.__qualname__)
     return value
@@ -91,9 +106,7 @@ def _resolved(value: Any) -> Any:
         return functools.partial(_resolved(value[0]), **value[1])
     if not isinstance(value, _Reference):
         return value
-    found = _find(value.module, value.name)
-    home = getattr(sys.modules.get(getattr(found, "__module__", "")), "__file__", None) or ""
-    is_library = found.__module__.partition(".")[0] in sys.stdlib_module_names or "-packages" in home
-    if is_library and found.__module__ != "__main__" and not found.__module__.startswith(_TORCH):
+    found = admission.find(value.module, value.name)
+    if not admission.may_be_called(found):
         raise UsageError(f"{value.module}.{value.name} is neither yours nor torch's, so it is not loaded.")
     return found

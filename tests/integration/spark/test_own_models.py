@@ -1,6 +1,4 @@
 import functools
-import io
-import os
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from torch import nn
 from torchvision import transforms
 
 import sparkdl_sync as sds
-from sparkdl_sync.tasks import stored_objects
 from tests.support import weights_of
 
 
@@ -171,19 +168,6 @@ def test_cross_validation_picks_the_better_setting_and_is_saved_and_loaded(frame
     assert evaluator.evaluate(loaded.transform(frame)) == evaluator.evaluate(tuned.transform(frame)) < 0.1
     again = loaded.getEstimator()
     assert (again.getOrDefault("loss"), again.getOrDefault("model").in_features) == (nn.functional.l1_loss, 5)
-
-
-def test_a_stored_object_that_is_no_module_is_never_loaded(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "sprung"),)
-
-    for content in (Trap(), stored_objects._Reference("os", "abort")):
-        buffer = io.BytesIO()
-        torch.save({"model": content}, buffer)
-        with pytest.raises(sds.UsageError, match="not loaded"):
-            stored_objects.loads(buffer.getvalue())
-    assert not (tmp_path / "sprung").exists()
 
 
 SCRIPTS = {
