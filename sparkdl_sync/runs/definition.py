@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import statistics
 import sys
 from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from sparkdl_sync.console import some
 
+T = TypeVar("T")
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 SAMPLED_VALUES = 16
 # Two draws from one distribution differ by this many standard errors less than once in ten million.
@@ -44,6 +47,16 @@ class Definition(BaseModel):
         return self.model_copy(update={"values": values})
 
 
+def digest(text: str) -> str:
+    """Give what is stored in place of a text, which may be a user's secret."""
+    return f"#{hashlib.sha256(ascii(text).encode()).hexdigest()[:16]}"
+
+
+def with_stored_names(entries: Mapping[str, T]) -> dict[str, T]:
+    """Digest each name that has a subscript, since a dict's key is a user's text too."""
+    return {digest(name) if "[" in name else name: value for name, value in entries.items()}
+
+
 def changes(old: Definition, new: Definition) -> list[str]:
     """Name what differs. A name that only one side has is passed over, since the code or list that holds it differs."""
     named = [f"the code of {name}" for name in changed_code(old.python, old.code, new.code)]
@@ -72,9 +85,10 @@ def notices(old: Definition, new: Definition) -> Iterator[str]:
 
 
 def _pairs(old: Mapping[str, str | None], new: Mapping[str, str | None]) -> Iterator[tuple[str, str, str]]:
-    for name, before in old.items():
-        after = new.get(name)
-        if before is not None and after is not None and before != after:
+    """Give what differs. `old` may have a digest in place of any name or value."""
+    for name, after in new.items():
+        before = old.get(name, old.get(digest(name)))
+        if before is not None and after is not None and before not in (after, digest(after)):
             yield name, before, after
 
 

@@ -15,7 +15,7 @@ from sparkdl_sync.schedule import rates
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.versions import read_versioned
 
-_DEFINITION_VERSION = 1
+_DEFINITION_VERSION = 2
 _MOST_CHANGES_SHOWN = 12
 # How a definition says that no step was given. Those of earlier releases do not mention it.
 _NO_STEP: dict[str, str | None] = {"step": "None"}
@@ -31,8 +31,9 @@ def record(folder: RunFolder, config: RunConfig, dataset: Location, fingerprint:
 
 def record_definition(folder: RunFolder, given: Definition, *, is_resumed: bool) -> None:
     """Write down a run's code and starting weights. A resumed run keeps those that it began with."""
-    if not (is_resumed and _definition_file(folder).exists()):
-        _definition_file(folder).write_json({"format_version": _DEFINITION_VERSION} | given.model_dump())
+    kept = _recorded_definition(folder) if is_resumed and _definition_file(folder).exists() else given
+    names = {"code": definition.with_stored_names(kept.code), "values": definition.with_stored_names(kept.values)}
+    _definition_file(folder).write_json({"format_version": _DEFINITION_VERSION} | kept.model_dump() | names)
 
 
 def require_same_result(
@@ -90,10 +91,21 @@ def _recorded_definition(folder: RunFolder) -> Definition:
     file = _definition_file(folder)
     if not file.exists():
         return Definition()
+    content = read_versioned(file, _DEFINITION_VERSION)
     try:
-        return Definition.model_validate(read_versioned(file, _DEFINITION_VERSION))
+        recorded = Definition.model_validate(content)
     except ValidationError:
         raise UsageError(f"{file} is damaged. Delete it to carry on without the check of your code.") from None
+    return _without_texts(recorded) if content["format_version"] == 1 else recorded
+
+
+def _without_texts(recorded: Definition) -> Definition:
+    """Digest the values of version 1, which stored strings as they were and cannot tell them from numbers."""
+    values = {
+        name: text if text is None or text == "None" else definition.digest(text)
+        for name, text in recorded.values.items()
+    }
+    return recorded.model_copy(update={"values": values})
 
 
 def _listed(changes: list[str]) -> str:

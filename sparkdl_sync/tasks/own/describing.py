@@ -1,6 +1,7 @@
 """Describes a user's objects by their code and the values that it uses, in a way that holds in another process.
 
 A user's own functions are followed through all that they name. An installed library's count only by their names.
+A value that may hold text is known only by a digest.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.engine.torch_private import hooks_of, members_of
-from sparkdl_sync.runs.definition import SAMPLED_VALUES, Definition, TensorSummary
+from sparkdl_sync.runs.definition import SAMPLED_VALUES, Definition, TensorSummary, digest
 from sparkdl_sync.tasks.own.bytecode import read_code
 
 _LONGEST_TEXT = 60
@@ -81,7 +82,7 @@ class _Walk:
             self.values[path] = "weights"
             return
         text = None if isinstance(value, Mapping) else _plain_text(value, _DEEPEST_NEST)
-        self.values[path] = _shortened(text or _kind_of(value))
+        self.values[path] = _stored(text, value) if text else _shortened(_kind_of(value))
         if text is not None or id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -151,7 +152,7 @@ class _Walk:
         if any(key in self._words for key in mapping):
             self._waiting += [(key, f"{path}[{key!r}]", item) for key, item in mapping.items() if isinstance(key, str)]
         elif text := _plain_text(mapping, _DEEPEST_NEST):
-            self.values[f"the items of {path}"] = _shortened(text)
+            self.values[f"the items of {path}"] = _stored(text, mapping)
         else:
             keys = [_plain_text(key, _DEEPEST_NEST) or index for index, key in enumerate(mapping)]
             self._queue.append((f"the keys of {path}", sorted(map(str, keys))))
@@ -206,6 +207,19 @@ def _plain_text(value: Any, depth: int) -> str | None:
             texts.append(text)
         return f"[{', '.join(texts if isinstance(value, _SEQUENCES) else sorted(texts))}]"
     return None
+
+
+def _stored(text: str, value: Any) -> str:
+    """Give what a run keeps of a plain value and its text."""
+    return _shortened(text) if _is_numeric(value) else digest(_shortened(text))
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, (*_SEQUENCES, set, frozenset, Mapping)):
+        return all(map(_is_numeric, value.items() if isinstance(value, Mapping) else value))
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.dtype.kind in "biuf"
+    return value is None or isinstance(value, (numbers.Number, Tensor, torch.dtype, range))
 
 
 def _tensor_text(tensor: Tensor) -> str:

@@ -89,7 +89,7 @@ def finished(fit):
         ("3.0]))", "3.0]), label_smoothing=0.1)", "loss.label_smoothing: 0 -> 0.1"),
         ("0.99", "0.999", "the code of optimizer"),
         ("min=-2", "min=-3", "transform.keywords"),
-        ('{"top"', '{"new": torch.dist, "top"', "metrics: ['top'] -> ['new', 'top']"),
+        ('{"top"', '{"new": torch.dist, "top"', "metrics: #"),
         ("outputs.max()", "outputs.min()", "the code of the metric top"),
         ("model = Net()", "model = Net()\nnn.init.zeros_(model.out.weight)", "the starting weights: out.weight"),
         ("model = Net()", "model = Net()\nmodel.hidden.requires_grad_(False)", "the frozen parameters"),
@@ -147,6 +147,58 @@ def test_a_change_is_let_through_once_the_record_is_deleted(fit, tmp_path):
         fit(names["model"], **names["options"])
     (tmp_path / "run" / "identity.json").unlink()
     assert weights_of(fit(names["model"], **names["options"])) == weights_of(whole)
+
+
+SECRETS = """
+import numpy as np, pathlib
+TOKEN = "s3cret-token"
+HELD = {
+    "bytes": b"s3cret",
+    "path": pathlib.Path("/home/s3cret"),
+    "long": ["s3cret"] + list(range(100)),
+    "array": np.array(["s3cret"]),
+    "digits": list(np.unique(["4111111111111111"])),
+    "items": {"s3cret": 1},
+    "slice": slice("s3cret", None),
+}
+HANDLERS = {"s3cret-key": lambda x: x}
+
+class Net(nn.Linear):
+    def forward(self, x, key="s3cret-default"):
+        assert TOKEN and len(HELD) and len(HANDLERS)
+        return super().forward(x)
+"""
+
+
+def test_no_text_of_a_users_is_stored_and_a_change_of_it_is_still_refused(fit, tmp_path):
+    fit(executed(IMPORTS, SECRETS)["Net"](3, 2))
+    stored = b"".join(file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())
+    assert b"s3cret" not in stored
+    assert b"4111111111111111" not in stored
+    fit(executed(IMPORTS, SECRETS)["Net"](3, 2))
+    for old, named in [
+        ("-token", "TOKEN in Net.forward"),
+        ("1111", "the items of HELD"),
+        ("x: x", "the code of HANDLERS"),
+    ]:
+        with pytest.raises(sds.UsageError, match=named) as refusal:
+            fit(executed(IMPORTS, SECRETS.replace(old, f"{old} * 2"))["Net"](3, 2))
+        assert "s3cret-token" not in str(refusal.value)
+
+
+def test_an_identity_that_holds_texts_resumes_refuses_a_change_and_loses_them(fit, tmp_path):
+    """These are entries as version 1 has them."""
+    notebook = IMPORTS + NOTEBOOK
+    fit(executed(notebook)["model"], max_steps=2)
+    values = {"model.args.mode": "'a'", "SCALE in Net.forward": "2", "CONFIG in Net.forward['shift']": "0.5"}
+    file = tmp_path / "run" / "identity.json"
+    file.write_text(json.dumps({"format_version": 1, "values": values | {"step": "None"}}))
+    for step in (3, 4):
+        for change, named in [("args.mode = 'b'", "mode"), ("SCALE = 3", "SCALE"), ("CONFIG['shift'] = 1", "shift")]:
+            with pytest.raises(sds.UsageError, match=named):
+                fit(executed(notebook, change)["model"])
+        assert fit(executed(notebook)["model"], max_steps=step).status["step"] == step
+        assert "'" not in "".join(map(str, sum(json.loads(file.read_text())["values"].items(), ())))
 
 
 def test_stored_weights_with_other_code_come_with_a_warning(finished, capsys):
