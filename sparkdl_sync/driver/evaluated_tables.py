@@ -37,6 +37,7 @@ def write_table(
     frame = with_image_paths(frame, data, [each.column for each in typed.features if each.kind == "image"])
     is_numbered = typed.label and typed.label.kind == "numbers" and spec.output_kind in ("classes", "binary")
     numbers = [*range(len(spec.classes)), spec.loss_use.ignored_label] if is_numbered else None
+    dataset.make_private_folder()
     writing.write_for_evaluation(frame, typed, spec.classes, numbers, dataset, for_recipe=spec.own is None)
 
 

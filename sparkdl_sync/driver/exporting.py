@@ -7,18 +7,20 @@ import importlib
 import importlib.util
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sparkdl_sync.console import count, say
 from sparkdl_sync.data.dataset.manifest import require_files
 from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.data.dataset.typed import Typed
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.runs import model_card
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
-from sparkdl_sync.storage.replacing import Output, OwnPaths, head, json_with, require_replaceable
+from sparkdl_sync.storage.replacing import Output, OwnPaths, head, json_with, put_in_place, require_replaceable
+from sparkdl_sync.tasks.card_columns import carried_columns, say_carried, scored_columns, trained_columns
 
 FORMAT_VERSION = 1
 # In a folder, this lists the files that we wrote.
@@ -32,12 +34,13 @@ class _Format(NamedTuple):
     module: str  # in tasks/portable
     libraries: Sequence[str]
     extra: str
+    features: Callable[[Mapping[str, Any]], Typed | None]  # gives those whose vocabularies it has
 
 
 _FORMATS = {
-    "onnx": _Format("onnx_file", ("onnx", "onnxruntime", "onnxscript"), "onnx"),
-    "transformers": _Format("transformers_folder", ("transformers",), "text"),
-    "mlflow": _Format("mlflow_model", ("mlflow",), "mlflow"),
+    "onnx": _Format("onnx_file", ("onnx", "onnxruntime", "onnxscript"), "onnx", scored_columns),
+    "transformers": _Format("transformers_folder", ("transformers",), "text", lambda _: None),
+    "mlflow": _Format("mlflow_model", ("mlflow",), "mlflow", trained_columns),
 }
 
 
@@ -65,15 +68,22 @@ def export(
     real_rows = _validation_rows(run)
     rows = real_rows or made_up_rows(spec_of(exported))
     writer = importlib.import_module(f"sparkdl_sync.tasks.portable.{_FORMATS[name].module}")
+    facts: dict[str, Any] = {
+        "format": name,
+        "vocabularies": carried_columns(exported.card, _FORMATS[name].features(exported.card)),
+    }
     with tempfile.TemporaryDirectory() as work, kept_randomness():
         made = Path(work, "export")
         difference, remarks = writer.write(exported, rows, made)
-        _put(made, name, require_free())
-    checked = count(len(rows), "validation row") if real_rows else "made-up rows, because the run's data is gone"
+        _put(made, facts, require_free())
+    checked = (
+        count(len(rows), "validation row") if real_rows else "made-up rows, because the run's data is gone or private"
+    )
     say(f"Wrote {out}. It differs from the run by at most {difference:.1g} on {checked}.")
     for remark in remarks:
         say(remark)
-    return {"out": str(out), "format": name, "checked_rows": len(real_rows), "difference": difference}
+    say_carried(out, facts["vocabularies"])
+    return {"out": str(out), **facts, "checked_rows": len(real_rows), "difference": difference}
 
 
 def _chosen_format(out: Location, given: str | None) -> str:
@@ -92,7 +102,7 @@ def _chosen_format(out: Location, given: str | None) -> str:
 
 
 def _validation_rows(run: RunFolder) -> list[Any]:
-    """Give a few of the rows that the run validated on, or none if its dataset is gone or has changed."""
+    """Give a few of the rows that the run validated on, or none if its dataset is gone, changed or private."""
     from sparkdl_sync.tasks.portable.checking import validation_rows
 
     record = (run.root / "run.json").read_json()
@@ -101,33 +111,33 @@ def _validation_rows(run: RunFolder) -> list[Any]:
     try:
         dataset, manifest = open_dataset(own_copy if own_copy.exists() else recorded, run.config().data)
         require_files(dataset, manifest)
-    except UsageError:
+    except (UsageError, PermissionError):
         return []
     is_same = record["fingerprint"] in (manifest.fingerprint, manifest.former_fingerprint)
     return validation_rows(dataset, manifest) if is_same else []
 
 
-def _put(made: Path, format: str, place: Location) -> None:
+def _put(made: Path, facts: dict[str, Any], place: Location) -> None:
     """Copy an export to a hidden name beside its place, and only then replace what is there."""
     partial = place.parent / f".{place.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         if made.is_file():
-            _copy(made, partial)
+            partial.write(_chunks(made), private=True)
         else:
+            partial.make_private_folder()
             files = [path for path in sorted(made.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
             names = [path.relative_to(made).as_posix() for path in files]
             for path, name in zip(files, names, strict=True):
-                _copy(path, partial / name)
-            (partial / _MARKER).write_json({"format_version": FORMAT_VERSION, "format": format, "files": names})
-        place.remove()
-        partial.rename(place)
+                (partial / name).write(_chunks(path))
+            (partial / _MARKER).write_json({"format_version": FORMAT_VERSION, **facts, "files": names})
+        put_in_place(partial, place)
     finally:
         partial.remove()
 
 
-def _copy(source: Path, target: Location) -> None:
+def _chunks(source: Path) -> Iterator[bytes]:
     with source.open("rb") as file:
-        target.write(iter(functools.partial(file.read, _CHUNK_BYTES), b""))
+        yield from iter(functools.partial(file.read, _CHUNK_BYTES), b"")
 
 
 def _own_paths(folder: Location) -> OwnPaths | None:

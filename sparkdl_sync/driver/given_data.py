@@ -94,10 +94,13 @@ def resolve_data(
     match kind:
         case kinds.ImageFrame(frame):
             _require_room(run)
-            return with_columns, own_copies.copy_frame(frame, hints, run)
+            with run.writing():
+                return with_columns, own_copies.copy_frame(frame, hints, run)
         case kinds.ImageSource(source) if config.is_pretrained or config.is_custom:
             copy = _place_of_copy(source, given, run)
-            own_copies.copy_source(source, hints, copy, run, executors_for_writing())
+            executors = executors_for_writing()
+            with run.writing():
+                own_copies.copy_source(source, hints, copy, run, executors)
             return config, copy
         case kinds.Absent(source) if copy_left := _copy_of_absent(source, given, run):
             return config, copy_left
@@ -147,7 +150,8 @@ class _Tables:
         frame = given_tables.with_image_paths(frame, self._given.data, images)
         if val_frame is not None:
             val_frame = given_tables.with_image_paths(val_frame, self._given.val_data, images)
-        return given_tables.write_typed(self._config, wanted, frame, val_frame, self._run.data)
+        with self._run.writing():
+            return given_tables.write_typed(self._config, wanted, frame, val_frame, self._run.data)
 
     def of_dict(self, features: Mapping[str, Source]) -> Location:
         """Write the dataset for a dict of features."""
@@ -179,16 +183,17 @@ class _Tables:
             or (not has_begun_dense and routing.has_long_vectors(frame, features))
         ):
             return self.typed(Wanted("joined", by_name, self._label, self._weight))
-        return write_table(
-            frame,
-            val_frame,
-            features,
-            self._given.label or "label",
-            self._config.seed,
-            self._run.data,
-            record.get("fingerprint"),
-            has_embeddings=self._given.model_has_embeddings,
-        )
+        with self._run.writing():
+            return write_table(
+                frame,
+                val_frame,
+                features,
+                self._given.label or "label",
+                self._config.seed,
+                self._run.data,
+                record.get("fingerprint"),
+                has_embeddings=self._given.model_has_embeddings,
+            )
 
     def have_more_than_a_class(self, kind: kinds.DataKind) -> bool:
         """Tell whether images have weights, several labels each or none, which only a typed dataset holds."""

@@ -89,6 +89,7 @@ def dataset_to_time(
         parent.require_writable()
         folder = parent / f".sparkdl-sync-plan-{uuid.uuid4().hex[:8]}"
         stack.callback(folder.remove)
+        folder.make_private_folder()
         yield given_tables.write_typed(config, wanted, frame, None, folder)
 
 

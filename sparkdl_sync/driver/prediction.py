@@ -19,7 +19,7 @@ from sparkdl_sync.runs import model_card, predictions
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.replacing import discard, remove_own, require_outside, require_replaceable
+from sparkdl_sync.storage.replacing import discard, put_in_place, remove_own, require_outside, require_replaceable
 from sparkdl_sync.tasks.card_columns import column_names, only_image
 
 if TYPE_CHECKING:
@@ -154,9 +154,7 @@ def predict(
         if counts.model_error:
             raise SparkdlError(f"No row of {source} could be scored, so nothing was written. {counts.model_error}")
         # A file may have been put there meanwhile.
-        place = require_replaceable(out, PREDICTIONS, overwrite=overwrite)
-        place.remove()
-        (work / "out").rename(place)
+        put_in_place(work / "out", require_replaceable(out, PREDICTIONS, overwrite=overwrite))
     result = "an embedding" if predictions.is_embedding(exported.card) else "a prediction"
     errors = f", {counts.errors:,} of them with an error in place of {result}" if counts.errors else ""
     say(f"Wrote {out}: {count(counts.rows, 'row')}{errors}.")
@@ -169,10 +167,11 @@ def _work_folder(out: Location) -> Location:
 
 @contextlib.contextmanager
 def _working_beside(out: Location) -> Iterator[Location]:
-    """Give a hidden folder that lasts for the block, cleared of what a killed `predict` left in it."""
+    """Give a hidden, private folder that lasts for the block, cleared of what a killed `predict` left in it."""
     work = require_replaceable(_work_folder(out), WORK)
     remove_own(work, WORK_PATH.fullmatch)
     try:
+        work.make_private_folder()
         (work / WORK_MARKER).write(b"")
         yield work
     finally:

@@ -19,11 +19,12 @@ from sparkdl_sync.driver.attempts import Driver
 from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.task_spec import task_spec
 from sparkdl_sync.driver.training_plan import TrainingPlan, check_workers, definition_of, is_finished, plan_training
-from sparkdl_sync.runs import identity, lease, start_weights
+from sparkdl_sync.runs import identity, lease, model_card, start_weights
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.retries import retrying
+from sparkdl_sync.tasks.card_columns import say_carried
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import TrainingJob
 
@@ -57,7 +58,7 @@ def train(
         if spec.domain == "text":
             spec = _with_packing_decided(spec, folder)
         with (
-            folder.removed_if_unused(),
+            folder.writing(),
             lease.hold(folder.leases) as held,
             retrying(config.recovery.storage_seconds, say),
         ):
@@ -68,6 +69,7 @@ def train(
                 announce(job, plan.geometry, workers, given)
                 with _without_large_parameters(job) as light_job:
                     Driver(light_job, plan.geometry, definition, held, started).run(gangs, plan.request)
+                say_carried(folder.model, model_card.read_card(folder.model)["vocabularies"])
                 return
     say(f"{run} is already finished; nothing to do.")
 
@@ -110,13 +112,15 @@ def fetch_weights(plan: TrainingPlan) -> None:
     if plan.config.domain == "text" and weights and not weights.file.exists():
         from sparkdl_sync.tasks.text.pretrained import fetch_weights as fetch_encoder
 
-        fetch_encoder(plan.config.model, weights.file)
+        with plan.folder.writing():
+            fetch_encoder(plan.config.model, weights.file)
     if not plan.config.is_pretrained or weights is None:
         return
     if not weights.file.exists() or (weights.source and weights.source.exists()):
         from sparkdl_sync.tasks.images import pretrained
 
-        pretrained.fetch(plan.config.model, weights.source, weights.file)
+        with plan.folder.writing():
+            pretrained.fetch(plan.config.model, weights.source, weights.file)
 
 
 def request_for_table(
@@ -130,11 +134,12 @@ def request_for_table(
     if fetch and config.domain == "text":
         from sparkdl_sync.tasks.text import pretrained
 
-        pretrained.tokenizer(config.model, config.text.max_tokens, folder.data)
-        pretrained.architecture(config.model, folder.data)
-        weights = start_weights.for_run(config, folder)
-        if weights and not weights.file.exists():
-            pretrained.fetch_weights(config.model, weights.file)
+        with folder.writing():
+            pretrained.tokenizer(config.model, config.text.max_tokens, folder.data)
+            pretrained.architecture(config.model, folder.data)
+            weights = start_weights.for_run(config, folder)
+            if weights and not weights.file.exists():
+                pretrained.fetch_weights(config.model, weights.file)
 
     def memory_mb(cores: int, cuda: bool) -> int:
         return memory.table_worker_mb(config, cuda=cuda)

@@ -31,6 +31,7 @@ _LARGEST_SMALL_IMAGE = 64
 class TrainingPlan:
     """A training that has passed its checks."""
 
+    folder: RunFolder
     config: RunConfig
     dataset: Location
     manifest: Manifest
@@ -75,7 +76,7 @@ def plan_training(
         return memory.worker_mb(config, split.group_bytes, split.rows, min_workers or 1, cores, cuda=cuda)
 
     request = Request(workers, geometry.lanes, config.device, memory_mb, min_workers)
-    return TrainingPlan(config, root, manifest, geometry, request, finished, definition, weights)
+    return TrainingPlan(folder, config, root, manifest, geometry, request, finished, definition, weights)
 
 
 def completed_config(config: RunConfig, manifest: Manifest) -> RunConfig:

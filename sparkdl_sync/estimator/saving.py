@@ -16,6 +16,7 @@ from sparkdl_sync.storage.default_file_system import on_default_file_system
 from sparkdl_sync.storage.replacing import Output, remove_own, require_replaceable
 from sparkdl_sync.storage.versions import read_versioned
 from sparkdl_sync.tasks import stored_objects
+from sparkdl_sync.tasks.card_columns import carried_columns, say_carried, trained_columns
 from sparkdl_sync.tasks.export import read_exported
 
 FORMAT_VERSION = 1
@@ -88,15 +89,20 @@ class Writer(MLWriter):
         files = {model_card.OBJECTS: stored_objects.dumps(objects)} if objects else {}
         if exported:
             files[model_card.WEIGHTS] = exported.weights
+        access = folder.chosen_access()
         if replaces:
             remove_own(place, _STAGE_PATH.fullmatch)
         # With no parameters given, Spark would write them all, objects too.
         DefaultParamsWriter.saveMetadata(stage, path, _spark(), paramMap=plain | {"errorCol": stage._given("errorCol")})
+        folder.make_private_folder()
+        if access:
+            folder.grant(access)
         for name, content in files.items():
             (folder / name).write(content)
         if exported:
             encoding_files.write(folder, exported.files)
             model_card.write_card(folder, exported.card)
+            say_carried(place, carried_columns(exported.card, trained_columns(exported.card)))
         (folder / "stage.json").write_json({"format_version": FORMAT_VERSION})
 
 

@@ -45,7 +45,7 @@ def write(folders: Sequence[RunFolder], out: Location) -> None:
     """Write the page about some runs. It replaces only an earlier page of ours."""
     place = require_replaceable(out, PAGE)
     place.parent.require_writable()
-    place.write(page(folders).encode(errors="replace"))
+    place.write(page(folders).encode(errors="replace"), private=True)  # It shows images and labels.
 
 
 def write_in_run(folder: RunFolder) -> None:

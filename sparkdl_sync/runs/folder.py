@@ -119,13 +119,26 @@ class RunFolder:
             require_replaceable(self.model / name, Output("a model", lambda _: has_exported))
 
     @contextlib.contextmanager
-    def removed_if_unused(self) -> Iterator[None]:
-        """Leave no new folder behind if a run is refused before it starts."""
-        existed = self.root.exists()
+    def writing(self) -> Iterator[None]:
+        """Give the block in which to write a run, or anything in `data`. A refusal leaves no new folder behind.
+
+        A new run is private as a whole, since its model, its report and its errors all show values of rows. Its owner
+        may open it later. `data` is then still private.
+        """
+        is_new = not self.root.exists()
+        had_data = self.data.exists()
+        if not (self.root / "run.json").exists():
+            self.root.make_private_folder()
+        self.data.make_private_folder()
         try:
-            yield
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):  # How the block ended matters more.
+                    if not had_data and not self.data.list():
+                        self.data.remove()
         except UsageError:
-            if not existed and [entry.name for entry in self.root.list()] == [self.leases.name]:
+            if is_new and {entry.name for entry in self.root.list()} <= {self.leases.name}:
                 self.root.remove()
             raise
 

@@ -6,7 +6,9 @@ import posixpath
 import re
 import uuid
 from collections.abc import Iterable
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+from sparkdl_sync.storage.access import Access
 
 Content = bytes | Iterable[bytes]
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
@@ -37,10 +39,11 @@ class FileSystem(Protocol):
     def open(self, path: str) -> BinaryIO:
         """Open a seekable file to read."""
 
-    def write(self, path: str, content: Content, *, exclusive: bool) -> None:
+    def write(self, path: str, content: Content, *, exclusive: bool, access: Access | None) -> None:
         """Make the file appear whole or not at all, with its parent folders.
 
         With `exclusive`, an existing file raises FileExistsError instead of being replaced.
+        With `access`, the file is private while it is written, and has that access when it appears.
         """
 
     def rename(self, source: str, target: str) -> None:
@@ -53,8 +56,41 @@ class FileSystem(Protocol):
         """Give the path without symbolic links."""
 
     def make_private_folder(self, path: str) -> None:
-        """Make a folder that only this user may enter, where the store has such a thing."""
+        """Make a folder that only this user may enter, unless it exists.
+
+        This and the methods below do nothing on a store that has no modes.
+        """
         return
+
+    def access(self, path: str) -> Access | None:
+        """Say who may use a path, or give None if it is absent."""
+        return None
+
+    def set_mode(self, path: str, mode: int) -> None:
+        """Do as chmod does."""
+        return
+
+    def set_group(self, path: str, group: Any) -> None:
+        """Do as chgrp does. It raises PermissionError for a group that this user is not in."""
+        return
+
+    def set_acl(self, path: str, acl: tuple[Any, ...]) -> None:
+        """Replace a path's ACL with one that `access` gave."""
+        return
+
+    def grant(self, path: str, access: Access) -> None:
+        """Give a path an access, in an order that at no moment lets anybody else in."""
+        now = self.access(path)
+        if now is None:
+            return
+        if access.group not in (None, now.group):
+            try:
+                self.set_group(path, access.group)
+            except PermissionError:
+                access = access.for_another_group()
+        if access.acl is not None and access.acl != now.acl:
+            self.set_acl(path, access.acl)
+        self.set_mode(path, access.mode)
 
 
 def chunks(content: Content) -> Iterable[bytes]:

@@ -14,12 +14,13 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from hdfs_native import Client, WriteOptions
+from hdfs_native import AclEntry, Client, WriteOptions
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import kerberos, namenodes, tokens
+from sparkdl_sync.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access, closed_hdfs_acl
 from sparkdl_sync.storage.deadlines import SilenceError, within
 from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks, partial_path
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings, hadoop_user, seconds_setting
@@ -28,6 +29,7 @@ from sparkdl_sync.storage.ranged import RangedFile
 T = TypeVar("T")
 _LISTED_AT_ONCE = 1000
 _REPLICAS = 3
+_MODE_BITS = 0o1777  # Older NameNodes put flags above these.
 _SLOWEST_BYTES_A_SECOND = 10**6
 _KDC_DOWN = re.compile("Cannot contact any KDC|Cannot resolve (network address|servers) for KDC")
 _KEY_ERROR = re.compile("KMS|GSSAPI")
@@ -44,7 +46,7 @@ class Hdfs(FileSystem):
         if not kerberos.is_secured(settings):
             os.environ.setdefault("HADOOP_USER_NAME", hadoop_user())
         umask = settings.get("fs.permissions.umask-mode", "022")
-        self._permission = 0o666 & ~int(umask if umask.isdecimal() else "077", 8)
+        self._umask = int(umask if umask.isdecimal() else "077", 8)
         self._call_seconds = seconds_setting(settings, "ipc.client.rpc-timeout.ms", 120)
         # The library must have time to give up on each replica's DataNode, and to try the next.
         datanode_seconds = seconds_setting(settings, "dfs.client.socket-timeout", 60)
@@ -75,9 +77,9 @@ class Hdfs(FileSystem):
 
         return io.BufferedReader(RangedFile(read, len(reader)), 256 * 1024)
 
-    def write(self, path: str, content: Content, *, exclusive: bool) -> None:
+    def write(self, path: str, content: Content, *, exclusive: bool, access: Access | None) -> None:
         partial = partial_path(path)
-        options = WriteOptions(permission=self._permission)
+        options = WriteOptions(permission=PRIVATE_FILE.mode if access else 0o666 & ~self._umask)
         with self._using(path) as client:
             try:
                 with self._needing_key(client, path):
@@ -86,6 +88,8 @@ class Hdfs(FileSystem):
                 for chunk in chunks(content):
                     self._transfer(functools.partial(file.write, chunk), len(chunk))
                 self._transfer(file.close, 0)
+                if access:
+                    self.grant(partial, access)
                 self._ask(lambda: client.rename(partial, path, overwrite=not exclusive))
             except BaseException as error:
                 if isinstance(error, SilenceError):
@@ -108,8 +112,37 @@ class Hdfs(FileSystem):
 
     def make_private_folder(self, path: str) -> None:
         with self._using(path) as client:
-            self._ask(lambda: client.mkdirs(path, 0o755, create_parent=True))
-            self._ask(lambda: client.set_permission(path, 0o700))
+            # HDFS would give the parents the folder's own mode.
+            self._ask(lambda: client.mkdirs(posixpath.dirname(path), 0o777 & ~self._umask, create_parent=True))
+            self._ask(lambda: client.mkdirs(path, PRIVATE_FOLDER.mode, create_parent=True))
+
+    def access(self, path: str) -> Access | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._using(path) as client:
+            status = self._ask(lambda: client.get_file_info(path))
+            return Access(status.permission & _MODE_BITS, status.group, self._acl(client, path))
+        return None
+
+    def _acl(self, client: Client, path: str) -> tuple[str, ...]:
+        try:
+            return tuple(map(_acl_text, self._ask(lambda: client.get_acl_status(path)).entries))
+        except (OSError, RuntimeError) as error:
+            if "dfs.namenode.acls.enabled" not in str(error):  # They are off by default before Hadoop 3.3.
+                raise
+            return ()
+
+    def set_mode(self, path: str, mode: int) -> None:
+        with self._using(path) as client:
+            self._ask(lambda: client.set_permission(path, mode))
+
+    def set_group(self, path: str, group: str) -> None:
+        with self._using(path) as client:
+            self._ask(lambda: client.set_owner(path, group=group))
+
+    def set_acl(self, path: str, acl: tuple[str, ...]) -> None:
+        entries = list(map(_acl_entry, closed_hdfs_acl(acl)))
+        with self._using(path) as client:
+            self._ask(lambda: client.remove_default_acl(path))
+            self._ask(lambda: client.set_acl(path, entries))
 
     def _ask(self, call: Callable[[], T]) -> T:
         return within(self._call_seconds, call)
@@ -162,6 +195,16 @@ class Hdfs(FileSystem):
                 raise PermissionError(f"{where}: {reason}.{_login_advice(reason)}") from None
             kind = type(error) if isinstance(error, OSError) else OSError
             raise kind(f"{where}: {reason}") from None
+
+
+def _acl_text(entry: AclEntry) -> str:
+    return f"{entry.scope}:{entry.type}:{entry.name or ''}:{entry.permissions}".removeprefix("access:")
+
+
+def _acl_entry(text: str) -> AclEntry:
+    fields: list[Any] = text.split(":")
+    kind, name, permissions = fields[-3:]
+    return AclEntry(kind, "default" if text.startswith("default:") else "access", permissions, name or None)
 
 
 def _login_advice(reason: str) -> str:

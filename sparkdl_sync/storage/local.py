@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import functools
 import os
 import shutil
 import stat
 from pathlib import Path
 from typing import BinaryIO
 
+from sparkdl_sync.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access
 from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks, partial_path
+
+# Linux keeps a path's ACL, and the one that a folder hands down, in these attributes.
+_ACL_ATTRIBUTES = ("system.posix_acl_access", "system.posix_acl_default")
+# How a mount without modes of its own, such as a bucket's or a Windows share's, refuses chmod.
+_NO_MODES = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)
 
 
 class LocalFileSystem(FileSystem):
@@ -30,15 +39,18 @@ class LocalFileSystem(FileSystem):
     def open(self, path: str) -> BinaryIO:
         return open(path, "rb")
 
-    def write(self, path: str, content: Content, *, exclusive: bool) -> None:
+    def write(self, path: str, content: Content, *, exclusive: bool, access: Access | None) -> None:
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = Path(partial_path(path))
+        create = functools.partial(os.open, mode=PRIVATE_FILE.mode if access else 0o666)
         try:
-            with partial.open("wb") as file:
+            with open(partial, "wb", opener=create) as file:
                 file.writelines(chunks(content))
                 file.flush()
                 os.fsync(file.fileno())
+            if access:
+                self.grant(str(partial), access)
             if exclusive:
                 _publish_once(partial, target)
             else:
@@ -63,8 +75,40 @@ class LocalFileSystem(FileSystem):
         return os.path.realpath(path)
 
     def make_private_folder(self, path: str) -> None:
-        # One that exists may have been opened on purpose, to containers that run as another user.
-        os.makedirs(path, 0o700, exist_ok=True)
+        os.makedirs(path, PRIVATE_FOLDER.mode, exist_ok=True)
+
+    def access(self, path: str) -> Access | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            status = os.stat(path)
+            acl = tuple((name, os.getxattr(path, name)) for name in _acl_attributes(path))
+            return Access(stat.S_IMODE(status.st_mode), status.st_gid, acl)
+        return None
+
+    def set_mode(self, path: str, mode: int) -> None:
+        try:
+            os.chmod(path, mode)
+        except OSError as error:
+            if error.errno not in _NO_MODES:
+                raise
+
+    def set_group(self, path: str, group: int) -> None:
+        try:
+            os.chown(path, -1, group)
+        except OSError as error:  # A container or an NFS client calls a group that it does not know invalid.
+            raise PermissionError(str(error)) from None
+
+    def set_acl(self, path: str, acl: tuple[tuple[str, bytes], ...]) -> None:
+        for name in _acl_attributes(path):
+            os.removexattr(path, name)
+        for name, value in acl:
+            os.setxattr(path, name, value)
+
+
+def _acl_attributes(path: str) -> list[str]:
+    try:
+        return sorted(name for name in os.listxattr(path) if name in _ACL_ATTRIBUTES)
+    except (OSError, AttributeError):  # This mount, or this system, has no attributes.
+        return []
 
 
 def _publish_once(partial: Path, target: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import json
@@ -15,6 +16,7 @@ from urllib.parse import unquote
 
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.storage import viewfs
+from sparkdl_sync.storage.access import PRIVATE_FILE, Access
 from sparkdl_sync.storage.filesystem import Content, FileSystem, Info
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 from sparkdl_sync.storage.local import LocalFileSystem
@@ -100,19 +102,21 @@ class Location:
         with self._open() as file:
             return file.read()
 
-    def write(self, content: Content, *, exclusive: bool = False) -> None:
+    def write(self, content: Content, *, exclusive: bool = False, private: bool = False) -> None:
         """Make this file appear whole or not at all. With `exclusive`, an existing one raises FileExistsError.
 
+        A file that is replaced keeps its access. With `private`, a new one is for its owner alone.
         A stream and an exclusive write are not safe to repeat, so they are never retried.
         """
-        write = functools.partial(self._write, content, exclusive)
+        write = functools.partial(self._write, content, exclusive, private)
         if isinstance(content, bytes) and not exclusive:
             with_retries(self, write)
         else:
             write()
 
-    def _write(self, content: Content, exclusive: bool) -> None:
-        self._system.write(self.path, content, exclusive=exclusive)
+    def _write(self, content: Content, exclusive: bool, private: bool) -> None:
+        access = (self.chosen_access() or PRIVATE_FILE) if private else self.access()
+        self._system.write(self.path, content, exclusive=exclusive, access=access)
 
     def rename(self, target: Location) -> None:
         """Move this file or folder to a free path on the same store."""
@@ -123,8 +127,30 @@ class Location:
         with_retries(self, lambda: self._system.remove(self.path))
 
     def make_private_folder(self) -> None:
-        """Make this a folder that only this user may enter. An object store leaves that to its bucket's policy."""
-        self._system.make_private_folder(self.path)
+        """Make a folder that only this user may enter, or close one that was left open.
+
+        Any other access was somebody's choice, and stays. An object store leaves all this to its bucket's policy.
+        """
+        with_retries(self, lambda: self._system.make_private_folder(self.path))
+        access = self.access()
+        if access and access.is_left_open:
+            with contextlib.suppress(PermissionError):  # It is another user's.
+                self.grant(access.closed())
+
+    def access(self) -> Access | None:
+        """Say who may use this path. It gives None if the path is absent, or if its store has no modes."""
+        return with_retries(self, lambda: self._system.access(self.path))
+
+    def chosen_access(self) -> Access | None:
+        """Give the access that an output takes over from what it replaces, unless that is empty and was left open."""
+        access = self.access()
+        if access and access.is_left_open and (info := self.info()):
+            return access if (self.list() if info.is_dir else info.size) else None
+        return access
+
+    def grant(self, access: Access) -> None:
+        """Set who may use this path."""
+        with_retries(self, lambda: self._system.grant(self.path, access))
 
     def resolved(self) -> Location:
         """Give this path without symbolic links."""

@@ -22,6 +22,7 @@ from pyarrow import fs
 
 from sparkdl_sync.console import say
 from sparkdl_sync.environ import variables_set
+from sparkdl_sync.storage.access import Access
 from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks
 from sparkdl_sync.storage.gcs_settings import GcsSettings
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings, hadoop_user
@@ -91,7 +92,7 @@ class ObjectStore(FileSystem):
         raise self._changed(path)
 
     @_as_os_errors()
-    def write(self, path: str, content: Content, *, exclusive: bool) -> None:
+    def write(self, path: str, content: Content, *, exclusive: bool, access: Access | None) -> None:
         self._require_writable()
         if exclusive and self.info(path):
             raise FileExistsError(self._key(path))

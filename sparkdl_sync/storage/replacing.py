@@ -94,6 +94,22 @@ def require_outside(target: Location, source: Location) -> None:
         raise UsageError(f"The output {target} and the source {source} overlap. Write the output elsewhere.")
 
 
+def hand_on_access(place: Location, made: Location) -> None:
+    """Give a finished output the access of what it will replace. Where nothing is replaced, it is private.
+
+    An output is made in a private folder, because Spark and other libraries write with the usual modes.
+    """
+    if access := made.access():
+        made.grant(place.chosen_access() or access.closed())
+
+
+def put_in_place(made: Location, place: Location) -> None:
+    """Replace whatever is at a place that `require_replaceable` gave."""
+    hand_on_access(place, made)
+    place.remove()
+    made.rename(place)
+
+
 def remove_own(folder: Location, own: OwnPaths) -> None:
     """Delete what we wrote in a folder, and leave the rest. Hidden names go last, because they vouch for others."""
     strangers = list(_strangers(folder, own))

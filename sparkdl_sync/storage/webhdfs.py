@@ -13,6 +13,7 @@ import io
 import posixpath
 from typing import Any, BinaryIO, NamedTuple
 
+from sparkdl_sync.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access, closed_hdfs_acl
 from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, completed_name, partial_path
 from sparkdl_sync.storage.ranged import RangedFile
 from sparkdl_sync.storage.webhdfs_client import WebHdfsClient
@@ -68,10 +69,14 @@ class WebHdfs(FileSystem):
                     return io.BytesIO(content)
         raise self._changed(path)
 
-    def write(self, path: str, content: Content, *, exclusive: bool) -> None:
+    def write(self, path: str, content: Content, *, exclusive: bool, access: Access | None) -> None:
         partial = partial_path(path)
         try:
-            self._client.upload(partial, content)
+            if access:
+                self._client.upload(partial, content, permission=f"{PRIVATE_FILE.mode:o}")
+                self.grant(partial, access)
+            else:
+                self._client.upload(partial, content)
             if exclusive:
                 self._move_to_free(partial, path)
             else:
@@ -96,8 +101,26 @@ class WebHdfs(FileSystem):
         return path
 
     def make_private_folder(self, path: str) -> None:
-        self._client.call("PUT", path, "MKDIRS")
-        self._client.call("PUT", path, "SETPERMISSION", permission="700")
+        self._client.call("PUT", posixpath.dirname(path), "MKDIRS")  # HDFS would give the parents the same mode.
+        self._client.call("PUT", path, "MKDIRS", permission=f"{PRIVATE_FOLDER.mode:o}")
+
+    def access(self, path: str) -> Access | None:
+        for stored in (path, _aside(path)):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                status = self._client.ask("GET", stored, "GETFILESTATUS", "FileStatus")
+                acl = self._client.ask("GET", stored, "GETACLSTATUS", "AclStatus") if status.get("aclBit") else {}
+                return Access(int(status["permission"], 8), status["group"], tuple(acl.get("entries", ())))
+        return None
+
+    def set_mode(self, path: str, mode: int) -> None:
+        self._client.call("PUT", path, "SETPERMISSION", permission=f"{mode:o}")
+
+    def set_group(self, path: str, group: str) -> None:
+        self._client.call("PUT", path, "SETOWNER", group=group)
+
+    def set_acl(self, path: str, acl: tuple[str, ...]) -> None:
+        self._client.call("PUT", path, "REMOVEDEFAULTACL")
+        self._client.call("PUT", path, "SETACL", aclspec=",".join(closed_hdfs_acl(acl)))
 
     def _find(self, path: str) -> _Entry | None:
         """Look a path up, or else the file that was set aside for it."""

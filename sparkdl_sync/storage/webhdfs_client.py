@@ -52,10 +52,10 @@ class WebHdfsClient:
         except (ValueError, KeyError, TypeError):
             raise self._not_webhdfs(operation) from None
 
-    def upload(self, path: str, content: Content) -> None:
+    def upload(self, path: str, content: Content, **options: object) -> None:
         """Make a new file, and its parent folders."""
         try:
-            self.call("PUT", path, "CREATE")
+            self.call("PUT", path, "CREATE", **options)
         except _RedirectError as redirect:
             location = quote(redirect.location, safe=string.punctuation, encoding="latin-1")
         else:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sparkdl_sync.console import say
 from sparkdl_sync.data.dataset.typed import Typed
 from sparkdl_sync.errors import UsageError
 
@@ -36,6 +37,23 @@ def column_names(card: Mapping[str, Any], kind: str | None = None) -> list[str]:
     if typed := scored_columns(card):
         return [name for feature in typed.features if kind in (None, feature.kind) for name in feature.columns]
     return [] if kind else list(card["preprocessing"].get("table", {}).get("features", []))
+
+
+def carried_columns(card: Mapping[str, Any], features: Typed | None) -> list[str]:
+    """Name the columns whose values a model carries: the categories among `features`, and a label of classes."""
+    names = [each.column for each in features.features if each.kind == "category"] if features else []
+    typed = trained_columns(card)
+    if typed and typed.label and typed.label.kind != "numbers":
+        names.append(typed.label.column)
+    elif "table" in card["preprocessing"] and card["named_labels"]:
+        names.append(card["preprocessing"]["table"]["label"])
+    return list(dict.fromkeys(names))
+
+
+def say_carried(subject: object, columns: Sequence[str]) -> None:
+    """Tell a user whose values go wherever a model goes."""
+    if columns:
+        say(f"{subject} carries the values of these columns, for anyone who gets it to read: {', '.join(columns)}.")
 
 
 def only_image(card: Mapping[str, Any]) -> str | None:

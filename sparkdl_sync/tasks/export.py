@@ -19,12 +19,12 @@ from sparkdl_sync.data.dataset.typed import TRANSFORMER
 from sparkdl_sync.engine.state import RunProgress
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import model_card
-from sparkdl_sync.runs.definition import PYTHON, changed_code
+from sparkdl_sync.runs.definition import PYTHON, changed_code, with_stored_names
 from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks import stored_objects
 from sparkdl_sync.tasks.build import build_encoder, encoder_for, model_for_rows
-from sparkdl_sync.tasks.card_columns import scored_columns, trained_columns
+from sparkdl_sync.tasks.card_columns import carried_columns, scored_columns, trained_columns
 from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
 from sparkdl_sync.tasks.images import models
 from sparkdl_sync.tasks.images.encoder import ImageEncoder
@@ -68,8 +68,9 @@ def export_model(
             "loss_use": asdict(spec.loss_use),
             "call": {name: value for name, value in asdict(spec.call).items() if value is not None},
             "python": PYTHON,
-            "code": dict(spec.code),
+            "code": with_stored_names(spec.code),
         }
+    card["vocabularies"] = carried_columns(card, spec.typed)
     model_card.write_card(folder, card | {"step": progress.step, "metrics": progress.metrics})
 
 

@@ -42,7 +42,8 @@ def _run(arguments: Namespace) -> None:
     if sheet:
         from sparkdl_sync.data.dataset.sheet import draw_sheet
 
-        sheet.write(draw_sheet(dataset, manifest, "PNG" if arguments.sheet.lower().endswith("png") else "JPEG"))
+        kind = "PNG" if arguments.sheet.lower().endswith("png") else "JPEG"
+        sheet.write(draw_sheet(dataset, manifest, kind), private=True)
         say(f"Drew {locate(arguments.sheet)}")
     heading = f"{given}: {count(len(facts['classes']), 'class', 'classes')}, {facts['bytes'] / 1e6:,.1f} MB"
     lines = [heading, "", *_class_table(facts), "", *_notes(facts)]

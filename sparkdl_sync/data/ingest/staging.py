@@ -1,4 +1,4 @@
-"""Makes a dataset appear whole or not at all: it is built in a hidden folder beside its place."""
+"""Makes a dataset appear whole or not at all: it is built in a hidden, private folder beside its place."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sparkdl_sync.data.dataset.own_files import DATASET, DATASET_PATH
 from sparkdl_sync.errors import RunBusyError, UsageError
 from sparkdl_sync.runs import lease
 from sparkdl_sync.storage import Location, full_disk
-from sparkdl_sync.storage.replacing import Output, discard, require_replaceable
+from sparkdl_sync.storage.replacing import Output, discard, hand_on_access, require_replaceable
 
 _LEASES = ".lease"
 
@@ -57,6 +57,8 @@ def staged(dataset: Location, *, overwrite: bool) -> Iterator[Stage]:
     stage = Stage(folder / "dataset", folder / "work")
     replaced = folder / "replaced"
     is_over = False
+    with full_disk.explained():
+        folder.make_private_folder()
     try:
         with full_disk.explained(), lease.hold(folder / _LEASES) as held:
             _restore(replaced, dataset)
@@ -71,6 +73,7 @@ def staged(dataset: Location, *, overwrite: bool) -> Iterator[Stage]:
             held.check(now=True)
             # A file may have been put there meanwhile. The stage then stays, so that no work is lost.
             require_free(dataset, overwrite=overwrite)
+            hand_on_access(dataset, stage.dataset)
             if dataset.exists():
                 dataset.rename(replaced)
             try:

@@ -18,7 +18,7 @@ from sparkdl_sync.data.images.decode import decode_image
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import predictions
 from sparkdl_sync.runs.model_card import ONNX_PRODUCER, Exported
-from sparkdl_sync.tasks.card_columns import column_names, scored_columns
+from sparkdl_sync.tasks.card_columns import carried_columns, column_names, scored_columns
 from sparkdl_sync.tasks.portable.checking import Written, as_png, checked_difference, quiet
 from sparkdl_sync.tasks.portable.onnx_graph import Graph
 from sparkdl_sync.tasks.portable.onnx_inputs import Port
@@ -147,6 +147,7 @@ def _describe(model: onnx.ModelProto, exported: Exported) -> None:
     texts = [feature for feature in typed.features if feature.kind == "text"] if typed else []
     described = {"classes": json.dumps(exported.card["classes"])}
     described["columns"] = json.dumps(column_names(exported.card))
+    described["vocabularies"] = json.dumps(carried_columns(exported.card, typed))
     for text in texts:
         key = "tokenizer" if len(texts) == 1 else f"{text.column}_tokenizer"
         described[key] = exported.files[str(text.file)].decode()

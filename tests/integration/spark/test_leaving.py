@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import mlflow.pyfunc
 import numpy as np
+import onnx
 import pandas as pd
 import peft
 import pytest
@@ -44,7 +46,7 @@ def column(frame, name):
     return np.array([np.array(row[name]) for row in frame.collect()])
 
 
-def test_tabular_leaves_with_its_preprocessing(spark, tmp_path):
+def test_tabular_leaves_with_its_preprocessing(spark, tmp_path, capsys):
     random = np.random.default_rng(0)
     rows = []
     for n in range(400):
@@ -83,7 +85,16 @@ def test_tabular_leaves_with_its_preprocessing(spark, tmp_path):
     np.testing.assert_allclose(column(theirs, "probability"), expected, atol=FOUR_DIGITS)
     assert [(row.prediction, row.error) for row in theirs.collect()] == [(name, None) for name in predictions]
     assert not list((tmp_path / "mlflow").rglob("*.pkl"))
+    modes = [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("run", "run/.data", "model.onnx", "mlflow")]
+    assert modes == [0o700, 0o700, 0o600, 0o700]
+    carried = ["kind", "open", "shop_id", "tags", "label"]
+    assert capsys.readouterr().err.count(f"to read: {', '.join(carried)}.") == 3
+    metadata = {each.key: each.value for each in onnx.load(tmp_path / "model.onnx").metadata_props}
+    assert json.loads(metadata["vocabularies"]) == carried
+    assert json.loads((tmp_path / "mlflow" / "sparkdl-sync.json").read_text())["vocabularies"] == carried
+    (tmp_path / "mlflow").chmod(0o750)
     run.export(tmp_path / "mlflow", format="mlflow", overwrite=True)
+    assert stat.S_IMODE((tmp_path / "mlflow").stat().st_mode) == 0o750
 
     embeddings = column(run.transform(new, output="embedding"), "embedding")
     assert embeddings.shape == (40, 256)
@@ -109,6 +120,7 @@ def test_text_leaves_with_its_tokenizer(spark, tmp_path):
     )
     np.testing.assert_allclose(by_onnx[0], expected, atol=FOUR_DIGITS)
     np.testing.assert_allclose([[row["no"], row["yes"]] for row in by_transformers], expected, atol=FOUR_DIGITS)
+    assert json.loads((tmp_path / "hub" / "sparkdl-sync.json").read_text())["vocabularies"] == ["label"]
 
     embeddings = torch.tensor(column(run.transform(frame, output="embedding"), "embedding")).float()
     np.testing.assert_allclose(run.model.classifier(embeddings).softmax(1).detach(), expected, atol=1e-6)

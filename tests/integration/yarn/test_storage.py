@@ -1,7 +1,12 @@
 """Every back end keeps the same promises, against a real server."""
 
+import functools
+import getpass
+import itertools
 import json
 import threading
+import urllib.parse
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,9 +17,11 @@ from sparkdl_sync.data.dataset.manifest import read_manifest
 from sparkdl_sync.data.ingest import staging
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.events import EventLog, read_events
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
+from sparkdl_sync.storage.replacing import put_in_place
 from tests.integration.yarn.stores import GS, folder, gateway, gs_bucket, s3_bucket  # noqa: F401
-from tests.support import copied, train_locally, weights_of
+from tests.support import copied, train_locally, wait_until, weights_of
 
 # ruff: noqa: F811
 
@@ -140,6 +147,71 @@ def test_hadoops_own_client_reads_what_we_write_and_we_are_refused_like_it(clust
     assert cluster.run("org.apache.hadoop.fs.FsShell", "-cat", home / "note") == "hello"
     with pytest.raises(PermissionError, match="user=alice"):
         locate("hdfs:///elsewhere").write(b"")
+
+
+def as_superuser(cluster, method, place, operation, **options):
+    """Ask the NameNode with no code of ours."""
+    query = urllib.parse.urlencode({"op": operation, "user.name": getpass.getuser(), **options})
+    url = f"http://{cluster.setting('dfs.namenode.http-address')}/webhdfs/v1{place.path}?{query}"
+    with urllib.request.urlopen(urllib.request.Request(url, method=method)) as reply:
+        return json.loads(reply.read() or "{}")
+
+
+@pytest.mark.parametrize("folder", ["hdfs", "webhdfs", "httpfs"], indirect=True)
+def test_on_hdfs_rows_are_private_from_the_first_byte(folder, cluster, dataset):
+    def modes(*places):
+        return [as_superuser(cluster, "GET", place, "GETFILESTATUS")["FileStatus"]["permission"] for place in places]
+
+    with staging.staged(folder / "data", overwrite=False) as stage:
+        assert modes(stage.dataset.parent) == ["700"]
+        copied(dataset, stage.dataset)
+    (folder / "run" / ".keep").write(b"")
+    run = RunFolder(folder / "run")
+    with run.writing():
+        assert modes(run.root, run.data) == ["700", "700"]
+
+    def rows():
+        yield b"row"
+        (partial,) = wait_until(lambda: [each.name for each in folder.list() if each.name.endswith(".partial")])
+        assert modes(folder / partial) == ["600"]
+
+    # A gateway holds back a short upload.
+    (folder / "rows.csv").write(itertools.chain([bytes(2**20)], rows()), private=True)
+    assert modes(folder, folder / "data", folder / "rows.csv") == ["755", "700", "600"]
+
+
+def test_on_hdfs_what_is_replaced_keeps_its_mode_and_its_acl(cluster, home, gateway):
+    top = home / "replaced"
+    for path in ("plain", "file", "folder/part"):
+        (top / path).write(b"old")
+    put = functools.partial(as_superuser, cluster, "PUT")
+    put(top / "plain", "SETPERMISSION", permission="640")
+    put(top / "file", "SETACL", aclspec="user::rw-,user:bob:rw-,group::---,mask::r--,other::---")
+    put(top / "folder", "MODIFYACLENTRIES", aclspec="user:bob:r-x,other::---,default:user:bob:r-x")
+    put(top, "MODIFYACLENTRIES", aclspec="default:user:eve:rwx")  # New files would get this entry.
+
+    def accesses():
+        places = (top / "plain", top / "file", top / "folder")
+        return [as_superuser(cluster, "GET", place, "GETACLSTATUS")["AclStatus"] for place in places]
+
+    before = accesses()
+    for store in (
+        f"hdfs://{top.authority}",
+        f"webhdfs://{cluster.setting('dfs.namenode.http-address')}",
+        f"webhdfs://{gateway}",
+    ):
+        here = locate(store + top.path)
+        (here / "plain").write(b"new")
+        (here / "file").write(b"new", private=True)
+        (here / "made" / "part").write(b"new")
+        put_in_place(here / "made", here / "folder")
+        assert accesses() == before
+    # Alice is not in this group, so hers must not take its place.
+    for name in ("plain", "file"):
+        put(top / name, "SETOWNER", group="payroll")
+    (top / "plain").write(b"new")
+    (here / "file").write(b"new")
+    assert [status["permission"] for status in accesses()[:2]] == ["600", "600"]
 
 
 def test_a_name_service_fails_over_from_a_dead_namenode(cluster, home, tmp_path, monkeypatch):
