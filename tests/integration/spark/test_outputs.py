@@ -55,7 +55,7 @@ def test_a_table_of_our_predictions_may_be_replaced_until_a_user_adds_to_it(spar
     paths = locate(exact_run), locate(dataset), locate(out)
     predict(*paths, None, overwrite=False)
     assert len(pd.read_parquet(out)) == 53
-    assert list(tmp_path.iterdir()) == [out]
+    assert (list(tmp_path.iterdir()), out.stat().st_mode & 0o777) == ([out], 0o700)
     with pytest.raises(sds.UsageError, match="add --overwrite"):
         check_prediction(*paths, overwrite=False)
 
@@ -68,10 +68,14 @@ def test_a_table_of_our_predictions_may_be_replaced_until_a_user_adds_to_it(spar
 def test_a_saved_stage_is_replaced_only_when_asked_and_only_if_it_holds_nothing_else(spark, tmp_path):
     path = str(tmp_path / "stage")
     sds.Estimator(nn.Linear(2, 1), epochs=1).save(path)
+    ours = tmp_path / "stage" / "sparkdl-sync"
+    assert ours.stat().st_mode & 0o777 == 0o700
+    ours.chmod(0o755)
     second = sds.Estimator("small-images", epochs=2)
     with pytest.raises(sds.UsageError, match=r"add \.write\(\)\.overwrite\(\)"):
         second.save(path)
     second.write().overwrite().save(path)
+    assert ours.stat().st_mode & 0o777 == 0o755
     assert sds.Estimator.load(path).getOrDefault("model") == "small-images"
 
     put(tmp_path / "stage", "metadata/_notes.md")
