@@ -5,15 +5,19 @@ import json
 import os
 import stat
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
+from sparkdl_sync.cluster.spark.executors import Executors
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.driver import given_tables, planning
 from sparkdl_sync.storage import locate
 from tests import inline
-from tests.support import require, train_locally
+from tests.driver.test_own_copies import dataset_for
+from tests.support import require, train_locally, user_environment
 from tests.tables import write_typed_table
 
 ACL = "system.posix_acl_access"
@@ -104,9 +108,6 @@ def test_a_run_is_private_and_names_the_columns_that_it_carries(
 
 
 def test_a_copy_of_rows_is_private_even_in_a_run_that_is_open(tmp_path, photos, cli, monkeypatch, ever_open):
-    from sparkdl_sync.cluster.spark.executors import Executors
-    from tests.driver.test_own_copies import dataset_for
-
     monkeypatch.setattr(Executors, "keep_running", lambda _: None)
     (tmp_path / "run" / ".data").mkdir(parents=True)
     (tmp_path / "run").chmod(0o777)
@@ -154,3 +155,14 @@ def test_a_replaced_file_keeps_its_group_and_its_acl_and_gains_no_other(tmp_path
     monkeypatch.setattr(os, "chown", refuse)
     locate(plain).write(b"by a user who is not in the group")
     assert mode(plain) == 0o600
+
+
+def test_the_rows_that_our_spark_shuffles_are_private(tmp_path):
+    program = """
+import glob, os, sys
+from sparkdl_sync.cluster.spark.session import spark_context
+with spark_context("local[1]"):
+    print(*(oct(os.stat(folder).st_mode & 0o777) for folder in glob.glob(sys.argv[1] + "/blockmgr-*")))
+"""
+    variables = user_environment(SPARK_LOCAL_DIRS=str(tmp_path))
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], env=variables, text=True) == "0o700\n"

@@ -75,6 +75,19 @@ def request_executors(context: SparkContext, total: int) -> None:
             context._jsc.sc().requestTotalExecutors(total, 0, jvm.PythonUtils.toScalaMap({}))
 
 
+def scratch_folders(context: SparkContext) -> list[str]:
+    """List the driver's folders for shuffled and cached rows. A Spark that does not tell gives none."""
+    with contextlib.suppress(Py4JError, StopIteration):
+        # py4j cannot call a method of SparkEnv, because one of them names a class that pip's Spark 4 lacks.
+        env = context._jsc.sc().env()
+        jvm: Any = context._jvm
+        fields = jvm.java.lang.Class.forName("org.apache.spark.SparkEnv").getDeclaredFields()
+        manager = next(field for field in fields if field.getName().endswith("blockManager"))
+        manager.setAccessible(True)
+        return [str(folder.getPath()) for folder in manager.get(env).diskBlockManager().localDirs()]
+    return []
+
+
 def collect_bytes(rdd: RDD[bytes]) -> list[bytes]:
     """Run a job whose tasks give bytes, and collect them as they are. `collect` by itself would unpickle them."""
     rdd._bypass_serializer = True  # type: ignore[attr-defined]

@@ -22,6 +22,7 @@ from sparkdl_sync.cluster.spark.installation import Release, container_settings,
 from sparkdl_sync.cluster.spark.resources import Settings, is_local
 from sparkdl_sync.environ import variables_set
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.storage import locate
 from sparkdl_sync.storage.hadoop_settings import settings_folder
 
 _APP_NAME = "sparkdl-sync"
@@ -80,7 +81,8 @@ def submitted_context(check: Check = lambda _: None) -> SparkContext:
     _secure(conf)
     check(dict(conf.getAll()))
     with _environment({"PYSPARK_PYTHON": sys.executable} if is_local(conf.get("spark.master", "local")) else {}):
-        return SparkContext.getOrCreate(conf)  # This holds a lock, which a user's own call then waits for.
+        # This holds a lock, which a user's own call then waits for.
+        return _with_private_scratch(SparkContext.getOrCreate(conf))
 
 
 def _secure(conf: SparkConf) -> None:
@@ -144,13 +146,21 @@ def _start(settings: Mapping[str, str], variables: Mapping[str, str], log: IO[by
                 conf.setIfMissing(name, value)
             _secure(conf)
             check(dict(conf.getAll()))
-            return SparkContext(conf=conf)
+            return _with_private_scratch(SparkContext(conf=conf))
     except UsageError:
         raise
     except Exception as error:
         lines = [*Path(log.name).read_text(errors="replace").splitlines(), *str(error).splitlines()]
         reasons = [line for line in lines if line.strip() and not line.startswith(("\t", "WARNING"))]
         raise UsageError(f"Spark did not start on {settings['spark.master']}:\n" + "\n".join(reasons[-5:])) from None
+
+
+def _with_private_scratch(context: SparkContext) -> SparkContext:
+    """Close the folders for shuffled rows while they are empty. Spark leaves them open, in the shared /tmp."""
+    for folder in map(locate, private.scratch_folders(context)):
+        if access := folder.access():
+            folder.grant(access.closed())
+    return context
 
 
 def _is_not_from_py4j(record: logging.LogRecord) -> bool:
