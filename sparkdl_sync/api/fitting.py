@@ -102,7 +102,7 @@ def fit(
         from sparkdl_sync.tasks.own import trial
 
         if trial.takes_sizes(recipe):
-            config = resolve(CUSTOM, own_model.with_micro_batch(settings))
+            config = resolve(CUSTOM, own_model.with_micro_batch(settings, folder))
         else:
             config, parts = own_model.configured(recipe, given, settings, folder)
     else:

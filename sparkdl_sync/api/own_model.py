@@ -8,7 +8,7 @@ from typing import Any
 
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import CUSTOM, RunConfig
-from sparkdl_sync.console import say
+from sparkdl_sync.console import say, some
 from sparkdl_sync.driver.given_data import GivenData
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import identity
@@ -19,6 +19,7 @@ from sparkdl_sync.tasks.spec import OwnParts
 _STEP_DEFAULTS = {"image.augment": False, "image.crop_fraction": 1}
 # Lightning keeps an optimizer's rate as it is.
 _LIGHTNING_DEFAULTS: dict[str, Any] = {"lr.decay_fractions": ()}
+_USUAL_MICRO_BATCH = 32
 _OF_A_LOSS = ("balance", "label_smoothing", "mixup", "cutmix")
 
 
@@ -33,8 +34,12 @@ def configured(
     from sparkdl_sync.tasks.own import trial
     from sparkdl_sync.tasks.own.signature import version_1_signature
 
-    settings = with_micro_batch(settings)
+    is_chosen_for_them = "micro_batch" not in settings
+    settings = with_micro_batch(settings, folder)
+    if is_chosen_for_them and (micro := settings.get("micro_batch", 0)) > _USUAL_MICRO_BATCH:
+        say(f"Using micro_batch={micro}, because batch_size is not a multiple of {_USUAL_MICRO_BATCH}.")
     parts = _with_lightning(OwnParts(trial.built(model, resolve(CUSTOM, settings).seed, sizes), **given), folder)
+    parts = _with_modes(parts, folder)
     if parts.step:
         _check_step(parts, settings)
         settings = _STEP_DEFAULTS | (_LIGHTNING_DEFAULTS if parts.model_optimizer else {}) | settings
@@ -50,12 +55,18 @@ def configured(
     return resolve(CUSTOM, settings | {"model": name}), parts
 
 
-def with_micro_batch(settings: dict[str, Any]) -> dict[str, Any]:
-    """Choose a micro-batch that divides any batch size."""
+def with_micro_batch(settings: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    """Choose the smallest micro-batch that divides the batch and is no smaller than usual. A run keeps its own.
+
+    A smaller one would weaken batch norm, and a loss whose negatives are the other rows.
+    """
     batch = settings.get("batch_size")
-    if not isinstance(batch, int) or batch < 1:
+    if "micro_batch" in settings or not isinstance(batch, int) or batch < 1:
         return dict(settings)
-    return {"micro_batch": max(size for size in range(1, min(batch, 32) + 1) if batch % size == 0)} | settings
+    chosen = next(size for size in range(min(batch, _USUAL_MICRO_BATCH), batch + 1) if batch % size == 0)
+    if chosen > _USUAL_MICRO_BATCH and identity.has_begun(folder) and (stored := folder.config()).batch_size == batch:
+        chosen = stored.micro_batch
+    return settings | {"micro_batch": chosen}
 
 
 def with_model_facts(given: GivenData, parts: OwnParts | None, *, has_step: bool) -> GivenData:
@@ -80,13 +91,28 @@ def _with_lightning(parts: OwnParts, folder: RunFolder) -> OwnParts:
 
     if parts.loss or parts.step or not lightning.has_training_step(parts.model):
         return parts
-    if identity.has_begun_without_step(folder):
+    if identity.has_begun_without(folder, "step"):
         return parts
     lightning.require_honoured(parts.model)
     if parts.optimizer:
         say("The model's configure_optimizers is not used, because you gave optimizer=.")
     model_optimizer = None if parts.optimizer else lightning.configured_optimizer
     return replace(parts, step=lightning.LightningStep(), model_optimizer=model_optimizer)
+
+
+def _with_modes(parts: OwnParts, folder: RunFolder) -> OwnParts:
+    """Keep the parts that were given in evaluation mode so. A run that began by training them goes on so."""
+    from sparkdl_sync.tasks.own import lightning, modes, signature
+
+    kept = modes.given_in_eval(parts.model, is_lightning=isinstance(parts.step, lightning.LightningStep))
+    if not kept:
+        return parts
+    names = some(modes.outermost(kept))
+    if identity.has_begun_without(folder, signature.KEPT_IN_EVAL):
+        say(f"This run began with {names} in training mode, and goes on so. A new run would leave that in eval().")
+        return parts
+    say(f"{names} stays in evaluation mode, as it was given. To have it all train, call the model's train() first.")
+    return replace(parts, kept_in_eval=kept)
 
 
 def _check_step(parts: OwnParts, settings: dict[str, Any]) -> None:

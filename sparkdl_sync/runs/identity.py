@@ -68,13 +68,18 @@ def require_same_result(
         )
 
 
-def has_begun_without_step(folder: RunFolder) -> bool:
-    """Tell whether a run has trained a model through its forward method and a loss."""
-    if not folder.is_started() or not (folder.checkpoints.steps() or folder.status()["state"] == "succeeded"):
+def has_begun(folder: RunFolder) -> bool:
+    """Tell whether a run holds any work that a command would continue."""
+    return folder.is_started() and bool(folder.checkpoints.steps() or folder.status()["state"] == "succeeded")
+
+
+def has_begun_without(folder: RunFolder, part: str) -> bool:
+    """Tell whether a run has trained a user's model without some part of its definition, such as a step."""
+    if not has_begun(folder):
         return False
     if not _definition_file(folder).exists():  # Its user has deleted it, or it is of the first release.
         return folder.config().model != CUSTOM
-    return _recorded_definition(folder).values.get("step", "None") == "None"
+    return _recorded_definition(folder).values.get(part, "None") == "None"
 
 
 def notices(folder: RunFolder, given: Definition) -> list[str]:

@@ -14,10 +14,13 @@ from sparkdl_sync.tasks.own.describing import describe
 from sparkdl_sync.tasks.own.loss import name_of
 from sparkdl_sync.tasks.spec import OwnParts
 
+KEPT_IN_EVAL = "the parts in evaluation mode"
+
 
 def definition_of(parts: OwnParts) -> Definition:
     """Describe all that a user gave to `fit`."""
     others = {name: getattr(parts, name) for name in ("loss", "optimizer", "transform", "val_transform", "step")}
+    others[KEPT_IN_EVAL] = list(parts.kept_in_eval)
     others["metrics"] = sorted(parts.metrics)
     others |= {f"the metric {name}": metric for name, metric in parts.metrics.items()}
     return describe(parts.model, others)
