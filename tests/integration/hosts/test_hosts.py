@@ -43,6 +43,7 @@ def test_horovod_trains_across_hosts_past_their_decoy_interfaces(hosts, dataset,
     spark_submit(hosts, ROOT / "jobs" / "train.py", "small-images", *where, *words_of(exact_settings))
     status = status_of(tmp_path)
     assert status["backend"] == "horovod"
+    assert status["traffic"] == {"spark": "clear", "rendezvous": "encrypted", "gradients": "encrypted"}
     assert {worker["host"] for worker in status["workers"]} == {"10.7.0.2", "10.7.0.3"}
     assert weights_of(tmp_path) == weights_of(exact_run)
 
