@@ -141,9 +141,7 @@ def test_waiting_for_a_key_is_one_request_and_ends_at_its_limit(store, requests)
     assert store.peek("absent") is None
     with pytest.raises(RendezvousError, match=r"No worker published 'absent' within 0\.2 s"):
         store.get("absent", 0.2)
-    assert (
-        len(requests) <= 3
-    )  # The limit is sent in whole milliseconds, which may leave a remainder.
+    assert len(requests) <= 3  # The limit is sent in whole milliseconds, which may leave a remainder.
 
 
 def test_idle_connections_are_capped_and_do_not_keep_a_worker_out(hub, store, closing, monkeypatch):
