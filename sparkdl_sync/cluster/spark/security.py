@@ -13,12 +13,12 @@ from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 ENCRYPTED_BY_DEFAULT = "spark.sparkdl.encryptedByDefault"
 AUTHENTICATE = "spark.authenticate"
 ENGINE_VERSION = "spark.network.crypto.authEngineVersion"
-_AES = "spark.network.crypto.enabled"
+AES = "spark.network.crypto.enabled"
 _CIPHER = "spark.network.crypto.cipher"
-_SASL_FALLBACK = "spark.network.crypto.saslFallback"
-_SASL_ENCRYPTION = "spark.authenticate.enableSaslEncryption"
-_TLS = "spark.ssl.rpc.enabled"
-_SHUFFLE_SERVICE = "spark.shuffle.service.enabled"
+SASL_FALLBACK = "spark.network.crypto.saslFallback"
+SASL_ENCRYPTION = "spark.authenticate.enableSaslEncryption"
+TLS = "spark.ssl.rpc.enabled"
+SHUFFLE_SERVICE = "spark.shuffle.service.enabled"
 _SHUFFLE_TRACKING = "spark.dynamicAllocation.shuffleTracking.enabled"
 _TOKEN_FILTER = "org.apache.spark.ui.JWSFilter"
 # Earlier releases of these lines lack AES-GCM, or lose messages with it (SPARK-56227). Later lines have it whole.
@@ -38,7 +38,7 @@ def defaults(site: Settings, job: Settings, release: Release | None) -> dict[str
         added |= _authentication(given, job)
     if is_on(given | added, AUTHENTICATE):
         added |= _encryption(given | added, release)
-    return {name: value for name, value in added.items() if name not in given or name == _SHUFFLE_SERVICE}
+    return {name: value for name, value in added.items() if name not in given or name == SHUFFLE_SERVICE}
 
 
 def _master(settings: Settings) -> str:
@@ -63,12 +63,12 @@ def _authentication(given: Settings, job: Settings) -> dict[str, str]:
         return _unauthenticated(f"the master {_master(given)} has no secret. Its administrator can set {AUTHENTICATE}")
     if not _has_shuffle_service(given):
         return {AUTHENTICATE: "true"}
-    if _SHUFFLE_SERVICE in job:
-        return _unauthenticated(f"its shuffle service does not authenticate. Leave out {_SHUFFLE_SERVICE}")
+    if SHUFFLE_SERVICE in job:
+        return _unauthenticated(f"its shuffle service does not authenticate. Leave out {SHUFFLE_SERVICE}")
     tracks_shuffles = _SHUFFLE_TRACKING not in given or is_on(given, _SHUFFLE_TRACKING)
     if is_on(given, "spark.dynamicAllocation.enabled") and not tracks_shuffles:
         return _unauthenticated(f"it needs a shuffle service that does not authenticate. Set {_SHUFFLE_TRACKING}=true")
-    return {AUTHENTICATE: "true", _SHUFFLE_SERVICE: "false"}  # Executors serve their own shuffle files.
+    return {AUTHENTICATE: "true", SHUFFLE_SERVICE: "false"}  # Executors serve their own shuffle files.
 
 
 def _unauthenticated(reason: str) -> dict[str, str]:
@@ -77,10 +77,10 @@ def _unauthenticated(reason: str) -> dict[str, str]:
 
 
 def _encryption(settings: Settings, release: Release | None) -> dict[str, str]:
-    has_tls = is_on(settings, _TLS) and release is not None and release.major >= 4  # Spark 3 ignores the setting.
-    if _AES in settings or is_on(settings, _SASL_ENCRYPTION) or has_tls:
+    has_tls = is_on(settings, TLS) and release is not None and release.major >= 4  # Spark 3 ignores the setting.
+    if AES in settings or is_on(settings, SASL_ENCRYPTION) or has_tls:
         return {}
-    added = {_AES: "true", ENCRYPTED_BY_DEFAULT: "true"}
+    added = {AES: "true", ENCRYPTED_BY_DEFAULT: "true"}
     # Both ends must have the same cipher and engine, which they do not negotiate. With a daemon that has no AES at
     # all, a client falls back to SASL.
     if _has_shared_master(settings):
@@ -88,7 +88,7 @@ def _encryption(settings: Settings, release: Release | None) -> dict[str, str]:
     if _has_shuffle_service(settings):
         of_service = hadoop_settings()
         return added | {name: of_service[name] for name in (_CIPHER, ENGINE_VERSION) if name in of_service}
-    added |= {ENGINE_VERSION: "2", _SASL_FALLBACK: "false"}
+    added |= {ENGINE_VERSION: "2", SASL_FALLBACK: "false"}
     if release and release.patch >= _FIRST_WITH_SOUND_GCM.get(release.line, 0):
         added[_CIPHER] = "AES/GCM/NoPadding"
     return added
@@ -100,4 +100,4 @@ def _has_shared_master(settings: Settings) -> bool:
 
 
 def _has_shuffle_service(settings: Settings) -> bool:
-    return is_on(settings, _SHUFFLE_SERVICE) and not _master(settings).startswith("local")
+    return is_on(settings, SHUFFLE_SERVICE) and not _master(settings).startswith("local")

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from sparkdl_sync.cluster.spark.resources import Settings, is_local, is_on
+from sparkdl_sync.cluster.spark.security import (
+    AES,
+    AUTHENTICATE,
+    ENCRYPTED_BY_DEFAULT,
+    SASL_ENCRYPTION,
+    SASL_FALLBACK,
+    SHUFFLE_SERVICE,
+    TLS,
+)
 from sparkdl_sync.runs.traffic import ALLOW_UNENCRYPTED, Protection, Site
 
-_AES = "spark.network.crypto.enabled"
-_SASL = "spark.authenticate.enableSaslEncryption"
-_TLS = "spark.ssl.rpc.enabled"
-_DEMANDS = (_AES, _SASL, _TLS, "spark.network.sasl.serverAlwaysEncrypt", "spark.ssl.enabled")
-_OUR_DEFAULT = "spark.sparkdl.encryptedByDefault"
+_DEMANDS = (AES, SASL_ENCRYPTION, TLS, "spark.network.sasl.serverAlwaysEncrypt", "spark.ssl.enabled")
 
 
 def site_of(settings: Settings, spark_version: str) -> Site:
     """Describe a Spark's site. The encryption that we have turned on ourselves is no demand."""
     demands = [name for name in _DEMANDS if is_on(settings, name)]
-    if is_on(settings, _OUR_DEFAULT) and _AES in demands:
-        demands.remove(_AES)
+    if is_on(settings, ENCRYPTED_BY_DEFAULT) and AES in demands:
+        demands.remove(AES)
     is_binding = demands and not is_on(settings, ALLOW_UNENCRYPTED)
     return Site(_protection(settings, spark_version), demands[0] if is_binding else None)
 
@@ -24,7 +29,14 @@ def site_of(settings: Settings, spark_version: str) -> Site:
 def _protection(settings: Settings, spark_version: str) -> Protection:
     if is_local(settings.get("spark.master")):
         return "local"
-    # Both of Spark's own ciphers take their key from its authentication. Spark 3 has no TLS for this traffic.
-    has_cipher = is_on(settings, "spark.authenticate") and (is_on(settings, _AES) or is_on(settings, _SASL))
-    has_tls = is_on(settings, _TLS) and not spark_version.startswith("3.")
-    return "encrypted" if has_cipher or has_tls else "clear"
+    if is_on(settings, TLS) and not spark_version.startswith("3."):  # Spark 3 ignores the setting.
+        return "encrypted"
+    if not is_on(settings, AUTHENTICATE):  # Both of Spark's own ciphers take their key from it.
+        return "clear"
+    if is_on(settings, SASL_ENCRYPTION):
+        return "encrypted"
+    if not is_on(settings, AES):
+        return "clear"
+    # A shuffle service with no AES is then served in clear, and its settings are not ours to see.
+    may_fall_back = is_on(settings, SHUFFLE_SERVICE) and is_on({SASL_FALLBACK: "true", **settings}, SASL_FALLBACK)
+    return "unknown" if may_fall_back else "encrypted"

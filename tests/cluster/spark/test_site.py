@@ -23,6 +23,7 @@ OURS = "spark.sparkdl.encryptedByDefault"
         ([AUTHENTICATE], "4.0.0", Site("clear")),
         ([AES], "4.0.0", Site("clear", AES)),
         ([AUTHENTICATE, AES], "4.0.0", Site("encrypted", AES)),
+        ([AUTHENTICATE, AES, "spark.shuffle.service.enabled"], "4.0.0", Site("unknown", AES)),
         ([AUTHENTICATE, SASL], "3.5.1", Site("encrypted", SASL)),
         (["spark.ssl.rpc.enabled"], "4.0.0", Site("encrypted", "spark.ssl.rpc.enabled")),
         (["spark.ssl.rpc.enabled"], "3.5.1", Site("clear", "spark.ssl.rpc.enabled")),
