@@ -5,7 +5,7 @@ import pytest
 from tests.integration.yarn.jobs import final_status, submit
 from tests.support import command, copied, shared_data, status_of, train_locally, weights_of, words_of, write_dataset
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 
 SETTINGS = {"batch_size": 16, "micro_batch": 8, "epochs": 1, "exact": True}
 
