@@ -111,7 +111,7 @@ def _with_modes(parts: OwnParts, folder: RunFolder) -> OwnParts:
     if identity.has_begun_without(folder, signature.KEPT_IN_EVAL):
         say(f"This run began with {names} in training mode, and goes on so. A new run would leave that in eval().")
         return parts
-    say(f"{names} stays in evaluation mode, as it was given. To have it all train, call the model's train() first.")
+    say(f"Kept in evaluation mode, as given: {names}. To have it all train, call the model's train() first.")
     return replace(parts, kept_in_eval=kept)
 
 

@@ -50,7 +50,7 @@ def test_a_part_in_eval_stays_so_as_under_a_trainer_across_validations_and_a_res
     options = WHOLE_BATCHES | (as_any_model if loss else {})
     fit(model, max_steps=1, **options)
     run = fit(model, **options)
-    assert "body stays in evaluation mode" in capsys.readouterr().err
+    assert "Kept in evaluation mode, as given: body." in capsys.readouterr().err
 
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*rows), batch_size=48)
