@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import socket
 import struct
+import subprocess
 
 import psutil
 
@@ -31,7 +32,17 @@ def assert_private(jvm):
 
 def answers_of(jvm):
     ports = {each.laddr.port for each in jvm.net_connections("tcp") if each.status == psutil.CONN_LISTEN}
-    return set(map(_answer, ports))
+    return set(map(_answer, ports - _ports_for_python()))
+
+
+def _ports_for_python():
+    """Give the loopback ports at which a JVM awaits its own Python. Only they have a backlog of 1.
+
+    They demand a secret of their own, and an executor exits when a caller at a barrier task's port does not have it.
+    """
+    listing = subprocess.check_output(["ss", "-Hltn"], env={"PATH": "/usr/bin:/usr/sbin:/bin:/sbin"}, text=True)
+    rows = map(str.split, listing.splitlines())
+    return {int(address.rpartition(":")[2]) for _, _, backlog, address, *_ in rows if backlog == "1"}
 
 
 def _answer(port):
