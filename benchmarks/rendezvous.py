@@ -230,6 +230,7 @@ def main() -> None:
         sys.exit(f"A real gang also asks {recorded - scripted}, and does not ask {scripted - recorded}.")
     ranks = ranks_of(options.hosts, options.workers_a_host)
     with_tls = measure(ranks, options.spread)
+    print(f"With TLS: {with_tls}", file=sys.stderr, flush=True)
     with mock.patch("sparkdl_sync.cluster.launch.hub.Certificate", NoCertificate):
         in_clear = measure(ranks, options.spread)
     ratio = round(in_clear["driver_cpu_seconds"] / with_tls["driver_cpu_seconds"], 2)
