@@ -16,8 +16,14 @@ from tests.support import (
     ENDLESS,
     assert_finishes_like_an_undisturbed_run,
     status_of,
+    wait_until,
     words_of,
 )
+
+
+def reports_in(home):
+    folder = home / ".sparkdl-sync" / "reports"
+    return "".join((folder / entry.name).read().decode() for entry in folder.list() if entry.name.endswith(".json"))
 
 
 def test_a_run_survives_its_container_the_namenode_and_its_driver_and_stops_with_a_checkpoint(
@@ -36,6 +42,8 @@ def test_a_run_survives_its_container_the_namenode_and_its_driver_and_stops_with
         cluster.start_daemon("namenode")
         with retrying(120, print):
             assert steps_again(job, run, 0)["attempts"] == status["attempts"]
+            # The driver's output travels through HDFS too, and what it has not yet sent would die with it.
+            wait_until(lambda: f"Waiting for {run}" in reports_in(home))
 
         jvm_above(cluster, lease.holder(RunFolder(run).leases)["pid"]).kill()
         steps_again(job, run, status["attempts"])
