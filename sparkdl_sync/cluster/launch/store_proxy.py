@@ -86,11 +86,14 @@ class StoreProxy:
 
     async def _ask_driver(self, method: str, target: str, body: bytes = b"") -> bytes | None:
         """Make a request of the driver's store, and give the body of the reply, or None for "not found"."""
-        head = f"{method} /{self._hub.secret}/{target} HTTP/1.0\r\nContent-Length: {len(body)}\r\n"
-        status, reply = await self._exchange(head.encode() + KEEP_ALIVE + END_OF_HEAD + body)
+        status, reply = await self._exchange(self._request(method, target, body))
         if status not in _ANSWERED:
             raise ValueError(f"The driver answered with the status {status}.")
         return reply if status == HTTPStatus.OK else None
+
+    def _request(self, method: str, target: str, body: bytes = b"") -> bytes:
+        head = f"{method} /{self._hub.secret}/{target} HTTP/1.0\r\nContent-Length: {len(body)}\r\n"
+        return head.encode() + KEEP_ALIVE + END_OF_HEAD + body
 
     async def _exchange(self, request: bytes) -> tuple[int, bytes]:
         """Send a request, and keep its connection for the next, because a handshake costs the driver far more."""
@@ -127,7 +130,7 @@ class StoreProxy:
         with contextlib.ExitStack() as unless_admitted:
             unless_admitted.callback(writer.transport.abort)
             # A client's handshake ends before the hub has let it in, so the first request is one that can be repeated.
-            writer.write(f"GET /{self._hub.secret}/?wait=0 HTTP/1.0\r\n".encode() + KEEP_ALIVE + END_OF_HEAD)
+            writer.write(self._request("GET", "?wait=0"))
             keep_alive(writer.get_extra_info("socket"))
             await _read_reply(reader)
             unless_admitted.pop_all()

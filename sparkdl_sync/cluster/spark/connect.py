@@ -57,7 +57,7 @@ class ConnectLauncher:
         self.driver_address = settings.get(CLIENT_HOST) or _address_towards(session.client.host)
         self.bind_address = self.driver_address
         self.site = site_of(settings, session.version)
-        if self.site.spark != "clear" and not _address_towards(session.client.host).startswith("127."):
+        if self.site.spark != "clear" and not self.driver_address.startswith("127."):
             # The server's settings say nothing about the connection from this client.
             self.site = replace(self.site, spark="unknown")
         self.wait_seconds = wait_seconds(settings)
