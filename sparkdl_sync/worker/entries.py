@@ -16,7 +16,7 @@ from sparkdl_sync.data.images.decode import UnreadableImageError
 from sparkdl_sync.engine import device, evaluation
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.collective import Collective
-from sparkdl_sync.engine.comm.join import join, protection_of
+from sparkdl_sync.engine.comm.join import join, meet_sites_demand, protection_of
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.engine.heartbeat import Heartbeat
@@ -141,6 +141,14 @@ def _suit_existing_scripts(placement: Placement) -> None:
     """Scripts join a group themselves, and pick a GPU by local rank, where a worker here sees only its own."""
     if torch.distributed.is_initialized():
         torch.distributed.init_process_group = lambda *_, **__: None
+    else:
+        start_group = torch.distributed.init_process_group
+
+        def start_if_allowed(*args: Any, **kwargs: Any) -> Any:
+            meet_sites_demand("torch", placement)  # Horovod's ring may be encrypted, but this group would not be.
+            return start_group(*args, **kwargs)
+
+        torch.distributed.init_process_group = start_if_allowed
     if placement.cuda:
         os.environ["LOCAL_RANK"] = "0"
         set_device = torch.cuda.set_device

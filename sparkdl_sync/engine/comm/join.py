@@ -54,7 +54,7 @@ def _choose(
         raise UsageError(
             f"Cannot use Horovod on {placement.rank_info.host}: {obstacle}. {_fix(placement)}, or set backend=torch."
         )
-    _meet_sites_demand(backend, placement)
+    meet_sites_demand(backend, placement)
     if backend == "torch":
         from sparkdl_sync.engine.comm.torch_group import TorchGroup
 
@@ -64,7 +64,7 @@ def _choose(
     return HorovodRing
 
 
-def _meet_sites_demand(backend: str, placement: Placement) -> None:
+def meet_sites_demand(backend: str, placement: Placement) -> None:
     """Refuse to send tensors between hosts in clear, where the site demands encryption."""
     demand = placement.site.demanded_by
     if demand and len(placement.rank_info.leaders) > 1 and (reason := _why_in_clear(backend, placement)):

@@ -3,12 +3,14 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sparkdl_sync.cluster.spark.site import site_of
 from sparkdl_sync.engine.comm import horovod_ring, join
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.traffic import Site
 from sparkdl_sync.schedule.ranks import assign_ranks
+from sparkdl_sync.worker import entries
 
 AES = "spark.network.crypto.enabled"
 AUTHENTICATE = "spark.authenticate"
@@ -54,3 +56,15 @@ def test_nccl_and_a_horovod_without_tls_are_clear_across_hosts_and_refused_where
     assert protection(["a", "a"], Site("encrypted", AES)) == "local"
     with pytest.raises(UsageError, match=rf"{AES}.*{words}.*spark\.sparkdl\.allowUnencrypted=true"):
         protection(["a", "b"], Site("encrypted", AES))
+
+
+def test_a_users_own_process_group_beside_horovod_is_refused_where_it_would_be_in_clear(monkeypatch):
+    def start_group(hosts, site):
+        monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend: backend)
+        entries._suit_existing_scripts(SimpleNamespace(rank_info=assign_ranks(hosts)[0], cuda=False, site=site))
+        return torch.distributed.init_process_group("gloo")
+
+    assert start_group(["a", "b"], Site("encrypted")) == "gloo"
+    assert start_group(["a", "a"], Site("encrypted", AES)) == "gloo"
+    with pytest.raises(UsageError, match=r"spark\.sparkdl\.allowUnencrypted=true"):
+        start_group(["a", "b"], Site("encrypted", AES))
