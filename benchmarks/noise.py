@@ -23,8 +23,8 @@ from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.tasks.build import build_task
 from sparkdl_sync.tasks.spec import TaskSpec
 
 # A recipe, the size of its images, its classes, and pairs of steps.

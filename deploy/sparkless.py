@@ -12,14 +12,15 @@ from sparkdl_sync.api.results import Run
 from sparkdl_sync.cluster.launch.launcher import Launcher, Request
 from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.ingest import layouts, preparation, staging
-from sparkdl_sync.data.ingest.index.tree import Tree
-from sparkdl_sync.data.ingest.layouts import given
-from sparkdl_sync.data.ingest.layouts.found import Hints
+from sparkdl_sync.dataset.writing import preparation, staging
 from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.runs.messages import Send
+from sparkdl_sync.sources import layouts
+from sparkdl_sync.sources.index.tree import Tree
+from sparkdl_sync.sources.layouts import given
+from sparkdl_sync.sources.layouts.found import Hints
 from sparkdl_sync.storage import PathLike, locate
 from sparkdl_sync.worker.jobs import Job
 

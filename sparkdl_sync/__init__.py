@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from sparkdl_sync.api.pretrained_models import Pretrained
     from sparkdl_sync.api.results import Run, load
     from sparkdl_sync.config.features import Category, Image, Text
-    from sparkdl_sync.data.images.decode import decode_image
     from sparkdl_sync.estimator import Estimator, Model
+    from sparkdl_sync.images.decode import decode_image
 
 __version__ = "0.2.0"
 __all__ = [
@@ -55,7 +55,7 @@ _HOMES = {
     "Pretrained": "api.pretrained_models",
     "Run": "api.results",
     "Text": "config.features",
-    "decode_image": "data.images.decode",
+    "decode_image": "images.decode",
     "fit": "api.fitting",
     "load": "api.results",
     "petastorm_reader": "api.petastorm",

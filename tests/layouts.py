@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import scipy.io
 
-from sparkdl_sync.data.ingest import layouts
-from sparkdl_sync.data.ingest.index.tree import Tree
-from sparkdl_sync.data.ingest.layouts import given
-from sparkdl_sync.data.ingest.layouts.found import Hints
+from sparkdl_sync.sources import layouts
+from sparkdl_sync.sources.index.tree import Tree
+from sparkdl_sync.sources.layouts import given
+from sparkdl_sync.sources.layouts.found import Hints
 from sparkdl_sync.storage import locate
 from tests.images import encoded, pixels
 from tests.support import in_this_process

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from sparkdl_sync.data.dataset.typed import Feature, Typed
+from sparkdl_sync.dataset.typed import Feature, Typed
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.task import Encoder
-from sparkdl_sync.tasks.build import build_task
+from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.tasks.spec import LossUse, OwnParts, TaskSpec
 from sparkdl_sync.tasks.targets import Weighted
 from tests.steps import Steps

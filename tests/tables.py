@@ -4,11 +4,11 @@ import pyarrow as pa
 
 from sparkdl_sync.api import fitting, own_model
 from sparkdl_sync.api.results import Run
-from sparkdl_sync.data.dataset import encoding_files, vocabulary
-from sparkdl_sync.data.dataset.manifest import DataFile, Manifest, Split, Table
-from sparkdl_sync.data.dataset.typed import Feature, Label, Typed
-from sparkdl_sync.data.ingest import typed_writer
-from sparkdl_sync.data.ingest.table_writer import write_files
+from sparkdl_sync.dataset import encoding_files, vocabulary
+from sparkdl_sync.dataset.manifest import DataFile, Manifest, Split, Table
+from sparkdl_sync.dataset.typed import Feature, Label, Typed
+from sparkdl_sync.dataset.writing import typed_writer
+from sparkdl_sync.dataset.writing.table_writer import write_files
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate

@@ -5,12 +5,12 @@ import random
 import pyarrow as pa
 import torch
 
-from sparkdl_sync.data.dataset import encoding_files
-from sparkdl_sync.data.dataset.manifest import DataFile, Manifest, Split
-from sparkdl_sync.data.dataset.typed import TRANSFORMER, Feature, Label, Typed
-from sparkdl_sync.data.ingest import typed_writer
+from sparkdl_sync.dataset import encoding_files
+from sparkdl_sync.dataset.manifest import DataFile, Manifest, Split
+from sparkdl_sync.dataset.typed import TRANSFORMER, Feature, Label, Typed
+from sparkdl_sync.dataset.writing import typed_writer
+from sparkdl_sync.recipes.text import pretrained
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.text import pretrained
 
 CLASSES = ("bad", "good")
 _FILLERS = "a the film plot was is quite very".split()

@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 from benchmarks.speed.contest import garments
 from benchmarks.speed.plain_loop import MEAN, STD
 from benchmarks.speed.typical import Job
-from sparkdl_sync.tasks.images.small_resnet import SmallResNet
+from sparkdl_sync.recipes.images.small_resnet import SmallResNet
 
 Batches = Iterator[tuple[Tensor, Tensor]]
 COLUMNS = 64

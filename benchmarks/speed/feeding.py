@@ -14,15 +14,15 @@ from benchmarks.speed import plain_loop
 from benchmarks.speed.contest import Contest, in_worker
 from benchmarks.speed.made_up_photos import write_photographs
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
+from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.build import build_task
 from sparkdl_sync.tasks.spec import TaskSpec
 
 IMAGES = 3200

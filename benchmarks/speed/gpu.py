@@ -26,11 +26,11 @@ from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.build import build_task
 from sparkdl_sync.tasks.spec import TaskSpec
 
 RECIPE = "imagenet-1h"

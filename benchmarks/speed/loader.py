@@ -27,14 +27,14 @@ from benchmarks.speed.plain_loop import MEAN, STD
 from deploy.environments import other_python
 from sparkdl_sync.cluster.launch.supervisor import KEEP_MEMORY
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.dataset.manifest import read_manifest
-from sparkdl_sync.data.images.augment import CROP_DRAWS, random_box
+from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Feed
+from sparkdl_sync.images.augment import CROP_DRAWS, random_box
+from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.build import build_task
 from sparkdl_sync.tasks.spec import TaskSpec
 
 EPOCHS = 6

@@ -18,7 +18,7 @@ from torchvision import transforms
 
 from benchmarks.speed.contest import garments
 from benchmarks.speed.plain_loop import MEAN, STD
-from sparkdl_sync.tasks.images.small_resnet import SmallResNet
+from sparkdl_sync.recipes.images.small_resnet import SmallResNet
 
 
 def photo_transform() -> Any:

@@ -64,10 +64,10 @@ def prepare(
             other files too is refused.
         master: A Spark master, used if no Spark is running. By default Spark runs embedded.
     """
-    from sparkdl_sync.data.ingest.layouts.found import Hints
-    from sparkdl_sync.data.ingest.preparation import Options
+    from sparkdl_sync.dataset.writing.preparation import Options
     from sparkdl_sync.driver import preparation
     from sparkdl_sync.driver.data_kinds import is_dataframe
+    from sparkdl_sync.sources.layouts.found import Hints
 
     options = Options(seed, val_fraction, max_skipped, max_side, exif_orientation)
     hints = Hints(layout, image_column, label_column, None if image_root is None else os.fspath(image_root))

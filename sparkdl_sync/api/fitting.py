@@ -14,12 +14,12 @@ from sparkdl_sync.config.features import Source, checked
 from sparkdl_sync.config.resolve import given_settings, resolve
 from sparkdl_sync.config.schema import CUSTOM, flatten
 from sparkdl_sync.console import say
-from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver.gangs import on_spark
 from sparkdl_sync.driver.given_data import GivenData, resolve_data
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.runs import model_card
+from sparkdl_sync.formats import model_card
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import PathLike, locate
 from sparkdl_sync.tasks.spec import OwnParts
@@ -99,7 +99,7 @@ def fit(
         chosen = given_settings(os.fspath(recipe), settings)
     elif callable(recipe):
         chosen = list(settings)
-        from sparkdl_sync.tasks.own import trial
+        from sparkdl_sync.recipes.custom import trial
 
         if trial.takes_sizes(recipe):
             config = resolve(CUSTOM, own_model.with_micro_batch(settings, folder))
@@ -156,7 +156,8 @@ def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_objects(folder: RunFolder, parts: OwnParts) -> Run:
-    from sparkdl_sync.tasks import large_models, stored_objects
+    from sparkdl_sync.serving import large_models
+    from sparkdl_sync.tasks import stored_objects
 
     objects: dict[str, Any] = {"model": large_models.hollowed(parts.model), "transform": parts.scoring_transform}
     try:

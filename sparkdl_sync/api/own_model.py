@@ -31,8 +31,8 @@ def configured(
     sizes: Mapping[str, int] | None = None,
 ) -> tuple[RunConfig, OwnParts]:
     """Build the model, and give the run's settings with it. `given` has the other parts, by their arguments' names."""
-    from sparkdl_sync.tasks.own import trial
-    from sparkdl_sync.tasks.own.signature import version_1_signature
+    from sparkdl_sync.recipes.custom import trial
+    from sparkdl_sync.recipes.custom.signature import version_1_signature
 
     is_chosen_for_them = "micro_batch" not in settings
     settings = with_micro_batch(settings, folder)
@@ -71,7 +71,7 @@ def with_micro_batch(settings: dict[str, Any], folder: RunFolder) -> dict[str, A
 
 def with_model_facts(given: GivenData, parts: OwnParts | None, *, has_step: bool) -> GivenData:
     """Add what the model says about the data that it needs. `parts` is None until a factory has had its sizes."""
-    from sparkdl_sync.tasks.own import forward
+    from sparkdl_sync.recipes.custom import forward
 
     if has_step:
         given = given._replace(has_step=True, usual_label="unused")
@@ -87,7 +87,7 @@ def with_model_facts(given: GivenData, parts: OwnParts | None, *, has_step: bool
 
 def _with_lightning(parts: OwnParts, folder: RunFolder) -> OwnParts:
     """Let a LightningModule bring its step and its optimizer. A run that began without them goes on so."""
-    from sparkdl_sync.tasks.own import lightning
+    from sparkdl_sync.recipes.custom import lightning
 
     if parts.loss or parts.step or not lightning.has_training_step(parts.model):
         return parts
@@ -102,7 +102,7 @@ def _with_lightning(parts: OwnParts, folder: RunFolder) -> OwnParts:
 
 def _with_modes(parts: OwnParts, folder: RunFolder) -> OwnParts:
     """Keep the parts that were given in evaluation mode so. A run that began by training them goes on so."""
-    from sparkdl_sync.tasks.own import lightning, modes, signature
+    from sparkdl_sync.recipes.custom import lightning, modes, signature
 
     kept = modes.given_in_eval(parts.model, is_lightning=isinstance(parts.step, lightning.LightningStep))
     if not kept:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.driver.preparation import require_petastorm
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import PathLike, locate

@@ -7,7 +7,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sparkdl_sync.runs import events, model_card
+from sparkdl_sync.formats import model_card
+from sparkdl_sync.runs import events
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import PathLike, locate
 from sparkdl_sync.tasks.card_columns import trained_columns
@@ -59,7 +60,7 @@ class Run(os.PathLike[str]):
     @functools.cached_property
     def vocabulary(self) -> dict[str, list[Any]]:
         """The values of each categorical feature, by index. Index 0 is for the unseen and null, and holds None."""
-        from sparkdl_sync.data.dataset import encoding_files, vocabulary
+        from sparkdl_sync.dataset import encoding_files, vocabulary
 
         card = model_card.read_card(self._folder.model)
         files = encoding_files.read_checked(self._folder.model, card.get("files", {}))
@@ -70,7 +71,7 @@ class Run(os.PathLike[str]):
     @functools.cached_property
     def model(self) -> nn.Module:
         """The exported model, on the CPU and in evaluation mode."""
-        from sparkdl_sync.tasks.export import build_model
+        from sparkdl_sync.serving.export import build_model
 
         return build_model(self._exported)
 
@@ -107,7 +108,7 @@ class Run(os.PathLike[str]):
 
     @functools.cached_property
     def _exported(self) -> model_card.Exported:
-        from sparkdl_sync.tasks.export import read_exported
+        from sparkdl_sync.serving.export import read_exported
 
         return read_exported(self._folder.model, self._objects)
 
@@ -136,8 +137,8 @@ def load(
     """
     if model is None:
         return Run(run)
-    from sparkdl_sync.tasks.large_models import hollowed
-    from sparkdl_sync.tasks.own.trial import built, takes_sizes
+    from sparkdl_sync.recipes.custom.trial import built, takes_sizes
+    from sparkdl_sync.serving.large_models import hollowed
 
     sizes = {}
     if takes_sizes(model):

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import pyarrow as pa
 
-from sparkdl_sync.data.dataset import foreign, image_columns
-from sparkdl_sync.data.dataset.manifest import is_dataset
-from sparkdl_sync.data.ingest.index.tree import Listing
-from sparkdl_sync.data.ingest.layouts import parquet
+from sparkdl_sync.dataset import foreign
+from sparkdl_sync.dataset.manifest import is_dataset
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.sources import image_columns
+from sparkdl_sync.sources.index.tree import Listing
+from sparkdl_sync.sources.layouts import parquet
 from sparkdl_sync.storage import Location, locate
 
 if TYPE_CHECKING:

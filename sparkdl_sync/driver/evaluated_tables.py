@@ -10,12 +10,12 @@ from sparkdl_sync.cluster.spark.executors import Executors
 from sparkdl_sync.cluster.spark.typed import describing, writing
 from sparkdl_sync.config.features import Image
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.data.dataset.manifest import Table
-from sparkdl_sync.data.dataset.packing import packed
-from sparkdl_sync.data.dataset.typed import Label, Typed
-from sparkdl_sync.data.ingest.layouts.found import Hints
+from sparkdl_sync.dataset.manifest import Table
+from sparkdl_sync.dataset.packing import packed
+from sparkdl_sync.dataset.typed import Label, Typed
 from sparkdl_sync.driver.given_tables import open_table, with_image_paths
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources.layouts.found import Hints
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import TaskSpec
 

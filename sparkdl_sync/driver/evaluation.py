@@ -13,18 +13,19 @@ from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import Progress, say
-from sparkdl_sync.data.dataset.manifest import Manifest, is_dataset, require_files
-from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.dataset.manifest import Manifest, is_dataset, require_files
+from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.data_kinds import is_dataframe
 from sparkdl_sync.driver.gangs import GangSource, check_request
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.report.terminal import show_output
-from sparkdl_sync.runs import model_card, predictions
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.messages import Evaluating, Message
-from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.schedule import memory
+from sparkdl_sync.serving import predictions
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import LossUse, OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import EvaluationJob
@@ -86,7 +87,7 @@ def evaluate(
             exported, spec = _model(folder, exported, parts)
             index = {name: number for number, name in enumerate(spec.classes)}
             label_map = [index.get(name, 0) for name in manifest.classes]
-        from sparkdl_sync.tasks.large_models import for_executors
+        from sparkdl_sync.serving.large_models import for_executors
 
         is_reachable = not run.is_local or run.contains(dataset)
         model = for_executors(exported, folder.model if is_reachable else None)
@@ -130,7 +131,7 @@ def _opened(folder: RunFolder, card: dict[str, Any], dataset: Location, split: s
 
 
 def _model(folder: RunFolder, exported: Exported | None, parts: OwnParts | None) -> tuple[Exported, TaskSpec]:
-    from sparkdl_sync.tasks.export import read_exported, spec_of
+    from sparkdl_sync.serving.export import read_exported, spec_of
 
     exported = exported or read_exported(folder.model)
     spec = spec_of(exported)

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sparkdl_sync.console import count, say
-from sparkdl_sync.data.dataset.manifest import require_files
-from sparkdl_sync.data.dataset.opening import open_dataset
-from sparkdl_sync.data.dataset.typed import Typed
+from sparkdl_sync.dataset.manifest import require_files
+from sparkdl_sync.dataset.opening import open_dataset
+from sparkdl_sync.dataset.typed import Typed
 from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.runs import model_card
+from sparkdl_sync.formats import model_card
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.replacing import Output, OwnPaths, head, json_with, put_in_place, require_replaceable
@@ -31,7 +31,7 @@ _ONNX_HEAD_BYTES = 32
 
 
 class _Format(NamedTuple):
-    module: str  # in tasks/portable
+    module: str  # in serving/portable
     libraries: Sequence[str]
     extra: str
     features: Callable[[Mapping[str, Any]], Typed | None]  # gives those whose vocabularies it has
@@ -61,13 +61,13 @@ def export(
     )
     require_free().parent.require_writable()
     from sparkdl_sync.engine.randomness import kept_randomness
-    from sparkdl_sync.tasks.export import read_exported, spec_of
-    from sparkdl_sync.tasks.portable.checking import made_up_rows
+    from sparkdl_sync.serving.export import read_exported, spec_of
+    from sparkdl_sync.serving.portable.checking import made_up_rows
 
     exported = read_exported(run.model, objects)
     real_rows = _validation_rows(run)
     rows = real_rows or made_up_rows(spec_of(exported))
-    writer = importlib.import_module(f"sparkdl_sync.tasks.portable.{_FORMATS[name].module}")
+    writer = importlib.import_module(f"sparkdl_sync.serving.portable.{_FORMATS[name].module}")
     facts: dict[str, Any] = {
         "format": name,
         "vocabularies": carried_columns(exported.card, _FORMATS[name].features(exported.card)),
@@ -103,7 +103,7 @@ def _chosen_format(out: Location, given: str | None) -> str:
 
 def _validation_rows(run: RunFolder) -> list[Any]:
     """Give a few of the rows that the run validated on, or none if its dataset is gone, changed or private."""
-    from sparkdl_sync.tasks.portable.checking import validation_rows
+    from sparkdl_sync.serving.portable.checking import validation_rows
 
     record = (run.root / "run.json").read_json()
     recorded = locate(record["dataset"])

@@ -13,15 +13,15 @@ from sparkdl_sync.config.features import Image, Source, column_of
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say
-from sparkdl_sync.data.dataset import image_columns
-from sparkdl_sync.data.dataset.manifest import is_dataset
-from sparkdl_sync.data.ingest.layouts.found import Hints
+from sparkdl_sync.dataset.manifest import is_dataset
 from sparkdl_sync.driver import data_kinds as kinds
 from sparkdl_sync.driver import given_tables, own_copies
 from sparkdl_sync.driver.given_tables import Wanted
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.sources import image_columns
+from sparkdl_sync.sources.layouts.found import Hints
 from sparkdl_sync.storage import Location, locate
 
 if TYPE_CHECKING:

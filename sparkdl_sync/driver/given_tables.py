@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from sparkdl_sync.config.features import Source, Text
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
-from sparkdl_sync.data.dataset import foreign
-from sparkdl_sync.data.dataset.packing import packed
-from sparkdl_sync.data.dataset.typed import TRANSFORMER, Feature, Label, Layout, Typed
-from sparkdl_sync.data.ingest import csv_table
-from sparkdl_sync.data.ingest.index.tree import Listing
-from sparkdl_sync.data.ingest.layouts import parquet
+from sparkdl_sync.dataset import foreign
+from sparkdl_sync.dataset.packing import packed
+from sparkdl_sync.dataset.typed import TRANSFORMER, Feature, Label, Layout, Typed
 from sparkdl_sync.driver.data_kinds import is_dataframe
 from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.sources import csv_table
+from sparkdl_sync.sources.index.tree import Listing
+from sparkdl_sync.sources.layouts import parquet
 from sparkdl_sync.storage import Location, locate
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def write_typed(
     ]
     features, files = _with_tokenizers(features, sources, folder)
     if config.domain == "text":
-        from sparkdl_sync.tasks.text import pretrained
+        from sparkdl_sync.recipes.text import pretrained
 
         files[TRANSFORMER] = pretrained.architecture(config.model, folder)
     typed = Typed(layout=wanted.layout, features=tuple(packed(features, wanted.layout)), label=label, weight=weight)
@@ -185,7 +185,7 @@ def _with_tokenizers(
         if not isinstance(source, Text):
             sized.append(feature)
             continue
-        from sparkdl_sync.tasks.text import pretrained
+        from sparkdl_sync.recipes.text import pretrained
 
         tokenizer = files[str(feature.file)] = pretrained.tokenizer(source.tokenizer, source.max_tokens, folder)
         sized.append(feature.model_copy(update={"size": pretrained.vocabulary_size(tokenizer)}))

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from sparkdl_sync.console import Progress, count, some
-from sparkdl_sync.data.dataset.manifest import SKIPPED, DataFile, Manifest, require_files
+from sparkdl_sync.dataset.manifest import SKIPPED, DataFile, Manifest, require_files
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location
 

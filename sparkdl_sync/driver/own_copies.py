@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from sparkdl_sync.console import say
-from sparkdl_sync.data.dataset.manifest import is_dataset, read_manifest
-from sparkdl_sync.data.ingest.index.tree import Mapper
-from sparkdl_sync.data.ingest.layouts.found import Hints
-from sparkdl_sync.data.ingest.preparation import Options
-from sparkdl_sync.data.ingest.source_changes import change_in, listing_digest
+from sparkdl_sync.dataset.manifest import is_dataset, read_manifest
+from sparkdl_sync.dataset.writing.preparation import Options
+from sparkdl_sync.dataset.writing.source_changes import change_in, listing_digest
 from sparkdl_sync.driver.preparation import check_prepare, prepare
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.sources.index.tree import Mapper
+from sparkdl_sync.sources.layouts.found import Hints
 from sparkdl_sync.storage import Location
 
 if TYPE_CHECKING:

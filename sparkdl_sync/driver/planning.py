@@ -15,8 +15,8 @@ from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import count, say
-from sparkdl_sync.data.dataset.manifest import is_dataset
-from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.dataset.manifest import is_dataset
+from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.task_spec import task_spec

@@ -9,15 +9,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sparkdl_sync.console import count, say
-from sparkdl_sync.data.ingest.layouts import given
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.data_kinds import CsvTable, ImageParquet, NumberParquet, Prepared, classify
 from sparkdl_sync.driver.prediction_output import NAMES, PREDICTIONS, WORK, WORK_MARKER, WORK_PATH, as_csv
 from sparkdl_sync.driver.scored_files import Counts, score_rows, write_for_files
 from sparkdl_sync.errors import SparkdlError, UsageError
-from sparkdl_sync.runs import model_card, predictions
+from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.runs.folder import RunFolder
-from sparkdl_sync.runs.model_card import Exported
+from sparkdl_sync.serving import predictions
+from sparkdl_sync.sources.layouts import given
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import discard, put_in_place, remove_own, require_outside, require_replaceable
 from sparkdl_sync.tasks.card_columns import column_names, only_image
@@ -41,8 +42,8 @@ def with_output(exported: Exported, output: str, layer: str | None) -> Exported:
         if layer is not None:
             raise UsageError("layer says where embeddings are taken. Ask for the output embedding too.")
         return exported
-    from sparkdl_sync.tasks.embeddings import require_layer
-    from sparkdl_sync.tasks.export import build_model
+    from sparkdl_sync.serving.embeddings import require_layer
+    from sparkdl_sync.serving.export import build_model
 
     if layer is not None or exported.objects:
         require_layer(exported.objects.get("model") or build_model(exported), layer)
@@ -64,10 +65,10 @@ def transform(
     """
     from sparkdl_sync.cluster.spark.resources import is_local
     from sparkdl_sync.cluster.spark.scoring import with_scores
-    from sparkdl_sync.tasks.large_models import for_executors
+    from sparkdl_sync.serving.large_models import for_executors
 
     if exported.objects:
-        from sparkdl_sync.tasks.export import spec_of
+        from sparkdl_sync.serving.export import spec_of
 
         spec_of(exported)  # It says now if the transform is missing.
     assert exported.key  # Computed once here, and not in every task.
@@ -118,9 +119,9 @@ def predict(
     table = check_prediction(run, source, out, overwrite=overwrite)
 
     from sparkdl_sync.cluster.spark.executors import Executors
-    from sparkdl_sync.tasks import untrained
-    from sparkdl_sync.tasks.export import read_exported
-    from sparkdl_sync.tasks.large_models import for_executors
+    from sparkdl_sync.serving import untrained
+    from sparkdl_sync.serving.export import read_exported
+    from sparkdl_sync.serving.large_models import for_executors
 
     folder = None
     named = None

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from sparkdl_sync.console import count, say
-from sparkdl_sync.data.dataset.manifest import Manifest
-from sparkdl_sync.data.ingest import layouts, staging
-from sparkdl_sync.data.ingest.index.file import File
-from sparkdl_sync.data.ingest.index.tree import Tree
-from sparkdl_sync.data.ingest.layouts import given
-from sparkdl_sync.data.ingest.layouts.found import Hints
-from sparkdl_sync.data.ingest.preparation import Options, write_dataset
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.dataset.writing import staging
+from sparkdl_sync.dataset.writing.preparation import Options, write_dataset
 from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.sources import layouts
+from sparkdl_sync.sources.index.file import File
+from sparkdl_sync.sources.index.tree import Tree
+from sparkdl_sync.sources.layouts import given
+from sparkdl_sync.sources.layouts.found import Hints
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.replacing import require_outside
 

@@ -12,22 +12,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkdl_sync.data.dataset.typed import PROBLEM
-from sparkdl_sync.data.ingest import layouts
-from sparkdl_sync.data.ingest.index.file import File, Unreadable, read_files
-from sparkdl_sync.data.ingest.index.tree import Tree
-from sparkdl_sync.data.ingest.layouts import given
+from sparkdl_sync.dataset.typed import PROBLEM
 from sparkdl_sync.driver.prediction_output import as_csv, schema_for_files
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.runs import model_card, predictions
-from sparkdl_sync.runs.model_card import Exported
+from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats.model_card import Exported
+from sparkdl_sync.serving import predictions
+from sparkdl_sync.sources import layouts
+from sparkdl_sync.sources.index.file import File, Unreadable, read_files
+from sparkdl_sync.sources.index.tree import Tree
+from sparkdl_sync.sources.layouts import given
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.card_columns import only_image
 from sparkdl_sync.text import storable
 
 if TYPE_CHECKING:
     from sparkdl_sync.cluster.spark.executors import Executors
-    from sparkdl_sync.tasks.large_models import InStorage
+    from sparkdl_sync.serving.large_models import InStorage
 
 _FILES_IN_A_TASK = 2048
 # Several of the model's batches, so that a GPU has one while the next is decoded.
@@ -45,7 +46,7 @@ class Counts(NamedTuple):
 
 def score_rows(exported: Exported | InStorage, rows: Sequence[Any], device: str, threads: int) -> Sequence[Any]:
     """Give each row's values and error. An executor loads the model once, and keeps it."""
-    from sparkdl_sync.tasks.scoring import scorer
+    from sparkdl_sync.serving.scoring import scorer
 
     return scorer(exported, device, threads).score(rows)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.data.dataset import encoding_files
-from sparkdl_sync.data.dataset.manifest import Manifest
-from sparkdl_sync.data.dataset.typed import TRANSFORMER
+from sparkdl_sync.dataset import encoding_files
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.dataset.typed import TRANSFORMER
 from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.runs import model_card, start_weights
+from sparkdl_sync.formats import model_card
+from sparkdl_sync.runs import start_weights
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 
@@ -40,7 +41,7 @@ def task_spec(config: RunConfig, dataset: Location, manifest: Manifest, parts: O
         spec = replace(spec, files=encoding_files.read(dataset, names))
         _require_same_vocabularies(config, spec)
     if parts is not None:
-        from sparkdl_sync.tasks.own import trial
+        from sparkdl_sync.recipes.custom import trial
 
         spec = trial.tried(config, spec, dataset, manifest)
     elif spec.label and spec.label.kind == "class" and len(spec.classes) < 2:

@@ -12,14 +12,15 @@ from dataclasses import replace
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
-from sparkdl_sync.data.dataset.typed import TRANSFORMER
+from sparkdl_sync.dataset.typed import TRANSFORMER
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.announcement import announce
 from sparkdl_sync.driver.attempts import Driver
 from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.task_spec import task_spec
 from sparkdl_sync.driver.training_plan import TrainingPlan, check_workers, definition_of, is_finished, plan_training
-from sparkdl_sync.runs import identity, lease, model_card, start_weights
+from sparkdl_sync.formats import model_card
+from sparkdl_sync.runs import identity, lease, start_weights
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.storage import Location
@@ -81,7 +82,7 @@ def _without_large_parameters(job: TrainingJob) -> Iterator[TrainingJob]:
     if parts is None:
         yield job
         return
-    from sparkdl_sync.tasks import large_models
+    from sparkdl_sync.serving import large_models
 
     if not large_models.is_large(parts.model):
         yield job
@@ -100,7 +101,7 @@ def _without_large_parameters(job: TrainingJob) -> Iterator[TrainingJob]:
 
 
 def _with_packing_decided(spec: TaskSpec, folder: RunFolder) -> TaskSpec:
-    from sparkdl_sync.tasks.text.model import packs_texts
+    from sparkdl_sync.recipes.text.model import packs_texts
 
     assert spec.typed is not None
     return replace(spec, packs_texts=packs_texts(spec.files[TRANSFORMER], spec.files[spec.typed.files[0]], folder.data))
@@ -110,14 +111,14 @@ def fetch_weights(plan: TrainingPlan) -> None:
     """Copy a pretrained model's weights into the run. Until the first checkpoint, a file of them is read anew."""
     weights = plan.start_weights
     if plan.config.domain == "text" and weights and not weights.file.exists():
-        from sparkdl_sync.tasks.text.pretrained import fetch_weights as fetch_encoder
+        from sparkdl_sync.recipes.text.pretrained import fetch_weights as fetch_encoder
 
         with plan.folder.writing():
             fetch_encoder(plan.config.model, weights.file)
     if not plan.config.is_pretrained or weights is None:
         return
     if not weights.file.exists() or (weights.source and weights.source.exists()):
-        from sparkdl_sync.tasks.images import pretrained
+        from sparkdl_sync.recipes.images import pretrained
 
         with plan.folder.writing():
             pretrained.fetch(plan.config.model, weights.source, weights.file)
@@ -132,7 +133,7 @@ def request_for_table(
     folder.require_usable()
     check_workers(config, config.lane_count, workers, min_workers)
     if fetch and config.domain == "text":
-        from sparkdl_sync.tasks.text import pretrained
+        from sparkdl_sync.recipes.text import pretrained
 
         with folder.writing():
             pretrained.tokenizer(config.model, config.text.max_tokens, folder.data)

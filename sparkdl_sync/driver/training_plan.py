@@ -10,11 +10,12 @@ from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import count
-from sparkdl_sync.data.dataset.manifest import Manifest, require_files
-from sparkdl_sync.data.dataset.opening import open_dataset
+from sparkdl_sync.dataset.manifest import Manifest, require_files
+from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver.gangs import check_request
 from sparkdl_sync.errors import RequirementError, UsageError
-from sparkdl_sync.runs import events, identity, lease, model_card, start_weights
+from sparkdl_sync.formats import model_card
+from sparkdl_sync.runs import events, identity, lease, start_weights
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.start_weights import StartWeights
@@ -54,7 +55,7 @@ def plan_training(
     folder = RunFolder(run)
     root, manifest = open_dataset(dataset, config.data)
     if manifest.foreign:
-        from sparkdl_sync.data.dataset.foreign import require_mixed
+        from sparkdl_sync.dataset.foreign import require_mixed
 
         require_mixed(dataset, manifest)
     config = completed_config(config, manifest)
@@ -88,7 +89,7 @@ def completed_config(config: RunConfig, manifest: Manifest) -> RunConfig:
         if "pipeline" not in config.image.model_fields_set:
             completed["image.pipeline"] = "small"
     if config.is_pretrained:
-        from sparkdl_sync.tasks.images import pretrained
+        from sparkdl_sync.recipes.images import pretrained
 
         completed |= pretrained.preprocessing(config)
     if config.min_steps:
@@ -104,7 +105,7 @@ def definition_of(config: RunConfig, parts: OwnParts | None) -> Definition:
     """Describe a user's parts as they are now, and the files of weights that the settings name."""
     definition = Definition()
     if parts is not None:
-        from sparkdl_sync.tasks.own import signature
+        from sparkdl_sync.recipes.custom import signature
 
         definition = signature.definition_of(parts)
     return definition.model_copy(update={"values": definition.values | start_weights.checksums(config)})

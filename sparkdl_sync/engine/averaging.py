@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sparkdl_sync.engine.frozen import ChangingWeights
-from sparkdl_sync.engine.torch_private import foreach_lerp_
+from sparkdl_sync.torch_private import foreach_lerp_
 
 
 class Averaged:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sparkdl_sync.engine.torch_private import map_tensors, tensors_in
+from sparkdl_sync.torch_private import map_tensors, tensors_in
 
 
 class Part(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparkdl_sync.engine import torch_private
+from sparkdl_sync import torch_private
 from sparkdl_sync.errors import UsageError
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList)

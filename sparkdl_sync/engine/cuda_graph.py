@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from sparkdl_sync.engine import torch_private
+from sparkdl_sync import torch_private
 from sparkdl_sync.engine.comm.buckets import OnComplete
 
 

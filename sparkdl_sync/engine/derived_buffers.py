@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
-from sparkdl_sync.engine.torch_private import hooks_of
+from sparkdl_sync.torch_private import hooks_of
 
 # Each is one step of a power iteration, whose estimate of a norm is then within about 1%.
 _ROUNDS = 64

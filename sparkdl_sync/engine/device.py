@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.data.loading.processes.client import LoaderProcesses
+from sparkdl_sync.dataset.loading.processes.client import LoaderProcesses
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule.loading import decoding_processes

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
-from sparkdl_sync.data.dataset.manifest import Manifest, Split
-from sparkdl_sync.data.dataset.reader import Rows, SplitReader, stored_bytes
-from sparkdl_sync.data.loading.prefetch import Prefetcher
-from sparkdl_sync.data.loading.processes.client import Ring
-from sparkdl_sync.data.loading.processes.messages import Source
+from sparkdl_sync.dataset.loading.prefetch import Prefetcher
+from sparkdl_sync.dataset.loading.processes.client import Ring
+from sparkdl_sync.dataset.loading.processes.messages import Source
+from sparkdl_sync.dataset.manifest import Manifest, Split
+from sparkdl_sync.dataset.reader import Rows, SplitReader, stored_bytes
 from sparkdl_sync.engine import transfer
 from sparkdl_sync.engine.batch import Batch, Part
 from sparkdl_sync.engine.device import Processor

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.engine.autograd_graph import reached_once
-from sparkdl_sync.engine.torch_private import norms
+from sparkdl_sync.torch_private import norms
 
 # Gradients are held until they take this much memory, and are then measured in one operation.
 _HELD_BYTES = 32 * 2**20

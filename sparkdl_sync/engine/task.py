@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparkdl_sync.data.dataset.reader import Rows
-from sparkdl_sync.data.loading.processes.messages import Decoding
+from sparkdl_sync.dataset.loading.processes.messages import Decoding
+from sparkdl_sync.dataset.reader import Rows
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.dropout import dropping_by_part
 from sparkdl_sync.engine.randomness import seed_generators

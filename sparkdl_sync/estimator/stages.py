@@ -27,7 +27,7 @@ from sparkdl_sync.config import features
 from sparkdl_sync.driver import prediction
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.estimator.saving import Reader, Writer
-from sparkdl_sync.runs.model_card import Exported
+from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.storage import locate
 
 # The keyword of `fit` that each of these parameters is passed as.

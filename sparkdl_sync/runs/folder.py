@@ -12,7 +12,8 @@ from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig, flatten
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import SparkdlError, UsageError
-from sparkdl_sync.runs import lease, model_card
+from sparkdl_sync.formats import model_card
+from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.full_disk import is_full

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.runs import model_card
+from sparkdl_sync.formats import model_card
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate

@@ -1,1 +1,1 @@
-"""What is learnt: the encoders, models and objectives that make up a task, and exporting and scoring."""
+"""What every recipe shares: the meaning of a model's outputs, the losses and the metrics."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparkdl_sync.console import say
-from sparkdl_sync.data.dataset.typed import Typed
+from sparkdl_sync.dataset.typed import Typed
 from sparkdl_sync.errors import UsageError
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkdl_sync.data.dataset.typed import Label
+from sparkdl_sync.dataset.typed import Label
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Metric
 from sparkdl_sync.errors import UsageError

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from sparkdl_sync.config import metric_names
-from sparkdl_sync.data.dataset.manifest import Manifest, Table
-from sparkdl_sync.data.dataset.typed import Label, Typed
+from sparkdl_sync.dataset.manifest import Manifest, Table
+from sparkdl_sync.dataset.typed import Label, Typed
 
 if TYPE_CHECKING:
     from torch import nn

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from sparkdl_sync.data.dataset.reader import Rows, fixed_rows
-from sparkdl_sync.data.dataset.typed import LABEL, WEIGHT, Typed
+from sparkdl_sync.dataset.reader import Rows, fixed_rows
+from sparkdl_sync.dataset.typed import LABEL, WEIGHT, Typed
 from sparkdl_sync.tasks.spec import OutputKind, TaskSpec
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.data.images.decode import UnreadableImageError
 from sparkdl_sync.engine import device, evaluation
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.collective import Collective
@@ -22,12 +21,13 @@ from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.images.decode import UnreadableImageError
+from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.images.models import channels_last
 from sparkdl_sync.runs.messages import Notice, Send, TrafficKnown, WorkerJoined
+from sparkdl_sync.serving import large_models
+from sparkdl_sync.serving.export import build_model
 from sparkdl_sync.storage.retries import retrying
-from sparkdl_sync.tasks import large_models
-from sparkdl_sync.tasks.build import build_task
-from sparkdl_sync.tasks.export import build_model
-from sparkdl_sync.tasks.images.models import channels_last
 from sparkdl_sync.worker import training
 from sparkdl_sync.worker.jobs import EvaluationJob, FunctionJob, TrainingJob
 

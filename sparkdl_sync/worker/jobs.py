@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.data.dataset.manifest import Manifest
+from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.engine.comm.placement import Placement
+from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.runs.checkpoints import Checkpoint
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.messages import Send
-from sparkdl_sync.runs.model_card import Exported
 from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.worker.importing import garbage_collection_paused
 
 if TYPE_CHECKING:
-    from sparkdl_sync.tasks.large_models import InStorage
+    from sparkdl_sync.serving.large_models import InStorage
 
 
 class Job(abc.ABC):

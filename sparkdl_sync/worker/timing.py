@@ -25,10 +25,10 @@ from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule import order
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.tasks.build import build_task
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.worker.entries import in_gang
 from sparkdl_sync.worker.jobs import TimingJob

@@ -11,17 +11,17 @@ from sparkdl_sync.engine.start import start_alike
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.images import models
+from sparkdl_sync.recipes.images.features import FeatureExtractor
+from sparkdl_sync.recipes.images.last_layer import LastLayer
+from sparkdl_sync.recipes.text import model as text_model
 from sparkdl_sync.runs.messages import WriteRequest
 from sparkdl_sync.runs.start_weights import StartWeights
-from sparkdl_sync.tasks import large_models
+from sparkdl_sync.serving import large_models
+from sparkdl_sync.serving.export import export_model
+from sparkdl_sync.serving.review import review
 from sparkdl_sync.tasks.adoption import adopt
-from sparkdl_sync.tasks.build import build_task
-from sparkdl_sync.tasks.export import export_model
-from sparkdl_sync.tasks.images import models
-from sparkdl_sync.tasks.images.features import FeatureExtractor
-from sparkdl_sync.tasks.images.last_layer import LastLayer
-from sparkdl_sync.tasks.review import review
-from sparkdl_sync.tasks.text import model as text_model
 from sparkdl_sync.worker.jobs import TrainingJob
 
 

@@ -7,7 +7,7 @@ import zipfile
 import pandas as pd
 import pytest
 
-from sparkdl_sync.data.dataset.manifest import Manifest
+from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.report import page, trackers
 from sparkdl_sync.runs.folder import RunFolder

@@ -9,7 +9,7 @@ import pytest
 
 from sparkdl_sync.cluster.spark.executors import Executors
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.ingest import preparation
+from sparkdl_sync.dataset.writing import preparation
 from sparkdl_sync.driver.given_data import GivenData, resolve_data
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.folder import RunFolder

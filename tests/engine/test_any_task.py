@@ -18,7 +18,7 @@ from sparkdl_sync import engine
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.dataset.manifest import DataFile, Manifest, RowGroup, Split
+from sparkdl_sync.dataset.manifest import DataFile, Manifest, RowGroup, Split
 from sparkdl_sync.engine.feed import dataset_feeds
 from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.loop import Trainer

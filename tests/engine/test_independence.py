@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.schedule.order import shuffled_whole
 from sparkdl_sync.storage import locate

@@ -15,15 +15,15 @@ from torchvision.transforms import v2
 
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import Image
-from sparkdl_sync.data.images import distortions
-from sparkdl_sync.data.images.encode import png
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.task import Encoder
+from sparkdl_sync.images import distortions
+from sparkdl_sync.images.encode import png
+from sparkdl_sync.images.pipelines import Photos, SmallImages
+from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.images import models
 from sparkdl_sync.schedule.order import MicroBatch
-from sparkdl_sync.tasks.build import build_task
-from sparkdl_sync.tasks.images import models
-from sparkdl_sync.tasks.images.pipelines import Photos, SmallImages
 from sparkdl_sync.tasks.spec import TaskSpec
 from tests import inline
 from tests.support import train_locally, weights_of

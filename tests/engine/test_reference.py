@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch import nn
 
+from sparkdl_sync.recipes.images import models
 from sparkdl_sync.schedule.draws import stream_seed
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.tasks.images import models
 from tests.support import stored_rows, train_locally
 
 EPOCHS, BATCH, MICRO = 2, 48, 16

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sparkdl_sync.engine import torch_private
+from sparkdl_sync import torch_private
 
 OLDER, NEWER = "_cuda_endAllocateCurrentStreamToPool", "_cuda_endAllocateToPool"
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
+from sparkdl_sync.serving.export import read_exported
+from sparkdl_sync.serving.scoring import scorer
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.export import read_exported
-from sparkdl_sync.tasks.scoring import scorer
 from tests.support import train_locally, weights_of
 from tests.tables import fit_locally, write_table, write_typed_table
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sparkdl_sync.tasks import untrained
-from sparkdl_sync.tasks.scoring import Scorer
+from sparkdl_sync.serving import untrained
+from sparkdl_sync.serving.scoring import Scorer
 from tests import texts
 from tests.support import train_locally, weights_of
 

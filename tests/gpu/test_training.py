@@ -5,7 +5,7 @@ import safetensors.torch
 import timm
 import torch
 
-from sparkdl_sync.tasks.scoring import Scorer
+from sparkdl_sync.serving.scoring import Scorer
 from tests.support import train_locally, weights_of
 
 pytestmark = pytest.mark.gpu

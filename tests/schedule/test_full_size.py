@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.dataset.reader import SplitReader
+from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.schedule import order, shards
 from sparkdl_sync.schedule.steps import Geometry
 

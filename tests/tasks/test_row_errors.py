@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.tasks.row_errors import apply_by_halves, check_lookups
+from sparkdl_sync.serving.row_errors import apply_by_halves, check_lookups
 
 
 @given(st.lists(st.integers(-2, 2), min_size=1, max_size=30))

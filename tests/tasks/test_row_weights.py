@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.batch import Batch
-from sparkdl_sync.tasks.build import build_objective
+from sparkdl_sync.recipes.build import build_objective
 from sparkdl_sync.tasks.spec import LossUse, OwnParts, TaskSpec
 from sparkdl_sync.tasks.targets import Weighted
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.backends import cudnn
 
+from sparkdl_sync.serving.export import read_exported
+from sparkdl_sync.serving.scoring import Scorer, _without_tf32
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.export import read_exported
-from sparkdl_sync.tasks.scoring import Scorer, _without_tf32
 
 
 def test_decoding_threads_work_side_by_side_and_change_no_score(exact_run, source):

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from sparkdl_sync.data.dataset.typed import Feature
+from sparkdl_sync.dataset.typed import Feature
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.recipes.text import model, packing, pretrained
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.tables.features import Texts
-from sparkdl_sync.tasks.text import model, packing, pretrained
 from tests import inline, texts
 from tests.support import train_locally, weights_of
 

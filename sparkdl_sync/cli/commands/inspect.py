@@ -29,7 +29,7 @@ def _add_options(parser: ArgumentParser) -> None:
 
 def _run(arguments: Namespace) -> None:
     from sparkdl_sync.config.schema import Data
-    from sparkdl_sync.data.dataset.opening import open_dataset
+    from sparkdl_sync.dataset.opening import open_dataset
     from sparkdl_sync.driver import inspection
 
     given = locate(arguments.dataset)
@@ -40,7 +40,7 @@ def _run(arguments: Namespace) -> None:
     if arguments.verify:
         facts["verified_files"] = inspection.verify(dataset, manifest)
     if sheet:
-        from sparkdl_sync.data.dataset.sheet import draw_sheet
+        from sparkdl_sync.dataset.sheet import draw_sheet
 
         kind = "PNG" if arguments.sheet.lower().endswith("png") else "JPEG"
         sheet.write(draw_sheet(dataset, manifest, kind), private=True)
@@ -51,7 +51,7 @@ def _run(arguments: Namespace) -> None:
 
 
 def _place_for_sheet(name: str, dataset: Location) -> Location:
-    from sparkdl_sync.data.dataset.sheet import SHEET
+    from sparkdl_sync.dataset.sheet import SHEET
 
     if not name.lower().endswith((".png", ".jpg", ".jpeg")):
         raise UsageError(f"--sheet {name} is not a picture's name. Give a .png or .jpg file.")

@@ -73,7 +73,7 @@ def _run(arguments: Namespace) -> None:
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.cluster.launch.launcher import Request
     from sparkdl_sync.config.resolve import parse_pairs, resolve
-    from sparkdl_sync.data.dataset.manifest import is_dataset
+    from sparkdl_sync.dataset.manifest import is_dataset
     from sparkdl_sync.driver.given_tables import require_table
     from sparkdl_sync.driver.planning import prepare_timing
     from sparkdl_sync.schedule.memory import table_worker_mb

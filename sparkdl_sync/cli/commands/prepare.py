@@ -28,7 +28,7 @@ def _add_options(parser: ArgumentParser) -> None:
 
 def _run(arguments: Namespace) -> None:
     from sparkdl_sync.api.datasets import prepare
-    from sparkdl_sync.data.dataset.opening import open_dataset
+    from sparkdl_sync.dataset.opening import open_dataset
     from sparkdl_sync.driver.inspection import describe
 
     dataset = prepare(
@@ -52,9 +52,9 @@ def _run(arguments: Namespace) -> None:
 
 
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
-    from sparkdl_sync.data.ingest.layouts.found import Hints
-    from sparkdl_sync.data.ingest.preparation import Options
+    from sparkdl_sync.dataset.writing.preparation import Options
     from sparkdl_sync.driver.preparation import check_prepare
+    from sparkdl_sync.sources.layouts.found import Hints
 
     check_prepare(
         locate(arguments.source),

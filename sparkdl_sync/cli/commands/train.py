@@ -65,7 +65,7 @@ def _run(arguments: Namespace) -> None:
 
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.config.resolve import parse_pairs, resolve
-    from sparkdl_sync.data.dataset.manifest import is_dataset
+    from sparkdl_sync.dataset.manifest import is_dataset
     from sparkdl_sync.driver.training import fetch_weights, request_for_table
     from sparkdl_sync.driver.training_plan import plan_training
 

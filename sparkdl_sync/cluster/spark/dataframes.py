@@ -12,11 +12,11 @@ from pyspark.sql.pandas.types import to_arrow_type
 
 from sparkdl_sync.cluster.launch.probe import unseen
 from sparkdl_sync.cluster.spark.job_errors import explain
-from sparkdl_sync.data.dataset import image_columns
-from sparkdl_sync.data.ingest.index.spool import Spool
-from sparkdl_sync.data.ingest.layouts import parquet
-from sparkdl_sync.data.ingest.layouts.found import Found, Hints, by_split, numbered
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources import image_columns
+from sparkdl_sync.sources.index.spool import Spool
+from sparkdl_sync.sources.layouts import parquet
+from sparkdl_sync.sources.layouts.found import Found, Hints, by_split, numbered
 from sparkdl_sync.storage import Location
 
 

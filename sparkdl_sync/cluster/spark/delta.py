@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as f
 
 from sparkdl_sync.cluster.spark.tables import column
-from sparkdl_sync.data.dataset.delta import Snapshot
+from sparkdl_sync.sources.delta import Snapshot
 
 _PATH = "__sparkdl_sync_path"
 _KNOWN = "__sparkdl_sync_known"

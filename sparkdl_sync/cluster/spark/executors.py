@@ -19,10 +19,10 @@ from sparkdl_sync.cluster.spark.private import connect_session
 from sparkdl_sync.cluster.spark.session import spark_context
 from sparkdl_sync.cluster.spark.slots import wait_for_slots
 from sparkdl_sync.console import Progress
-from sparkdl_sync.data.dataset import delta, table_formats
-from sparkdl_sync.data.dataset.foreign import list_on_driver
-from sparkdl_sync.data.ingest.index.tree import Listing
+from sparkdl_sync.dataset.foreign import list_on_driver
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources import delta, table_formats
+from sparkdl_sync.sources.index.tree import Listing
 from sparkdl_sync.storage import Location
 
 T = TypeVar("T")

@@ -18,11 +18,11 @@ from sparkdl_sync.cluster.spark.executors import spark_uri
 from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.cluster.spark.tables import as_array, column, grouped
 from sparkdl_sync.cluster.spark.typed import columns, recipes
-from sparkdl_sync.data.dataset import image_columns
-from sparkdl_sync.data.dataset.typed import PROBLEM, Typed
-from sparkdl_sync.data.ingest.image_cells import read_cell
+from sparkdl_sync.dataset.typed import PROBLEM, Typed
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.runs import predictions
+from sparkdl_sync.serving import predictions
+from sparkdl_sync.sources import image_columns
+from sparkdl_sync.sources.image_cells import read_cell
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.card_columns import scored_columns
 

@@ -20,12 +20,12 @@ from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.spark import repeats
 from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.console import say, some
-from sparkdl_sync.data.dataset.image_columns import require_column
-from sparkdl_sync.data.dataset.manifest import DataFile, Manifest, Split, Table, is_dataset
-from sparkdl_sync.data.ingest.layouts.found import MAX_CLASSES
-from sparkdl_sync.data.ingest.table_writer import write_files
+from sparkdl_sync.dataset.manifest import DataFile, Manifest, Split, Table, is_dataset
+from sparkdl_sync.dataset.writing.table_writer import write_files
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule.shards import FILE_BYTES
+from sparkdl_sync.sources.image_columns import require_column
+from sparkdl_sync.sources.layouts.found import MAX_CLASSES
 from sparkdl_sync.storage import Location
 
 _EXACT_IN_FLOAT32 = 2**24

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sparkdl_sync.engine.torch_private import compiled_architectures
+from sparkdl_sync.torch_private import compiled_architectures
 
 
 def report() -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparkdl_sync.engine.comm.collective import Done, Pending, Ring
 from sparkdl_sync.engine.comm.placement import EXCHANGE_SECONDS, Placement, Rendezvous
-from sparkdl_sync.engine.torch_private import Store
+from sparkdl_sync.torch_private import Store
 
 
 class _DriverStore(Store):

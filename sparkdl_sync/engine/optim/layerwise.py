@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
-from sparkdl_sync.engine.torch_private import (
+from sparkdl_sync.torch_private import (
     foreach_add,
     foreach_add_,
     foreach_addcmul_,

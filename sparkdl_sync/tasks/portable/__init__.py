@@ -1,1 +1,1 @@
-"""Writes an exported model in formats that other tools load: ONNX, transformers and MLflow."""
+"""The name under which MLflow models that users have stored find their class."""

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparkdl_sync.data.dataset.manifest import Table
-from sparkdl_sync.data.dataset.reader import Rows, fixed_rows
+from sparkdl_sync.dataset.manifest import Table
+from sparkdl_sync.dataset.reader import Rows, fixed_rows
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Load
 from sparkdl_sync.schedule.order import MicroBatch

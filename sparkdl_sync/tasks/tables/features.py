@@ -13,14 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparkdl_sync.data.dataset import vocabulary
-from sparkdl_sync.data.dataset.reader import Rows
-from sparkdl_sync.data.dataset.typed import Feature
-from sparkdl_sync.data.ingest.image_cells import read_cell
-from sparkdl_sync.data.ingest.index.file import Unreadable
+from sparkdl_sync.dataset import vocabulary
+from sparkdl_sync.dataset.reader import Rows
+from sparkdl_sync.dataset.typed import Feature
 from sparkdl_sync.engine.task import Load
+from sparkdl_sync.images.encoder import ImageEncoder
+from sparkdl_sync.sources.image_cells import read_cell
+from sparkdl_sync.sources.index.file import Unreadable
 from sparkdl_sync.tasks.encoding import UnusableRowError
-from sparkdl_sync.tasks.images.encoder import ImageEncoder
 
 SECONDS_IN_A_DAY = 86_400
 # A time gives itself, its month, its day of the month, its day of the week and its hour.
@@ -169,7 +169,7 @@ class Texts(FeatureEncoder):
     """A dict of `input_ids` and `attention_mask`. The stored tokenizer cuts and pads."""
 
     def __init__(self, feature: Feature, file: bytes) -> None:
-        from sparkdl_sync.tasks.text.extra import required
+        from sparkdl_sync.recipes.text.extra import required
 
         super().__init__(feature)
         self._tokenizer = required("tokenizers").Tokenizer.from_str(file.decode())

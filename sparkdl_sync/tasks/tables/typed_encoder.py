@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparkdl_sync.data.dataset.typed import PROBLEM, Feature, Typed
+from sparkdl_sync.dataset.typed import PROBLEM, Feature, Typed
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Load
-from sparkdl_sync.engine.torch_private import map_tensors
+from sparkdl_sync.images.encoder import ImageEncoder
 from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms, UnusableRowError
-from sparkdl_sync.tasks.images.encoder import ImageEncoder
 from sparkdl_sync.tasks.spec import ModelCall
 from sparkdl_sync.tasks.tables import features
 from sparkdl_sync.tasks.tables.features import FeatureEncoder, Padded
+from sparkdl_sync.torch_private import map_tensors
 
 _ROWS_AT_ONCE = 256
 _TEXTS_AT_ONCE = 32

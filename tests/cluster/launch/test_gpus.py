@@ -36,7 +36,7 @@ with open({log!r}, "a") as log:
 print("A library's greeting")
 version = Names(cuda="13.2")
 import sys
-sys.modules["sparkdl_sync.engine.torch_private"] = Names(compiled_architectures=lambda: ["sm_75", "sm_90"])
+sys.modules["sparkdl_sync.torch_private"] = Names(compiled_architectures=lambda: ["sm_75", "sm_90"])
 cuda = Names(get_device_properties=lambda index: {device})
 """
 

@@ -15,8 +15,8 @@ from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Encoder, Loss, Objective, Task
 from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.recipes.custom.modes import given_in_eval
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.tasks.own.modes import given_in_eval
 from sparkdl_sync.worker.entries import joined, tune_horovod
 
 WIDTH, MICRO, BATCH, STEPS, RATE = 4, 8, 32, 2, 0.1

@@ -16,12 +16,12 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.data.dataset.manifest import Table
+from sparkdl_sync.dataset.manifest import Table
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.compression import PowerSgd
+from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.schedule.order import MicroBatch
-from sparkdl_sync.tasks.build import build_task
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from tests.steps import Applying
 

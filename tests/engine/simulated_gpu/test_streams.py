@@ -8,13 +8,13 @@ import pytest
 import torch
 import torchvision
 
-from sparkdl_sync.data.images import device_decoding
-from sparkdl_sync.data.images.augment import Box
 from sparkdl_sync.engine.comm import horovod_ring
 from sparkdl_sync.engine.comm.background import Background
 from sparkdl_sync.engine.comm.certificates import Certificate
 from sparkdl_sync.engine.comm.compression import Bucket, Float16, PowerSgd
 from sparkdl_sync.engine.comm.placement import Placement, Rendezvous
+from sparkdl_sync.images import device_decoding
+from sparkdl_sync.images.augment import Box
 from sparkdl_sync.runs.traffic import Site
 from sparkdl_sync.schedule.ranks import assign_ranks
 from sparkdl_sync.worker.entries import tune_horovod

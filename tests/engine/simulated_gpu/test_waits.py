@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
-from sparkdl_sync.data.dataset import encoding_files
-from sparkdl_sync.data.dataset.manifest import read_manifest
-from sparkdl_sync.data.dataset.typed import TRANSFORMER
+from sparkdl_sync.dataset import encoding_files
+from sparkdl_sync.dataset.manifest import read_manifest
+from sparkdl_sync.dataset.typed import TRANSFORMER
 from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.recipes.text import model as text_model
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
-from sparkdl_sync.tasks.text import model as text_model
 from tests import texts
 from tests.engine.simulated_gpu.pretend import Watching
 from tests.row_steps import RowSteps, weighted_steps

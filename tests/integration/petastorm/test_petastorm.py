@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import sparkdl_sync as sds
-from tests.data.dataset.test_foreign import read_all
+from tests.dataset.test_foreign import read_all
 from tests.images import encoded, pixels
 from tests.layouts import saved
 from tests.support import ROOT, command, stored_rows, train_locally, user_environment, weights_of, write_dataset

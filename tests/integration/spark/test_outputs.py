@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import sparkdl_sync as sds
-from sparkdl_sync.data.ingest import preparation
+from sparkdl_sync.dataset.writing import preparation
 from sparkdl_sync.driver.prediction import check_prediction, predict
 from sparkdl_sync.storage import locate
 from tests.strangers import contents, put

@@ -14,7 +14,7 @@ from torch import nn
 
 import sparkdl_sync as sds
 from sparkdl_sync.cluster.launch import gang
-from sparkdl_sync.tasks import large_models
+from sparkdl_sync.serving import large_models
 from tests.images import encoded, pixels
 from tests.support import weights_of
 

@@ -13,8 +13,8 @@ import pytest
 
 from deploy.testcluster.ports import free_address
 from deploy.testcluster.settings import write_xml
-from sparkdl_sync.data.dataset.manifest import read_manifest
-from sparkdl_sync.data.ingest import staging
+from sparkdl_sync.dataset.manifest import read_manifest
+from sparkdl_sync.dataset.writing import staging
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.events import EventLog, read_events
 from sparkdl_sync.runs.folder import RunFolder

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sparkdl_sync as sds
-from sparkdl_sync.data.dataset.manifest import read_manifest
+from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.storage import locate
 from tests.integration.yarn.jobs import (
     application_in,

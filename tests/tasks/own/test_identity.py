@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sparkdl_sync as sds
+from sparkdl_sync.recipes.custom.describing import describe
 from sparkdl_sync.runs.definition import changes
-from sparkdl_sync.tasks.own.describing import describe
 from tests.support import weights_of
 
 IMPORTS = "import functools, torch\nfrom torch import nn\n"
@@ -128,7 +128,7 @@ def test_what_cannot_affect_the_result_is_no_change(again, finished, fit, capsys
 def test_another_process_and_another_file_describe_a_notebook_alike(tmp_path):
     (tmp_path / "moved.py").write_text(f"import argparse\nargs = argparse.Namespace(mode='a')\n{IMPORTS}{NOTEBOOK}")
     program = (
-        "import moved; from sparkdl_sync.tasks.own.describing import describe; "
+        "import moved; from sparkdl_sync.recipes.custom.describing import describe; "
         "print(describe(moved.model, moved.options).model_dump_json())"
     )
     variables = os.environ | {"PYTHONHASHSEED": "123"}

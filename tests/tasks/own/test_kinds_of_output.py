@@ -5,7 +5,7 @@ import torch
 from sklearn.metrics import f1_score
 from torch import nn
 
-from sparkdl_sync.tasks.scoring import Scorer
+from sparkdl_sync.serving.scoring import Scorer
 from tests.tables import write_table
 
 

@@ -14,7 +14,7 @@ import sparkdl_sync as sds
 from sparkdl_sync.schedule.draws import transform_seed
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.tasks.scoring import Scorer
+from sparkdl_sync.serving.scoring import Scorer
 from tests.support import plain_processes, weights_of
 from tests.tables import write_named_table
 
@@ -192,7 +192,7 @@ def test_a_lightning_module_gets_pairs_without_a_dict_and_its_logits_become_prob
 def test_a_run_that_began_with_a_lightning_modules_forward_goes_on_so(fit, tmp_path, capsys):
     model = OfPairs()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparkdl_sync.tasks.own.lightning.has_training_step", lambda _: False)
+        patch.setattr("sparkdl_sync.recipes.custom.lightning.has_training_step", lambda _: False)
         whole = fit(model, "whole")
         fit(model, max_steps=2)
     identity = json.loads((tmp_path / "run" / "identity.json").read_text())

@@ -13,9 +13,9 @@ from pyspark.sql import functions as f
 from sparkdl_sync.cluster.spark.tables import column, quoted, too_few
 from sparkdl_sync.cluster.spark.typed import columns, describing
 from sparkdl_sync.console import count, one_line, say, some
-from sparkdl_sync.data.dataset.typed import Feature
-from sparkdl_sync.data.ingest.csv_values import NEARLY_ALL
+from sparkdl_sync.dataset.typed import Feature
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources.csv_values import NEARLY_ALL
 
 # A value that training sees once teaches nothing. Such values share index 0, and so train it for the unseen.
 _MIN_COUNT = 2

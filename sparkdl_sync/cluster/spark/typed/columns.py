@@ -12,10 +12,10 @@ from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as f
 
 from sparkdl_sync.cluster.spark.tables import column, quoted
-from sparkdl_sync.data.dataset.image_columns import require_column
-from sparkdl_sync.data.dataset.typed import Feature, Label, Shape
-from sparkdl_sync.data.ingest.csv_values import MISSING
+from sparkdl_sync.dataset.typed import Feature, Label, Shape
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources.csv_values import MISSING
+from sparkdl_sync.sources.image_columns import require_column
 
 NUMBERS = (types.NumericType, types.BooleanType)
 TIMES = (types.DateType, types.TimestampType, types.TimestampNTZType)

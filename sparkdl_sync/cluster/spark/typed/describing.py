@@ -12,7 +12,7 @@ from pyspark.sql import functions as f
 from sparkdl_sync.cluster.spark.typed import columns
 from sparkdl_sync.config.features import Category, Image, Source, Text, column_of
 from sparkdl_sync.console import say
-from sparkdl_sync.data.dataset.typed import LABEL, WEIGHT, Feature, Label, Shape, StoredType
+from sparkdl_sync.dataset.typed import LABEL, WEIGHT, Feature, Label, Shape, StoredType
 from sparkdl_sync.errors import UsageError
 
 # A recipe takes a label of whole numbers for classes if it has no more values than this.

@@ -9,8 +9,8 @@ from pyspark.sql import functions as f
 
 from sparkdl_sync.cluster.spark.typed import statistics
 from sparkdl_sync.cluster.spark.typed.rows import feature_keys
-from sparkdl_sync.data.dataset import vocabulary
-from sparkdl_sync.data.dataset.typed import Label, Typed
+from sparkdl_sync.dataset import vocabulary
+from sparkdl_sync.dataset.typed import Label, Typed
 from sparkdl_sync.errors import UsageError
 
 

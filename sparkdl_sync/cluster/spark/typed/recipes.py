@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 from sparkdl_sync.cluster.spark.typed import any_table, columns
 from sparkdl_sync.config.features import Category, Source, column_of
 from sparkdl_sync.console import say, some
-from sparkdl_sync.data.dataset.typed import Feature, Label
+from sparkdl_sync.dataset.typed import Feature, Label
 from sparkdl_sync.errors import UsageError
 
 

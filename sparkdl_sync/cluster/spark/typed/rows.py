@@ -11,7 +11,7 @@ from pyspark.sql import functions as f
 from sparkdl_sync.cluster.spark.tables import computed_once
 from sparkdl_sync.cluster.spark.typed import columns
 from sparkdl_sync.console import count, say
-from sparkdl_sync.data.dataset.typed import Feature, Typed
+from sparkdl_sync.dataset.typed import Feature, Typed
 from sparkdl_sync.errors import UsageError
 
 

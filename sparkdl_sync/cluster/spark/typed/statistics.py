@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as f
 
 from sparkdl_sync.cluster.spark import arrow_bytes
-from sparkdl_sync.data.dataset.typed import Feature
+from sparkdl_sync.dataset.typed import Feature
 
 BINS = 48
 # Statistics come from the rows with the least hashes, which one task then reads in order.

@@ -16,14 +16,14 @@ from sparkdl_sync.cluster.spark import repeats, tables
 from sparkdl_sync.cluster.spark.typed.fitting import fitted
 from sparkdl_sync.cluster.spark.typed.rows import checked, feature_keys, stored_rows, value_keys
 from sparkdl_sync.console import some
-from sparkdl_sync.data.dataset import encoding_files
-from sparkdl_sync.data.dataset.manifest import TYPED_VERSION, Manifest, Split, is_dataset
-from sparkdl_sync.data.dataset.petastorm_metadata import typed_metadata
-from sparkdl_sync.data.dataset.typed import Feature, Label, Typed
-from sparkdl_sync.data.ingest import class_warnings, typed_writer
-from sparkdl_sync.data.ingest.layouts.found import MAX_CLASSES
+from sparkdl_sync.dataset import encoding_files
+from sparkdl_sync.dataset.manifest import TYPED_VERSION, Manifest, Split, is_dataset
+from sparkdl_sync.dataset.petastorm_metadata import typed_metadata
+from sparkdl_sync.dataset.typed import Feature, Label, Typed
+from sparkdl_sync.dataset.writing import class_warnings, typed_writer
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule.shards import FILE_BYTES
+from sparkdl_sync.sources.layouts.found import MAX_CLASSES
 from sparkdl_sync.storage import Location
 
 _BYTES_OF_AN_IMAGE_FILE = 100_000

@@ -1,1 +1,0 @@
-"""The dataset format, and the path from stored rows to batches."""

@@ -1,0 +1,232 @@
+"""Describes Parquet that we did not write, so that it can be trained on where it lies."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import itertools
+import json
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkdl_sync.dataset import integrity
+from sparkdl_sync.dataset.manifest import DataFile, Foreign, Manifest, RowGroup, Split
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.images.decode import Picture, UnreadableImageError
+from sparkdl_sync.schedule import mixing, order, shards
+from sparkdl_sync.sources import image_columns, table_formats
+from sparkdl_sync.sources.index import walk
+from sparkdl_sync.sources.index.file import File
+from sparkdl_sync.sources.index.tree import Listing
+from sparkdl_sync.sources.layouts import parquet
+from sparkdl_sync.sources.layouts.found import Hints, class_order, distinct, split_in, split_of_row
+from sparkdl_sync.storage import Location
+
+_OPTIONS = ("data.image_column=NAME", "data.label_column=NAME")
+_VAL_FRACTION = 0.1
+_SAMPLED_IMAGES = 16
+_SAMPLED_BYTES = 2**16
+_MOST_WITHOUT_PARQUET = 2000
+
+
+class _Group(NamedTuple):
+    file: File
+    bytes: int
+    labels: list[str | None]
+    splits: list[str | None]  # None for a row that is not used
+    sha256: str | None  # of its whole file, in a small dataset
+    sample: str | None  # a digest of some of its images' bytes, in a large one
+
+
+def describe(dataset: Location, image_column: str | None, label_column: str | None) -> tuple[Location, Manifest] | None:
+    """Give the folder that the files are named from, and their manifest. A path with no Parquet gives None."""
+    tree = list_on_driver(dataset)
+    if not parquet.data_files(tree):
+        return None
+    files, schema = parquet.current_files(tree)
+    columns, names = parquet.describe(tree, files, Hints(None, image_column, label_column), _OPTIONS, schema)
+    is_small = sum(file.size for file in files) <= integrity.SMALL_BYTES
+    with ThreadPoolExecutor(16) as pool:
+        by_file = pool.map(lambda file: _groups(tree.root, file, columns, hash_whole=is_small), files)
+        groups = [group for some in by_file for group in some]
+    _complete_splits(groups, dataset)
+    classes = class_order({label for g in groups for label in g.labels if label is not None}, distinct(names), dataset)
+    labels = {label: index for index, label in enumerate(classes)}
+    present = [name for name in ("train", "val", "test") if any(name in group.splits for group in groups)]
+    splits = {name: _split(name, groups, labels, tree.root) for name in present}
+    sides = _sides(tree.root, next(group.file for group in groups if "train" in group.splits), columns, dataset)
+    identity = [columns.names(), [(g.file.path, g.file.size, g.bytes, g.labels, g.splits) for g in groups]]
+    former = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    content = [former, classes, [group.sha256 or group.sample for group in groups]]
+    manifest = Manifest(
+        fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
+        former_fingerprint=former,
+        seed=0,
+        classes=tuple(classes.values()),
+        typical_side=statistics.median_low(sides),
+        side_range=(min(sides), max(sides)),
+        skipped=0,
+        source=f"Parquet that is read where it lies, with images in {columns.image} and labels in {columns.label}",
+        foreign=Foreign(
+            image_column=columns.image, label_column=columns.label, labels=labels, clumping=_clumping(groups)
+        ),
+        splits=splits,
+    )
+    return tree.root, manifest
+
+
+def require_mixed(dataset: Location, manifest: Manifest) -> None:
+    """Refuse rows that are grouped by class. Training shuffles only a few row groups at a time, unless they are few."""
+    clumped = manifest.foreign is not None and manifest.foreign.clumping > mixing.MOST_CLUMPING
+    if clumped and not order.shuffled_whole(manifest.splits["train"].group_bytes):
+        raise UsageError(
+            f"The rows of {dataset} are sorted or grouped by class, and it is too large to shuffle in memory, so "
+            f"batches would hold too few classes. Write a shuffled copy with: sparkdl-sync prepare {dataset} DATASET"
+        )
+
+
+def canonical(table: pa.Table, file: DataFile, group: RowGroup, foreign: Foreign) -> pa.Table:
+    """Give a row group's rows of one split, with the columns that our own datasets have."""
+    taken = np.ones(len(table), bool)
+    if group.taken is not None:
+        taken = np.unpackbits(np.frombuffer(base64.b64decode(group.taken), np.uint8), count=len(table)).astype(bool)
+    # Arrow cannot filter its view types, which deltalake writes, so the table is not filtered as a whole.
+    images = table[foreign.image_column]
+    if pa.types.is_struct(images.type):
+        contents = [image_columns.image_in(value.as_py())[0] for value in itertools.compress(images, taken)]
+        images = pa.array(contents, pa.large_binary())
+    else:
+        images = images.cast(pa.large_binary())
+        images = images if group.taken is None else images.filter(taken)
+    labels = _values(table, File(file.name, 0), foreign.label_column, image_columns.label_in)
+    indices = pa.array([foreign.labels[label or ""] for label in itertools.compress(labels, taken)], pa.int64())
+    return pa.table({"image": images.fill_null(b""), "label": indices})
+
+
+def list_on_driver(dataset: Location) -> Listing:
+    """List a path on the driver. A table's earlier versions are listed too; see `parquet.current_files`."""
+    info = dataset.info()
+    if info is not None and not info.is_dir:
+        tree = Listing(dataset.parent)
+        tree.files = [File(dataset.name, info.size, info.modified)]
+        tree.is_chosen_files = True
+        return tree
+    # A folder of images is told at once, without listing them all.
+    tree = Listing(dataset)
+    seen = 0
+    for file in walk.walk(dataset, walk.Folder("")):
+        tree.files.append(file)
+        if not table_formats.is_log(file.path):
+            seen += 1
+            if seen == _MOST_WITHOUT_PARQUET and not parquet.data_files(tree):
+                break
+    return tree
+
+
+def _groups(root: Location, file: File, columns: image_columns.ImageColumns, *, hash_whole: bool) -> list[_Group]:
+    groups = []
+    with file.home(root).open() as stream, parquet.readable(file):
+        sha256 = integrity.sha256_of(stream) if hash_whole else None
+        stored = pq.ParquetFile(stream)
+        image_columns.require_column(columns.image, stored.schema_arrow.names, file.path)
+        small = [name for name in (columns.label, columns.split) if name in stored.schema_arrow.names]
+        for index in range(stored.num_row_groups):
+            table = stored.read_row_group(index, columns=small)
+            metadata = stored.metadata.row_group(index)
+            labels = _values(table, file, columns.label, image_columns.label_in)
+            named = _values(table, file, columns.split, split_of_row)
+            usual = split_in(file.path) or "train"
+            splits = [None if label is None else name or usual for label, name in zip(labels, named, strict=True)]
+            sample = None if hash_whole else _sample(stream, metadata, columns.image)
+            groups.append(_Group(file, metadata.total_byte_size, labels, splits, sha256, sample))
+    return groups
+
+
+def _sample(stream: BinaryIO, group: pq.RowGroupMetaData, image_column: str) -> str:
+    """Digest the stored size of a row group's images, and some of their bytes."""
+    chunks = [group.column(index) for index in range(group.num_columns)]
+    images = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{image_column}.")]
+    largest = max(images, key=lambda chunk: chunk.total_compressed_size)
+    size = largest.total_compressed_size
+    start = largest.dictionary_page_offset or largest.data_page_offset
+    stream.seek(start + max(0, size - _SAMPLED_BYTES) // 2)
+    return f"{size} {hashlib.sha256(stream.read(min(size, _SAMPLED_BYTES))).hexdigest()}"
+
+
+def _values(table: pa.Table, file: File, column: str | None, meaning: Callable[[Any], str | None]) -> list[str | None]:
+    if column in table.column_names:
+        return list(map(meaning, table[column].to_pylist()))
+    return [meaning(parquet.partition_values(file).get(column or ""))] * table.num_rows
+
+
+def _complete_splits(groups: Sequence[_Group], dataset: Location) -> None:
+    """Make sure that there is a validation split: the test split, or failing that a part of each class."""
+    present = {name for group in groups for name in group.splits}
+    if "train" not in present:
+        raise UsageError(f"{dataset} has no labelled rows to train on. Give the folder that holds its training split.")
+    if "val" in present:
+        return
+    source = "test" if "test" in present else "train"
+    rows = [(group, i) for group in groups for i, name in enumerate(group.splits) if name == source]
+    labels = [group.labels[i] or "" for group, i in rows]
+    if source == "test":
+        held = [True] * len(rows)
+    else:
+        held = shards.held_out([str(number) for number in range(len(rows))], labels, _VAL_FRACTION, 0)
+    if not any(held):
+        raise UsageError(f"No class of {dataset} has two rows, so none can be held out. Check {_OPTIONS[1]}.")
+    for (group, i), is_held in zip(rows, held, strict=True):
+        group.splits[i] = "val" if is_held else source
+
+
+def _split(name: str, groups: Sequence[_Group], labels: dict[str, int], root: Location) -> Split:
+    files: dict[File, list[RowGroup]] = {}
+    counts: Counter[str | None] = Counter()
+    for group in groups:
+        mask = np.array([split == name for split in group.splits], bool)
+        counts.update(label for label, own in zip(group.labels, mask, strict=True) if own)
+        taken = None if mask.all() else base64.b64encode(np.packbits(mask).tobytes()).decode()
+        size = group.bytes * int(mask.sum()) // max(1, len(mask))
+        files.setdefault(group.file, []).append(RowGroup(rows=int(mask.sum()), bytes=size, taken=taken))
+    checksums = {group.file: group.sha256 for group in groups}
+    kept = [
+        DataFile(
+            name=file.path,
+            size=file.size,
+            sha256=checksums[file],
+            stamp=integrity.stamp(root, file.stamp),
+            uri=file.container or None,
+            row_groups=tuple(g.model_copy(update={"number": n}) for n, g in enumerate(own) if g.rows),
+        )
+        for file, own in files.items()
+        if any(group.rows for group in own)
+    ]
+    return Split(rows=counts.total(), class_rows=tuple(counts[label] for label in labels), files=tuple(kept))
+
+
+def _clumping(groups: Sequence[_Group]) -> float:
+    return mixing.clumping(
+        [Counter(label for label, name in zip(g.labels, g.splits, strict=True) if name == "train") for g in groups]
+    )
+
+
+def _sides(root: Location, file: File, columns: image_columns.ImageColumns, dataset: Location) -> list[int]:
+    with file.home(root).open() as stream, parquet.readable(file):
+        batches = pq.ParquetFile(stream, buffer_size=2**20).iter_batches(_SAMPLED_IMAGES, columns=[columns.image])
+        contents = [image_columns.image_in(value)[0] for value in next(batches).column(0).to_pylist()]
+    fix = f"`sparkdl-sync prepare {dataset} DATASET` reads paths, and skips what is unreadable"
+    if None in contents:
+        raise UsageError(f"The column {columns.image} of {dataset} holds paths or nulls, not images. {fix}.")
+    try:
+        return [min(picture.height, picture.width) for picture in map(Picture, filter(None, contents))] or [1]
+    except UnreadableImageError as error:
+        raise UsageError(
+            f"An image in the column {columns.image} of {dataset} is unreadable: {error}. {fix}."
+        ) from None

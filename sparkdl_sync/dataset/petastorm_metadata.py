@@ -1,0 +1,111 @@
+"""Writes the _common_metadata file that makes a folder of Parquet a Petastorm dataset.
+
+Petastorm keeps its schema as a pickle of its own classes, and needs pyarrow 14 or older. The pickle
+is assembled from opcodes here, so that writing a dataset does not need Petastorm.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkdl_sync.dataset.manifest import Split
+from sparkdl_sync.dataset.typed import Typed
+
+SCHEMA = pa.schema(
+    [pa.field("id", pa.string(), False), pa.field("image", pa.binary(), False), pa.field("label", pa.int64(), False)]
+)
+_NUMPY_TYPES = {
+    "bool": "bool_",
+    "int32": "int32",
+    "int64": "int64",
+    "float": "float32",
+    "double": "float64",
+    "string": "str_",
+}
+
+
+class _Opcodes(bytes):
+    """A value that is already pickled."""
+
+
+class _Field(NamedTuple):
+    name: str
+    numpy_type: str
+    shape: tuple[int | None, ...] = ()
+    is_image: bool = False
+    is_nullable: bool = False
+
+
+def common_metadata(split: Split, shape: tuple[int | None, ...]) -> bytes:
+    """Give the file's content for a split whose images have this shape."""
+    fields = [_Field("id", "str_"), _Field("image", "uint8", shape, is_image=True), _Field("label", "int64")]
+    return _metadata(split, SCHEMA, _unischema("Images", fields))
+
+
+def typed_metadata(split: Split, typed: Typed) -> bytes:
+    """Give the file's content for a split of typed columns."""
+    categories = {feature.stored for feature in typed.features if feature.kind == "category"}
+    fields = []
+    for column in typed.arrow_schema():
+        is_list = pa.types.is_list(column.type)
+        kind = column.type.value_type if is_list else column.type
+        if pa.types.is_binary(kind):
+            fields.append(_Field(column.name, "uint8", (None, None, 3), is_image=True))
+        else:
+            # Petastorm converts each value to its numpy type, and only `object_` takes a null id.
+            numpy_type = "object_" if column.name in categories else _NUMPY_TYPES[str(kind)]
+            fields.append(_Field(column.name, numpy_type, (None,) if is_list else (), is_nullable=True))
+    return _metadata(split, typed.arrow_schema(), _unischema("Rows", fields))
+
+
+def _metadata(split: Split, schema: pa.Schema, unischema: bytes) -> bytes:
+    counts = {file.name: len(file.row_groups) for file in split.files}
+    keys = {
+        b"dataset-toolkit.unischema.v1": unischema,
+        b"dataset-toolkit.num_row_groups_per_file.v1": json.dumps(counts).encode(),
+    }
+    buffer = io.BytesIO()
+    pq.write_metadata(schema.with_metadata(keys), buffer)
+    return buffer.getvalue()
+
+
+def _unischema(title: str, described: Sequence[_Field]) -> bytes:
+    # Petastorm's decoder goes by each image's own header, whatever codec is named.
+    codec = _instance("petastorm.codecs", "CompressedImageCodec", {"_image_codec": ".jpeg", "_quality": 95})
+    fields = {}
+    for name, kind, shape, is_image, is_nullable in described:
+        arguments = (name, _name("numpy", kind), shape, codec if is_image else None, is_nullable)
+        fields[name] = _call("petastorm.unischema", "UnischemaField", *arguments)
+    ordered = _call("collections", "OrderedDict", tuple(fields.items()))
+    schema = _instance("petastorm.unischema", "Unischema", {"_name": title, "_fields": ordered, **fields})
+    return pickle.PROTO + b"\x02" + schema + pickle.STOP
+
+
+def _value(value: object) -> bytes:
+    if isinstance(value, _Opcodes):
+        return value
+    if isinstance(value, tuple):
+        return pickle.MARK + b"".join(map(_value, value)) + pickle.TUPLE
+    if isinstance(value, str):
+        return pickle.BINUNICODE + len(value.encode()).to_bytes(4, "little") + value.encode()
+    return pickle.dumps(value, protocol=2)[2:-1]
+
+
+def _name(module: str, name: str) -> _Opcodes:
+    return _Opcodes(pickle.GLOBAL + f"{module}\n{name}\n".encode())
+
+
+def _call(module: str, name: str, *arguments: object) -> _Opcodes:
+    return _Opcodes(_name(module, name) + _value(arguments) + pickle.REDUCE)
+
+
+def _instance(module: str, name: str, attributes: Mapping[str, object]) -> _Opcodes:
+    state = pickle.MARK + b"".join(_value(key) + _value(value) for key, value in attributes.items()) + pickle.DICT
+    return _Opcodes(_name(module, name) + pickle.EMPTY_TUPLE + pickle.NEWOBJ + state + pickle.BUILD)

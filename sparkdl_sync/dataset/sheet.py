@@ -1,0 +1,83 @@
+"""Draws sample images with their labels. A wrong label is easy to see, and hard to find any other way."""
+
+from __future__ import annotations
+
+import io
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.images.decode import decode_image
+from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.replacing import Output
+
+_COLUMNS = 8
+_ROWS = 3
+_SIDE = 144
+_GAP = 8
+_LINE = 22
+_WIDTH = _COLUMNS * (_SIDE + _GAP) + _GAP
+_MOST_SPLITS = 3
+# JPEG leaves a white margin a little darker than white.
+_LEAST_WHITE = 250
+
+
+def draw_sheet(dataset: Location, manifest: Manifest, kind: str) -> bytes:
+    """Draw up to 24 images of each split, spread over its first row group. `kind` is PNG or JPEG."""
+    samples = {name: _samples(dataset, manifest, name) for name in manifest.splits}
+    rows = sum(ceil_div(len(some), _COLUMNS) for some in samples.values())
+    sheet = Image.new("RGB", (_WIDTH, _height(rows, len(samples))), "white")
+    top = _GAP
+    font = ImageFont.load_default(13)
+    pen = ImageDraw.Draw(sheet)
+    names = manifest.class_names or manifest.classes
+    for split, some in samples.items():
+        pen.text((_GAP, top), f"{split}: {manifest.splits[split].rows:,} images", "black", ImageFont.load_default(18))
+        top += _LINE + _GAP
+        for number, (raw, label) in enumerate(some):
+            x = _GAP + number % _COLUMNS * (_SIDE + _GAP)
+            y = top + number // _COLUMNS * (_SIDE + _LINE + _GAP)
+            picture = Image.fromarray(decode_image(raw, exif_orientation=manifest.exif_orientation))
+            sheet.paste(ImageOps.pad(picture, (_SIDE, _SIDE), color="#eeeeee"), (x, y))
+            text = " ".join(names[label].split())[:60]
+            while pen.textlength(text, font) > _SIDE:
+                text = f"{text[:-4]}..."
+            pen.text((x, y + _SIDE + 3), text, "black", font)
+        top += ceil_div(len(some), _COLUMNS) * (_SIDE + _LINE + _GAP)
+    buffer = io.BytesIO()
+    sheet.save(buffer, kind)
+    return buffer.getvalue()
+
+
+def _height(rows: int, splits: int) -> int:
+    return rows * (_SIDE + _LINE + _GAP) + splits * (_LINE + _GAP) + _GAP
+
+
+def _is_sheet(file: Location) -> bool:
+    """Recognise a sheet by its exact size, its white margins and its first heading."""
+    heights = {_height(rows, n) for n in range(1, _MOST_SPLITS + 1) for rows in range(n, n * _ROWS + 1)}
+    with file.open() as stream:
+        try:
+            image = Image.open(stream, formats=["PNG", "JPEG"])
+            if image.width != _WIDTH or image.height not in heights:
+                return False
+            grey = np.asarray(image.convert("L"))
+        except (OSError, ValueError, Image.DecompressionBombError):
+            return False
+    heading = grey[_GAP : _GAP + _LINE]
+    margins = [grey[:_GAP], grey[:, :_GAP], grey[:, -_GAP:], heading[:, _WIDTH // 2 :]]
+    return all(margin.mean() >= _LEAST_WHITE for margin in margins) and bool(heading.min() < _LEAST_WHITE // 2)
+
+
+SHEET = Output("a sheet of samples", _is_sheet)
+
+
+def _samples(dataset: Location, manifest: Manifest, name: str) -> list[tuple[bytes, int]]:
+    split = manifest.splits[name]
+    reader = SplitReader(manifest.folder(dataset, name), split, ["image", "label"], 2**30, foreign=manifest.foreign)
+    chosen = np.unique(np.linspace(0, split.group_rows[0] - 1, _COLUMNS * _ROWS).round().astype(np.int64))
+    rows = reader.rows_at(chosen.tolist())
+    return sorted(zip(rows["image"], rows["label"], strict=True), key=lambda row: row[1])

@@ -1,0 +1,131 @@
+"""What the driver does for `prepare`: plans the files from a listing, and describes what was written."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import statistics
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from sparkdl_sync.dataset.manifest import Manifest, Split
+from sparkdl_sync.dataset.writing.writer import HASH_DIGITS, Shard, Written
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.images.encode import Storing
+from sparkdl_sync.schedule import draws, shards
+from sparkdl_sync.sources.index.file import File
+from sparkdl_sync.sources.layouts.found import Found
+from sparkdl_sync.storage import Location
+from sparkdl_sync.text import storable
+
+Splits = Mapping[str, Sequence[File]]
+
+
+def hold_out(files: Sequence[File], fraction: float, seed: int) -> dict[str, list[File]]:
+    """Divide files into train and val, holding out a fraction of each class."""
+    splits: dict[str, list[File]] = {"train": [], "val": []}
+    chosen = shards.held_out([file.path for file in files], [file.label or "" for file in files], fraction, seed)
+    for file, held in zip(files, chosen, strict=True):
+        splits["val" if held else "train"].append(file)
+    return splits
+
+
+def shuffled(files: Sequence[File], seed: int) -> list[File]:
+    """Shuffle files into an order that does not depend on the one they came in, even where two share a name."""
+    files = sorted(files, key=lambda file: (file.path, file.label or "", file.size, file.stamp))
+    return [files[i] for i in draws.shuffled_names((file.path for file in files), seed, "rows")]
+
+
+def write_plan(plan: Location, splits: Splits, classes: Sequence[str], storing: Storing, root: Location) -> list[Shard]:
+    """Cut the splits into shards, and write a line for each: its files in order, labelled by class index."""
+    planned: list[Shard] = []
+    index = {name: str(number) for number, name in enumerate(classes)}
+    # A JPEG takes about a quarter of a byte a pixel.
+    most = storing.max_side**2 // 4 if storing.max_side else sys.maxsize
+
+    def lines() -> Iterator[bytes]:
+        offset = 0
+        for split, files in splits.items():
+            if not files:
+                continue
+            for number, run in enumerate(shards.files([min(file.size, most) for file in files])):
+                rows = [file._replace(label=index.get(file.label or "")) for file in files[run.start : run.stop]]
+                line = json.dumps(rows).encode() + b"\n"
+                key = hashlib.sha256(ascii((storing, root)).encode() + line).hexdigest()
+                planned.append(Shard(split, f"part-{number:05d}.parquet", len(run), offset, len(line), key))
+                offset += len(line)
+                yield line
+
+    plan.write(lines())
+    return planned
+
+
+def duplicates(splits: Splits, written: Sequence[Written]) -> list[tuple[str, str]]:
+    """List each validation image whose bytes are also a training image's, with that one."""
+
+    def hashed(split: str) -> Iterator[tuple[str, str]]:
+        joined = "".join(shard.hashes for shard in written if shard.split == split)
+        for start, file in zip(range(0, len(joined), HASH_DIGITS), splits[split], strict=True):
+            if joined[start] != "-":
+                yield joined[start : start + HASH_DIGITS], file.path
+
+    validating = list(hashed("val"))
+    wanted = {digits for digits, _ in validating}
+    trained = {digits: path for digits, path in hashed("train") if digits in wanted}
+    return sorted((storable(path), storable(trained[digits])) for digits, path in validating if digits in trained)
+
+
+def allowed_skips(images: int, max_skipped: float | None) -> int:
+    """Count the images that may be unreadable: by default 2%, or in a small source 20 but at most a quarter."""
+    if max_skipped is None:
+        return max(images // 50, min(20, images // 4))
+    return int(images * max_skipped + 1e-9)
+
+
+def build_manifest(
+    written: Sequence[Written], found: Found, classes: Sequence[str], storing: Storing, seed: int, duplicates: int
+) -> Manifest:
+    """Describe the dataset that the shards make."""
+    splits = {}
+    for name in dict.fromkeys(["train", "val", *(shard.split for shard in written)]):
+        own = [shard for shard in written if shard.split == name]
+        counts = _total([shard.class_rows for shard in own])
+        if not counts:
+            raise UsageError(f"The {name} split would be empty. Give each class at least two readable images.")
+        splits[name] = Split(
+            rows=counts.total(),
+            class_rows=tuple(counts[label] for label in range(len(classes))),
+            files=tuple(shard.file for shard in own if shard.file),
+        )
+    names = tuple(map(storable, classes))
+    # Row groups count because the data order depends on them.
+    content = [
+        names,
+        [shard.digest for shard in written],
+        {name: split.group_rows for name, split in splits.items()},
+        [storing.exif_orientation, storing.max_side],
+    ]
+    sides = _total([shard.sides for shard in written if shard.split == "train"])
+    readable = tuple(found.names.get(name, storable(name)) for name in classes)
+    return Manifest(
+        fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
+        seed=seed,
+        classes=names,
+        typical_side=statistics.median_low(sides.elements()),
+        side_range=(min(sides), max(sides)),
+        duplicates=duplicates,
+        class_names=None if readable == names else readable,
+        source=storable(found.description),
+        exif_orientation=storing.exif_orientation,
+        max_side=storing.max_side,
+        skipped=sum(len(shard.skipped) for shard in written),
+        splits=splits,
+    )
+
+
+def _total(counters: Sequence[Counter[int]]) -> Counter[int]:
+    total: Counter[int] = Counter()
+    for counter in counters:
+        total.update(counter)
+    return total

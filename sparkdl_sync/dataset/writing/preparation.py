@@ -1,0 +1,177 @@
+"""The steps of `prepare` after a source is recognised. A mapper says where the heavy ones run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from sparkdl_sync.console import count, say, some
+from sparkdl_sync.dataset.manifest import DUPLICATES, SKIPPED, Manifest
+from sparkdl_sync.dataset.petastorm_metadata import common_metadata
+from sparkdl_sync.dataset.writing import assemble, class_warnings
+from sparkdl_sync.dataset.writing.staging import Stage
+from sparkdl_sync.dataset.writing.writer import Shard, Writer, Written, is_mostly_grey
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.images.encode import Storing
+from sparkdl_sync.sources.index.file import File
+from sparkdl_sync.sources.index.tree import Mapper, Tree
+from sparkdl_sync.sources.layouts.found import MAX_CLASSES, Found
+from sparkdl_sync.storage import Location
+
+_GREY_SAMPLE = 31
+_EXAMPLES = 10
+ImageShape = tuple[int | None, ...]
+# Given a split's folder and its images' shape, a block after which the folder has Petastorm's metadata.
+Materializer = Callable[[Location, ImageShape], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices that decide a dataset's content. `sparkdl_sync.prepare` describes each."""
+
+    seed: int = 0
+    val_fraction: float = 0.1
+    max_skipped: float | None = None
+    max_side: int | None = None
+    exif_orientation: bool | None = None
+
+
+def write_dataset(
+    tree: Tree, found: Found, stage: Stage, options: Options, mapper: Mapper, materializer: Materializer | None = None
+) -> Manifest:
+    """Write the images that were found as a dataset in the stage, and say what was left out or looks wrong."""
+    classes = found.classes or sorted(found.labels())
+    _report_source(tree, found, classes)
+    splits = _final_splits(found, options)
+    sample = [splits["train"][:_GREY_SAMPLE]]
+    (is_grey,) = mapper("Sampling", "parts", functools.partial(is_mostly_grey, tree.root), sample, lambda _: 1)
+    upright = found.exif_orientation if options.exif_orientation is None else options.exif_orientation
+    storing = Storing(upright, options.max_side, is_grey)
+    writer = Writer(tree.root, stage.work / "plan", stage.dataset, storing)
+    shape = (None, None) if is_grey else (None, None, 3)
+    with contextlib.ExitStack() as blocks:
+        if materializer:
+            for name in splits:
+                blocks.enter_context(materializer(stage.dataset / name, shape))
+        written = _write(assemble.write_plan(writer.plan, splits, classes, storing, tree.root), writer, mapper)
+        skipped = _skipped(written, sum(map(len, splits.values())), options.max_skipped)
+        duplicates = assemble.duplicates(splits, written)
+        manifest = assemble.build_manifest(written, found, classes, storing, options.seed, len(duplicates))
+        _clear_others(stage.dataset, manifest)
+    if not materializer:
+        for name, split in manifest.splits.items():
+            (stage.dataset / name / "_common_metadata").write(common_metadata(split, shape))
+    _write_lines(stage.dataset / SKIPPED, ({"id": name, "reason": reason} for name, reason in skipped))
+    _write_lines(stage.dataset / DUPLICATES, ({"val": val, "train": train} for val, train in duplicates))
+    manifest.write(stage.dataset)
+    _report_rows(manifest, written, skipped, duplicates)
+    return manifest
+
+
+def _final_splits(found: Found, options: Options) -> dict[str, list[File]]:
+    """Shuffle each split, and make sure that one validates."""
+    splits = {name: assemble.shuffled(files, options.seed) for name, files in found.splits.items()}
+    if not splits.get("val") and "test" in splits:
+        say("There is no validation split, so the test split validates.")
+        splits["val"] = splits.pop("test")
+    elif not splits.get("val"):
+        say(f"There is no validation split, so {options.val_fraction * 100:g}% of each class is held out.")
+        splits |= assemble.hold_out(splits["train"], options.val_fraction, options.seed)
+    return {name: splits[name] for name in ("train", "val", "test") if name in splits}
+
+
+def _write(planned: Sequence[Shard], writer: Writer, mapper: Mapper) -> list[Written]:
+    with ThreadPoolExecutor(16) as pool:
+        written = dict(zip(planned, pool.map(writer.earlier, planned), strict=True))
+    left = [shard for shard in planned if written[shard] is None]
+    if len(left) < len(planned):
+        say(f"Resuming: {len(planned) - len(left):,} of {count(len(planned), 'file')} are written already.")
+    if left:
+        written |= zip(left, mapper("Writing", "images", writer, left, lambda shard: shard.rows), strict=True)
+    return [shard for shard in written.values() if shard is not None]
+
+
+def _skipped(written: Sequence[Written], images: int, max_skipped: float | None) -> list[tuple[str, str]]:
+    skipped = sorted(pair for shard in written for pair in shard.skipped)
+    if len(skipped) > (allowed := assemble.allowed_skips(images, max_skipped)):
+        raise UsageError(
+            f"{len(skipped):,} of {count(images, 'image')} cannot be read, and {allowed:,} may be skipped:"
+            f"{_examples(skipped)}\nRepair or remove them, or allow more with --max-skipped. Nothing was written."
+        )
+    return skipped
+
+
+def _clear_others(dataset: Location, manifest: Manifest) -> None:
+    """Remove what an interrupted `prepare` of another source, or a killed task, may have left."""
+    for entry in dataset.list():
+        if entry.name not in manifest.splits:
+            (dataset / entry.name).remove()
+            continue
+        wanted = {file.name for file in manifest.splits[entry.name].files}
+        for file in (dataset / entry.name).list():
+            if file.name not in wanted:
+                (dataset / entry.name / file.name).remove()
+
+
+def _write_lines(file: Location, records: Iterable[dict[str, str]]) -> None:
+    if text := "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records):
+        file.write(text.encode())
+
+
+def _report_source(tree: Tree, found: Found, classes: Sequence[str]) -> None:
+    sizes = ", ".join(
+        f"{len(files):,} {name}"
+        for name, files in sorted(found.splits.items(), key=lambda pair: pair[0] != "train")
+        if files
+    )
+    say(f"Found {found.description}: {sizes or 'no'} images in {count(len(classes), 'class', 'classes')}.")
+    if not found.splits.get("train"):
+        raise UsageError("The source has no labelled training images. Give one that includes its training split.")
+    if len(classes) > MAX_CLASSES:
+        raise UsageError(f"There are {len(classes):,} classes, and the limit is {MAX_CLASSES:,}. Check --label-column.")
+    used = tree.consulted.union(file.path for files in found.splits.values() for file in files)
+    unused = [file for file in tree.files if file.path not in used and not file.path.endswith("/")]
+    if images := [file.path for file in unused if file.is_image]:
+        say(f"Left out {count(len(images), 'image')} with no label: {some(images)}.")
+    if others := [file.path for file in unused if not file.is_image]:
+        say(f"Left out {count(len(others), 'other file')}: {some(others)}.")
+    if found.empty:
+        say(f"Warning: {count(len(found.empty), 'class folder is', 'class folders are')} empty: {some(found.empty)}.")
+    class_warnings.warn_of_spellings(classes)
+    class_warnings.warn_of_combinations(classes)
+
+
+def _report_rows(
+    manifest: Manifest,
+    written: Sequence[Written],
+    skipped: Sequence[tuple[str, str]],
+    duplicates: Sequence[tuple[str, str]],
+) -> None:
+    converted = sum(shard.converted for shard in written)
+    if converted and manifest.max_side:
+        say(f"Stored {count(converted, 'image')} scaled down, or as plain RGB.")
+    elif converted:
+        say(f"Stored {count(converted, 'image')} as plain RGB in PNG, so that Petastorm reads them.")
+    if skipped:
+        say(f"Skipped {count(len(skipped), 'unreadable image')}, listed in {SKIPPED}:{_examples(skipped)}")
+    if duplicates:
+        subject = count(len(duplicates), "validation image is", "validation images are")
+        say(
+            f"Warning: {subject} identical to a training image, which flatters the accuracy. "
+            f"{DUPLICATES} lists them; the first is {' and '.join(duplicates[0])}."
+        )
+    rows = zip(manifest.classes, manifest.splits["train"].class_rows, strict=True)
+    if untrained := [name for name, number in rows if not number]:
+        say(f"Warning: no training images for {count(len(untrained), 'class', 'classes')}: {some(untrained)}.")
+    if len(manifest.classes) == 1:
+        say(f"Warning: the only class is {manifest.classes[0]}.")
+
+
+def _examples(skipped: Sequence[tuple[str, str]]) -> str:
+    lines = [f"\n  {name}: {reason}" for name, reason in skipped[:_EXAMPLES]]
+    return "".join(lines) + (f"\n  and {len(skipped) - len(lines):,} more" if len(skipped) > len(lines) else "")

@@ -1,0 +1,103 @@
+"""Makes a dataset appear whole or not at all: it is built in a hidden, private folder beside its place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from sparkdl_sync.dataset.manifest import read_manifest, require_files
+from sparkdl_sync.dataset.own_files import DATASET, DATASET_PATH
+from sparkdl_sync.errors import RunBusyError, UsageError
+from sparkdl_sync.runs import lease
+from sparkdl_sync.storage import Location, full_disk
+from sparkdl_sync.storage.replacing import Output, discard, hand_on_access, require_replaceable
+
+_LEASES = ".lease"
+
+
+class Stage(NamedTuple):
+    """Where a dataset is built, and a folder for the files that building it needs."""
+
+    dataset: Location
+    work: Location
+
+
+def _is_staged(path: str) -> bool:
+    """Tell whether `prepare` writes this path in its hidden folder."""
+    top, slash, inner = path.partition("/")
+    if not slash:
+        return False
+    if top == _LEASES:
+        return not inner or bool(lease.FILE_NAME.fullmatch(inner))
+    if top in ("dataset", "replaced"):
+        return not inner or bool(DATASET_PATH.fullmatch(inner))
+    return top == "work"
+
+
+# The lease is the first thing to be written there, and the last to go.
+_STAGE = Output("an unfinished dataset", own_paths=lambda folder: _is_staged if (folder / _LEASES).is_dir() else None)
+
+
+def require_free(dataset: Location, *, overwrite: bool, inputs: Iterable[Location] = ()) -> None:
+    """Refuse unless both the dataset's place and the hidden folder beside it may be written."""
+    sources = list(inputs)
+    place = require_replaceable(dataset, DATASET, inputs=sources, overwrite=overwrite)
+    require_replaceable(_hidden_folder(place), _STAGE, inputs=sources)
+
+
+@contextlib.contextmanager
+def staged(dataset: Location, *, overwrite: bool) -> Iterator[Stage]:
+    """Give a place to build the dataset in, and move the dataset to its own place after the block.
+
+    The stage outlives an interruption, so that the next `prepare` carries on. Bad input leaves nothing.
+    """
+    dataset = dataset.resolved()
+    folder = require_replaceable(_hidden_folder(dataset), _STAGE)
+    stage = Stage(folder / "dataset", folder / "work")
+    replaced = folder / "replaced"
+    is_over = False
+    with full_disk.explained():
+        folder.make_private_folder()
+    try:
+        with full_disk.explained(), lease.hold(folder / _LEASES) as held:
+            _restore(replaced, dataset)
+            try:
+                require_free(dataset, overwrite=overwrite)
+                yield stage
+                # Fails if executors wrote to their own disks.
+                require_files(stage.dataset, read_manifest(stage.dataset))
+            except UsageError:
+                is_over = True
+                raise
+            held.check(now=True)
+            # A file may have been put there meanwhile. The stage then stays, so that no work is lost.
+            require_free(dataset, overwrite=overwrite)
+            hand_on_access(dataset, stage.dataset)
+            if dataset.exists():
+                dataset.rename(replaced)
+            try:
+                stage.dataset.rename(dataset)
+            finally:
+                _restore(replaced, dataset)
+            is_over = True
+    except RunBusyError:
+        raise RunBusyError(f"Another prepare is writing {dataset}. Wait for it, or choose another path.") from None
+    finally:
+        if is_over:
+            with contextlib.suppress(OSError):  # The next prepare clears what is left.
+                discard(folder, _is_staged)
+
+
+def _hidden_folder(dataset: Location) -> Location:
+    return dataset.parent / f".{dataset.name}.partial"
+
+
+def _restore(replaced: Location, dataset: Location) -> None:
+    """Put the old dataset back if the new one did not take its place."""
+    if not replaced.exists():
+        return
+    if dataset.exists():
+        discard(replaced, DATASET_PATH.fullmatch)
+    else:
+        replaced.rename(dataset)

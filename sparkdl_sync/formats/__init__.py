@@ -1,0 +1,1 @@
+"""The model's card, and the migrations of what earlier releases stored."""

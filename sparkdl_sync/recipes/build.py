@@ -1,0 +1,172 @@
+"""Puts a run's task together from its settings, its dataset and a user's own parts."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.dataset.typed import TRANSFORMER
+from sparkdl_sync.engine.dropout import dropouts
+from sparkdl_sync.engine.optim import built_in
+from sparkdl_sync.engine.task import Loss, Mixing, Objective, Task, call_model
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.images.encoder import ImageEncoder
+from sparkdl_sync.recipes.custom.forward import apply_model
+from sparkdl_sync.recipes.custom.held_tensors import on_device
+from sparkdl_sync.recipes.custom.loss import OwnLoss
+from sparkdl_sync.recipes.custom.step import StepObjective, left_to_the_step
+from sparkdl_sync.recipes.images import models
+from sparkdl_sync.recipes.tabular.tabm import TabM
+from sparkdl_sync.recipes.text import model as text_model
+from sparkdl_sync.tasks import losses
+from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
+from sparkdl_sync.tasks.losses import Losses
+from sparkdl_sync.tasks.mixup import CutMix, Mixup
+from sparkdl_sync.tasks.outputs import Outputs, outputs_of
+from sparkdl_sync.tasks.spec import TaskSpec
+from sparkdl_sync.tasks.supervised import Supervised
+from sparkdl_sync.tasks.tables.encoder import NumberEncoder
+from sparkdl_sync.tasks.tables.typed_encoder import TypedEncoder
+from sparkdl_sync.tasks.targets import target_reader
+
+
+def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
+    """`label_map` turns a dataset's labels into indices of the spec's classes, where the two differ."""
+    task = functools.partial(
+        Task,
+        make_optimizer=functools.partial(_optimizer, config, spec),
+        encoder=build_encoder(config, spec, device),
+        objective=build_objective(config, spec, device, label_map),
+        mixing=_mixing(config),
+        forward=left_to_the_step if spec.own and spec.own.step else forward_of(spec),
+    )
+    if spec.own:
+        # A GPU's dropout draws other masks for a part of a tensor than for a whole one.
+        may_merge = device.type == "cpu" or not dropouts(spec.own.model)
+        merged = max(1, spec.merged_rows // config.micro_batch) if may_merge else 1
+        return task(
+            make_model=functools.partial(copy.deepcopy, spec.own.model),
+            micro_batches_in_a_pass=merged,
+            kept_in_eval=spec.own.kept_in_eval,
+            derived_buffers=spec.derived_buffers,
+        )
+    if spec.domain == "images":
+        return task(
+            make_model=functools.partial(models.for_training, config, spec.output_count), is_static=spec.typed is None
+        )
+    return task(make_model=functools.partial(model_for_rows, spec))
+
+
+def _mixing(config: RunConfig) -> Mixing:
+    if config.cutmix:
+        return CutMix(config.cutmix, config.mixup)
+    return Mixup(config.mixup) if config.mixup else Mixing()
+
+
+def model_for_rows(spec: TaskSpec) -> nn.Module:
+    """Make the model of `tabular` or of `finetune-text`, with new weights."""
+    assert spec.typed is not None
+    if spec.domain == "text":
+        return text_model.build(spec.files[TRANSFORMER], spec.files[spec.typed.files[0]], spec.output_count)
+    return TabM.for_table(spec.typed, spec.output_count, is_softmax=spec.output_kind in ("classes", "distribution"))
+
+
+def forward_of(spec: TaskSpec) -> Callable[[nn.Module, Any], Any]:
+    """Choose how the model is applied to a batch's inputs."""
+    if spec.own:
+        return functools.partial(apply_model, spec.call)
+    return functools.partial(text_model.forward, packs=spec.packs_texts) if spec.domain == "text" else call_model
+
+
+def build_encoder(config: RunConfig, spec: TaskSpec, device: torch.device) -> ExportableEncoder:
+    """Choose the encoder for a dataset's kind of rows."""
+    transforms = Transforms(spec.own.transform, spec.own.scoring_transform) if spec.own else Transforms()
+
+    def images() -> ImageEncoder:
+        return ImageEncoder(
+            config.image,
+            transforms,
+            device,
+            upright=spec.exif_orientation,
+            channels_last=spec.own is None,
+            seed=config.seed,
+            micro_batch=config.micro_batch,
+        )
+
+    return encoder_for(spec, transforms, images, device)
+
+
+def encoder_for(
+    spec: TaskSpec, transforms: Transforms, images: Callable[[], ImageEncoder], device: torch.device
+) -> ExportableEncoder:
+    """Choose an encoder. `images` makes the one for any images."""
+    if spec.typed:
+        for_images = images() if spec.typed.has_images else None
+        return TypedEncoder(spec.typed, spec.files, spec.call, transforms, for_images, device)
+    if spec.table:
+        return NumberEncoder(spec.table, transforms, device, takes_integers=spec.call.takes_integers)
+    return images()
+
+
+def build_outputs(spec: TaskSpec, device: torch.device, label_smoothing: float = 0) -> Outputs:
+    """Say what a task's outputs mean."""
+    return outputs_of(
+        spec.output_kind,
+        are_probabilities=spec.gives_probabilities,
+        with_top5="top5" in spec.usual_metrics,
+        label_smoothing=label_smoothing,
+        label=spec.label,
+        device=device,
+    )
+
+
+def build_objective(
+    config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()
+) -> Objective:
+    """Choose the labels' reader, the loss and the metrics."""
+    asked_for = [name.removeprefix("val_") for name in config.named_metrics]
+    # The driver refuses a metric that does not suit the outputs, once its trial has found out what they are.
+    suited = [name for name in [*asked_for, *spec.usual_metrics] if name in spec.possible_metrics]
+    best = None if config.best in (None, "auto") else str(config.best).removeprefix("val_")
+    has_step = spec.own is not None and spec.own.step is not None
+    if has_step and spec.output_kind == "unexplained":
+        return StepObjective(spec, device, None, best, label_map)
+    read_targets = target_reader(spec, label_map)
+    own_losses = (
+        Losses(_no_loss, _no_loss, False, spec.loss_use.ignored_label) if has_step else _losses(config, spec, device)
+    )
+    supervised = Supervised(
+        spec, build_outputs(spec, device), read_targets, own_losses, list(dict.fromkeys(suited)), best
+    )
+    return StepObjective(spec, device, supervised, best, label_map) if has_step else supervised
+
+
+def _no_loss(returned: Any, targets: Any) -> Loss:
+    """Leave the loss to a user's step."""
+    return Loss(torch.zeros(()))
+
+
+def _losses(config: RunConfig, spec: TaskSpec, device: torch.device) -> Losses:
+    outputs = build_outputs(spec, device)
+    function = spec.own.loss if spec.own else None
+    if config.label_smoothing and (function is not None or spec.output_kind not in ("classes", "distribution")):
+        raise UsageError("label_smoothing is for the default loss over several outputs. Smooth in your own loss.")
+    if function is not None:
+        function = on_device(function, device)
+        loss = losses.with_row_weights(OwnLoss(function, outputs, spec.loss_use), function, outputs)
+        return Losses(loss, loss, spec.loss_use.weighs_rows, spec.loss_use.ignored_label)
+    weights = losses.balancing_weights(spec.class_rows, device) if config.balance and spec.class_rows else None
+    training = losses.usual_loss(build_outputs(spec, device, config.label_smoothing), weights)
+    return Losses(losses.over_members(training) if spec.domain == "table" else training, losses.usual_loss(outputs))
+
+
+def _optimizer(config: RunConfig, spec: TaskSpec, model: nn.Module) -> Any:
+    if spec.own and (own := spec.own.optimizer_for(model)):
+        return own
+    return built_in.build(model, config, models.head_of(model) if config.finetune.mode == "full" else "")

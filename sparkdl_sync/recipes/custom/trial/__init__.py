@@ -1,0 +1,7 @@
+"""Tries a user's parts on the driver, so that a mistake costs no launch and a surprise is named before training."""
+
+from sparkdl_sync.recipes.custom.trial.model import built, takes_sizes
+from sparkdl_sync.recipes.custom.trial.optimizer import own_rate
+from sparkdl_sync.recipes.custom.trial.rows import tried
+
+__all__ = ["built", "own_rate", "takes_sizes", "tried"]

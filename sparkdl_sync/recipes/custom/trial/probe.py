@@ -1,0 +1,165 @@
+"""The rows on which a user's parts are tried, and the checks that a loss and a step share."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.console import some
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.randomness import seed_generators
+from sparkdl_sync.engine.task import Task
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.recipes.build import build_task, forward_of
+from sparkdl_sync.recipes.custom.loss import in_float32
+from sparkdl_sync.schedule.order import MicroBatch
+from sparkdl_sync.storage import Location
+from sparkdl_sync.tasks.outputs import outputs_of
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
+from sparkdl_sync.tasks.supervised import metric_value
+from sparkdl_sync.tasks.targets import labels_of, target_reader
+
+# The model sees the few, and the loss and the metrics see made-up outputs for the many.
+_FEW_ROWS = 4
+_MANY_ROWS = 64
+_SEED = 0
+# Every worker holds the outputs of a whole validation, for a user's metrics.
+MOST_OUTPUT_BYTES = 2**30
+
+
+class Probe:
+    """Holds the first rows of the training split, and the task as far as it is understood."""
+
+    def __init__(self, config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manifest) -> None:
+        self._config = config
+        self.spec = spec
+        self._built: tuple[TaskSpec, Task] | None = None
+        split = manifest.splits["train"]
+        folder = manifest.folder(dataset, "train")
+        reader = SplitReader(
+            folder, split, self.task.columns, 2**30, foreign=manifest.foreign, as_arrow=manifest.is_columnar
+        )
+        self.rows = min(_MANY_ROWS, split.group_rows[0])
+        self._rows = reader.rows_at(range(self.rows))
+        self.count = min(_FEW_ROWS, self.rows)
+
+    @property
+    def parts(self) -> OwnParts:
+        assert self.spec.own is not None
+        return self.spec.own
+
+    @property
+    def task(self) -> Task:
+        if self._built is None or self._built[0] is not self.spec:
+            self._built = (self.spec, build_task(self._config, self.spec, torch.device("cpu")))
+        return self._built[1]
+
+    def model(self, *, training: bool) -> nn.Module:
+        """Give the model in the mode that a worker would."""
+        return self.task.in_mode(self.parts.model, training=training)
+
+    def some(self, numbers: range, *, training: bool = False) -> Batch:
+        """Load some of the rows."""
+        rows = {name: column[numbers.start : numbers.stop] for name, column in self._rows.items()}
+        inputs = self.task.encoder.loader(0, training=training)(MicroBatch(0, 0, 0, np.array(numbers), ()), rows)
+        return Batch(inputs, self.task.objective.targets(rows), len(numbers), _SEED)
+
+    def batch(self, *, training: bool) -> Batch:
+        batch = self.some(range(self.count), training=training)
+        return self.task.stage(batch) if training else batch
+
+    def inputs(self, *, training: bool) -> Any:
+        return self.task.finish(self.batch(training=training), training=training).inputs
+
+    def returned(self, *, training: bool) -> Any:
+        model = self.model(training=training)
+        with unchanged_buffers(model):
+            return in_float32(forward_of(self.spec)(model, self.inputs(training=training)))
+
+    def many_labels(self) -> Tensor:
+        """Give labels in sorted order. They hold every class, since a metric such as AUC needs that."""
+        if self.spec.output_kind not in ("classes", "binary"):
+            stored = labels_of(target_reader(self.spec)(self._rows))
+            return stored[stored.reshape(len(stored), -1)[:, 0].argsort()]
+        classes = len(self.spec.classes)
+        count = max(_MANY_ROWS, min(classes, 2**24 // classes))
+        return torch.arange(count) * classes // count
+
+
+def try_metrics(probe: Probe, outputs: Tensor, val_rows: int) -> Iterator[str]:
+    """Call a user's metrics, and warn if the validation split is too large for them."""
+    labels = probe.many_labels()
+    repeated = outputs[torch.arange(len(labels)) % len(outputs)]
+    targets = outputs_of(probe.spec.output_kind).targets(repeated, labels)
+    for name, metric in probe.parts.metrics.items():
+        attempt(f"The metric {name} fails", functools.partial(metric_value, metric, repeated, targets))
+    if probe.parts.metrics and val_rows * (repeated[0].nbytes + targets[0].nbytes) > MOST_OUTPUT_BYTES:
+        probe.spec = replace(probe.spec, whole_metrics=False)
+        yield (
+            f"The outputs for {val_rows:,} validation rows would take over 1 GB, so your metrics are averaged over "
+            "micro-batches. That is wrong for one such as AUC, which needs a smaller validation split."
+        )
+
+
+def validation_warnings(probe: Probe) -> Iterator[str]:
+    """Name what is random in validation.
+
+    A transform that may leave these few rows alone still draws a random number to decide that.
+    """
+    seed_generators(_SEED)
+    untouched = _next_draws()
+    inputs = probe.inputs(training=False)
+    if _next_draws() != untouched:
+        name = "val_transform" if probe.parts.val_transform else "transform"
+        yield (
+            f"The {name} draws random numbers, and is used for validation and scoring, so those will be random too. "
+            "Give a val_transform that draws none."
+        )
+        return
+    seed_generators(_SEED + 1)
+    with unchanged_buffers(probe.parts.model):
+        probe.task.forward(probe.parts.model.eval(), inputs)
+    drawn = _next_draws()
+    seed_generators(_SEED + 1)
+    if drawn != _next_draws():
+        yield (
+            "The model draws random numbers in evaluation mode, so validation and scoring will be random too. "
+            "Unless that is meant, pass training=self.training to functional dropout."
+        )
+
+
+def alignment_warnings(config: RunConfig, spec: TaskSpec) -> Iterator[str]:
+    """Warn if images are moved while a map of their pixels is not."""
+    typed = spec.typed
+    if typed is None or not typed.has_images or not config.image.augment or (spec.own and spec.own.transform):
+        return
+    if maps := [each.column for each in (*typed.features, typed.label) if each and len(each.shape) > 1]:
+        yield (
+            f"The images are cropped, shifted and flipped at random, and {some(maps)} is not. If it describes their "
+            "pixels, set image.augment=false and image.crop_fraction=1."
+        )
+
+
+def _next_draws() -> tuple[float, float, float]:
+    return random.random(), np.random.random(), torch.rand(()).item()
+
+
+def attempt(what: str, action: Callable[[], Any]) -> Any:
+    """Run a user's code, and turn what it raises into a UsageError that begins with `what`."""
+    try:
+        return action()
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{what}: {type(error).__name__}: {error}") from error

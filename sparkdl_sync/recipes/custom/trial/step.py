@@ -1,0 +1,201 @@
+"""Tries a user's step on a few rows, and finds out what it gives and whether the model predicts the label."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.dataset.typed import LABEL
+from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.randomness import kept_randomness
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.recipes.custom import forward, lightning
+from sparkdl_sync.recipes.custom.signature import scoring_code
+from sparkdl_sync.recipes.custom.step import StepObjective, StepResult
+from sparkdl_sync.recipes.custom.trial.derived_buffers import derived_buffers
+from sparkdl_sync.recipes.custom.trial.meaning import PROBABILITY_LOSSES, with_meaning
+from sparkdl_sync.recipes.custom.trial.optimizer import optimizer_warnings
+from sparkdl_sync.recipes.custom.trial.probe import Probe, alignment_warnings, attempt, try_metrics, validation_warnings
+from sparkdl_sync.recipes.custom.trial.state import state_warnings
+from sparkdl_sync.storage import Location
+from sparkdl_sync.tasks.outputs import main_output
+from sparkdl_sync.tasks.spec import LossUse, StepUse, TaskSpec
+
+_OF_CLASSES = (functional.cross_entropy, functional.nll_loss)
+_KNOWN_LOSSES = (
+    *_OF_CLASSES,
+    functional.binary_cross_entropy,
+    functional.binary_cross_entropy_with_logits,
+    functional.huber_loss,
+    functional.l1_loss,
+    functional.mse_loss,
+    functional.smooth_l1_loss,
+)
+_USUAL_IGNORED = -100
+
+
+class _Call(NamedTuple):
+    """A call of one of torch's losses."""
+
+    function: Callable[..., Any]
+    outputs: Tensor
+    targets: Tensor
+    options: dict[str, Any]
+    value: Tensor
+
+
+class _LossCalls(TorchFunctionMode):
+    """Within the block, notes the calls of torch's own losses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        value = function(*args, **(kwargs or {}))
+        if function in _KNOWN_LOSSES:
+            self.calls.append(_Call(function, args[0], args[1], kwargs or {}, value))
+        return value
+
+
+def tried_step(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manifest) -> TaskSpec:
+    """Complete the spec of a run with a step, as `tried` does for a loss."""
+    parts = spec.own
+    assert parts is not None
+    if typed := spec.typed:
+        spec = replace(spec, call=forward.masks_for_step(typed))
+        if typed.label and typed.layout == "named" and any(each.name == LABEL for each in typed.features):
+            raise UsageError('The step gets the label as batch["label"], and a feature has that name too. Rename it.')
+    probe = Probe(config, replace(spec, output_kind="unexplained"), dataset, manifest)
+    with kept_randomness():
+        # Lazy layers take their shapes, and draw their weights, here. All else is tried on a copy.
+        if any(map(torch.nn.parameter.is_lazy, parts.model.parameters())):
+            with torch.no_grad():
+                _take_step(probe, training=False)
+        probe.spec = replace(probe.spec, own=replace(parts, model=copy.deepcopy(parts.model)))
+        trained, _ = _take_step(probe, training=True)
+        if not trained.loss.requires_grad:
+            raise UsageError(
+                "The step's loss does not depend on a parameter that is trained. "
+                "Look for a detach(), an item() or a no_grad() in it."
+            )
+        with torch.no_grad():
+            validated, calls = _take_step(probe, training=False)
+            use = StepUse(tuple(trained.values), tuple(validated.values), _targets_in_a_row(validated, calls, probe))
+            probe.spec = replace(probe.spec, step_use=use)
+            warnings = [
+                *_try_forward(probe, calls, manifest.splits["val"].rows),
+                *validation_warnings(probe),
+                *attempt("The step fails", lambda: list(_state_warnings(probe))),
+                *optimizer_warnings(parts),
+                *alignment_warnings(config, probe.spec),
+                *(lightning.lightning_warnings(parts.model) if isinstance(parts.step, lightning.LightningStep) else ()),
+            ]
+        if config.ema:
+            probe.spec = replace(probe.spec, derived_buffers=derived_buffers(probe))
+    code = scoring_code(parts.model, parts.scoring_transform)
+    return replace(probe.spec, own=parts, warnings=tuple(warnings), code=code)
+
+
+def _take_step(probe: Probe, *, training: bool) -> tuple[StepResult, list[_Call]]:
+    objective = probe.task.objective
+    assert isinstance(objective, StepObjective)
+    batch = attempt("The transform fails", lambda: probe.task.finish(probe.batch(training=training), training=training))
+    model = probe.model(training=training)
+    what = f"The step fails in {'training' if training else 'validation'}, on {_described(objective.argument(batch))}"
+    with unchanged_buffers(model), _LossCalls() as watch:
+        forward.spare_batch_norms(model, batch.size)
+        return attempt(what, lambda: objective.call(model, batch, training=training)), watch.calls
+
+
+def _described(given: Any) -> str:
+    """Describe a batch by its names, types and shapes."""
+    if isinstance(given, Mapping):
+        return "{" + ", ".join(f"{name!r}: {_described(value)}" for name, value in given.items()) + "}"
+    if isinstance(given, tuple):
+        return f"({', '.join(map(_described, given))})"
+    if isinstance(given, Tensor):
+        return f"{str(given.dtype).removeprefix('torch.')}{list(given.shape)}"
+    return type(given).__name__
+
+
+def _targets_in_a_row(result: StepResult, calls: list[_Call], probe: Probe) -> float | None:
+    """Tell whether the loss is one mean over targets that may weigh unevenly, and about how many a row has."""
+    if len(calls) != 1 or calls[0].function not in _OF_CLASSES:
+        return None
+    _, _, targets, options, value = calls[0]
+    if targets.is_floating_point() or options["reduction"] != "mean" or not torch.equal(value.float(), result.loss):
+        return None
+    may_ignore = options["ignore_index"] != _USUAL_IGNORED or bool((targets == _USUAL_IGNORED).any())
+    if targets.numel() <= probe.count and options["weight"] is None and not may_ignore:
+        return None
+    return 2.0 ** round(math.log2(targets.numel() / probe.count))  # A power of two divides without rounding.
+
+
+def _try_forward(probe: Probe, calls: list[_Call], val_rows: int) -> Iterator[str]:
+    """Find out how the model scores rows by itself, and what its outputs mean."""
+    inputs = probe.inputs(training=False)
+    if isinstance(inputs, Mapping):
+        call = forward.with_part_of_batch(probe.parts.model, probe.spec.call, list(inputs))
+        probe.spec = replace(probe.spec, call=call)
+    try:
+        outputs = main_output(probe.returned(training=False))
+        if outputs.ndim == 0 or len(outputs) != probe.count:
+            raise ValueError(f"it gives the shape {tuple(outputs.shape)} for {probe.count} rows")
+    except Exception as error:  # Whatever fails, the step can still train the model.
+        fault = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        probe.spec = replace(probe.spec, call=replace(probe.spec.call, fault=fault))
+        yield f"The model's forward method does not work on the features, so the run cannot score rows ({fault})."
+    else:
+        if probe.spec.has_label:
+            probe.spec = _with_meaning(probe, outputs, calls)
+    if probe.spec.output_kind != "unexplained":
+        yield from try_metrics(probe, outputs, val_rows)
+    elif probe.parts.metrics:
+        raise UsageError(
+            "metrics= compares the model's outputs with a label, and here they do not predict one. "
+            'Let the step return each value instead, as in {"loss": loss, "recall": recall}.'
+        )
+
+
+def _with_meaning(probe: Probe, outputs: Tensor, calls: list[_Call]) -> TaskSpec:
+    """Take the outputs for predictions if they suit a label of names, or if a known loss compares them with it."""
+    labels = probe.batch(training=False).targets[0]
+    compared = (
+        call for call in calls if _hold_the_same(call.outputs, outputs) and _hold_the_same(call.targets, labels)
+    )
+    call = next(compared, None)
+    if call is None and not probe.spec.classes:
+        return probe.spec
+    name = call.function.__name__ if call else None
+    ignored = call.options.get("ignore_index") if call else None
+    with contextlib.suppress(UsageError):
+        meant = with_meaning(probe.spec, outputs.shape[1:], name, ignored)
+        return replace(meant, loss_use=LossUse(ignored_label=ignored), gives_probabilities=name in PROBABILITY_LOSSES)
+    return probe.spec
+
+
+def _hold_the_same(one: Tensor, other: Tensor) -> bool:
+    """Compare two tensors' values, whatever their shapes. A step may also take the log of the softmax itself."""
+    if one.numel() != other.numel():
+        return False
+    forms = [other, other.log_softmax(1)] if other.is_floating_point() and other.ndim > 1 else [other]
+    return any(torch.allclose(one.flatten().float(), form.flatten().float(), atol=1e-6) for form in forms)
+
+
+def _state_warnings(probe: Probe) -> Iterator[str]:
+    model = probe.model(training=True)
+    yield from state_warnings(probe.parts, lambda: probe.task.loss(model, probe.batch(training=True)).total)

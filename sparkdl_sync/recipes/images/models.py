@@ -1,0 +1,75 @@
+"""The built-in architectures and timm's. Our residual networks are initialised as in Goyal et al."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig
+from sparkdl_sync.images.pipelines import size_of
+from sparkdl_sync.recipes.images.small_convnet import SmallConvNet
+from sparkdl_sync.recipes.images.small_resnet import SmallResNet
+
+
+def library_of(config: RunConfig) -> str:
+    """Say where a run's architecture comes from, as the model card does."""
+    if config.is_custom:
+        return "custom"
+    if config.domain != "images":
+        return "transformers" if config.domain == "text" else "sparkdl-sync"
+    if config.is_pretrained:
+        return "timm"
+    return SOURCE_FILES.get(config.model, "torchvision")
+
+
+def channels_last(model: nn.Module) -> nn.Module:
+    """Put the channels of a model's filters last in memory."""
+    model.to(memory_format=torch.channels_last)
+    return model
+
+
+def head_of(model: nn.Module) -> str:
+    """Name the last layer of a built-in or a timm model."""
+    if not hasattr(model, "get_classifier"):
+        return "fc"
+    classifier = model.get_classifier()  # type: ignore[operator]
+    return next((name for name, module in model.named_modules() if module is classifier), "head")
+
+
+def for_training(config: RunConfig, classes: int) -> nn.Module:
+    """Make the model that the settings name, in the layout in which it trains fastest."""
+    return channels_last(build(config.model, library_of(config), classes, size_of(config.image)))
+
+
+def build(architecture: str, library: str, classes: int, size: int) -> nn.Module:
+    """Make a model with new weights."""
+    model: nn.Module
+    if library == "timm":
+        import timm
+
+        # A stored name must never lead timm to a hub or a folder.
+        model = timm.create_model(architecture.rpartition(":")[2], pretrained=False, num_classes=classes)
+        return model
+    if architecture == "small-convnet":
+        return SmallConvNet(classes, size)
+    if architecture == "small-resnet":
+        model = SmallResNet(classes, size)
+    else:
+        import torchvision  # Slow to import, and the small model does without it.
+
+        model = torchvision.models.get_model(architecture, weights=None, num_classes=classes)
+    _initialise(model)
+    return model
+
+
+def _initialise(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        elif isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=0.01)
+            nn.init.zeros_(module.bias)
+        # A zero scale in a residual block's last batch norm makes the block start as its shortcut.
+        last = getattr(module, "bn3", None) or getattr(module, "bn2", None)
+        if last is not None:
+            nn.init.zeros_(last.weight)

@@ -1,0 +1,34 @@
+"""A pretrained text encoder that gives one vector for each text, as sentence-transformers does."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sparkdl_sync.recipes.text.extra import required
+from sparkdl_sync.serving.embeddings import mean_of_tokens
+
+
+class Pooled(nn.Module):
+    """Takes the first token's vector or the mean of all, and may scale it to a length of 1."""
+
+    def __init__(self, encoder: nn.Module, *, takes_first: bool, is_normalised: bool) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.takes_first = takes_first
+        self.is_normalised = is_normalised
+
+    @classmethod
+    def with_new_weights(cls, architecture: bytes, pooling: dict[str, Any]) -> Pooled:
+        """Make the model from a config, which names only a class of the library."""
+        transformers = required("transformers")
+        config = transformers.AutoConfig.for_model(**json.loads(architecture))
+        return cls(transformers.AutoModel.from_config(config, trust_remote_code=False).float(), **pooling)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        pooled = tokens[:, 0] if self.takes_first else mean_of_tokens(tokens, attention_mask)
+        return functional.normalize(pooled) if self.is_normalised else pooled

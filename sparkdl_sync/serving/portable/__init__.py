@@ -1,0 +1,1 @@
+"""Writes an exported model in formats that other tools load: ONNX, transformers and MLflow."""

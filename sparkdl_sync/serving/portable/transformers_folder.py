@@ -1,0 +1,98 @@
+"""Writes a Hugging Face model as a folder that `from_pretrained` loads, with its tokenizer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.model_card import Exported
+from sparkdl_sync.recipes.build import build_outputs, forward_of
+from sparkdl_sync.recipes.text.extra import required
+from sparkdl_sync.recipes.text.pretrained import quiet
+from sparkdl_sync.serving.export import build_model, spec_of
+from sparkdl_sync.serving.portable.checking import Written, checked_difference
+from sparkdl_sync.serving.scoring import Scorer
+from sparkdl_sync.tasks.card_columns import scored_columns
+from sparkdl_sync.tasks.outputs import main_output
+from sparkdl_sync.tasks.spec import TaskSpec
+
+_PROBLEMS = {
+    "classes": "single_label_classification",
+    "distribution": "single_label_classification",
+    "labels": "multi_label_classification",
+    "regression": "regression",
+}
+
+
+@torch.no_grad()
+def write(exported: Exported, rows: Sequence[Any], folder: Path) -> Written:
+    """Write the folder, and check what the library loads from it."""
+    spec = spec_of(exported)
+    model: Any = build_model(exported)
+    remarks = []
+    if hasattr(model, "merge_and_unload"):
+        model = model.merge_and_unload()
+        remarks.append("The adapters are merged into the weights.")
+    if not isinstance(model, transformers.PreTrainedModel) or not hasattr(transformers, type(model).__name__):
+        raise UsageError(f"{type(model).__name__} is not one of the models of transformers. Export as onnx or mlflow.")
+    _describe_outputs(model, spec, exported.card["classes"])
+    typed = scored_columns(exported.card)
+    text = next((feature for feature in typed.features if feature.kind == "text"), None) if typed else None
+    scorer = Scorer(exported, torch.device("cpu"))
+    inputs = scorer.inputs(rows)
+    with quiet():
+        model.save_pretrained(folder)
+        loaded = getattr(transformers, type(model).__name__).from_pretrained(folder).eval()
+        if text:
+            _tokenizer(exported.files[str(text.file)], model.config).save_pretrained(folder)
+            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+            tokens = dict(
+                tokenizer([row[text.stored] for row in rows], padding=True, truncation=True, return_tensors="pt")
+            )
+            inputs = inputs | {text.name: tokens} if text.name in inputs else tokens
+    if spec.own and spec.own.transform:
+        remarks.append("Your transform is not in it. Apply it first.")
+        inputs = scorer.inputs(rows)
+    # The label's scale is in the weights now.
+    outputs = build_outputs(replace(spec, typed=None), torch.device("cpu"))
+    values = outputs.predict(main_output(forward_of(spec)(loaded, inputs)))
+    return Written(checked_difference(values, scorer.values(rows)), remarks)
+
+
+def _describe_outputs(model: Any, spec: TaskSpec, classes: Sequence[str]) -> None:
+    """Name the classes, and make a regression give the label's own units."""
+    if classes and len(classes) == model.config.num_labels:
+        model.config.id2label = dict(enumerate(classes))
+        model.config.label2id = {name: index for index, name in enumerate(classes)}
+    if spec.own:
+        return
+    model.config.problem_type = _PROBLEMS[spec.output_kind]
+    if spec.label and spec.label.means and spec.label.deviations:
+        head = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
+        if head.bias is None:
+            raise UsageError("This model's last layer has no bias to hold the label's mean. Export as onnx or mlflow.")
+        deviations = torch.tensor(spec.label.deviations)
+        head.weight.mul_(deviations[:, None])
+        head.bias.mul_(deviations).add_(torch.tensor(spec.label.means))
+
+
+def _tokenizer(file: bytes, config: Any) -> Any:
+    stored = json.loads(file)
+    backend = required("tokenizers").Tokenizer.from_str(file.decode())
+    ids = {f"{name}_token": getattr(config, f"{name}_token_id", None) for name in ("bos", "eos")}
+    ends = {name: backend.id_to_token(number) for name, number in ids.items() if isinstance(number, int)}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_max_length=stored["truncation"]["max_length"],
+        model_input_names=["input_ids", "attention_mask"],
+        pad_token=stored["padding"]["pad_token"],
+        padding_side=stored["padding"]["direction"].lower(),
+        **ends,
+    )

@@ -1,0 +1,97 @@
+"""review.json: how the exported model does on the validation split, class by class or row by row."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.images.decode import decode_image
+from sparkdl_sync.storage import Location
+from sparkdl_sync.tasks import metrics
+from sparkdl_sync.tasks.spec import TaskSpec
+from sparkdl_sync.tasks.supervised import FLAGS, PAIRS, PREDICTIONS, WEIGHTS, Comparison
+
+FORMAT_VERSION = 1
+_MISTAKES_SHOWN = 18
+_THUMBNAIL_SIDE = 160
+_POINTS = 400
+
+
+def review(
+    dataset: Location, manifest: Manifest, spec: TaskSpec, kept: Mapping[str, Tensor], step: int
+) -> dict[str, Any] | None:
+    """Give the file's content, from what a validation kept. Some kinds of output have nothing to show."""
+    content = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "classes": list(spec.class_names or spec.classes),
+        "confusion": [],
+        "worst": [],
+    }
+    if PAIRS in kept:
+        # The split is in random order, so its first rows are a sample.
+        pairs = kept[PAIRS][kept[WEIGHTS].view(-1) > 0] if WEIGHTS in kept else kept[PAIRS]
+        return content | {"pairs": pairs[:_POINTS].tolist()}
+    if PREDICTIONS not in kept and FLAGS not in kept:
+        return None
+    compared = Comparison(kept, len(spec.classes))
+    content["by_class"] = np.stack(compared.counts(), 1).tolist()
+    if FLAGS in kept:
+        return content
+    confusion = Counter(zip(compared.labels.tolist(), compared.predictions.tolist(), strict=True))
+    content["confusion"] = [[*pair, count] for pair, count in sorted(confusion.items())]
+    if compared.is_binary:
+        content["roc"] = _roc_points(compared)
+    if not manifest.table and not manifest.typed:
+        content["worst"] = _worst(dataset, manifest, compared)
+    return content
+
+
+def _roc_points(compared: Comparison) -> list[list[float]]:
+    scores = np.where(compared.predictions == 1, compared.confidences, 1 - compared.confidences)
+    curve = metrics.roc_curve(scores, compared.labels == 1, compared.weights)
+    if curve is None:
+        return []
+    points = np.stack(curve, 1)
+    shown: list[list[float]] = points[np.unique(np.linspace(0, len(points) - 1, _POINTS).round().astype(int))].tolist()
+    return shown
+
+
+def _worst(dataset: Location, manifest: Manifest, compared: Comparison) -> list[dict[str, Any]]:
+    wrong = np.flatnonzero(compared.labels != compared.predictions)
+    surest = wrong[np.argsort(-compared.confidences[wrong], kind="stable")][:_MISTAKES_SHOWN]
+    thumbnails = _thumbnails(dataset, manifest, compared.rows[surest].tolist())
+    return [
+        {
+            "label": int(compared.labels[i]),
+            "prediction": int(compared.predictions[i]),
+            "probability": float(compared.confidences[i]),
+        }
+        | thumbnails[int(compared.rows[i])]
+        for i in surest
+    ]
+
+
+def _thumbnails(dataset: Location, manifest: Manifest, samples: list[int]) -> dict[int, dict[str, str]]:
+    columns = ["image"] if manifest.foreign else ["image", "id"]
+    folder = manifest.folder(dataset, "val")
+    reader = SplitReader(folder, manifest.splits["val"], columns, memory_bytes=2**30, foreign=manifest.foreign)
+    rows = reader.rows_at(samples)
+    ids = rows.get("id") or [f"row {sample}" for sample in samples]
+    thumbnails = {}
+    for sample, name, stored in zip(samples, ids, rows["image"], strict=True):
+        image = Image.fromarray(decode_image(stored, exif_orientation=manifest.exif_orientation))
+        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        buffer = io.BytesIO()
+        image.save(buffer, "JPEG", quality=85)
+        thumbnails[sample] = {"id": name, "jpeg": base64.b64encode(buffer.getvalue()).decode()}
+    return thumbnails

@@ -1,0 +1,100 @@
+"""Fetches a pretrained model in the form of an exported one, so that it gives embeddings with no training."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.config.schema import Text
+from sparkdl_sync.console import say, some
+from sparkdl_sync.dataset.typed import TRANSFORMER, Feature, Typed
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.model_card import Exported
+from sparkdl_sync.images.encoder import ImageEncoder
+from sparkdl_sync.recipes.images import pretrained as image_models
+from sparkdl_sync.recipes.text import pretrained as text_models
+from sparkdl_sync.recipes.text.extra import required
+from sparkdl_sync.recipes.text.pooled import Pooled
+from sparkdl_sync.storage import locate
+from sparkdl_sync.tasks.encoding import Transforms
+
+_TOKENIZER = "tokenizer-0.json"
+_POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
+# The whole model's output is the embedding.
+_CARD = {"outputs": "unexplained", "classes": [], "class_names": [], "named_labels": False, "embedding": {"layer": ""}}
+
+
+def fetch(name: str, weights: str | None = None) -> Exported:
+    """Fetch a timm model of images by its name, or a Hugging Face model of text by its name or its folder."""
+    import timm
+
+    plain = name.removeprefix("timm/")
+    # timm would take all after the first dot of a folder's name for a tag.
+    if plain != name or ("/" not in name and timm.is_model(name)):
+        return _of_images(plain, weights)
+    if weights:
+        raise UsageError(f"weights is for a timm model, and {name} is none. Give a text model's folder as its name.")
+    return _of_text(name)
+
+
+def _of_images(name: str, weights: str | None) -> Exported:
+    import timm
+
+    own = image_models.preprocessing(resolve("finetune", {"model": name}))
+    settings = resolve("finetune", {"model": name} | own).image
+    model = timm.create_model(name, pretrained=False, num_classes=0)
+    given = image_models.read_weights(name, locate(weights) if weights else None)
+    wanted = model.state_dict()
+    if misfits := [key for key in wanted if key not in given or given[key].shape != wanted[key].shape]:
+        raise UsageError(f"The weights do not fit {name}, at {misfits[0]}. Give the name of their architecture.")
+    model.load_state_dict(given, strict=False)
+    encoder = ImageEncoder(settings, Transforms(), torch.device("cpu"), upright=True, channels_last=True)
+    return Exported(
+        _CARD | {"architecture": name, "library": "timm", "preprocessing": encoder.describe()}, _saved(model)
+    )
+
+
+def _of_text(name: str) -> Exported:
+    say(f"Fetching the weights of {name}.")
+    with text_models.opened(name) as source:
+        encoder = required("transformers").AutoModel.from_pretrained(source, trust_remote_code=False).float()
+        if encoder.main_input_name != "input_ids" or encoder.config.is_encoder_decoder:
+            raise UsageError(f"{name} is no encoder of text. For images, give a timm model, such as resnet18.a1_in1k.")
+        pooling = _pooling(name, source)
+        max_tokens = _settings(source, "sentence_bert_config.json").get("max_seq_length") or Text().max_tokens
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = text_models.tokenizer(name, max_tokens, locate(folder))
+    text = Feature(name="text", column="text", stored="text", kind="text", type="string", file=_TOKENIZER)
+    preprocessing = {"transform": False, "columns": Typed(layout="single", features=(text,)).model_dump()}
+    card = _CARD | {"architecture": name, "library": "transformers", "pooling": pooling, "preprocessing": preprocessing}
+    files = {_TOKENIZER: tokenizer, TRANSFORMER: encoder.config.to_json_string().encode()}
+    return Exported(card, _saved(Pooled(encoder, **pooling)), files=files)
+
+
+def _pooling(name: str, source: str) -> dict[str, bool]:
+    """Read how a sentence-transformers model makes one vector of its tokens. Any other gets their mean."""
+    steps = {step["type"].rpartition(".")[2]: step["path"] for step in _settings(source, "modules.json")}
+    chosen = _settings(source, f"{steps['Pooling']}/config.json") if "Pooling" in steps else {}
+    modes = [_POOLINGS.get(key, key) for key, value in chosen.items() if key.startswith("pooling_mode_") and value]
+    modes = modes or [chosen.get("pooling_mode", "mean")]
+    others = [step for step in steps if step not in ("Transformer", "Pooling", "Normalize")]
+    if others or modes not in (["mean"], ["cls"]):
+        raise UsageError(f"{name} embeds with {some(others or modes)}, which is not supported. Use another model.")
+    return {"takes_first": modes == ["cls"], "is_normalised": "Normalize" in steps}
+
+
+def _settings(source: str, name: str) -> Any:
+    """Read one of a model's JSON files. One that it lacks is empty."""
+    file = required("transformers").utils.cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(file).read_bytes()) if file else {}
+
+
+def _saved(model: nn.Module) -> bytes:
+    return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()})

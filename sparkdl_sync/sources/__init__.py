@@ -1,0 +1,1 @@
+"""What users hold, each read into rows: tables, CSV, Delta and the layouts of images."""
