@@ -156,8 +156,8 @@ def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_objects(folder: RunFolder, parts: OwnParts) -> Run:
+    from sparkdl_sync.formats import stored_objects
     from sparkdl_sync.serving import large_models
-    from sparkdl_sync.tasks import stored_objects
 
     objects: dict[str, Any] = {"model": large_models.hollowed(parts.model), "transform": parts.scoring_transform}
     try:

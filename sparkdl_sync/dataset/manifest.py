@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from sparkdl_sync.dataset.typed import Label, Typed
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.versions import read_versioned
 
 FORMAT_VERSION = 1
 # Only a dataset with typed columns has this version, so that earlier releases still open the others.

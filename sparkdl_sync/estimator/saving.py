@@ -10,13 +10,12 @@ from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, 
 from pyspark.sql import SparkSession
 
 from sparkdl_sync.dataset import encoding_files
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import model_card, stored_objects
+from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.serving.export import read_exported
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.default_file_system import on_default_file_system
 from sparkdl_sync.storage.replacing import Output, remove_own, require_replaceable
-from sparkdl_sync.storage.versions import read_versioned
-from sparkdl_sync.tasks import stored_objects
 from sparkdl_sync.tasks.card_columns import carried_columns, say_carried, trained_columns
 
 FORMAT_VERSION = 1

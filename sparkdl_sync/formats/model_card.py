@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.versions import read_versioned
 
 FORMAT_VERSION = 1
 # Only a model that an earlier release would misread has this version.

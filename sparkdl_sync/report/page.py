@@ -11,6 +11,7 @@ from tqdm import tqdm
 from sparkdl_sync.config.metric_names import higher_is_better
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.report import predictions
 from sparkdl_sync.report.charts import Chart, Line, colour, counting, lay_out
 from sparkdl_sync.report.rendering import render
@@ -18,7 +19,6 @@ from sparkdl_sync.report.summary import PHASES, Summary, bottleneck, step_times,
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import Output, head, require_replaceable
-from sparkdl_sync.storage.versions import read_versioned
 
 FILE_NAME = "report.html"
 _REVIEW_VERSION = 1

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkdl_sync.errors import UsageError, WorkerLostError
+from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.filesystem import completed_name
-from sparkdl_sync.storage.versions import read_versioned
 
 FORMAT_VERSION = 2
 _FILE = re.compile(r"step-(?P<step>\d{9}|[1-9]\d{9,})\.(?P<extension>json|safetensors)")

@@ -13,12 +13,12 @@ from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig, flatten
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.full_disk import is_full
 from sparkdl_sync.storage.replacing import Output, json_with, require_replaceable
-from sparkdl_sync.storage.versions import read_versioned
 
 FORMAT_VERSION = 1
 _is_run_file = json_with("fingerprint")

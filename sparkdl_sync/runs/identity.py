@@ -8,12 +8,12 @@ from pydantic import ValidationError
 from sparkdl_sync.config.schema import CUSTOM, RunConfig
 from sparkdl_sync.console import one_line
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.runs import definition
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import FORMAT_VERSION, RunFolder
 from sparkdl_sync.schedule import rates
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.versions import read_versioned
 
 _DEFINITION_VERSION = 2
 _MOST_CHANGES_SHOWN = 12

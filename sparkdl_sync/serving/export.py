@@ -18,7 +18,7 @@ from sparkdl_sync.dataset.manifest import Table
 from sparkdl_sync.dataset.typed import TRANSFORMER
 from sparkdl_sync.engine.state import RunProgress
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import model_card, stored_objects
 from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.images.encoder import ImageEncoder
 from sparkdl_sync.recipes.build import build_encoder, encoder_for, model_for_rows
@@ -27,7 +27,6 @@ from sparkdl_sync.recipes.images import models
 from sparkdl_sync.recipes.text.pooled import Pooled
 from sparkdl_sync.runs.definition import PYTHON, changed_code, with_stored_names
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks import stored_objects
 from sparkdl_sync.tasks.card_columns import carried_columns, scored_columns, trained_columns
 from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
 from sparkdl_sync.tasks.spec import LossUse, ModelCall, OwnParts, StepUse, TaskSpec

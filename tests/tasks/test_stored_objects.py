@@ -14,8 +14,8 @@ from torch import nn
 from torchvision import transforms
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.tasks import stored_objects
-from sparkdl_sync.tasks.stored_objects import _Reference
+from sparkdl_sync.formats import stored_objects
+from sparkdl_sync.formats.stored_objects import _Reference
 
 
 def stored(value):

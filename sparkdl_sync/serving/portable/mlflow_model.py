@@ -21,14 +21,13 @@ import sparkdl_sync
 from sparkdl_sync.dataset import encoding_files
 from sparkdl_sync.dataset.typed import Feature
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import model_card, stored_objects
 from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.serving import predictions
 from sparkdl_sync.serving.portable import mlflow_scoring
 from sparkdl_sync.serving.portable.checking import Written, checked_difference, quiet
 from sparkdl_sync.serving.scoring import Scorer
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks import stored_objects
 from sparkdl_sync.tasks.card_columns import column_names, scored_columns
 
 # By Spark's names. MLflow's `long` refuses a null, and its `double` a long, so whole numbers and arrays are `any`.

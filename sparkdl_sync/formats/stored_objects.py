@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.tasks import admission
+from sparkdl_sync.formats import admission
+from sparkdl_sync.formats.migrations.objects import RENAMED
 
 # torch keeps one list of admitted names for the whole process.
 _unpickling = threading.Lock()
@@ -75,7 +76,7 @@ def _unpickled(data: bytes, admitted: dict[str, Any]) -> Any:
 
 
 def _admitted(path: str) -> Any:
-    module, _, name = path.rpartition(".")
+    module, _, name = RENAMED.get(path, path).rpartition(".")
     found = admission.find(module, name)
     if not (admission.may_be_named(found) or any(found is plain for plain in _PLAIN)):
         raise UsageError(f"{path} is not a torch module that only computes, so it is not loaded.")
