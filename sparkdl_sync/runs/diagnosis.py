@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.runs.events import StoredEvent
 
-# A batch is too large at so many times the noise scale. docs/large-batches.md has the runs that these rest on.
+# A batch is too large at so many times the noise scale. docs/report.md has the runs that these rest on.
 _LIMITS = {"sgd": 30, "adamw": 30, "lars": 120, "lamb": 120, "muon": 300}
 # A loss that is this near the entropy of the labels has learned nothing from the inputs.
 _NEARLY = 0.95
