@@ -29,20 +29,27 @@ REVIEWS = list(map(_review, range(64)))
 LABELS = [number % 2 for number in range(64)]
 
 
-def save_model(folder, auto_class, kind, **options):
-    """Save a model of two narrow layers, with a tokenizer of whole words."""
+def save_tokenizer(folder, template="[CLS] $A", **options):
+    """Save a tokenizer of whole words."""
     import tokenizers
     import transformers
 
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(_WORDS)}, "[UNK]"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    backend.post_processor = tokenizers.processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 2)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]", unk_token="[UNK]")
-    tokenizer.save_pretrained(folder)
+    backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=[("[CLS]", 2)])
+    options = {"pad_token": "[PAD]", "unk_token": "[UNK]"} | options
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
+    return str(folder)
+
+
+def save_model(folder, auto_class, kind, tokenizer=None, **options):
+    """Save a model of two narrow layers. `tokenizer` has the options of `save_tokenizer`."""
+    import transformers
+
+    save_tokenizer(folder, **tokenizer or {})
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=len(_WORDS), pad_token_id=0, initializer_range=0.1, **shape, **options
-    )
+    options = {"vocab_size": len(_WORDS), "pad_token_id": 0, "initializer_range": 0.1} | shape | options
+    config = transformers.AutoConfig.for_model(kind, **options)
     torch.manual_seed(0)
     auto_class.from_config(config).save_pretrained(folder)
     return str(folder)

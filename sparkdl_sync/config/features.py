@@ -28,7 +28,8 @@ class Category:
 class Text:
     """A column of text. The model gets a dict of `input_ids` and `attention_mask`.
 
-    `tokenizer` is a Hugging Face model's name or folder. A text is cut after `max_tokens`.
+    `tokenizer` is a Hugging Face model's name or folder. A text is cut after `max_tokens`, or at that model's
+    own limit. It is padded on the right, except for XLNet.
     """
 
     column: str

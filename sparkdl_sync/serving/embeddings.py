@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.recipes.tabular.tabm import TabM
+from sparkdl_sync.recipes.text.pooled import mean_of_tokens
 from sparkdl_sync.tasks.outputs import main_output
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -59,12 +60,6 @@ class Embedder:
 
     def _keep_output(self, module: nn.Module, arguments: Any, output: Any) -> None:
         self._seen = main_output(output).clone()  # The next layer may work in place.
-
-
-def mean_of_tokens(vectors: Tensor, mask: Tensor) -> Tensor:
-    """Average rows x tokens x values over the tokens that are not padding."""
-    weights = mask.unsqueeze(2)
-    return (vectors * weights).sum(1) / weights.sum(1).clamp(min=1)
 
 
 def _attention_mask(inputs: Any) -> Tensor | None:

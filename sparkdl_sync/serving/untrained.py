@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import tempfile
-from pathlib import Path
-from typing import Any
-
 import safetensors.torch
 import torch
 from torch import nn
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.config.schema import Text
 from sparkdl_sync.console import say, some
 from sparkdl_sync.dataset.typed import TRANSFORMER, Feature, Typed
 from sparkdl_sync.errors import UsageError
@@ -68,9 +62,7 @@ def _of_text(name: str) -> Exported:
         if encoder.main_input_name != "input_ids" or encoder.config.is_encoder_decoder:
             raise UsageError(f"{name} is no encoder of text. For images, give a timm model, such as resnet18.a1_in1k.")
         pooling = _pooling(name, source)
-        max_tokens = _settings(source, "sentence_bert_config.json").get("max_seq_length") or Text().max_tokens
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer = text_models.tokenizer(name, max_tokens, locate(folder))
+        tokenizer = text_models.embedding_tokenizer(name, source)
     text = Feature(name="text", column="text", stored="text", kind="text", type="string", file=_TOKENIZER)
     preprocessing = {"transform": False, "columns": Typed(layout="single", features=(text,)).model_dump()}
     card = _CARD | {"architecture": name, "library": "transformers", "pooling": pooling, "preprocessing": preprocessing}
@@ -80,20 +72,14 @@ def _of_text(name: str) -> Exported:
 
 def _pooling(name: str, source: str) -> dict[str, bool]:
     """Read how a sentence-transformers model makes one vector of its tokens. Any other gets their mean."""
-    steps = {step["type"].rpartition(".")[2]: step["path"] for step in _settings(source, "modules.json")}
-    chosen = _settings(source, f"{steps['Pooling']}/config.json") if "Pooling" in steps else {}
+    steps = {step["type"].rpartition(".")[2]: step["path"] for step in text_models.settings(source, "modules.json")}
+    chosen = text_models.settings(source, f"{steps['Pooling']}/config.json") if "Pooling" in steps else {}
     modes = [_POOLINGS.get(key, key) for key, value in chosen.items() if key.startswith("pooling_mode_") and value]
     modes = modes or [chosen.get("pooling_mode", "mean")]
     others = [step for step in steps if step not in ("Transformer", "Pooling", "Normalize")]
     if others or modes not in (["mean"], ["cls"]):
         raise UsageError(f"{name} embeds with {some(others or modes)}, which is not supported. Use another model.")
     return {"takes_first": modes == ["cls"], "is_normalised": "Normalize" in steps}
-
-
-def _settings(source: str, name: str) -> Any:
-    """Read one of a model's JSON files. One that it lacks is empty."""
-    file = required("transformers").utils.cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-    return json.loads(Path(file).read_bytes()) if file else {}
 
 
 def _saved(model: nn.Module) -> bytes:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkdl_sync.recipes.text.extra import required
-from sparkdl_sync.serving.embeddings import mean_of_tokens
 
 
 class Pooled(nn.Module):
@@ -30,5 +29,17 @@ class Pooled(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-        pooled = tokens[:, 0] if self.takes_first else mean_of_tokens(tokens, attention_mask)
+        pool = _first_token if self.takes_first else mean_of_tokens
+        pooled = pool(tokens, attention_mask)
         return functional.normalize(pooled) if self.is_normalised else pooled
+
+
+def mean_of_tokens(vectors: Tensor, mask: Tensor) -> Tensor:
+    """Average rows x tokens x values over the tokens that are not padding."""
+    weights = mask.unsqueeze(2)
+    return (vectors * weights).sum(1) / weights.sum(1).clamp(min=1)
+
+
+def _first_token(vectors: Tensor, mask: Tensor) -> Tensor:
+    """Take each row's first token that is not padding."""
+    return vectors.take_along_dim(mask.argmax(1).view(-1, 1, 1), dim=1).squeeze(1)

@@ -15,11 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.text.extra import required
 from sparkdl_sync.storage import Location, locate
+
+# For a model that states no limit. Attention's memory grows with the square of a text's length.
+_TOKENS_WITHOUT_A_LIMIT = 512
 
 
 def tokenizer(name: str, max_tokens: int, folder: Location) -> bytes:
@@ -28,16 +32,92 @@ def tokenizer(name: str, max_tokens: int, folder: Location) -> bytes:
     if not file.exists():
         say(f"Fetching the tokenizer of {name}.")
         with opened(name) as source:
-            loaded = required("transformers").AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_tokens):
-            raise UsageError(f"{name} has no tokenizer.json, and none can be made from its files. Use another model.")
-        backend = loaded.backend_tokenizer
-        backend.enable_truncation(min(max_tokens, loaded.model_max_length))
-        # A model that was never padded, such as GPT-2, is masked where it is.
-        pad = loaded.pad_token or loaded.eos_token or loaded.unk_token
-        backend.enable_padding(direction=loaded.padding_side, pad_id=loaded.convert_tokens_to_ids(pad), pad_token=pad)
+            backend = _backend(name, source, max_tokens)
         file.write(backend.to_str().encode())
     return file.read()
+
+
+def embedding_tokenizer(name: str, source: str) -> bytes:
+    """Give the tokenizer of an opened model, with its own limit and what sentence-transformers does to a text first."""
+    backend = _backend(name, source, max_tokens=None)
+    normalizers = required("tokenizers").normalizers
+    steps = [normalizers.Strip()] if settings(source, "modules.json") else []
+    if _sentence_settings(source).get("do_lower_case"):
+        steps.append(normalizers.Lowercase())
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)
+    return str(backend.to_str()).encode()
+
+
+def _backend(name: str, source: str, max_tokens: int | None) -> Any:
+    """Make a tokenizer that cuts a text where its model needs it, and pads so that the text's outputs stay the same."""
+    loaded = _load_tokenizer(name, source)
+    config = _config(source)
+    limits = [max_tokens, _stated_limit(source, loaded), _positions(config)]
+    limit = min(filter(None, limits), default=_TOKENS_WITHOUT_A_LIMIT)
+    added = loaded.num_special_tokens_to_add()
+    if limit <= added:
+        raise UsageError(f"A limit of {limit} leaves no room for text: {name} adds {added} tokens. Raise max_tokens.")
+    # Padding on the left would shift a text's positions. XLNet's are relative, and it reads the last one.
+    side = "left" if getattr(config, "summary_type", None) == "last" else "right"
+    if side != loaded.padding_side:
+        say(f"Texts are padded on the {side}, though the tokenizer of {name} pads on the {loaded.padding_side}.")
+    backend = loaded.backend_tokenizer
+    backend.enable_truncation(limit, direction=loaded.truncation_side)
+    backend.enable_padding(direction=side, pad_id=loaded.pad_token_id, pad_token=loaded.pad_token)
+    return backend
+
+
+def _load_tokenizer(name: str, source: str) -> Any:
+    loaded = required("transformers").AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_tokens):
+        raise UsageError(f"{name} has no tokenizer.json, and none can be made from its files. Use another model.")
+    # A model that was never padded, such as GPT-2, is masked where it is.
+    loaded.pad_token = loaded.pad_token or loaded.eos_token or loaded.unk_token
+    if loaded.pad_token is None:
+        raise UsageError(f"The tokenizer of {name} has no token to pad with. Set its pad_token, and save it again.")
+    return loaded
+
+
+def _config(source: str) -> Any:
+    """Give the config of a tokenizer's model, or None if it comes with no model that the library knows."""
+    transformers = required("transformers")
+    if settings(source, "config.json").get("model_type") not in transformers.CONFIG_MAPPING:
+        return None
+    return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).get_text_config()
+
+
+def _stated_limit(source: str, loaded: Any) -> int | None:
+    """Give a sentence-transformers model's limit, or else its tokenizer's."""
+    sentence = _sentence_settings(source)
+    options = sentence.get("processor_kwargs") or sentence.get("tokenizer_args") or {}
+    limit = options.get("model_max_length") or sentence.get("max_seq_length") or loaded.model_max_length
+    return int(limit) if limit < sys.maxsize else None  # The library writes 1e30 for no limit.
+
+
+def _sentence_settings(source: str) -> Any:
+    """Early releases of sentence-transformers named this file after the architecture."""
+    kind = settings(source, "config.json").get("model_type", "bert")
+    return settings(source, "sentence_bert_config.json") or settings(source, f"sentence_{kind}_config.json")
+
+
+def _positions(config: Any) -> int | None:
+    """Count the tokens that a model has positions for. The library maps GPT-2's `n_positions` to the usual name."""
+    count = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return count - _first_position(config) if count and count > 0 else None
+
+
+def _first_position(config: Any) -> int:
+    """RoBERTa and its kin count positions from after their pad id. Only their layers show that, not their config."""
+    transformers = required("transformers")
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return 0
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    table = dict(model.named_modules()).get("embeddings.position_embeddings")
+    pad_id = getattr(table, "padding_idx", None)
+    return 0 if pad_id is None else int(pad_id) + 1
 
 
 def vocabulary_size(tokenizer_file: bytes) -> int:
@@ -46,18 +126,27 @@ def vocabulary_size(tokenizer_file: bytes) -> int:
 
 
 def architecture(name: str, folder: Location) -> bytes:
-    """Give a model's config.json. It is kept in `folder`."""
+    """Give a model's config.json, with the id that its tokenizer pads with. It is kept in `folder`."""
     file = kept_file(folder, "transformer", name)
     if not file.exists():
         with opened(name) as source:
             config = required("transformers").AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if type(config) not in required("transformers").MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            raise UsageError(
-                f"{name} is a {config.model_type}, which does not classify text. Use an encoder like BERT."
-            )
+            if type(config) not in required("transformers").MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+                raise UsageError(
+                    f"{name} is a {config.model_type}, which does not classify text. Use an encoder like BERT."
+                )
+            _share_pad_id(name, config.get_text_config(), _load_tokenizer(name, source).pad_token_id)
         described = {key: value for key, value in json.loads(config.to_json_string()).items() if key[0] != "_"}
         file.write(json.dumps(described, sort_keys=True).encode())
     return file.read()
+
+
+def _share_pad_id(name: str, config: Any, pad_id: int) -> None:
+    """A decoder's classifier finds a text's last token by the config's pad id, and ignores the mask."""
+    if pad_id >= getattr(config, "vocab_size", sys.maxsize):
+        raise UsageError(f"{name} has no embedding for its pad id {pad_id}. Save its tokenizer with another pad_token.")
+    if _first_position(config) == 0:  # Otherwise another id would shift the positions.
+        config.pad_token_id = pad_id
 
 
 def fetch_weights(name: str, target: Location) -> None:
@@ -72,6 +161,12 @@ def fetch_weights(name: str, target: Location) -> None:
     target.write(
         safetensors.torch.save({key: value.detach().float().contiguous().clone() for key, value in given.items()})
     )
+
+
+def settings(source: str, name: str) -> Any:
+    """Read one of an opened model's JSON files. One that it lacks is empty."""
+    file = required("transformers").utils.cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(file).read_bytes()) if file else {}
 
 
 def kept_file(folder: Location, kind: str, *identity: Any) -> Location:
@@ -117,4 +212,7 @@ def _local_copy(folder: Location, copy: Path) -> str:
     for entry in folder.list():
         if not entry.is_dir:
             (copy / entry.name).write_bytes((folder / entry.name).read())
+        elif (step := folder / entry.name / "config.json").exists():  # Such as the pooling of sentence-transformers.
+            (copy / entry.name).mkdir()
+            (copy / entry.name / "config.json").write_bytes(step.read())
     return str(copy)
