@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
-import math
+import codecs
+from collections.abc import Callable, Iterable
 
 from sparkdl_sync.errors import UsageError
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
+def possible_encodings(start: bytes) -> list[str]:
+    """List the encodings that a file with these first bytes may have. The first that fits all of it is right."""
+    return ["utf_16"] if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ["utf_8", "cp1252"]
+
+
+def can_decode(blocks: Iterable[bytes], encoding: str) -> bool:
+    """Tell whether consecutive blocks of bytes are valid in an encoding."""
+    try:
+        for _ in codecs.iterdecode(blocks, encoding):
+            pass
+    except UnicodeError:
+        return False
+    return True
+
+
+def choose_encoding(start: bytes, fits: Callable[[str], bool], name: object) -> str:
+    """Give the encoding of a file that begins with `start`. `name` is what an error calls the file."""
+    for encoding in possible_encodings(start):
+        if fits(encoding):
+            return encoding
+    raise UsageError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
 
 
 def decode_text(raw: bytes, name: object) -> str:
     """Decode a file that an editor or a spreadsheet saved. `name` is what an error calls the file."""
-    from charset_normalizer import from_bytes
-
-    # The library rates how much each reading looks like prose, which a list of paths never does: it would take UTF-8
-    # labels such as 猫 for cp1252. With no threshold and a sample of one character, the first valid encoding wins.
-    match = from_bytes(raw, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS).best()
-    if match is None:
-        raise UsageError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return str(match)
+    encoding = choose_encoding(raw, lambda encoding: can_decode([raw], encoding), name)
+    return raw.decode(encoding).removeprefix("\ufeff")
 
 
 def storable(name: str) -> str:
