@@ -11,6 +11,7 @@ from sparkdl_sync.config.schema import CUSTOM, RunConfig
 from sparkdl_sync.console import say, some
 from sparkdl_sync.driver.given_data import GivenData
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.tasks.spec import OwnParts
@@ -32,7 +33,6 @@ def configured(
 ) -> tuple[RunConfig, OwnParts]:
     """Build the model, and give the run's settings with it. `given` has the other parts, by their arguments' names."""
     from sparkdl_sync.recipes.custom import trial
-    from sparkdl_sync.recipes.custom.signature import version_1_signature
 
     is_chosen_for_them = "micro_batch" not in settings
     settings = with_micro_batch(settings, folder)
@@ -49,10 +49,9 @@ def configured(
         settings["lr.base"] = rate
     if settings.get("balance") and parts.loss is not None:
         raise UsageError("balance weighs only the default loss. Give your own loss its weights instead.")
-    name = CUSTOM
-    if folder.is_started() and folder.config().model.startswith(f"{CUSTOM}-"):
-        name = f"{CUSTOM}-{version_1_signature(parts)}"
-    return resolve(CUSTOM, settings | {"model": name}), parts
+    if identity.has_begun(folder):
+        runs.require_same_hash(folder.root, parts)
+    return resolve(CUSTOM, settings | {"model": CUSTOM}), parts
 
 
 def with_micro_batch(settings: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
@@ -86,12 +85,12 @@ def with_model_facts(given: GivenData, parts: OwnParts | None, *, has_step: bool
 
 
 def _with_lightning(parts: OwnParts, folder: RunFolder) -> OwnParts:
-    """Let a LightningModule bring its step and its optimizer. A run that began without them goes on so."""
+    """Let a LightningModule bring its step and its optimizer, unless the run ignores them."""
     from sparkdl_sync.recipes.custom import lightning
 
     if parts.loss or parts.step or not lightning.has_training_step(parts.model):
         return parts
-    if identity.has_begun_without(folder, "step"):
+    if identity.ignores(folder, "training_step"):
         return parts
     lightning.require_honoured(parts.model)
     if parts.optimizer:
@@ -101,14 +100,14 @@ def _with_lightning(parts: OwnParts, folder: RunFolder) -> OwnParts:
 
 
 def _with_modes(parts: OwnParts, folder: RunFolder) -> OwnParts:
-    """Keep the parts that were given in evaluation mode so. A run that began by training them goes on so."""
-    from sparkdl_sync.recipes.custom import lightning, modes, signature
+    """Keep the parts that were given in evaluation mode so, unless the run ignores that."""
+    from sparkdl_sync.recipes.custom import lightning, modes
 
     kept = modes.given_in_eval(parts.model, is_lightning=isinstance(parts.step, lightning.LightningStep))
     if not kept:
         return parts
     names = some(modes.outermost(kept))
-    if identity.has_begun_without(folder, signature.KEPT_IN_EVAL):
+    if identity.ignores(folder, "eval"):
         say(f"This run began with {names} in training mode, and goes on so. A new run would leave that in eval().")
         return parts
     say(f"Kept in evaluation mode, as given: {names}. To have it all train, call the model's train() first.")

@@ -45,7 +45,7 @@ Precision = Literal["auto", "float32", "bfloat16", "float16"]
 SOURCE_FILES = {"small-resnet": "small_resnet.py", "small-convnet": "small_convnet.py"}
 _TORCHVISION = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 ARCHITECTURES = (*SOURCE_FILES, *_TORCHVISION)
-# A user's own model has this name. In the first release's runs, a hash follows it.
+# A user's own model has this name.
 CUSTOM = "custom"
 TABM = "tabm"
 
@@ -271,7 +271,7 @@ class RunConfig(Section):
 
     @property
     def is_custom(self) -> bool:
-        return self.model.partition("-")[0] == CUSTOM
+        return self.model == CUSTOM
 
     @property
     def is_pretrained(self) -> bool:

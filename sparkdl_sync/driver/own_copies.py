@@ -14,6 +14,7 @@ from sparkdl_sync.dataset.writing.preparation import Options
 from sparkdl_sync.dataset.writing.source_changes import change_in, listing_digest
 from sparkdl_sync.driver.preparation import check_prepare, prepare
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.sources.index.tree import Mapper
 from sparkdl_sync.sources.layouts.found import Hints
@@ -33,7 +34,7 @@ def place_of_copy(source: Location, features: Sequence[str] | None, label: str |
 
 def copy_source(source: Location, hints: Hints, copy: Location, run: RunFolder, executors: Executors) -> None:
     """Make sure that `copy` holds a source's images. Once the run has trained, a source that changed is refused."""
-    if is_dataset(copy) and _has_trained(run):
+    if is_dataset(copy) and identity.has_begun(run):
         _require_unchanged(source, hints, copy, run, executors.map)
         return
     check_prepare(source, copy, Options(), hints, "pyarrow", overwrite=True)
@@ -92,17 +93,13 @@ def _listing_file(copy: Location) -> Location:
 
 
 def _recorded_listing(copy: Location) -> str | None:
-    """Give the digest of the listing that the source last had. The first release recorded none."""
+    """Give the digest of the listing that the source last had. None means that its images must be compared."""
     file = _listing_file(copy)
     return file.read_json().get("listing") if file.exists() else None
 
 
 def _record_listing(copy: Location, listing: str) -> None:
     _listing_file(copy).write_json({"listing": listing})
-
-
-def _has_trained(run: RunFolder) -> bool:
-    return run.is_started() and (bool(run.checkpoints.steps()) or run.status()["state"] == "succeeded")
 
 
 @contextlib.contextmanager

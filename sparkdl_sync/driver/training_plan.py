@@ -123,17 +123,14 @@ def is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, defini
     geometry = Geometry.of(config, manifest.splits["train"].rows)
     if config.growth.enabled:
         geometry = geometry.grown(events.growth(folder.events_file, step))
-    fingerprints = {manifest.fingerprint, manifest.former_fingerprint}
-    identity.require_same_result(folder, config, fingerprints, definition, geometry.epochs_after(step))
+    identity.require_same_result(folder, config, manifest, definition, geometry.epochs_after(step))
     total = geometry.total_steps(config.epochs, config.max_steps)
     if step > total:
         raise UsageError(
             f"{folder.root} has reached step {step}, and these settings end at step {total}. "
             "Raise epochs or max_steps, or give a new run folder."
         )
-    finished = (
-        has_succeeded and (step == total or status.get("stopped_early", False)) and model_card.has_model(folder.model)
-    )
+    finished = has_succeeded and (step == total or status["stopped_early"]) and model_card.has_model(folder.model)
     if finished and (unmet := config.require.unmet(status["metrics"])):
         raise RequirementError(f"{folder.root} is finished, but {'; '.join(unmet)}.")
     return finished

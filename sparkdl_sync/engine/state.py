@@ -87,17 +87,14 @@ class TrainState:
         return Saved(tensors, asdict(self.progress) | {"parts": described})
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
-        """Load what `save` gave, in this release or an earlier one."""
+        """Load what `save` gave."""
         parts = self._parts()
-        if "parts" in values:
-            states = {name: nests.unpack(part, tensors, self._device) for name, part in values["parts"].items()}
-        else:
-            states = self._states_of_version_1(tensors, values)
-        for name, state in states.items():
+        for name, described in values["parts"].items():
+            state = nests.unpack(described, tensors, self._device)
             if state:  # A scaler that was off has no state.
                 parts[name].load_state_dict(state)
-        known = {each.name: values[each.name] for each in fields(RunProgress) if each.name in values}
-        known["noise"] = NoiseScale(**values.get("noise", {}))
+        known = {each.name: values[each.name] for each in fields(RunProgress)}
+        known["noise"] = NoiseScale(**values["noise"])
         self.progress = RunProgress(**known)
 
     def model_tensors(self) -> dict[str, Tensor]:
@@ -131,15 +128,6 @@ class TrainState:
         for group in optimizer.param_groups:
             group["initial_lr"] = float(group["lr"])
         return optimizer
-
-    def _states_of_version_1(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> dict[str, Any]:
-        optimizer = OptimizerState(self.optimizer, self.model.named_parameters())
-        return {
-            "model": _under("model", tensors),
-            "optimizer": optimizer.from_version_1(_under("optimizer", tensors) | values["optimizer"]),
-            "scaler": values["scaler"],
-            "compression": _under("compression", tensors),
-        }
 
 
 class _UnsavedBuffers:

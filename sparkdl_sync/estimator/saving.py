@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
 from typing import Any
 
@@ -11,6 +10,7 @@ from pyspark.sql import SparkSession
 
 from sparkdl_sync.dataset import encoding_files
 from sparkdl_sync.formats import model_card, stored_objects
+from sparkdl_sync.formats.migrations import stages
 from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.serving.export import read_exported
 from sparkdl_sync.storage import Location, locate
@@ -18,7 +18,6 @@ from sparkdl_sync.storage.default_file_system import on_default_file_system
 from sparkdl_sync.storage.replacing import Output, remove_own, require_replaceable
 from sparkdl_sync.tasks.card_columns import carried_columns, say_carried, trained_columns
 
-FORMAT_VERSION = 1
 _OWN_FOLDER = "sparkdl-sync"
 # Every path in a saved stage. Spark 3 and Spark 4 name the metadata's file differently.
 _STAGE_PATH = re.compile(
@@ -33,19 +32,9 @@ _STAGE = Output(
 
 def _located(path: str) -> Location:
     """Find a path as Spark does: without a scheme it is on Hadoop's default file system, from the user's home."""
-    return _on_hadoop(path) or locate(path)
-
-
-def _on_hadoop(path: str) -> Location | None:
-    return None if ":/" in path else on_default_file_system(path, "Give a URI on another store, such as hdfs://NAME/.")
-
-
-def _saved_folder(path: str) -> Location:
-    """Find our files of a saved stage. Release 0.1.0 took a relative path from the file system's root."""
-    folder = _located(path) / _OWN_FOLDER
-    if _on_hadoop(path) is None or folder.exists():
-        return folder
-    return _located(posixpath.join("/", path)) / _OWN_FOLDER
+    advice = "Give a URI on another store, such as hdfs://NAME/."
+    on_hadoop = None if ":/" in path else on_default_file_system(path, advice)
+    return on_hadoop or locate(path)
 
 
 def _spark() -> Any:
@@ -102,7 +91,7 @@ class Writer(MLWriter):
             encoding_files.write(folder, exported.files)
             model_card.write_card(folder, exported.card)
             say_carried(place, carried_columns(exported.card, trained_columns(exported.card)))
-        (folder / "stage.json").write_json({"format_version": FORMAT_VERSION})
+        (folder / "stage.json").write_json({"format_version": stages.VERSION})
 
 
 class Reader(MLReader[Any]):
@@ -114,10 +103,10 @@ class Reader(MLReader[Any]):
 
     def load(self, path: str) -> Any:
         """Load the stage at `path`, with its weights or its objects."""
-        folder = _saved_folder(path)
+        folder = stages.find(_located(path) / _OWN_FOLDER, path)
         stage = self._kind()
         metadata = DefaultParamsReader.loadMetadata(path, _spark(), f"{self._kind.__module__}.{self._kind.__name__}")
-        read_versioned(folder / "stage.json", FORMAT_VERSION)
+        read_versioned(folder / "stage.json", stages.VERSION)
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         if model_card.has_model(folder):

@@ -29,7 +29,7 @@ def run_html(folder: RunFolder) -> str:
     metrics = run.status["metrics"]
     header = ["run", "state", "step", *metrics]
     row = [run.name, run.status["state"], f"{run.status['step']:,}", *map(page.shown, metrics, metrics.values())]
-    warnings = run.status.get("warnings", {}).values()
+    warnings = run.status["warnings"].values()
     return render("notebook.html", header=header, rows=[row], charts=page.charts([run])[:2], warnings=warnings)
 
 

@@ -82,7 +82,7 @@ def page(folders: Sequence[RunFolder]) -> str:
 def charts(runs: Sequence[Summary]) -> list[Chart]:
     """Lay out a chart of each kind of curve that the runs have, the most important first."""
     steps = counting("step", max(run.status["total_steps"] for run in runs))
-    marked = steps._replace(best=runs[0].status.get("best_step")) if len(runs) == 1 else steps
+    marked = steps._replace(best=runs[0].status["best_step"]) if len(runs) == 1 else steps
 
     def lines(key: str, label: str = "", *, second: bool = False) -> list[Line]:
         # A chart's second curve has another colour, or is dashed where colours tell the runs apart.
@@ -137,7 +137,7 @@ def _details(run: Summary, folder: RunFolder) -> dict[str, Any]:
     review = read_versioned(folder.review_file, _REVIEW_VERSION) if is_reviewed else None
     return {
         "name": run.name,
-        "warnings": list(run.status.get("warnings", {}).values()),
+        "warnings": list(run.status["warnings"].values()),
         "useful_batch": useful_batch(run),
         "step_times": times,
         "bottleneck": bottleneck(times) if times else "",
@@ -152,11 +152,11 @@ def _details(run: Summary, folder: RunFolder) -> dict[str, Any]:
 
 def _best(run: Summary, folder: RunFolder) -> str:
     """Say which epoch validated best, and whether its weights are the model's."""
-    step = run.status.get("best_step")
+    step = run.status["best_step"]
     if step not in run.epochs:
         return ""
     sentence = f"Epoch {run.epochs[step]:,} validated best, at step {step:,}."
-    if run.status.get("stopped_early"):
+    if run.status["stopped_early"]:
         sentence += f" Training stopped after epoch {run.status['epoch']:,}, for lack of any further gain."
     if folder.config().keeps_best and run.status["state"] == "succeeded":
         sentence += " The model and the metrics above are those of the best epoch."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +23,6 @@ from sparkdl_sync.storage.replacing import Output, json_with
 FORMAT_VERSION = 1
 _LAST_EPOCHS = 5
 _POINTS = 60
-_DIVERGED = re.compile("The loss became|The weights are not finite")
 HEADER = ("case", "batch", "steps", "runs", "error, %", "at the end, %")
 # What a sweep writes beside its runs.
 OUTPUTS = {
@@ -55,13 +53,7 @@ def folder_of(out: Location, case: Case, config: RunConfig) -> RunFolder:
 
 def has_diverged(folder: RunFolder) -> bool:
     """Tell whether a run failed because its loss or its weights were no longer finite."""
-    if not folder.is_started():
-        return False
-    status = folder.status()
-    if "error_kind" in status:
-        return bool(status["error_kind"] == DivergedError.kind)
-    # The first release stored only the error's words.
-    return bool(_DIVERGED.match(status["error"] or ""))
+    return folder.is_started() and folder.status()["error_kind"] == DivergedError.kind
 
 
 def rows(cases: Sequence[Case], out: Location) -> list[Row]:

@@ -10,14 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkdl_sync.errors import UsageError, WorkerLostError
-from sparkdl_sync.formats.migrations.versions import read_versioned
+from sparkdl_sync.formats.migrations import checkpoints as markers
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.filesystem import completed_name
 
-FORMAT_VERSION = 2
 _FILE = re.compile(r"step-(?P<step>\d{9}|[1-9]\d{9,})\.(?P<extension>json|safetensors)")
-
-
 _FROZEN = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
 
 
@@ -56,7 +53,7 @@ class Checkpoint:
 
     @property
     def growth(self) -> list[list[int]]:
-        return list(self.values.get("growth", ()))
+        return list(self.values["growth"])
 
     def read(self) -> bytes:
         """Read the checkpoint's tensors."""
@@ -91,7 +88,7 @@ class Checkpoints:
         """Write a checkpoint, keep only the newest `keep` and the best, and give the best one's step."""
         self._file(step, "safetensors").write(tensors)
         digest = hashlib.sha256(tensors).hexdigest()
-        marker = {"format_version": FORMAT_VERSION, "step": step, "sha256": digest, "values": values}
+        marker = {"format_version": markers.VERSION, "step": step, "sha256": digest, "values": values}
         if frozen:
             marker["frozen"] = frozen
         self._file(step, "json").write_json(marker | {"marker_sha256": _seal(marker)})
@@ -133,7 +130,7 @@ class Checkpoints:
         frozen = self._frozen(marker["frozen"]) if "frozen" in marker else None
         if frozen and not frozen.is_whole():
             return None
-        return Checkpoint(step, tensors, marker["values"], marker["sha256"], frozen)
+        return Checkpoint(step, tensors, markers.values_of(marker, tensors), marker["sha256"], frozen)
 
     def _frozen(self, digest: str) -> Tensors:
         return Tensors(self.folder / f"frozen-{digest[:16]}.safetensors", digest)
@@ -145,17 +142,11 @@ class Checkpoints:
             return None
         if marker.pop("marker_sha256", None) != _seal(marker):
             return None
-        return read_versioned(self._file(step, "json"), FORMAT_VERSION)
+        return markers.read(self._file(step, "json"))
 
     def _score(self, step: int) -> list[float] | None:
         values = (self._marker(step) or {}).get("values", {})
-        if values.get("validated_step") != step:
-            return None
-        if values.get("score"):
-            return list(values["score"])
-        # Version 1 stored no score.
-        metrics = values["metrics"]
-        return [metrics["val_top1"], -metrics["val_loss"]] if "val_top1" in metrics else [-metrics["val_loss"]]
+        return values["score"] if values.get("validated_step") == step else None
 
     def _file(self, step: int, extension: str) -> Location:
         return self.folder / f"step-{step:09d}.{extension}"

@@ -7,20 +7,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sparkdl_sync.config import yaml_text
 from sparkdl_sync.config.resolve import validate
-from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig, flatten
+from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.formats import model_card
-from sparkdl_sync.formats.migrations.versions import read_versioned
+from sparkdl_sync.formats.migrations import runs, statuses
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.full_disk import is_full
 from sparkdl_sync.storage.replacing import Output, json_with, require_replaceable
 
-FORMAT_VERSION = 1
 _is_run_file = json_with("fingerprint")
 _IDENTITY = Output("a record of the run", json_with())
 _STATUS = Output("a status", json_with("attempts"))
@@ -101,7 +99,7 @@ class RunFolder:
     def _require_undamaged(self) -> None:
         """Tell a run whose run.json is damaged from a folder that never was a run."""
         if (self.root / "run.json").exists() and self.is_started() and json_with("total_steps")(self.status_file):
-            read_versioned(self.root / "run.json", FORMAT_VERSION)
+            runs.read(self.root)
 
     def _require_own_results(self) -> None:
         """Check the files that the rest of the run would write."""
@@ -154,13 +152,8 @@ class RunFolder:
 
     def status(self) -> dict[str, Any]:
         """Read status.json."""
-        return read_versioned(self.status_file, FORMAT_VERSION)
+        return statuses.read(self.status_file)
 
     def config(self) -> RunConfig:
         """Read the settings that the run was last given."""
-        read_versioned(self.root / "run.json", FORMAT_VERSION)
-        file = self.root / "config.yaml"
-        tree = yaml_text.parse(file.read(), str(file))
-        if not isinstance(tree, dict):
-            raise UsageError(f"{file} is damaged: it holds no settings. Restore it from a copy.")
-        return validate(flatten(tree))
+        return validate(runs.settings(self.root))

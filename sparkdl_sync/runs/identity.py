@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Literal
+
 import yaml
 from pydantic import ValidationError
 
-from sparkdl_sync.config.schema import CUSTOM, RunConfig
+from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import one_line
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats.migrations.versions import read_versioned
+from sparkdl_sync.formats.migrations import identities, runs
 from sparkdl_sync.runs import definition
 from sparkdl_sync.runs.definition import Definition
-from sparkdl_sync.runs.folder import FORMAT_VERSION, RunFolder
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule import rates
 from sparkdl_sync.storage import Location
 
-_DEFINITION_VERSION = 2
+if TYPE_CHECKING:
+    from sparkdl_sync.dataset.manifest import Manifest
+
 _MOST_CHANGES_SHOWN = 12
-# How a definition says that no step was given. Those of earlier releases do not mention it.
-_NO_STEP: dict[str, str | None] = {"step": "None"}
 
 
 def record(folder: RunFolder, config: RunConfig, dataset: Location, fingerprint: str) -> None:
     """Write down a run's settings and data."""
-    identity = {"format_version": FORMAT_VERSION, "dataset": str(dataset), "fingerprint": fingerprint}
-    (folder.root / "run.json").write_json(identity)
+    identity = {"format_version": runs.VERSION, "dataset": str(dataset), "fingerprint": fingerprint}
+    (folder.root / "run.json").write_json(identity | {"ignores": _ignored(folder)})
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
     (folder.root / "config.yaml").write(text.encode())
 
@@ -33,16 +35,13 @@ def record_definition(folder: RunFolder, given: Definition, *, is_resumed: bool)
     """Write down a run's code and starting weights. A resumed run keeps those that it began with."""
     kept = _recorded_definition(folder) if is_resumed and _definition_file(folder).exists() else given
     names = {"code": definition.with_stored_names(kept.code), "values": definition.with_stored_names(kept.values)}
-    _definition_file(folder).write_json({"format_version": _DEFINITION_VERSION} | kept.model_dump() | names)
+    _definition_file(folder).write_json({"format_version": identities.VERSION} | kept.model_dump() | names)
 
 
 def require_same_result(
-    folder: RunFolder, config: RunConfig, fingerprints: set[str | None], given: Definition, epochs_done: float
+    folder: RunFolder, config: RunConfig, manifest: Manifest, given: Definition, epochs_done: float
 ) -> None:
-    """Refuse to continue unless the work so far is what this command would have done.
-
-    `fingerprints` are those by which any release would know the command's dataset.
-    """
+    """Refuse to continue unless the work so far is what this command would have done."""
     old = folder.config()
     before = old.result_settings()
     after = config.result_settings()
@@ -50,11 +49,10 @@ def require_same_result(
     if not rates.same_so_far(old, config, epochs_done) and old.epochs != config.epochs:
         moved = "lr.decay_fractions" if old.lr.decay == "steps" else f"the {old.lr.decay} decay"
         changes.append(f"epochs: {old.epochs} -> {config.epochs}, which moves {moved}")
-    identity = read_versioned(folder.root / "run.json", FORMAT_VERSION)
-    if identity["fingerprint"] not in fingerprints:
+    identity = runs.read(folder.root)
+    if not runs.was_trained_on(identity, manifest):
         changes.append(f"the dataset: its rows differ from those that {identity['dataset']} had")
-    recorded = _recorded_definition(folder)
-    changed_parts = definition.changes(recorded.model_copy(update={"values": _NO_STEP | recorded.values}), given)
+    changed_parts = definition.changes(_recorded_definition(folder), given)
     if changes:
         raise UsageError(
             f"{folder.root} holds a run with other settings or data:{_listed(changes + changed_parts)}\n"
@@ -73,13 +71,9 @@ def has_begun(folder: RunFolder) -> bool:
     return folder.is_started() and bool(folder.checkpoints.steps() or folder.status()["state"] == "succeeded")
 
 
-def has_begun_without(folder: RunFolder, part: str) -> bool:
-    """Tell whether a run has trained a user's model without some part of its definition, such as a step."""
-    if not has_begun(folder):
-        return False
-    if not _definition_file(folder).exists():  # Its user has deleted it, or it is of the first release.
-        return folder.config().model != CUSTOM
-    return _recorded_definition(folder).values.get(part, "None") == "None"
+def ignores(folder: RunFolder, what: Literal["training_step", "eval"]) -> bool:
+    """Tell whether a run trains without its model's `training_step`, or trains the parts that were given in eval()."""
+    return what in _ignored(folder)
 
 
 def notices(folder: RunFolder, given: Definition) -> list[str]:
@@ -87,30 +81,23 @@ def notices(folder: RunFolder, given: Definition) -> list[str]:
     return list(definition.notices(_recorded_definition(folder), given))
 
 
+def _ignored(folder: RunFolder) -> list[str]:
+    return runs.ignored(folder.root) if has_begun(folder) else []
+
+
 def _definition_file(folder: RunFolder) -> Location:
     return folder.root / "identity.json"
 
 
 def _recorded_definition(folder: RunFolder) -> Definition:
-    """The first release recorded none, and an empty definition differs from no other."""
+    """Its user may have deleted it. An empty definition differs from no other."""
     file = _definition_file(folder)
     if not file.exists():
         return Definition()
-    content = read_versioned(file, _DEFINITION_VERSION)
     try:
-        recorded = Definition.model_validate(content)
+        return Definition.model_validate(identities.read(file, definition.digest))
     except ValidationError:
         raise UsageError(f"{file} is damaged. Delete it to carry on without the check of your code.") from None
-    return _without_texts(recorded) if content["format_version"] == 1 else recorded
-
-
-def _without_texts(recorded: Definition) -> Definition:
-    """Digest the values of version 1, which stored strings as they were and cannot tell them from numbers."""
-    values = {
-        name: text if text is None or text == "None" else definition.digest(text)
-        for name, text in recorded.values.items()
-    }
-    return recorded.model_copy(update={"values": values})
 
 
 def _listed(changes: list[str]) -> str:

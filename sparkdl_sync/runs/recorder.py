@@ -8,11 +8,12 @@ from typing import Any
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.formats.migrations import statuses
 from sparkdl_sync.runs import messages
 from sparkdl_sync.runs.checkpoints import Checkpoint
 from sparkdl_sync.runs.diagnosis import Chance, Diagnosis
 from sparkdl_sync.runs.events import EventLog, StoredEvent, read_events
-from sparkdl_sync.runs.folder import FORMAT_VERSION, RunFolder
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule.steps import Geometry
 
 _LOCAL_FLUSH_SECONDS = 0.5
@@ -38,7 +39,7 @@ class Recorder:
         self.has_begun = False
         earlier = folder.status() if folder.is_started() else {}
         self.status: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
+            "format_version": statuses.VERSION,
             "state": "running",
             "step": 0,
             "total_steps": geometry.total_steps(config.epochs, config.max_steps),

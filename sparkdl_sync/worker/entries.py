@@ -29,7 +29,7 @@ from sparkdl_sync.serving import large_models
 from sparkdl_sync.serving.export import build_model
 from sparkdl_sync.storage.retries import retrying
 from sparkdl_sync.worker import training
-from sparkdl_sync.worker.jobs import EvaluationJob, FunctionJob, TrainingJob
+from sparkdl_sync.worker.jobs import DoctorJob, EvaluationJob, FunctionJob, TrainingJob
 
 
 def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, float]:
@@ -71,9 +71,9 @@ def call(job: FunctionJob, placement: Placement, send: Send) -> Any:
         return job.function(*job.args, **job.kwargs)
 
 
-def examine(backend: str, placement: Placement, send: Send) -> str:
+def examine(job: DoctorJob, placement: Placement, send: Send) -> str:
     """Sum over the ring on the worker's own device, and name that device."""
-    with joined(placement, backend, send) as collective:
+    with joined(placement, job.backend, send) as collective:
         ones = torch.ones(2**20, device="cuda" if placement.cuda else "cpu")
         collective.start_sum(ones, "examine").wait()
         if not bool((ones == collective.size).all()):
@@ -88,7 +88,7 @@ def in_gang(config: RunConfig, placement: Placement, send: Send, heartbeat: Hear
     tune_horovod()
     warnings.filterwarnings("ignore", module="PIL")
     # A CPU is many times slower on numbers below 1e-38, which confident outputs and idle units soon give.
-    # Threads that start later inherit this. An exact run must go on as the release that began it would.
+    # Threads that start later inherit this. It changes results, so an exact run does without.
     torch.set_flush_denormal(not config.exact)
     processor = device.claim(config, placement)
     heartbeat.reach_exchange()

@@ -1,11 +1,11 @@
 """What the driver asks of each worker, as plain values.
 
-The driver imports this module and must not import torch, so each job imports its function only when it runs.
+The driver imports this module and must not import torch, so each job only names its entry point.
 """
 
 from __future__ import annotations
 
-import abc
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -26,23 +26,28 @@ if TYPE_CHECKING:
     from sparkdl_sync.serving.large_models import InStorage
 
 
-class Job(abc.ABC):
+class Job:
     """Work for a gang. The driver pickles it, and every worker runs it."""
 
+    # The function of (job, placement, send) that does the work, as MODULE:NAME.
+    entry: ClassVar[str]
     # Whether it is a user's function, to which neither a run's settings nor our tuning of a worker apply.
     own_loop: ClassVar[bool] = False
     # Whether its result is of JSON's types. Any other is pickled, and its task must vouch for it.
     returns_json: ClassVar[bool] = False
 
-    @abc.abstractmethod
     def execute(self, placement: Placement, send: Send) -> Any:
         """Do one worker's part, and give its result. `send` carries messages to the driver."""
+        with garbage_collection_paused():
+            function = pkgutil.resolve_name(self.entry)
+        return function(self, placement, send)
 
 
 @dataclass(frozen=True)
 class TrainingJob(Job):
     """Trains a run from its checkpoint to its end, and gives the last metrics."""
 
+    entry = "sparkdl_sync.worker.entries:train"
     returns_json = True
 
     config: RunConfig
@@ -54,16 +59,12 @@ class TrainingJob(Job):
     start_weights: StartWeights | None
     own_parameters: Location | None = None  # those of a user's model, where it came without them
 
-    def execute(self, placement: Placement, send: Send) -> Any:
-        with garbage_collection_paused():
-            from sparkdl_sync.worker.entries import train
-        return train(self, placement, send)
-
 
 @dataclass(frozen=True)
 class EvaluationJob(Job):
     """Measures an exported model on a split, and gives the metrics."""
 
+    entry = "sparkdl_sync.worker.entries:evaluate"
     returns_json = True
 
     config: RunConfig
@@ -74,16 +75,12 @@ class EvaluationJob(Job):
     spec: TaskSpec
     label_map: Sequence[int]
 
-    def execute(self, placement: Placement, send: Send) -> Any:
-        with garbage_collection_paused():
-            from sparkdl_sync.worker.entries import evaluate
-        return evaluate(self, placement, send)
-
 
 @dataclass(frozen=True)
 class TimingJob(Job):
     """Times a few steps of loading, computing and exchange, for a forecast."""
 
+    entry = "sparkdl_sync.worker.timing:measure"
     returns_json = True
 
     config: RunConfig
@@ -91,38 +88,25 @@ class TimingJob(Job):
     manifest: Manifest
     spec: TaskSpec
 
-    def execute(self, placement: Placement, send: Send) -> Any:
-        with garbage_collection_paused():
-            from sparkdl_sync.worker.timing import measure
-        return measure(self, placement, send)
-
 
 @dataclass(frozen=True)
 class DoctorJob(Job):
     """Checks a sum over the ring, and gives the name of the worker's device."""
 
+    entry = "sparkdl_sync.worker.entries:examine"
     returns_json = True
 
     backend: str
-
-    def execute(self, placement: Placement, send: Send) -> Any:
-        with garbage_collection_paused():
-            from sparkdl_sync.worker.entries import examine
-        return examine(self.backend, placement, send)
 
 
 @dataclass(frozen=True)
 class FunctionJob(Job):
     """Calls a user's function once the back end is initialised, and gives what it returns."""
 
+    entry = "sparkdl_sync.worker.entries:call"
     own_loop = True
 
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     backend: str
-
-    def execute(self, placement: Placement, send: Send) -> Any:
-        with garbage_collection_paused():
-            from sparkdl_sync.worker.entries import call
-        return call(self, placement, send)

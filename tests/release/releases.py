@@ -33,6 +33,16 @@ def pinned_runs(*names):
     return pytest.mark.parametrize(("stored", "name"), pairs, indirect=["stored"])
 
 
+def forget(run, part):
+    """Make a run look as if a release that did not know some part of a definition had begun it."""
+    identity = json.loads((run / "identity.json").read_text())
+    del identity["values"][part]
+    (run / "identity.json").write_text(json.dumps(identity))
+    record = json.loads((run / "run.json").read_text())
+    del record["ignores"]
+    (run / "run.json").write_text(json.dumps(record))
+
+
 @functools.cache
 def _runs_of(release):
     with tarfile.open(release / "stored.tar.xz") as archive:

@@ -1,6 +1,7 @@
 """What each pinned release stored opens whole and resumes. The expected values are that release's own."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -61,6 +62,7 @@ def test_a_run_gives_its_status_history_settings_and_report(stored, name):
     pd.testing.assert_frame_equal(run.history[history.columns].astype(float), history.astype(float))
 
     written = flatten(yaml.safe_load((stored.run(name) / "config.yaml").read_text()))
+    written["model"] = re.sub(r"^custom-\w+", "custom", written["model"])
     settings = flatten(RunFolder(locate(run)).config().model_dump(mode="json"))
     assert {key: settings[key] for key in written} == written
 
@@ -96,6 +98,15 @@ def test_repeating_a_finished_runs_call_trains_nothing(stored, name, capsys):
 @pinned_runs(*HALF_FINISHED)
 def test_a_half_finished_run_resumes_to_the_releases_weights(stored, name):
     stored.assert_resumes_as_the_release_did(name)
+
+
+@pinned_runs("own-half")
+@pytest.mark.parametrize("change", [{"loss": torch.nn.MultiMarginLoss()}, {"transform": torch.nn.Identity()}])
+def test_a_half_finished_run_refuses_other_parts_before_and_after_it_trains_on(stored, name, change):
+    for steps in (3, 4):
+        with pytest.raises(sds.UsageError, match=r"(?s)holds a run with.*(loss|transform)"):
+            stored.fit_again(name, **change)
+        assert stored.fit_again(name, max_steps=steps).status["step"] == steps
 
 
 def test_a_sweep_is_tabulated_again_without_training(stored):

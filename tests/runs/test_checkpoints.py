@@ -57,11 +57,11 @@ def test_a_later_format_asks_for_an_upgrade(checkpoints, tmp_path):
 
 @given(st.lists(st.none() | st.integers(0, 9), min_size=1, max_size=8), st.integers(1, 3))
 def test_the_last_few_and_the_best_are_kept(tmp_path_factory, scores, keep):
-    checkpoints, validated, metrics = Checkpoints(locate(tmp_path_factory.mktemp("kept"))), -1, {}
+    checkpoints, validated, last = Checkpoints(locate(tmp_path_factory.mktemp("kept"))), -1, []
     for step, score in enumerate(scores):
         if score is not None:
-            validated, metrics = step, {"val_top1": score / 10, "val_loss": 1}
-        best = checkpoints.write(step, b"", {"validated_step": validated, "metrics": metrics}, keep)
+            validated, last = step, [score / 10, -1]
+        best = checkpoints.write(step, b"", {"validated_step": validated, "score": last}, keep)
     measured = [score for score in scores if score is not None]
     assert best == (scores.index(max(measured)) if measured else None)
     assert set(checkpoints.steps()) == {*range(len(scores))[-keep:], best} - {None}

@@ -40,14 +40,14 @@ def _run(arguments: Namespace) -> None:
     if status["gpu_hours"]:
         rows["GPU-hours"] = f"{status['gpu_hours']:,.3g}"
     rows["back end"] = status["backend"]
-    rows["traffic"] = traffic.described(status.get("traffic", {}))
+    rows["traffic"] = traffic.described(status["traffic"])
     for worker in status["workers"]:
         rows[f"rank {worker['rank']}"] = f"process {worker['pid']} on {worker['host']} ({worker['device']})"
     rows["slow"] = "; ".join(
         f"rank {worker['rank']} on {worker['host']} takes {worker['ratio']} times as long"
         for worker in status["slow_workers"]
     )
-    rows["warning"] = " ".join(status.get("warnings", {}).values())
+    rows["warning"] = " ".join(status["warnings"].values())
     rows["error"] = status["error"]
     print_result(arguments, status, "\n".join(labelled(rows)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,11 +26,12 @@ class OptimizerState:
         return {"state_dict": self._optimizer.state_dict(), "parameters": self._names}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load what `state_dict` gave into a new optimizer."""
+        """Load what `state_dict` gave into a new optimizer, which keeps its own groups if the state has none."""
         saved = state["state_dict"]
         if "param_groups" not in saved or "state" not in saved:  # The optimizer has a format of its own.
             self._optimizer.load_state_dict(saved)
             return
+        saved["param_groups"] = saved["param_groups"] or self._optimizer.state_dict()["param_groups"]
         # torch pairs parameters by position, and a group that was made from a set has another order in each process.
         index_of_name = {name: index for index, name in enumerate(state["parameters"])}
         indices = {p: index_of_name[name] for p, name in zip(self._parameters, self._names, strict=True)}
@@ -46,15 +47,6 @@ class OptimizerState:
             self._optimizer.load_state_dict(saved)
         for parameter, own in states.items():
             _undo_casts(self._optimizer.state.get(parameter, {}), own)
-
-    def from_version_1(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Convert the first checkpoint format, which had each value under PARAMETER/KEY and nothing of the groups."""
-        state = self.state_dict()
-        indices = {name: index for index, name in enumerate(self._names)}
-        for path, value in values.items():
-            name, _, key = path.rpartition("/")
-            state["state_dict"]["state"].setdefault(indices[name], {})[key] = value
-        return state
 
 
 def _laid_out(value: Any, parameter: Tensor) -> Any:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import copy
-import hashlib
-import re
 from typing import Any
 
 from torch import nn
 
 from sparkdl_sync.recipes.custom.describing import describe
-from sparkdl_sync.recipes.custom.loss import name_of
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.tasks.spec import OwnParts
 
@@ -29,11 +25,3 @@ def definition_of(parts: OwnParts) -> Definition:
 def scoring_code(model: nn.Module, transform: Any) -> dict[str, str]:
     """Digest each of the user's functions that a prediction depends on."""
     return describe(model, {"transform": transform}).code
-
-
-def version_1_signature(parts: OwnParts) -> str:
-    """Give the HASH of `model: custom-HASH`, by which the first release's runs know their parts."""
-    optimizer = parts.optimizer and parts.optimizer(copy.deepcopy(parts.model).parameters())
-    frozen = [name for name, parameter in parts.model.named_parameters() if not parameter.requires_grad]
-    seen = [parts.model, frozen, name_of(parts.loss), optimizer, parts.transform]
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(seen)).encode()).hexdigest()[:8]

@@ -1,8 +1,10 @@
 """Whoever has overheard the attempt's certificate, as Spark may let them, can run no code through it."""
 
 import contextlib
+import inspect
 import json
 import pathlib
+import pkgutil
 import socket
 
 import pytest
@@ -110,3 +112,9 @@ def test_a_line_that_is_no_message_ends_a_channel():
 def test_only_a_users_function_among_our_jobs_returns_a_pickle():
     ours = [job for job in jobs.Job.__subclasses__() if job.__module__ == jobs.__name__]
     assert [job for job in ours if not job.returns_json] == [jobs.FunctionJob]
+
+
+def test_each_of_our_jobs_names_an_entry_point():
+    ours = [job for job in jobs.Job.__subclasses__() if job.__module__ == jobs.__name__]
+    taken = [inspect.signature(pkgutil.resolve_name(job.entry)).parameters["job"].annotation for job in ours]
+    assert taken == [job.__name__ for job in ours]

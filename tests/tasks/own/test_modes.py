@@ -1,7 +1,5 @@
 """Parts that are given in eval() stay so, and a change of mode is no more than that."""
 
-import json
-
 import lightning
 import peft
 import pytest
@@ -19,6 +17,7 @@ from sparkdl_sync.recipes.custom import modes, signature
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.spec import TaskSpec
+from tests.release.releases import forget
 from tests.support import weights_of
 
 
@@ -80,9 +79,7 @@ def test_a_run_from_before_modes_were_kept_goes_on_as_it_began(fit, tmp_path):
     model = with_norm().train()
     whole = fit(model, "whole")
     fit(model, max_steps=2)
-    identity = json.loads((tmp_path / "run" / "identity.json").read_text())
-    del identity["values"][signature.KEPT_IN_EVAL]
-    (tmp_path / "run" / "identity.json").write_text(json.dumps(identity))
+    forget(tmp_path / "run", signature.KEPT_IN_EVAL)
     model[0].eval()
     fit(model, max_steps=4)
     assert weights_of(fit(model)) == weights_of(whole)

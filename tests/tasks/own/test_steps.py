@@ -1,7 +1,6 @@
 """A user's step, and a LightningModule's, against plain loops that share only the order and the seeds with it."""
 
 import copy
-import json
 
 import lightning
 import pytest
@@ -15,6 +14,7 @@ from sparkdl_sync.schedule.draws import transform_seed
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.serving.scoring import Scorer
+from tests.release.releases import forget
 from tests.support import plain_processes, weights_of
 from tests.tables import write_named_table
 
@@ -195,9 +195,7 @@ def test_a_run_that_began_with_a_lightning_modules_forward_goes_on_so(fit, tmp_p
         patch.setattr("sparkdl_sync.recipes.custom.lightning.has_training_step", lambda _: False)
         whole = fit(model, "whole")
         fit(model, max_steps=2)
-    identity = json.loads((tmp_path / "run" / "identity.json").read_text())
-    del identity["values"]["step"]
-    (tmp_path / "run" / "identity.json").write_text(json.dumps(identity))
+    forget(tmp_path / "run", "step")
     assert weights_of(fit(model)) == weights_of(whole)
 
 
