@@ -90,7 +90,7 @@ def _with_lightning(parts: OwnParts, folder: RunFolder) -> OwnParts:
 
     if parts.loss or parts.step or not lightning.has_training_step(parts.model):
         return parts
-    if identity.ignores(folder, "training_step"):
+    if "training_step" in identity.ignored(folder):
         return parts
     lightning.require_honoured(parts.model)
     if parts.optimizer:
@@ -107,7 +107,7 @@ def _with_modes(parts: OwnParts, folder: RunFolder) -> OwnParts:
     if not kept:
         return parts
     names = some(modes.outermost(kept))
-    if identity.ignores(folder, "eval"):
+    if "eval" in identity.ignored(folder):
         say(f"This run began with {names} in training mode, and goes on so. A new run would leave that in eval().")
         return parts
     say(f"Kept in evaluation mode, as given: {names}. To have it all train, call the model's train() first.")

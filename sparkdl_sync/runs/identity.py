@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import yaml
 from pydantic import ValidationError
@@ -26,7 +26,7 @@ _MOST_CHANGES_SHOWN = 12
 def record(folder: RunFolder, config: RunConfig, dataset: Location, fingerprint: str) -> None:
     """Write down a run's settings and data."""
     identity = {"format_version": runs.VERSION, "dataset": str(dataset), "fingerprint": fingerprint}
-    (folder.root / "run.json").write_json(identity | {"ignores": _ignored(folder)})
+    (folder.root / "run.json").write_json(identity | {"ignores": ignored(folder)})
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
     (folder.root / "config.yaml").write(text.encode())
 
@@ -71,18 +71,14 @@ def has_begun(folder: RunFolder) -> bool:
     return folder.is_started() and bool(folder.checkpoints.steps() or folder.status()["state"] == "succeeded")
 
 
-def ignores(folder: RunFolder, what: Literal["training_step", "eval"]) -> bool:
-    """Tell whether a run trains without its model's `training_step`, or trains the parts that were given in eval()."""
-    return what in _ignored(folder)
+def ignored(folder: RunFolder) -> list[str]:
+    """Name what a run does not heed of its model: its "training_step", or the parts that were given in "eval"."""
+    return runs.ignored(folder.root) if has_begun(folder) else []
 
 
 def notices(folder: RunFolder, given: Definition) -> list[str]:
     """Say how a command that may continue a run still differs from the one that began it."""
     return list(definition.notices(_recorded_definition(folder), given))
-
-
-def _ignored(folder: RunFolder) -> list[str]:
-    return runs.ignored(folder.root) if has_begun(folder) else []
 
 
 def _definition_file(folder: RunFolder) -> Location:

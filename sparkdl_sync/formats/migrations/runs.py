@@ -45,6 +45,8 @@ def ignored(run: Location) -> list[str]:
     if not (run / "identity.json").exists():
         return ["training_step", "eval"] if _hash_in(_stored_settings(run)) else []
     values = (run / "identity.json").read_json().get("values", {})
+    if not isinstance(values, dict):
+        return []  # It is damaged, which its reader reports.
     without_step = ["training_step"] if values.get("step", "None") == "None" else []
     return without_step if "the parts in evaluation mode" in values else [*without_step, "eval"]
 
