@@ -130,7 +130,7 @@ def test_an_axis_covers_its_values_in_a_few_ticks(low, span):
 def test_the_live_view_shows_a_bar_and_the_loss(monkeypatch):
     display = mock.Mock()
     monkeypatch.setitem(sys.modules, "IPython.display", display)
-    view = notebook.LiveView({"total_steps": 10})
+    view = notebook.LiveView({"total_steps": 10, "best_step": None})
     view.show(StepTaken(step=3, epoch=1, lr=0.1, train_loss=0.5))
     view.draw()
     html = display.display().update.call_args.args[0]["text/html"]
