@@ -142,7 +142,7 @@ def _groups(root: Location, file: File, columns: image_columns.ImageColumns, *, 
             metadata = stored.metadata.row_group(index)
             labels = _values(table, file, columns.label, image_columns.label_in)
             named = _values(table, file, columns.split, split_of_row)
-            usual = split_in(file.path) or "train"
+            usual = split_in(file.path, columns.label) or "train"
             splits = [None if label is None else name or usual for label, name in zip(labels, named, strict=True)]
             sample = None if hash_whole else _sample(stream, metadata, columns.image)
             groups.append(_Group(file, metadata.total_byte_size, labels, splits, sha256, sample))

@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
+from sparkdl_sync.columns.spelling import MISSING
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.csv_pieces import Piece
@@ -19,7 +20,7 @@ from sparkdl_sync.sources.csv_text import Row, is_blank
 
 _SAMPLE_ROWS = 200
 _TOTALS = ("total", "totals", "grand total", "sum")
-_NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "unknown", "missing")
+_NO_VALUE = MISSING | {"unknown", "missing"}
 _NUMBER = re.compile(r"([-\u2212(]?)[$€£]?([0-9.,][0-9.,'\s]*(?:[eE][-+]?[0-9]+)?)[$€£%]?\)?")
 
 # The pieces of one file.

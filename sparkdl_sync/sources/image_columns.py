@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparkdl_sync.columns.spelling import is_no_label
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.images import arrays
 from sparkdl_sync.images.encode import png
@@ -84,7 +85,8 @@ def choose_columns(
     require_column(label, schema.names, where)
     if pa.types.is_nested(types[label]):
         raise UsageError(f"The column {label} of {where} has the type {types[label]}; a label is a number or a name.")
-    return ImageColumns(image, label, image if is_text(types[image]) else paths, _preferred(["split"], schema.names))
+    split = _preferred(["split"], [name for name in types if name != label])
+    return ImageColumns(image, label, image if is_text(types[image]) else paths, split)
 
 
 def image_column(schema: pa.Schema, where: object, option: str, coded: Sequence[str] = ()) -> str:
@@ -143,7 +145,7 @@ def label_in(value: Any) -> str | None:
         if not value.is_integer():
             raise UsageError(f"A label is {value}, which is no class. Choose a column of whole numbers or names.")
         value = int(value)
-    return None if value is None or value in (-1, "") else str(value)
+    return None if value is None or value == -1 or is_no_label(str(value)) else str(value)
 
 
 def class_names(schema: pa.Schema, label: str) -> Mapping[int, str]:

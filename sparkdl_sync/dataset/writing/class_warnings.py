@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from sparkdl_sync.columns.spelling import loose
 from sparkdl_sync.console import say, some
+
+
+def say_respelt(respelt: Mapping[str, str]) -> None:
+    """Name the labels that were taken for another spelling of a class."""
+    if pairs := [f"'{label}' as '{usual}'" for label, usual in sorted(respelt.items())]:
+        say(f"Labels that differ only in case or spaces are one class. Read {some(pairs)}.")
 
 
 def warn_of_spellings(classes: Sequence[str]) -> None:
@@ -14,7 +20,7 @@ def warn_of_spellings(classes: Sequence[str]) -> None:
     spellings: dict[str, str] = {}
     alike = []
     for name in classes:
-        first = spellings.setdefault(_loosely(name), name)
+        first = spellings.setdefault(loose(name).strip(" .,;"), name)
         if first != name:
             alike.append(f"'{first}' and '{name}'")
     if alike:
@@ -30,7 +36,3 @@ def warn_of_combinations(classes: Sequence[str]) -> None:
             f"Warning: each of {some(combined)} is one class, though it reads like a list of other classes. "
             "For several labels, train on the table itself, with data.label_separator and data.label_column."
         )
-
-
-def _loosely(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().strip(" .,;").split())

@@ -142,6 +142,7 @@ def _report_source(tree: Tree, found: Found, classes: Sequence[str]) -> None:
         say(f"Left out {count(len(others), 'other file')}: {some(others)}.")
     if found.empty:
         say(f"Warning: {count(len(found.empty), 'class folder is', 'class folders are')} empty: {some(found.empty)}.")
+    class_warnings.say_respelt(found.respelt)
     class_warnings.warn_of_spellings(classes)
     class_warnings.warn_of_combinations(classes)
 

@@ -10,7 +10,15 @@ from collections.abc import Mapping, Sequence
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
-from sparkdl_sync.sources.layouts.found import SPLIT_NAMES, WORDNET_ID, Found, Hints, wrapper
+from sparkdl_sync.sources.layouts.found import (
+    SPLIT_NAMES,
+    WORDNET_ID,
+    Found,
+    Hints,
+    split_in,
+    with_usual_spellings,
+    wrapper,
+)
 
 
 def recognise(tree: Tree, hints: Hints) -> Found | None:
@@ -25,11 +33,13 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     if not splits:
         if hints.layout is None:
             _refuse_shards(tree, top, sorted(under))
-        return Found(f"class folders{inside}", {"train": _labelled(under)}, empty=_empty(tree, top, under))
+        found = Found(f"class folders{inside}", {"train": _labelled(under)}, empty=_empty(tree, top, under))
+        return with_usual_spellings(found)
     classes = {split: _grouped(under[name], f"{top}{name}/") for split, name in splits.items()}
     empty = [folder for split, name in splits.items() for folder in _empty(tree, f"{top}{name}/", classes[split])]
     description = f"class folders{inside} under {', '.join(f'{name}/' for name in splits.values())}"
-    return Found(description, {split: _labelled(groups) for split, groups in classes.items()}, empty=empty)
+    found = Found(description, {split: _labelled(groups) for split, groups in classes.items()}, empty=empty)
+    return with_usual_spellings(found)
 
 
 def _top(images: Sequence[File]) -> str:
@@ -63,6 +73,8 @@ def _split_folders(tree: Tree, top: str, under: Mapping[str, Sequence[File]]) ->
     """Give each split's folder. There are none if the folders are classes, as "train" can be beside "bus"."""
     root = f"{tree.root}/{top}".rstrip("/")
     named = sorted(name for name in under if name.lower() in SPLIT_NAMES)
+    if _are_classes(named, under, top):
+        return {}
     splits: dict[str, str] = {}
     for name in named:
         if _holds_classes(under[name], f"{top}{name}/"):
@@ -83,6 +95,25 @@ def _split_folders(tree: Tree, top: str, under: Mapping[str, Sequence[File]]) ->
                 f"{name}/CLASS/IMAGE, or give {root}/{splits['train']} as the source to hold out a part of it."
             )
     return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+
+
+def _are_classes(named: Sequence[str], under: Mapping[str, Sequence[File]], top: str) -> bool:
+    """Tell whether folders that are named like splits are classes, even if their images are in folders within them."""
+    if {"valid", "invalid"} <= {name.lower() for name in under}:
+        return True
+    nested = [name for name in named if _holds_classes(under[name], f"{top}{name}/")]
+    if not nested:
+        return False
+    # Another split has the same folders within it, and another class has its own.
+    within = {folder for name in nested for folder in _grouped(under[name], f"{top}{name}/")}
+    peers = [
+        name
+        for name, images in under.items()
+        if split_in(name) is None
+        and _holds_classes(images, f"{top}{name}/")
+        and within.isdisjoint(_grouped(images, f"{top}{name}/"))
+    ]
+    return len(peers) > len(named)
 
 
 def _holds_classes(images: Sequence[File], top: str) -> bool:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
+from sparkdl_sync.sources.layouts.labels import usual_spellings
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing", "t10k"], "test"),
 }
+# A partition such as split=val is a split only if its column's name has one of these words.
+_SPLIT_COLUMNS = {"split", "set", "subset", "dataset", "fold", "partition", "phase", "stage", "mode", "type", "usage"}
 WORDNET_ID = re.compile(r"n\d{8}")
 MAX_CLASSES = 200_000
 
@@ -40,15 +44,30 @@ class Found:
     names: Mapping[str, str] = field(default_factory=dict)  # for people, where a class is an id
     exif_orientation: bool = True
     empty: Sequence[str] = ()  # class folders with no image
+    respelt: Mapping[str, str] = field(default_factory=dict)  # labels that were other spellings of a class
 
     def labels(self) -> set[str]:
         """Give every label that an image has."""
         return {file.label for files in self.splits.values() for file in files if file.label is not None}
 
 
-def split_in(path: str) -> str | None:
+def with_usual_spellings(found: Found) -> Found:
+    """Make one class of labels that differ only in case or spaces."""
+    counts = Counter(file.label for files in found.splits.values() for file in files if file.label is not None)
+    found.respelt = usual_spellings(counts)
+    if found.respelt:
+        for files in found.splits.values():
+            files[:] = [file._replace(label=found.respelt.get(file.label or "", file.label)) for file in files]
+    return found
+
+
+def split_in(path: str, label_column: str = "") -> str | None:
     """Give the split that a file's name mentions, or else that of the nearest folder which mentions one."""
     for part in reversed(path.lower().split("/")):
+        column, is_partition, _ = part.partition("=")
+        is_about_splits = column != label_column.lower() and _SPLIT_COLUMNS & set(re.findall("[a-z]+", column))
+        if is_partition and not is_about_splits:
+            continue
         named = {SPLIT_NAMES[word] for word in re.findall(r"t10k|[a-z]+", part) if word in SPLIT_NAMES}
         if len(named) == 1:
             return named.pop()
@@ -92,6 +111,7 @@ def class_order(labels: set[str], names: Mapping[int, str], where: object = "") 
 
 def numbered(found: Found, names: Mapping[int, str], where: object = "") -> Found:
     """Order the classes of a layout whose labels may be numbers. `names` names those numbers."""
+    found = with_usual_spellings(found)
     classes = dict(names)
     readable = {}
     for number, name in names.items():

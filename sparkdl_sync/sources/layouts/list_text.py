@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from sparkdl_sync.columns.spelling import is_no_label, trimmed
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources.csv_text import split_lines, split_rows
 from sparkdl_sync.sources.image_columns import LABEL_COLUMNS, PATH_COLUMNS, plain_name, require_column
 from sparkdl_sync.sources.index.file import IMAGE_EXTENSIONS
 from sparkdl_sync.sources.layouts.found import Hints, split_of_row
@@ -44,10 +43,7 @@ def format_of(text: str, hints: Hints) -> ListFormat | None:
     for delimiter in ("\t", ";", ",", "|", " "):
         if delimiter == " " and candidates:
             break  # Spaces also fill out other delimiters, so they delimit only if nothing else does.
-        try:
-            rows = list(islice(_cells(text[: 2**17], delimiter), _SAMPLE_ROWS))
-        except csv.Error:
-            continue
+        rows = list(islice(_cells(text[: 2**17], delimiter), _SAMPLE_ROWS))
         if (form := _format(rows, delimiter, hints)) is not None:
             complete_rows = sum(len(row) > max(form.path_column, form.filled[0]) for row in rows)
             candidates.setdefault(complete_rows, form)
@@ -64,19 +60,16 @@ def rows_of(text: str, form: ListFormat, hints: Hints, name: str) -> list[Row]:
     """Read a whole list. `name` is what errors call it."""
     keys = list(map(plain_name, form.header))
     _, label = label_column(form, hints, name)
-    split = keys.index("split") if "split" in keys else None
+    split = next((column for column, key in enumerate(keys) if key == "split" and column != label), None)
     rows = []
-    try:
-        for cells in islice(_cells(text, form.delimiter), form.first, None):
-            path = _cell(cells, form.path_column)
-            is_comment = path.startswith("#") and not _is_image(path)
-            if path and cells != form.header and not is_comment:
-                own_split = split_of_row(_cell(cells, split) or None)
-                rows.append(Row(path.replace("\\", "/"), _label(_cell(cells, label)), own_split))
-    except csv.Error as error:
-        raise UsageError(f"{name} is not valid CSV after {len(rows):,} rows: {error}. Is a quote left open?") from None
-    if broken := next((row for row in rows if "\n" in row.path + (row.label or "")), None):
-        raise UsageError(f"{name} has a line break inside the row of '{broken.path[:80]}'. Is a quote left open?")
+    for cells in islice(_cells(text, form.delimiter, name), form.first, None):
+        path = _cell(cells, form.path_column)
+        is_comment = path.startswith("#") and not _is_image(path)
+        if path and cells != form.header and not is_comment:
+            if re.search("[\r\n]", path + _cell(cells, label)):
+                raise UsageError(f"{name} has a line break inside the row of '{path[:80]}'. Is a quote left open?")
+            own_split = split_of_row(_cell(cells, split) or None)
+            rows.append(Row(path.replace("\\", "/"), _label(_cell(cells, label)), own_split))
     # A spreadsheet may save 7 as 7.0, and a person may pad it.
     if all(row.label is None or re.fullmatch(r"[-+]?[0-9]{1,18}([.,]0*)?", row.label) for row in rows):
         rows = [row._replace(label=row.label and str(int(re.split("[.,]", row.label)[0]))) for row in rows]
@@ -88,12 +81,11 @@ def _cell(row: Sequence[str], column: int | None) -> str:
     return row[column] if column is not None and column < len(row) else ""
 
 
-def _cells(text: str, delimiter: str) -> Iterator[list[str]]:
-    lines = io.StringIO(text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a"), newline=None)
+def _cells(text: str, delimiter: str, name: str = "The list") -> Iterator[list[str]]:
+    lines = split_lines([text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a")], name)
     if delimiter != " ":
-        yield from (
-            [cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        )
+        for _, cells in split_rows(lines, delimiter, name, strict=False):
+            yield [cell.strip() for cell in cells]
         return
     for line in lines:
         # A path may hold spaces, and so may a label that is not a number.
@@ -156,8 +148,7 @@ def label_column(form: ListFormat, hints: Hints, name: str) -> tuple[str, int]:
 
 
 def _label(cell: str) -> str | None:
-    missing = cell in ("", "NA", "N/A", "#N/A", "NaN", "NULL", "null")
-    return None if missing else unicodedata.normalize("NFC", cell.replace("\xa0", " "))
+    return None if is_no_label(cell) else trimmed(cell.replace("\xa0", " "))
 
 
 def _is_image(cell: str) -> bool:

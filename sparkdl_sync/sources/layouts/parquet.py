@@ -45,7 +45,7 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     tree.consulted.update(file.path for file in tree.files if _is_metadata(file))
     tree.consulted.update(file.path for file in data_files(tree))
     contents = zip(files, tree.open_all(files, functools.partial(_rows, columns, tree.root)), strict=True)
-    splits = by_split((row.split or split_in(file.path), row) for file, rows in contents for row in rows)
+    splits = by_split((row.split or split_in(file.path, columns.label), row) for file, rows in contents for row in rows)
     found = Found(f"Parquet, with images in {columns.image} and labels in {columns.label}", splits)
     return numbered(found, names, files[0].path) if names else numbered_by_file(found, tree)
 
