@@ -9,12 +9,12 @@ import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, write_deltalake
 from pyspark.ml.linalg import VectorUDT
-from tests.data.dataset.test_foreign import read_all
 
 from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import locate
+from tests.dataset.test_foreign import read_all
 from tests.images import encoded, pixels
 from tests.layouts import parquet, saved
 from tests.support import stored_rows, write_dataset
