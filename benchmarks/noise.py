@@ -35,7 +35,7 @@ def compare(recipe: str, size: int, classes: int, pairs: int) -> dict[str, Any]:
     """Steps have two micro-batches and no loading, which makes the cost the largest part that it can be."""
     config = resolve(recipe, {"batch_size": 64, "image.size": size, "noise_every": 2})
     processor = Processor(torch.device("cpu"), torch.float32, 1)
-    task = build_task(config, TaskSpec(list(map(str, range(classes)))), processor.device)
+    task = build_task(config, TaskSpec.for_images(range(classes)), processor.device)
     state = TrainState(config, task, processor)
     geometry = Geometry.of(config, 10**6)
     stepper = Stepper(config, task, state, Worker(processor))

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from sparkdl_sync.api.petastorm import petastorm_reader
     from sparkdl_sync.api.pretrained_models import Pretrained
     from sparkdl_sync.api.results import Run, load
-    from sparkdl_sync.config.features import Category, Image, Text
+    from sparkdl_sync.columns.category import Category
+    from sparkdl_sync.columns.image import Image
+    from sparkdl_sync.columns.text import Text
     from sparkdl_sync.estimator import Estimator, Model
     from sparkdl_sync.images.decode import decode_image
 
@@ -47,14 +49,14 @@ __all__ = [
 
 # Imported on first use, so that a task or a quick command loads only what it needs.
 _HOMES = {
-    "Category": "config.features",
+    "Category": "columns.category",
     "Dataset": "api.datasets",
     "Estimator": "estimator",
-    "Image": "config.features",
+    "Image": "columns.image",
     "Model": "estimator",
     "Pretrained": "api.pretrained_models",
     "Run": "api.results",
-    "Text": "config.features",
+    "Text": "columns.text",
     "decode_image": "images.decode",
     "fit": "api.fitting",
     "load": "api.results",

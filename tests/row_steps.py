@@ -5,11 +5,14 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from sparkdl_sync.dataset.typed import Feature, Typed
+from sparkdl_sync.columns.encoder import Encoder
+from sparkdl_sync.columns.number import NumberColumn
+from sparkdl_sync.columns.number_label import WeightColumn
+from sparkdl_sync.columns.schema import Schema, names_of
 from sparkdl_sync.engine.batch import Batch
-from sparkdl_sync.engine.task import Encoder
+from sparkdl_sync.formats.model_card import LossUse
 from sparkdl_sync.recipes.build import build_task
-from sparkdl_sync.tasks.spec import LossUse, OwnParts, TaskSpec
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.tasks.targets import Weighted
 from tests.steps import Steps
 
@@ -28,8 +31,9 @@ class RowSteps(Steps):
 
 def weighted_steps(processor, loss):
     """A user's classifier, on rows whose weights all differ."""
-    feature = Feature(name="x", column="x", stored="x", kind="numbers", type="float32", shape=(2,))
-    typed = Typed(layout="single", features=(feature,), weight="w")
-    spec = TaskSpec("abc", typed=typed, own=OwnParts(nn.Linear(2, 3), loss), loss_use=LossUse(weighs_rows=bool(loss)))
+    feature = NumberColumn(**names_of("x", "x", 0), type="float32", shape=(2,))
+    weight = WeightColumn(name="weight", source="w", stored="weight")
+    schema = Schema.of_images("abc").changed(features=(feature,), weight=weight)
+    spec = TaskSpec(schema, "abc", own=OwnParts(nn.Linear(2, 3), loss), loss_use=LossUse(weighs_rows=bool(loss)))
     targets = Weighted(torch.tensor([0, 1, 2, 0]), torch.tensor([0.5, 1, 1.5, 2]))
     return RowSteps(processor, "custom", spec, torch.randn(4, 2), targets)

@@ -35,7 +35,7 @@ class Steps:
         self.config = config = resolve(recipe, SMALL | (settings or {}))
         self.device, self.notices, self.log = processor.device, [], []
         self.geometry = Geometry.of(config, 22).grown(growth)
-        task = task(config, TaskSpec("abc"), processor.device)
+        task = task(config, TaskSpec.for_images("abc"), processor.device)
         self.state = TrainState(config, task, processor)
         self.collective = collective or Noting(self.log)
         worker = Worker(processor, self.collective, send=lambda notice: self.notices.append(notice.text))

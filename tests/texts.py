@@ -2,15 +2,11 @@
 
 import random
 
-import pyarrow as pa
+import pandas as pd
 import torch
 
-from sparkdl_sync.dataset import encoding_files
-from sparkdl_sync.dataset.manifest import DataFile, Manifest, Split
-from sparkdl_sync.dataset.typed import TRANSFORMER, Feature, Label, Typed
-from sparkdl_sync.dataset.writing import typed_writer
-from sparkdl_sync.recipes.text import pretrained
-from sparkdl_sync.storage import locate
+import sparkdl_sync as sds
+from tests.tables import FOR_A_STEP, write_frame
 
 CLASSES = ("bad", "good")
 _FILLERS = "a the film plot was is quite very".split()
@@ -56,24 +52,9 @@ def save_model(folder, auto_class, kind, tokenizer=None, **options):
 
 
 def write_reviews(folder, model, *, for_recipe=True):
-    """Write what Spark would for `finetune-text`, or else for a step with an `sds.Text`. Both splits hold all rows."""
-    root, fetched = locate(folder / "data"), locate(folder / "fetched")
-    files = {"tokenizer-0.json": pretrained.tokenizer(model, 16, fetched)}
-    text = Feature(name="text", column="text", stored="text", kind="text", type="string", file="tokenizer-0.json")
-    typed = Typed(layout="named", features=(text,))
-    values, classes = {"text": REVIEWS}, ()
+    """Write the dataset for `finetune-text`, or else for a step with an `sds.Text`. Both splits hold all rows."""
     if for_recipe:
-        files[TRANSFORMER] = pretrained.architecture(model, fetched)
-        typed = Typed(layout="single", features=(text,), label=Label(column="mood", kind="class"))
-        values, classes = values | {"label": [CLASSES[label] for label in LABELS]}, CLASSES
-    encoding_files.write(root, files)
-    splits = {}
-    for name in ("train", "val"):
-        places = {"file": [f"{name}/part-00000.parquet"] * len(REVIEWS), "order": list(range(len(REVIEWS)))}
-        rows = pa.RecordBatch.from_pydict(places | values)
-        (written,) = typed_writer.write_files(root, typed, classes, [rows])
-        file = DataFile.model_validate_json(written["file"][0].as_py())
-        splits[name] = Split(rows=len(REVIEWS), class_rows=tuple(map(LABELS.count, range(len(classes)))), files=(file,))
-    facts = {"fingerprint": "reviews", "seed": 0, "classes": classes, "skipped": 0, "typical_side": 0}
-    Manifest(**facts, side_range=(0, 0), typed=typed, splits=splits).write(root)
-    return folder / "data"
+        table = pd.DataFrame({"text": REVIEWS, "mood": [CLASSES[label] for label in LABELS]})
+        return write_frame(folder, table, "finetune-text", {"model": model, "text.max_tokens": 16}, label="mood")
+    features = {"text": sds.Text("text", model, 16)}
+    return write_frame(folder, pd.DataFrame({"text": REVIEWS}), features=features, needs=FOR_A_STEP)

@@ -120,7 +120,7 @@ def synthetic(size: Size, placement: Placement, emit: Send) -> float:
     """Take our own steps on one batch that is on the device already. No loader can beat this."""
     config = resolve(RECIPE, size.settings)
     processor = device.claim(config, placement)
-    task = build_task(config, TaskSpec(list(map(str, range(size.classes)))), processor.device)
+    task = build_task(config, TaskSpec.for_images(range(size.classes)), processor.device)
     stepper = Stepper(config, task, TrainState(config, task, processor), Worker(processor))
     images = torch.randint(256, (config.micro_batch, size.pixels, size.pixels, 3), dtype=torch.uint8)
     labels = torch.randint(size.classes, (config.micro_batch,))

@@ -18,7 +18,8 @@ import sparkdl_sync as sds
 from benchmarks.speed import careful
 from benchmarks.speed.contest import Contest, number_table, spark
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.driver.given_data import GivenData, resolve_data
+from sparkdl_sync.driver.given_data import resolve_data
+from sparkdl_sync.driver.table_copies import GivenData
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate

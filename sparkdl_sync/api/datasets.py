@@ -66,13 +66,13 @@ def prepare(
     """
     from sparkdl_sync.dataset.writing.preparation import Options
     from sparkdl_sync.driver import preparation
-    from sparkdl_sync.driver.data_kinds import is_dataframe
     from sparkdl_sync.sources.layouts.found import Hints
+    from sparkdl_sync.sources.table import is_spark_frame
 
     options = Options(seed, val_fraction, max_skipped, max_side, exif_orientation)
     hints = Hints(layout, image_column, label_column, None if image_root is None else os.fspath(image_root))
     target = locate(dataset)
-    images = source if is_dataframe(source) else locate(cast(PathLike, source))
+    images = source if is_spark_frame(source) else locate(cast(PathLike, source))
     manifest = preparation.prepare(images, target, options, hints, writer, master, overwrite=overwrite)
     return Dataset(
         path=str(target),

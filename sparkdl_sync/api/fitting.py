@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from sparkdl_sync.api import own_model
 from sparkdl_sync.api.results import Run
-from sparkdl_sync.config.features import Source, checked
+from sparkdl_sync.columns.declared import Source
+from sparkdl_sync.columns.kinds import checked
 from sparkdl_sync.config.resolve import given_settings, resolve
 from sparkdl_sync.config.schema import CUSTOM, flatten
 from sparkdl_sync.console import say
 from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver.gangs import on_spark
-from sparkdl_sync.driver.given_data import GivenData, resolve_data
+from sparkdl_sync.driver.given_data import resolve_data
+from sparkdl_sync.driver.table_copies import GivenData
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import model_files
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import PathLike, locate
 from sparkdl_sync.tasks.spec import OwnParts
@@ -53,7 +55,8 @@ def fit(
     Args:
         recipe: A built-in recipe's name or a YAML file; or your own module, or a function that makes one.
             A function that takes `sizes` is told how many rows each feature's embedding needs.
-        data: A dataset, Parquet, CSV or a DataFrame. For `finetune` or your own model, also any source of `prepare`.
+        data: A dataset or a table: a DataFrame, Parquet, ORC, CSV, JSON Lines or a name in Spark's catalog.
+            For `finetune` or your own model, also any source of `prepare`.
         run: The folder for the status, checkpoints and model.
         workers: How many barrier tasks to use. The result does not depend on it.
         min_workers: The fewest to train on while there is no room for all. By default the first gang must be
@@ -113,12 +116,12 @@ def fit(
     with contextlib.ExitStack() as stack:
         given_data = GivenData(data, val_data, _listed(features), label, weight)
         if callable(recipe):
-            given_data = own_model.with_model_facts(given_data, parts, has_step=step is not None)
+            given_data = given_data._replace(needs=own_model.needs_of(parts, has_step=step is not None))
         config, dataset = resolve_data(config, given_data, folder, stack, master, workers)
         if parts is None and callable(recipe):
-            typed = open_dataset(dataset, config.data)[1].typed
+            sizes = open_dataset(dataset, config.data)[1].schema.sizes
             settings |= flatten({"data": config.data.model_dump(exclude_unset=True)})
-            config, parts = own_model.configured(recipe, given, settings, folder, typed.sizes if typed else {})
+            config, parts = own_model.configured(recipe, given, settings, folder, sizes)
         train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)
     return Run(str(folder.root)) if parts is None else _with_objects(folder, parts)
 
@@ -161,8 +164,8 @@ def _with_objects(folder: RunFolder, parts: OwnParts) -> Run:
 
     objects: dict[str, Any] = {"model": large_models.hollowed(parts.model), "transform": parts.scoring_transform}
     try:
-        if not (folder.model / model_card.OBJECTS).exists():
-            (folder.model / model_card.OBJECTS).write(stored_objects.dumps(objects))
+        if not (folder.model / model_files.OBJECTS).exists():
+            (folder.model / model_files.OBJECTS).write(stored_objects.dumps(objects))
     except UsageError:
         say("The weights are saved. To use them later, give the model again: sds.load(run, model=...).")
     run = Run(str(folder.root), objects)

@@ -9,9 +9,9 @@ from typing import Any
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import CUSTOM, RunConfig
 from sparkdl_sync.console import say, some
-from sparkdl_sync.driver.given_data import GivenData
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.migrations import runs
+from sparkdl_sync.recipes.custom.columns import ModelNeeds
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.tasks.spec import OwnParts
@@ -68,20 +68,15 @@ def with_micro_batch(settings: dict[str, Any], folder: RunFolder) -> dict[str, A
     return settings | {"micro_batch": chosen}
 
 
-def with_model_facts(given: GivenData, parts: OwnParts | None, *, has_step: bool) -> GivenData:
-    """Add what the model says about the data that it needs. `parts` is None until a factory has had its sizes."""
+def needs_of(parts: OwnParts | None, *, has_step: bool) -> ModelNeeds:
+    """Give what the model says about the data that it needs. `parts` is None until a factory has had its sizes."""
     from sparkdl_sync.recipes.custom import forward
 
-    if has_step:
-        given = given._replace(has_step=True, usual_label="unused")
-    elif parts is None or parts.step:  # It is a LightningModule, or may turn out to be one.
-        given = given._replace(has_step=parts is not None, usual_label="optional")
+    may_be_lightning = parts is None or parts.step is not None
+    usual_label = "unused" if has_step else "optional" if may_be_lightning else "needed"
     if parts is None:
-        return given
-    return given._replace(
-        model_arguments=forward.required_arguments(parts.model),
-        model_has_embeddings=forward.has_embeddings(parts.model),
-    )
+        return ModelNeeds(usual_label=usual_label)
+    return ModelNeeds(forward.required_arguments(parts.model), forward.has_embeddings(parts.model), usual_label)
 
 
 def _with_lightning(parts: OwnParts, folder: RunFolder) -> OwnParts:

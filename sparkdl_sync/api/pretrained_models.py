@@ -29,7 +29,7 @@ class Pretrained:
 
     def transform(self, frame: DataFrame, output: str = "embedding") -> DataFrame:
         """Add the vector `embedding`, and `error`, to a DataFrame."""
-        from sparkdl_sync.driver.prediction import transform
+        from sparkdl_sync.driver.scored_tables import transform
 
         if output != "embedding":
             raise UsageError('A model with no training gives only output="embedding". To predict, train it with fit.')

@@ -7,17 +7,17 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import encoding_files
 from sparkdl_sync.runs import events
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import PathLike, locate
-from sparkdl_sync.tasks.card_columns import trained_columns
 
 if TYPE_CHECKING:
     import pandas as pd
     from pyspark.sql import DataFrame
     from torch import nn
 
+    from sparkdl_sync.formats.model_card import Exported, ModelCard
     from sparkdl_sync.tasks.spec import OwnParts
 
 
@@ -55,18 +55,16 @@ class Run(os.PathLike[str]):
     @property
     def classes(self) -> list[str]:
         """The class of each of the model's outputs."""
-        return list(model_card.read_card(self._folder.model)["classes"])
+        return list(self._card().classes)
 
     @functools.cached_property
     def vocabulary(self) -> dict[str, list[Any]]:
         """The values of each categorical feature, by index. Index 0 is for the unseen and null, and holds None."""
-        from sparkdl_sync.dataset import encoding_files, vocabulary
+        from sparkdl_sync.columns.category import CategoryColumn
 
-        card = model_card.read_card(self._folder.model)
-        files = encoding_files.read_checked(self._folder.model, card.get("files", {}))
-        typed = trained_columns(card)
-        categories = [feature for feature in typed.features if feature.kind == "category"] if typed else []
-        return {each.name: [None, *vocabulary.loads(files[str(each.file)]).to_pylist()] for each in categories}
+        card = self._card()
+        files = encoding_files.read_checked(self._folder.model, card.files)
+        return {each.name: each.vocabulary(files) for each in card.schema.features if isinstance(each, CategoryColumn)}
 
     @functools.cached_property
     def model(self) -> nn.Module:
@@ -76,12 +74,13 @@ class Run(os.PathLike[str]):
         return build_model(self._exported)
 
     def transform(self, frame: DataFrame, output: str = "prediction", *, layer: str | None = None) -> DataFrame:
-        """Add `prediction`, `error` and, for classes, the vector `probability` to a DataFrame.
+        """Add `prediction`, `error` and, for classes, the vector `probability` to a Spark or a pandas DataFrame.
 
         With `output="embedding"` it adds the vector `embedding`, and `error`. That is the input of the model's
         last layer, or the output of the module that `layer` names.
         """
-        from sparkdl_sync.driver.prediction import transform, with_output
+        from sparkdl_sync.driver.prediction import with_output
+        from sparkdl_sync.driver.scored_tables import transform
 
         scored: DataFrame = transform(frame, with_output(self._exported, output, layer), folder=self._folder.model)
         return scored
@@ -98,7 +97,7 @@ class Run(os.PathLike[str]):
     def evaluate(
         self, data: PathLike | DataFrame, *, workers: int | None = None, master: str | None = None
     ) -> dict[str, float]:
-        """Measure the model on all of a DataFrame, Parquet or CSV, or on a dataset's validation split."""
+        """Measure the model on all of a table, or on a dataset's validation split."""
         from sparkdl_sync.driver.evaluation import evaluate
         from sparkdl_sync.driver.gangs import on_spark
 
@@ -106,8 +105,13 @@ class Run(os.PathLike[str]):
         gangs = on_spark(master)
         return evaluate(root, data, "val", workers, gangs, master=master, exported=self._exported, parts=self._parts)
 
+    def _card(self) -> ModelCard:
+        from sparkdl_sync.formats.model_card import read_card  # Slow to import.
+
+        return read_card(self._folder.model)
+
     @functools.cached_property
-    def _exported(self) -> model_card.Exported:
+    def _exported(self) -> Exported:
         from sparkdl_sync.serving.export import read_exported
 
         return read_exported(self._folder.model, self._objects)
@@ -140,8 +144,5 @@ def load(
     from sparkdl_sync.recipes.custom.trial import built, takes_sizes
     from sparkdl_sync.serving.large_models import hollowed
 
-    sizes = {}
-    if takes_sizes(model):
-        typed = trained_columns(model_card.read_card(RunFolder(locate(run)).model))
-        sizes = typed.sizes if typed else {}
+    sizes = Run(run)._card().schema.sizes if takes_sizes(model) else {}
     return Run(run, {"model": hollowed(built(model, 0, sizes)), "transform": transform})

@@ -6,7 +6,6 @@ import base64
 import hashlib
 import itertools
 import json
-import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkdl_sync.columns.image import image_in, spread_of
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset import integrity
 from sparkdl_sync.dataset.manifest import DataFile, Foreign, Manifest, RowGroup, Split
 from sparkdl_sync.errors import UsageError
@@ -69,10 +70,7 @@ def describe(dataset: Location, image_column: str | None, label_column: str | No
         fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
         former_fingerprint=former,
         seed=0,
-        classes=tuple(classes.values()),
-        typical_side=statistics.median_low(sides),
-        side_range=(min(sides), max(sides)),
-        skipped=0,
+        schema=Schema.of_images(list(classes.values()), {"sides": spread_of(sides)}),
         source=f"Parquet that is read where it lies, with images in {columns.image} and labels in {columns.label}",
         foreign=Foreign(
             image_column=columns.image, label_column=columns.label, labels=labels, clumping=_clumping(groups)
@@ -100,7 +98,7 @@ def canonical(table: pa.Table, file: DataFile, group: RowGroup, foreign: Foreign
     # Arrow cannot filter its view types, which deltalake writes, so the table is not filtered as a whole.
     images = table[foreign.image_column]
     if pa.types.is_struct(images.type):
-        contents = [image_columns.image_in(value.as_py())[0] for value in itertools.compress(images, taken)]
+        contents = [image_in(value.as_py())[0] for value in itertools.compress(images, taken)]
         images = pa.array(contents, pa.large_binary())
     else:
         images = images.cast(pa.large_binary())
@@ -220,7 +218,7 @@ def _clumping(groups: Sequence[_Group]) -> float:
 def _sides(root: Location, file: File, columns: image_columns.ImageColumns, dataset: Location) -> list[int]:
     with file.home(root).open() as stream, parquet.readable(file):
         batches = pq.ParquetFile(stream, buffer_size=2**20).iter_batches(_SAMPLED_IMAGES, columns=[columns.image])
-        contents = [image_columns.image_in(value)[0] for value in next(batches).column(0).to_pylist()]
+        contents = [image_in(value)[0] for value in next(batches).column(0).to_pylist()]
     fix = f"`sparkdl-sync prepare {dataset} DATASET` reads paths, and skips what is unreadable"
     if None in contents:
         raise UsageError(f"The column {columns.image} of {dataset} holds paths or nulls, not images. {fix}.")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import BinaryIO, TypeVar
 
 from sparkdl_sync.dataset.manifest import DataFile, Manifest, read_manifest
@@ -50,7 +51,7 @@ def stamped(dataset: Location, manifest: Manifest) -> Manifest:
         splits[name] = split.model_copy(update={"files": own})
     if read_manifest(dataset) != manifest:
         raise UsageError(f"{dataset} was replaced while it was being opened. Repeat the command.")
-    return manifest.model_copy(update={"splits": splits})
+    return replace(manifest, splits=splits)
 
 
 def require_digest(place: Location, file: DataFile, footer: Mapping[bytes, bytes] | None) -> None:

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+import functools
+import json
 
-from sparkdl_sync.dataset.typed import Label, Typed
+from pydantic import TypeAdapter, ValidationError
+from pydantic.dataclasses import dataclass
+
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats.migrations.versions import read_versioned
+from sparkdl_sync.formats.migrations import manifests
+from sparkdl_sync.record import Record
 from sparkdl_sync.storage import Location
 
-FORMAT_VERSION = 1
-# Only a dataset with typed columns has this version, so that earlier releases still open the others.
-TYPED_VERSION = 2
 MANIFEST = "_manifest.json"
 SKIPPED = "_skipped.jsonl"
 DUPLICATES = "_duplicates.jsonl"
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class RowGroup(_Record):
+class RowGroup(Record):
     """The part of a file that is read at once."""
 
     rows: int
@@ -32,20 +30,20 @@ class RowGroup(_Record):
     taken: str | None = None
 
 
-class DataFile(_Record):
+class DataFile(Record):
     """One Parquet file, and what shows that it has not changed."""
 
     name: str
     size: int
     sha256: str | None = None
-    rows_digest: str | None = None  # The file's footer holds it too. The first release wrote none.
+    rows_digest: str | None = None  # The file's footer holds it too.
     row_groups: tuple[RowGroup, ...]
     # These two are never stored. The driver fills them in when it opens a dataset.
     stamp: float | None = None  # the time of its last change
     uri: str | None = None  # where it lies, if its name does not say
 
 
-class Split(_Record):
+class Split(Record):
     """The rows that train, validate or test. `class_rows` counts them by class."""
 
     rows: int
@@ -63,7 +61,7 @@ class Split(_Record):
         return [group.bytes for file in self.files for group in file.row_groups]
 
 
-class Foreign(_Record):
+class Foreign(Record):
     """How to read Parquet that we did not write. Its files are named from the dataset's root."""
 
     image_column: str
@@ -72,57 +70,38 @@ class Foreign(_Record):
     clumping: float
 
 
-class Table(_Record):
-    """Rows of numbers in place of images. `features` and `label` hold arrays of float32 and float64, as bytes."""
+class Segment(Record):
+    """Rows that were written at one time. In each split, a segment's files follow those of the segments before it."""
 
-    features: tuple[str, ...]  # the columns that were joined, end to end
-    width: int
-    label: str
-    label_width: int
-    label_range: tuple[float, float]
-    whole_labels: bool
-
-    def described_label(self) -> Label:
-        """Describe a label of numbers as a typed dataset would."""
-        shape = (self.label_width,) if self.label_width > 1 else ()
-        return Label(column=self.label, kind="numbers", shape=shape, is_whole=self.whole_labels, range=self.label_range)
+    fingerprint: str
+    files: dict[str, int]  # how many each split has of it
 
 
-class Manifest(_Record):
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
     """All that is known of a dataset without reading its rows."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = manifests.VERSION  # of its files too. A manifest that was migrated keeps its own.
     fingerprint: str
-    former_fingerprint: str | None = None  # of a foreign dataset, as the first release's runs recorded it
+    former_fingerprint: str | None = None  # another by which a run may know it
     seed: int
-    classes: tuple[str, ...]
-    typical_side: int  # the median of the training images' shorter sides, in pixels
-    side_range: tuple[int, int]  # the least and the greatest of those
-    skipped: int
-    duplicates: int = 0  # validation images that are also training images
+    schema: Schema
     class_names: tuple[str, ...] | None = None  # for people, where the classes are ids
+    skipped: int = 0
+    duplicates: int = 0  # validation images that are also training images
     source: str = ""  # its layout, in words
-    exif_orientation: bool = True
-    max_side: int | None = None
     foreign: Foreign | None = None
-    table: Table | None = None
-    typed: Typed | None = None
     splits: dict[str, Split]
+    segments: tuple[Segment, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.segments:
+            whole = Segment(fingerprint=self.fingerprint, files={name: len(s.files) for name, s in self.splits.items()})
+            object.__setattr__(self, "segments", (whole,))
 
     @property
-    def unit(self) -> str:
-        """What the samples are called."""
-        return "row" if self.table or (self.typed and not self.typed.is_one_image) else "image"
-
-    @property
-    def is_columnar(self) -> bool:
-        """Whether its rows are read as Arrow arrays."""
-        return bool(self.table or self.typed)
-
-    @property
-    def has_images(self) -> bool:
-        """Whether its rows hold any images."""
-        return self.typed.has_images if self.typed else self.table is None
+    def classes(self) -> tuple[str, ...]:
+        return self.schema.classes
 
     def folder(self, dataset: Location, split: str) -> Location:
         """Give the folder that a split's files are named from."""
@@ -130,7 +109,13 @@ class Manifest(_Record):
 
     def write(self, dataset: Location) -> None:
         """Write the manifest, which makes the folder a dataset."""
-        (dataset / MANIFEST).write(self.model_dump_json(exclude_none=True).encode() + b"\n")
+        content = _json().dump_python(self, mode="json", exclude_none=True) | {"classes": self.classes}
+        (dataset / MANIFEST).write(json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode() + b"\n")
+
+
+@functools.cache
+def _json() -> TypeAdapter[Manifest]:
+    return TypeAdapter(Manifest)
 
 
 def is_dataset(location: Location) -> bool:
@@ -150,7 +135,7 @@ def read_manifest(dataset: Location) -> Manifest:
             f"Make one with: sparkdl-sync prepare {dataset} DATASET"
         )
     try:
-        return Manifest.model_validate(read_versioned(dataset / MANIFEST, TYPED_VERSION))
+        return _json().validate_python(manifests.read(dataset / MANIFEST))
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
         raise UsageError(f"{dataset / MANIFEST} is damaged at '{field}'. Prepare the dataset again.") from None

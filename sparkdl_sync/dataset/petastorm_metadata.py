@@ -15,12 +15,12 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.category import CategoryColumn
+from sparkdl_sync.columns.image import ImageColumn
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset.manifest import Split
-from sparkdl_sync.dataset.typed import Typed
 
-SCHEMA = pa.schema(
-    [pa.field("id", pa.string(), False), pa.field("image", pa.binary(), False), pa.field("label", pa.int64(), False)]
-)
 _NUMPY_TYPES = {
     "bool": "bool_",
     "int32": "int32",
@@ -43,26 +43,21 @@ class _Field(NamedTuple):
     is_nullable: bool = False
 
 
-def common_metadata(split: Split, shape: tuple[int | None, ...]) -> bytes:
-    """Give the file's content for a split whose images have this shape."""
-    fields = [_Field("id", "str_"), _Field("image", "uint8", shape, is_image=True), _Field("label", "int64")]
-    return _metadata(split, SCHEMA, _unischema("Images", fields))
-
-
-def typed_metadata(split: Split, typed: Typed) -> bytes:
-    """Give the file's content for a split of typed columns."""
-    categories = {feature.stored for feature in typed.features if feature.kind == "category"}
+def common_metadata(split: Split, schema: Schema) -> bytes:
+    """Give the file's content for a split."""
+    by_name = {column.stored: column for column in schema.columns}
     fields = []
-    for column in typed.arrow_schema():
-        is_list = pa.types.is_list(column.type)
-        kind = column.type.value_type if is_list else column.type
-        if pa.types.is_binary(kind):
-            fields.append(_Field(column.name, "uint8", (None, None, 3), is_image=True))
+    for field in schema.arrow_schema():
+        column = by_name.get(field.name)
+        depth, kind = arrays.nesting(field.type)
+        if isinstance(column, ImageColumn):
+            shape = (None, None) if column.is_grey else (None, None, 3)
+            fields.append(_Field(field.name, "uint8", shape, is_image=True))
         else:
             # Petastorm converts each value to its numpy type, and only `object_` takes a null id.
-            numpy_type = "object_" if column.name in categories else _NUMPY_TYPES[str(kind)]
-            fields.append(_Field(column.name, numpy_type, (None,) if is_list else (), is_nullable=True))
-    return _metadata(split, typed.arrow_schema(), _unischema("Rows", fields))
+            numpy_type = "object_" if isinstance(column, CategoryColumn) else _NUMPY_TYPES[str(kind)]
+            fields.append(_Field(field.name, numpy_type, (None,) * depth, is_nullable=field.nullable))
+    return _metadata(split, schema.arrow_schema(), _unischema("Images" if schema.has_ids else "Rows", fields))
 
 
 def _metadata(split: Split, schema: pa.Schema, unischema: bytes) -> bytes:

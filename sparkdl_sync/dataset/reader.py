@@ -4,67 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.dataset import integrity, page_checksums
 from sparkdl_sync.dataset.disk_cache import DiskCache, spilled
 from sparkdl_sync.dataset.foreign import canonical
-from sparkdl_sync.dataset.manifest import DataFile, Foreign, Split
+from sparkdl_sync.dataset.manifest import DataFile, Manifest
 from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.formats.migrations import manifests
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location, locate
-
-# Each column is a list of values or, if the reader was asked for that, an Arrow array.
-Rows = dict[str, Any]
-
-
-def fixed_rows(column: pa.FixedSizeBinaryArray, dtype: type[np.generic]) -> NDArray[Any]:
-    """Copy a column that holds the bytes of equally long arrays into rows x values."""
-    width = column.type.byte_width
-    content = column.buffers()[1][column.offset * width : (column.offset + len(column)) * width]
-    return np.frombuffer(content, dtype).reshape(len(column), -1).copy()
 
 
 def stored_bytes(rows: Rows) -> int:
     """Estimate the memory that some rows take."""
-    arrays = sum(column.nbytes for column in rows.values() if isinstance(column, pa.Array))
+    of_arrays = sum(column.nbytes for column in rows.values() if isinstance(column, pa.Array))
     lists = (column for column in rows.values() if isinstance(column, list))
-    return int(arrays) + sum(len(value) for column in lists for value in column if isinstance(value, bytes))
+    return int(of_arrays) + sum(len(value) for column in lists for value in column if isinstance(value, bytes))
 
 
 @dataclass(frozen=True)
 class _Group:
-    batch: pa.RecordBatch
     columns: dict[str, pa.Array]
     memory: int
 
 
 class SplitReader:
-    """Reads one split, for one thread at a time. Row groups past `memory_bytes` spill to the temporary folder.
-
-    With `as_arrow`, all columns but those of bytes stay Arrow arrays, so that no Python runs for each row.
-    """
+    """Reads one split, for one thread at a time. Row groups past `memory_bytes` spill to the temporary folder."""
 
     def __init__(
         self,
-        folder: Location,
-        split: Split,
-        columns: list[str],
-        memory_bytes: int,
+        dataset: Location,
+        manifest: Manifest,
+        split_name: str,
+        columns: Sequence[str],
+        memory_bytes: int = 2**30,
         cache_bytes: int = 0,
-        foreign: Foreign | None = None,
-        *,
-        as_arrow: bool = False,
     ) -> None:
-        self._as_arrow = as_arrow
-        self._foreign = foreign
-        self._folder = folder
-        self._columns = columns
+        split = manifest.splits[split_name]
+        self._foreign = manifest.foreign
+        self._stored = manifest.schema.arrow_schema()
+        self._folder = manifest.folder(dataset, split_name)
+        self._columns = list(columns)
+        self._has_bytes = any(pa.types.is_binary(self._stored.field(name).type) for name in columns)
         self._budget = memory_bytes
         self._places = [(file, *numbered) for file in split.files for numbered in enumerate(file.row_groups)]
         self._starts = np.concatenate([[0], np.cumsum(split.group_rows)])
@@ -77,10 +65,10 @@ class SplitReader:
 
     def rows(self, batch: MicroBatch) -> Rows:
         """Read a micro-batch, and let go of the row groups that no lane needs any longer."""
-        if self._as_arrow and self._whole is None and batch.window == range(len(self._places)):
+        if not self._has_bytes and self._whole is None and batch.window == range(len(self._places)):
             self._hold_whole()
         if self._whole is not None:
-            return self._columns_of(self._whole.take(batch.samples))
+            return dict(zip(self._whole.schema.names, self._whole.take(batch.samples).columns, strict=True))
         return self._rows(batch.samples, {part.lane: part.window for part in batch.parts or [batch]})
 
     def rows_at(self, samples: Sequence[int]) -> Rows:
@@ -99,29 +87,26 @@ class SplitReader:
         new = sorted(set(groups.tolist()) - self._held.keys())
         for group in new:
             self._held[group] = self._load(group)
-        take = self._arrays if self._as_arrow else self._lists
-        rows = take(groups, samples - self._starts[groups])
+        rows = self._taken(groups, samples - self._starts[groups])
         if new or not windows.items() <= self._windows.items():
             self._windows |= windows
             for group in self._held.keys() - set().union(*self._windows.values()):
                 self.memory_bytes -= self._held.pop(group).memory
         return rows
 
-    def _lists(self, groups: NDArray[np.int64], offsets: NDArray[np.int64]) -> Rows:
-        places = list(zip(groups.tolist(), offsets.tolist(), strict=True))
-        return {name: [self._held[g].columns[name][row].as_py() for g, row in places] for name in self._columns}
-
-    def _arrays(self, groups: NDArray[np.int64], offsets: NDArray[np.int64]) -> Rows:
-        pieces = [self._held[group].batch.take(offsets[groups == group]) for group in np.unique(groups).tolist()]
-        joined = pieces[0]
-        if len(pieces) > 1:
-            by_group = pa.Table.from_batches(pieces).combine_chunks().to_batches()[0]
-            joined = by_group.take(np.argsort(np.argsort(groups, kind="stable")))
-        return self._columns_of(joined)
-
-    def _columns_of(self, rows: pa.RecordBatch) -> Rows:
-        arrays = {name: rows.column(name) for name in self._columns}
-        return {name: array.to_pylist() if pa.types.is_binary(array.type) else array for name, array in arrays.items()}
+    def _taken(self, groups: NDArray[np.int64], offsets: NDArray[np.int64]) -> Rows:
+        """Take images one by one, which copies each once. No Python runs for each row of the other columns."""
+        places = list(zip(groups.tolist(), offsets.tolist(), strict=True)) if self._has_bytes else []
+        by_group = [(self._held[group], pa.array(offsets[groups == group])) for group in np.unique(groups).tolist()]
+        in_order = pa.array(np.argsort(np.argsort(groups, kind="stable")))
+        rows: Rows = {}
+        for name in self._columns:
+            if arrays.is_binary(by_group[0][0].columns[name].type):
+                rows[name] = [self._held[group].columns[name][row].as_py() for group, row in places]
+                continue
+            pieces = [group.columns[name].take(own) for group, own in by_group]
+            rows[name] = pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces).take(in_order)
+        return rows
 
     def _load(self, group: int) -> _Group:
         batch = self._cache.get(group)
@@ -133,7 +118,7 @@ class SplitReader:
             batch = spilled(batch)
             memory = 0
         self.memory_bytes += memory
-        return _Group(batch, {name: batch.column(name) for name in self._columns}, memory)
+        return _Group({name: batch.column(name) for name in self._columns}, memory)
 
     def _read(self, group: int) -> pa.RecordBatch:
         stored, index, row_group = self._places[group]
@@ -148,8 +133,8 @@ class SplitReader:
                 "Check that every executor can reach it. If it is damaged, prepare the dataset again."
             ) from error
         if self._foreign:
-            table = canonical(table, stored, row_group, self._foreign)
-        return table.combine_chunks().to_batches()[0]
+            table = canonical(table, stored, row_group, self._foreign).select(self._columns)
+        return manifests.upgraded_rows(table, self._stored).combine_chunks().to_batches()[0]
 
     def _read_row_group(self, place: Location, stored: DataFile, index: int) -> pa.Table:
         with place.open() as file:

@@ -8,8 +8,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.columns.image import ImageColumn
+from sparkdl_sync.columns.schema import LABEL
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.decode import decode_image
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import Output
@@ -27,7 +30,10 @@ _LEAST_WHITE = 250
 
 def draw_sheet(dataset: Location, manifest: Manifest, kind: str) -> bytes:
     """Draw up to 24 images of each split, spread over its first row group. `kind` is PNG or JPEG."""
-    samples = {name: _samples(dataset, manifest, name) for name in manifest.splits}
+    image = manifest.schema.image
+    if image is None or not manifest.schema.is_image_classes:
+        raise UsageError(f"{dataset} is not one of images with a class each, so it has no sheet.")
+    samples = {name: _samples(dataset, manifest, image, name) for name in manifest.splits}
     rows = sum(ceil_div(len(some), _COLUMNS) for some in samples.values())
     sheet = Image.new("RGB", (_WIDTH, _height(rows, len(samples))), "white")
     top = _GAP
@@ -40,7 +46,7 @@ def draw_sheet(dataset: Location, manifest: Manifest, kind: str) -> bytes:
         for number, (raw, label) in enumerate(some):
             x = _GAP + number % _COLUMNS * (_SIDE + _GAP)
             y = top + number // _COLUMNS * (_SIDE + _LINE + _GAP)
-            picture = Image.fromarray(decode_image(raw, exif_orientation=manifest.exif_orientation))
+            picture = Image.fromarray(decode_image(raw, exif_orientation=image.exif_orientation))
             sheet.paste(ImageOps.pad(picture, (_SIDE, _SIDE), color="#eeeeee"), (x, y))
             text = " ".join(names[label].split())[:60]
             while pen.textlength(text, font) > _SIDE:
@@ -75,9 +81,9 @@ def _is_sheet(file: Location) -> bool:
 SHEET = Output("a sheet of samples", _is_sheet)
 
 
-def _samples(dataset: Location, manifest: Manifest, name: str) -> list[tuple[bytes, int]]:
+def _samples(dataset: Location, manifest: Manifest, image: ImageColumn, name: str) -> list[tuple[bytes, int]]:
     split = manifest.splits[name]
-    reader = SplitReader(manifest.folder(dataset, name), split, ["image", "label"], 2**30, foreign=manifest.foreign)
+    reader = SplitReader(dataset, manifest, name, [image.stored, LABEL])
     chosen = np.unique(np.linspace(0, split.group_rows[0] - 1, _COLUMNS * _ROWS).round().astype(np.int64))
     rows = reader.rows_at(chosen.tolist())
-    return sorted(zip(rows["image"], rows["label"], strict=True), key=lambda row: row[1])
+    return sorted(zip(rows[image.stored], rows[LABEL].to_pylist(), strict=True), key=lambda row: row[1])

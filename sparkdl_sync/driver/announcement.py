@@ -27,11 +27,11 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
         + (", until the batch grows." if config.growth.enabled else ".")
     )
     if job.spec.own and job.spec.own.step:
-        rows = count(job.manifest.splits["val"].rows, job.manifest.unit)
+        rows = count(job.manifest.splits["val"].rows, job.spec.schema.unit)
         say(f"The step gets micro-batches of {config.micro_batch}, and is validated on {rows}.")
     if (
-        job.spec.typed
-        and job.spec.label
+        job.spec.schema.label
+        and not job.spec.schema.is_image_classes
         and not (job.spec.own and job.spec.own.step and job.spec.output_kind == "unexplained")
     ):
         say(_what_is_predicted(job))
@@ -55,16 +55,17 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
 
 def _what_is_predicted(job: TrainingJob) -> str:
     spec = job.spec
-    assert spec.label is not None
-    what = "a number" if spec.label.width == 1 else f"{spec.label.width:,} numbers"
+    label = spec.schema.label
+    assert label is not None
+    what = "a number" if label.width == 1 else f"{label.width:,} numbers"
     if spec.classes:
         how_many = "any" if spec.output_kind == "labels" else "one"
         what = f"{how_many} of {count(len(spec.classes), 'class', 'classes')} ({some(spec.classes)})"
-    return f"It predicts {spec.label.column}, {what}, and validates on {count(job.manifest.splits['val'].rows, 'row')}."
+    return f"It predicts {label.source}, {what}, and validates on {count(job.manifest.splits['val'].rows, 'row')}."
 
 
 def _samples(job: TrainingJob, geometry: Geometry) -> str:
-    if job.manifest.unit == "row":
+    if job.spec.schema.unit == "row":
         return count(geometry.samples, "row")
     images = count(geometry.samples, "image")
     shape = job.spec.input_shape
@@ -82,7 +83,7 @@ def _warnings(job: TrainingJob, geometry: Geometry, given_settings: Collection[s
         yield "batch_size is larger than the training split, so an epoch is one short step. Lower it."
     known = Circumstances(
         peak_rate=rates.peak_rate(config, config.largest_batch),
-        is_table=not job.manifest.has_images,
+        is_table=job.spec.schema.image is None,
         is_prepared=job.manifest.foreign is None and job.dataset.parent != job.run.data,
         has_named_classes=bool(job.spec.class_rows),
         has_own_optimizer=parts is not None and bool(parts.optimizer or parts.model_optimizer),

@@ -242,7 +242,7 @@ class _Attempt:
         self._driver = driver
         self._launcher = launcher
         self._job = driver.job
-        unit = f"{self._job.manifest.unit}s"
+        unit = f"{self._job.manifest.schema.unit}s"
         self._times: dict[int, dict[str, float | str]] = {}
         self._times_recorded_at = time.monotonic()
         self._display = TrainingDisplay(driver.recorder, launcher.workers, unit, driver.live)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import uuid
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -10,24 +11,28 @@ from typing import TYPE_CHECKING, Any
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import Progress, say
 from sparkdl_sync.dataset.manifest import Manifest, is_dataset, require_files
 from sparkdl_sync.dataset.opening import open_dataset
+from sparkdl_sync.dataset.writing import tables
 from sparkdl_sync.driver import given_tables
-from sparkdl_sync.driver.data_kinds import is_dataframe
 from sparkdl_sync.driver.gangs import GangSource, check_request
+from sparkdl_sync.driver.given_tables import GetExecutors
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_card
-from sparkdl_sync.formats.model_card import Exported
+from sparkdl_sync.formats.migrations import runs
+from sparkdl_sync.formats.model_card import Exported, LossUse, ModelCard
 from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.messages import Evaluating, Message
 from sparkdl_sync.schedule import memory
-from sparkdl_sync.serving import predictions
+from sparkdl_sync.sources import image_columns
+from sparkdl_sync.sources.remarks import count_remarks, say_remarks
 from sparkdl_sync.storage import Location, locate
-from sparkdl_sync.tasks.spec import LossUse, OwnParts, TaskSpec
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import EvaluationJob
 
 if TYPE_CHECKING:
@@ -64,6 +69,7 @@ def evaluate(
     card = model_card.read_card(folder.model)
     with contextlib.ExitStack() as stack:
 
+        @functools.cache
         def executors() -> Executors:
             from sparkdl_sync.cluster.spark.executors import Executors
 
@@ -71,20 +77,21 @@ def evaluate(
 
         label_map: list[int] = []
         if _is_table(card, data):
-            from sparkdl_sync.driver.evaluated_tables import write_table
-
             if split != "val":
                 raise UsageError(f"A table has no split '{split}': all of its rows are measured. Leave --split out.")
             run.require_writable()
             exported, spec = _model(folder, exported, parts)
             dataset = folder.data / f"evaluate-{uuid.uuid4().hex[:8]}"
             stack.callback(dataset.remove)
-            write_table(config, spec, data, executors, dataset)
+            _write_table(config, spec, data, executors, dataset)
             dataset, manifest = open_dataset(dataset)
-            spec = replace(spec, table=None, typed=manifest.typed)
+            spec = replace(spec, schema=manifest.schema)
         else:
             dataset, manifest = _opened(folder, card, locate(data), split)
             exported, spec = _model(folder, exported, parts)
+            if manifest.schema.image and spec.schema.is_image_classes:
+                image = spec.schema.features[0].changed(stored=manifest.schema.image.stored)
+                spec = replace(spec, schema=spec.schema.changed(features=(image,)))
             index = {name: number for number, name in enumerate(spec.classes)}
             label_map = [index.get(name, 0) for name in manifest.classes]
         from sparkdl_sync.serving.large_models import for_executors
@@ -107,21 +114,40 @@ def _config(folder: RunFolder, workers: int | None, device: str) -> RunConfig:
     return config
 
 
-def _is_table(card: dict[str, Any], data: Any) -> bool:
-    return is_dataframe(data) or (predictions.takes_table(card) and not is_dataset(locate(data)))
+def _is_table(card: ModelCard, data: Any) -> bool:
+    return given_tables.is_frame(data) or not (card.schema.is_image_classes or is_dataset(locate(data)))
 
 
-def _opened(folder: RunFolder, card: dict[str, Any], dataset: Location, split: str) -> tuple[Location, Manifest]:
+def _write_table(config: RunConfig, spec: TaskSpec, data: Any, executors: GetExecutors, dataset: Location) -> None:
+    """Write a table as a dataset with the model's own schema."""
+    schema = spec.schema
+    table = given_tables.open_table(data, schema.sources, executors)
+    label = schema.label
+    if schema.is_image_classes and label and not schema.features[0].given_type:
+        named = (config.data.image_column, config.data.label_column)
+        options = ("a column called image", "a column called label")
+        chosen = image_columns.choose_columns(table.partitions.schema, "the table", *named, options)
+        schema = schema.with_sources([chosen.image]).changed(label=label.with_sources([chosen.label]))
+    if isinstance(label, NumberLabel) and spec.output_kind in ("classes", "binary"):
+        numbers = (*range(len(spec.classes)), *filter(None, [spec.loss_use.ignored_label]))
+        schema = schema.changed(label=label.changed(class_numbers=numbers))
+    dataset.make_private_folder()
+    say_remarks(count_remarks(table, schema, spec.files))
+    scattered = given_tables.with_paths_scattered(table, schema, executors)
+    tables.write_for_evaluation(scattered, schema, dataset, needs_labels=spec.own is not None)
+
+
+def _opened(folder: RunFolder, card: ModelCard, dataset: Location, split: str) -> tuple[Location, Manifest]:
     """Open a dataset that suits the model."""
     dataset, manifest = open_dataset(dataset, folder.config().data)
-    is_own = manifest.fingerprint == (folder.root / "run.json").read_json()["fingerprint"]
-    if (predictions.takes_table(card) or manifest.table or manifest.typed) and not is_own:
+    are_images = card.schema.is_image_classes and manifest.schema.is_image_classes
+    if not are_images and not runs.was_trained_on(runs.read(folder.root), manifest):
         raise UsageError(f"{dataset} was prepared for another model. Give the table that it was made from.")
     require_files(dataset, manifest)
     if split not in manifest.splits:
         raise UsageError(f"{dataset} has no split '{split}'. It has: {', '.join(manifest.splits)}.")
     present = [name for name, rows in zip(manifest.classes, manifest.splits[split].class_rows, strict=True) if rows]
-    known = set(card.get("label_classes", card["classes"]))
+    known = set(card.schema.classes)
     if unknown := [name for name in present if name not in known]:
         raise UsageError(
             f"{dataset} has classes that the model was not trained on: {', '.join(unknown[:5])}. "
@@ -139,7 +165,7 @@ def _model(folder: RunFolder, exported: Exported | None, parts: OwnParts | None)
         return exported, replace(spec, own=parts)
     if spec.output_kind == "unexplained":
         raise UsageError("Only your own loss or step can measure this model. Use the run that fit returns.")
-    if exported.card.get("own_loss"):
+    if exported.card.own_loss:
         say("A run does not store your loss or metrics, so the loss below is the default one.")
     return exported, replace(spec, loss_use=LossUse())
 
@@ -153,7 +179,7 @@ def _request(config: RunConfig, workers: int | None, most: int) -> Request:
 
 def _measured(job: EvaluationJob, request: Request, gangs: GangSource) -> dict[str, float]:
     rows = job.manifest.splits[job.split].rows
-    with gangs(request) as launcher, Progress("Evaluating", rows, f"{job.manifest.unit}s") as progress:
+    with gangs(request) as launcher, Progress("Evaluating", rows, f"{job.manifest.schema.unit}s") as progress:
 
         def on_message(message: Message) -> None:
             show_output(message)

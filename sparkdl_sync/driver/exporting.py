@@ -7,20 +7,22 @@ import importlib
 import importlib.util
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sparkdl_sync.columns.column import Cells
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.console import count, say
 from sparkdl_sync.dataset.manifest import require_files
 from sparkdl_sync.dataset.opening import open_dataset
-from sparkdl_sync.dataset.typed import Typed
 from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import model_card, model_files
+from sparkdl_sync.formats.migrations import runs
+from sparkdl_sync.formats.model_card import ModelCard, say_carried
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.replacing import Output, OwnPaths, head, json_with, put_in_place, require_replaceable
-from sparkdl_sync.tasks.card_columns import carried_columns, say_carried, scored_columns, trained_columns
 
 FORMAT_VERSION = 1
 # In a folder, this lists the files that we wrote.
@@ -34,13 +36,13 @@ class _Format(NamedTuple):
     module: str  # in serving/portable
     libraries: Sequence[str]
     extra: str
-    features: Callable[[Mapping[str, Any]], Typed | None]  # gives those whose vocabularies it has
+    has_vocabularies: Callable[[ModelCard], Schema | None]  # gives the features whose vocabularies it has
 
 
 _FORMATS = {
-    "onnx": _Format("onnx_file", ("onnx", "onnxruntime", "onnxscript"), "onnx", scored_columns),
+    "onnx": _Format("onnx_file", ("onnx", "onnxruntime", "onnxscript"), "onnx", lambda card: card.inputs),
     "transformers": _Format("transformers_folder", ("transformers",), "text", lambda _: None),
-    "mlflow": _Format("mlflow_model", ("mlflow",), "mlflow", trained_columns),
+    "mlflow": _Format("mlflow_model", ("mlflow",), "mlflow", lambda card: card.schema),
 }
 
 
@@ -61,29 +63,30 @@ def export(
     )
     require_free().parent.require_writable()
     from sparkdl_sync.engine.randomness import kept_randomness
-    from sparkdl_sync.serving.export import read_exported, spec_of
-    from sparkdl_sync.serving.portable.checking import made_up_rows
+    from sparkdl_sync.serving.export import read_exported
+    from sparkdl_sync.serving.portable.checking import ROWS
 
     exported = read_exported(run.model, objects)
-    real_rows = _validation_rows(run)
-    rows = real_rows or made_up_rows(spec_of(exported))
+    inputs = exported.card.inputs
+    real = _validation_cells(run, inputs)
+    real_rows = len(real[inputs.sources[0]]) if real else 0
     writer = importlib.import_module(f"sparkdl_sync.serving.portable.{_FORMATS[name].module}")
     facts: dict[str, Any] = {
         "format": name,
-        "vocabularies": carried_columns(exported.card, _FORMATS[name].features(exported.card)),
+        "vocabularies": exported.card.carried_columns(_FORMATS[name].has_vocabularies(exported.card)),
     }
     with tempfile.TemporaryDirectory() as work, kept_randomness():
         made = Path(work, "export")
-        difference, remarks = writer.write(exported, rows, made)
+        difference, remarks = writer.write(exported, real or inputs.made_up(ROWS), made)
         _put(made, facts, require_free())
     checked = (
-        count(len(rows), "validation row") if real_rows else "made-up rows, because the run's data is gone or private"
+        count(real_rows, "validation row") if real_rows else "made-up rows, because the run's data is gone or private"
     )
     say(f"Wrote {out}. It differs from the run by at most {difference:.1g} on {checked}.")
     for remark in remarks:
         say(remark)
     say_carried(out, facts["vocabularies"])
-    return {"out": str(out), **facts, "checked_rows": len(real_rows), "difference": difference}
+    return {"out": str(out), **facts, "checked_rows": real_rows, "difference": difference}
 
 
 def _chosen_format(out: Location, given: str | None) -> str:
@@ -101,20 +104,19 @@ def _chosen_format(out: Location, given: str | None) -> str:
     return name
 
 
-def _validation_rows(run: RunFolder) -> list[Any]:
+def _validation_cells(run: RunFolder, inputs: Schema) -> Cells:
     """Give a few of the rows that the run validated on, or none if its dataset is gone, changed or private."""
-    from sparkdl_sync.serving.portable.checking import validation_rows
+    from sparkdl_sync.serving.portable.checking import validation_cells
 
-    record = (run.root / "run.json").read_json()
+    record = runs.read(run.root)
     recorded = locate(record["dataset"])
     own_copy = run.data / recorded.name  # The run may have been moved.
     try:
         dataset, manifest = open_dataset(own_copy if own_copy.exists() else recorded, run.config().data)
         require_files(dataset, manifest)
     except (UsageError, PermissionError):
-        return []
-    is_same = record["fingerprint"] in (manifest.fingerprint, manifest.former_fingerprint)
-    return validation_rows(dataset, manifest) if is_same else []
+        return {}
+    return validation_cells(dataset, manifest, inputs) if runs.was_trained_on(record, manifest) else {}
 
 
 def _put(made: Path, facts: dict[str, Any], place: Location) -> None:
@@ -151,5 +153,5 @@ def _own_paths(folder: Location) -> OwnPaths | None:
 
 
 _EXPORT = Output(
-    "an export", lambda file: model_card.ONNX_PRODUCER.encode() in head(file, _ONNX_HEAD_BYTES), _own_paths
+    "an export", lambda file: model_files.ONNX_PRODUCER.encode() in head(file, _ONNX_HEAD_BYTES), _own_paths
 )

@@ -1,21 +1,24 @@
-"""Opens the table that a user gave, and makes a typed dataset of it."""
+"""Opens whatever table a user gave. A small file is read here, and Spark reads all else."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
-from sparkdl_sync.config.features import Source, Text
-from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.console import some
+import pyarrow as pa
+
+from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset import foreign
-from sparkdl_sync.dataset.packing import packed
-from sparkdl_sync.dataset.typed import TRANSFORMER, Feature, Label, Layout, Typed
-from sparkdl_sync.driver.data_kinds import is_dataframe
-from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.sources import csv_table
-from sparkdl_sync.sources.index.tree import Listing
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources import csv_reader
 from sparkdl_sync.sources.layouts import parquet
+from sparkdl_sync.sources.partitions import InMemory, Partitions, Piece
+from sparkdl_sync.sources.table import Table, from_pandas, is_pandas_frame, is_spark_frame
 from sparkdl_sync.storage import Location, locate
 
 if TYPE_CHECKING:
@@ -23,170 +26,123 @@ if TYPE_CHECKING:
 
     from sparkdl_sync.cluster.spark.executors import Executors
 
-_HEAD_BYTES = 2**16
+# It starts Spark, or finds the user's.
+GetExecutors = Callable[[], "Executors"]
+TableFormat = Literal["csv", "json", "orc", "parquet"]
+# The driver reads files up to this size by itself. A compressed one counts five times.
+MAX_LOCAL_BYTES = 32 * 2**20
+_COMPRESSION = 5
+_JSON = re.compile(r"\.(jsonl|ndjson|json)(\.gz)?$", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\w+(\.\w+){0,2}")
+_FILE_ENDINGS = ("csv", "tsv", "gz", "json", "jsonl", "orc", "parquet", "tar", "zip", "txt")
+_PATHS_IN_A_TASK = 256
 
 
-class Wanted(NamedTuple):
-    """What to take from a table. A recipe chooses among the columns if `features` is empty."""
-
-    layout: Layout
-    features: Mapping[str, Source]
-    label: str | None
-    weight: str | None
+def is_frame(data: object) -> bool:
+    return is_spark_frame(data) or is_pandas_frame(data)
 
 
-def wanted_by_recipe(
-    config: RunConfig,
-    features: Sequence[str] | Mapping[str, Source] | None = None,
-    label: str | None = None,
-    weight: str | None = None,
-) -> Wanted:
-    """Say what `tabular` or `finetune-text` takes. The arguments of `fit` go before the `data` settings."""
-    data = config.data
-    given = features or data.features
-    sources = dict(given) if isinstance(given, Mapping) else {name: name for name in given}
-    layout: Layout = "table" if config.domain == "table" else "single"
-    return Wanted(layout, sources, label or data.label_column or "label", weight or data.weight_column)
+def may_be_in_catalog(data: object) -> bool:
+    """Tell whether a text is no path that exists, and could name a table, as `sales.orders` does."""
+    is_name = isinstance(data, str) and _TABLE_NAME.fullmatch(data) and data.rpartition(".")[2] not in _FILE_ENDINGS
+    return bool(is_name) and not locate(str(data)).exists()
 
 
-def is_csv(location: Location) -> bool:
-    """Tell whether a path is a CSV file, or a folder of nothing else."""
-    files = _csv_files(location)
-    return bool(files) and all(csv_table.is_csv(file.name) for file in files)
+def format_of(location: Location) -> TableFormat | None:
+    """Tell which kind of table a file or a folder is, if any."""
+    if not location.exists():
+        return None
+    if files := _files_in(location):
+        if all(csv_reader.is_csv(file.name) for file in files):
+            return "csv"
+        if all(_JSON.search(file.name) for file in files):
+            return "json"
+    listing = foreign.list_on_driver(location)
+    if len(parquet.data_files(listing)) > len(listing.images()):
+        return "parquet"
+    return "orc" if any(file.path.lower().endswith(".orc") for file in listing.files) else None
 
 
-def _csv_files(location: Location) -> list[Location]:
-    if not location.is_dir():
-        return [location] if location.exists() else []
-    return [location / entry.name for entry in location.list() if not entry.name.startswith(("_", "."))]
-
-
-def require_table(location: Location) -> Listing | None:
-    """Refuse a path that holds no table. Give the listing of Parquet, and None for CSV."""
+def require_table(location: Location) -> TableFormat:
+    """Refuse a path that holds no table."""
     if not location.exists():
         raise UsageError(f"There is no table at {location}.{location.suggestion()}")
-    if is_csv(location):
-        return None
-    listing = foreign.list_on_driver(location)
-    if not parquet.data_files(listing):
-        raise UsageError(f"{location} is neither Parquet nor CSV. Give a table in one of those, or a DataFrame.")
-    return listing
+    if kind := format_of(location):
+        return kind
+    raise UsageError(
+        f"{location} is not Parquet, ORC, CSV or JSON Lines. Give a table in one of those, or a DataFrame."
+    )
 
 
-def open_table(data: Any, known_column: str, executors: Callable[[], Executors]) -> DataFrame:
-    """Give a DataFrame of a DataFrame, of Parquet or of CSV. `known_column` marks the header of a CSV file."""
-    if is_dataframe(data):
-        return data
+def open_table(data: Any, known_columns: Sequence[str], executors: GetExecutors, *, keep_notes: bool = False) -> Table:
+    """Open a DataFrame, a path or a table of Spark's catalog. Any of `known_columns` marks a CSV file's header."""
+    if is_pandas_frame(data):
+        return from_pandas(data)
+    if is_spark_frame(data):
+        return table_of(data)
+    if may_be_in_catalog(data) and executors().session().catalog.tableExists(data):
+        return table_of(executors().session().table(data))
     location = locate(data)
-    listing = require_table(location)
-    if listing is not None:
-        return executors().read_parquet(location, listing)
-    info = location.info()
-    if info and not info.is_dir and info.size <= csv_table.MAX_BYTES and not location.name.lower().endswith(".gz"):
-        rows = csv_table.read_csv(location, known_column)  # A fault in it is found before Spark starts.
-        return executors().from_arrow(rows)
-    return executors().read_csv(location, _delimiter(_csv_files(location)[0], known_column))
+    kind = require_table(location)
+    if kind == "csv":
+        return _open_csv(location, known_columns, executors, keep_notes)
+    return table_of(executors().read_parquet(location) if kind == "parquet" else executors().read(location, kind))
 
 
-def with_image_paths(frame: DataFrame, data: Any, images: Sequence[str]) -> DataFrame:
-    """Let the relative paths in a CSV file's columns of images start beside that file."""
-    if not images or is_dataframe(data) or not is_csv(locate(data)):
-        return frame
-    from sparkdl_sync.cluster.spark.typed import columns
+def partitions_of(pieces: Sequence[Piece], schema: pa.Schema, size: int, executors: GetExecutors) -> Partitions:
+    """Read the pieces of some files here, or in Spark's tasks if the files are large."""
+    if size <= MAX_LOCAL_BYTES:
+        return InMemory.of((batch for piece in pieces for batch in piece()), schema)
+    from sparkdl_sync.cluster.spark.partitions import OnSpark
 
-    for name in images:
-        frame = columns.with_paths_from(frame, name, str(locate(data).parent))
-    return frame
+    return OnSpark.of_pieces(executors().session(), pieces, schema)
 
 
-def _delimiter(file: Location, known_column: str) -> str:
-    if file.name.lower().endswith(".gz"):
-        return "\t" if file.name.lower().endswith(".tsv.gz") else ","
-    with file.open() as stream:
-        return csv_table.find_header(stream.read(_HEAD_BYTES).decode(errors="replace"), known_column)[0]
+def frame_of(table: Table, executors: GetExecutors) -> DataFrame:
+    from sparkdl_sync.cluster.spark.partitions import OnSpark
+
+    return OnSpark.of(executors().session(), table.partitions).frame()
 
 
-def write_typed(
-    config: RunConfig, wanted: Wanted, frame: DataFrame, val_frame: DataFrame | None, folder: Location
-) -> Location:
-    """Write a dataset in `folder`, which also keeps what is fetched for it, and give the dataset's place."""
-    from sparkdl_sync.cluster.spark.typed import columns, describing, recipes, writing
+def with_paths_scattered(table: Table, schema: Schema, executors: GetExecutors) -> Table:
+    """Deal a table of paths out to Spark's tasks. It is small, and the files that it names are not."""
+    sources = [column.source for column in schema.columns if column.reads_files]
+    if not any(arrays.is_text(table.field(source).type) for source in sources):
+        return table
+    from sparkdl_sync.cluster.spark.partitions import OnSpark
 
-    frames = [frame] if val_frame is None else [frame, val_frame]
-    label = _described_label(config, frames, wanted.label) if wanted.label else None
-    weight = wanted.weight and columns.find(frame, wanted.weight)
-    others = [name for name in frame.columns if name not in (label and label.column, weight)]
+    names = [table.field(source).name for source in schema.sources if table.has(source)]
+    partitions = OnSpark.of(executors().session(), table.partitions.select(names))
+    rows = sum(partitions.results(lambda batches: sum(map(len, batches))))
+    return replace(table, partitions=partitions.scattered(max(1, ceil_div(rows, _PATHS_IN_A_TASK))))
 
-    sources = wanted.features
-    if config.domain == "text":
-        sources = {"text": Text(recipes.text_column(frame, sources, others), config.model, config.text.max_tokens)}
-    if config.domain == "table" and label:
-        features = recipes.table_features(frames, sources, others, config.data.categories, label)
-    else:
-        features = describing.describe_features(frames, sources)
-    _check(wanted.layout, features, label.column if label else None)
-    features = [
-        each.model_copy(update={"given_type": columns.type_of(frame, each.column).simpleString()}) for each in features
+
+def table_of(frame: DataFrame) -> Table:
+    from sparkdl_sync.cluster.spark.partitions import OnSpark
+
+    return Table(OnSpark(frame))
+
+
+def _files_in(location: Location) -> list[Location]:
+    if not location.is_dir():
+        return [location]
+    return [
+        location / name for name in sorted(entry.name for entry in location.list()) if not name.startswith(("_", "."))
     ]
-    features, files = _with_tokenizers(features, sources, folder)
-    if config.domain == "text":
-        from sparkdl_sync.recipes.text import pretrained
 
-        files[TRANSFORMER] = pretrained.architecture(config.model, folder)
-    typed = Typed(layout=wanted.layout, features=tuple(packed(features, wanted.layout)), label=label, weight=weight)
-    return writing.write_for_training(
-        frame, val_frame, typed, files, config.seed, folder, for_recipe=not config.is_custom
+
+def _open_csv(location: Location, known_columns: Sequence[str], executors: GetExecutors, keep_notes: bool) -> Table:
+    files = _files_in(location)
+    sizes = [(info.size if (info := file.info()) else 0, file.name.lower().endswith(".gz")) for file in files]
+    size = sum(stored * (_COMPRESSION if is_compressed else 1) for stored, is_compressed in sizes)
+    schema, pieces, decimal_mark = csv_reader.open_csv(
+        files, known_columns, functools.partial(_mapped, size, executors), keep_notes=keep_notes
     )
+    partitions = partitions_of(pieces, schema, size, executors)
+    return Table(partitions, has_types=False, decimal_mark=decimal_mark, folder=str(location.parent))
 
 
-def _described_label(config: RunConfig, frames: Sequence[DataFrame], name: str) -> Label:
-    from sparkdl_sync.cluster.spark.typed import columns, describing
-
-    if not has_column(frames[0], name):
-        raise _no_label(name, frames[0].columns)
-    if separator := config.data.label_separator:
-        return Label(column=columns.find(frames[0], name), kind="tags", separator=separator)
-    if config.is_custom:
-        return describing.describe_label(frames, name)
-    return describing.describe_recipe_label(frames, name, config.data.task)
-
-
-def has_column(frame: DataFrame, name: str) -> bool:
-    """Tell whether a table has a column, in any letter case."""
-    return name.casefold() in map(str.casefold, frame.columns)
-
-
-def _no_label(name: str, names: Sequence[str]) -> UsageError:
-    return UsageError(
-        f"The table has no column '{name}' to predict.{did_you_mean(name, names)} It has: {some(names, 30)}. "
-        "Name the label with data.label_column, or with label= in Python."
-    )
-
-
-def _check(layout: Layout, features: Sequence[Feature], label: str | None) -> None:
-    is_alone = len(features) == 1
-    if any(feature.column == label for feature in features) and not (is_alone and features[0].kind == "numbers"):
-        raise UsageError(f"The label {label} is also a feature. Leave it out of the features.")
-    if layout == "joined" and not is_alone and (ragged := [each.column for each in features if each.is_ragged]):
-        raise UsageError(
-            f"The rows of {ragged[0]} differ in length, so it cannot be joined with other columns. "
-            "Give a dict of features, in which each is an argument of forward."
-        )
-
-
-def _with_tokenizers(
-    features: Sequence[Feature], sources: Mapping[str, Source], folder: Location
-) -> tuple[list[Feature], dict[str, bytes]]:
-    """Fetch the tokenizer of each text, and give the features with their sizes."""
-    sized = []
-    files = {}
-    for feature in features:
-        source = sources.get(feature.name)
-        if not isinstance(source, Text):
-            sized.append(feature)
-            continue
-        from sparkdl_sync.recipes.text import pretrained
-
-        tokenizer = files[str(feature.file)] = pretrained.tokenizer(source.tokenizer, source.max_tokens, folder)
-        sized.append(feature.model_copy(update={"size": pretrained.vocabulary_size(tokenizer)}))
-    return sized, files
+def _mapped(size: int, executors: GetExecutors, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    if size <= MAX_LOCAL_BYTES or not items:
+        return list(map(function, items))
+    return executors().map("Reading", "parts", function, items, lambda _: 1)

@@ -8,6 +8,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from sparkdl_sync.columns.image import ImageColumn
+from sparkdl_sync.columns.schema import names_of
 from sparkdl_sync.console import Progress, count, some
 from sparkdl_sync.dataset.manifest import SKIPPED, DataFile, Manifest, require_files
 from sparkdl_sync.errors import UsageError
@@ -19,7 +21,7 @@ _SKIPPED_SHOWN = 10
 def describe(dataset: Location, manifest: Manifest) -> dict[str, Any]:
     """Give the facts that `inspect --json` prints."""
     lines = (dataset / SKIPPED).read().splitlines() if manifest.skipped and (dataset / SKIPPED).exists() else []
-    least, most = manifest.side_range
+    image = manifest.schema.image or ImageColumn(**names_of("image", "image", 0))
     # Splits may share a file, which then counts once.
     file_sizes = {
         manifest.folder(dataset, name) / file.name: file.size
@@ -34,9 +36,12 @@ def describe(dataset: Location, manifest: Manifest) -> dict[str, Any]:
         "class_rows": {name: list(split.class_rows) for name, split in manifest.splits.items()},
         "first_skipped": list(map(json.loads, itertools.islice(lines, _SKIPPED_SHOWN))),
         "duplicates": manifest.duplicates,
-        "shorter_side": {"least": least, "median": manifest.typical_side, "most": most},
+        "shorter_side": dict(zip(("least", "median", "most"), image.sides, strict=True)),
         "bytes": sum(file_sizes.values()),
-        **manifest.model_dump(include={"source", "exif_orientation", "max_side", "fingerprint", "format_version"}),
+        "source": manifest.source,
+        **image.model_dump(include={"exif_orientation", "max_side"}),
+        "fingerprint": manifest.fingerprint,
+        "format_version": manifest.format_version,
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import tempfile
 import time
 import uuid
@@ -17,8 +18,8 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import count, say
 from sparkdl_sync.dataset.manifest import is_dataset
 from sparkdl_sync.dataset.opening import open_dataset
-from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.gangs import GangSource
+from sparkdl_sync.driver.table_copies import GivenData, copy_table
 from sparkdl_sync.driver.task_spec import task_spec
 from sparkdl_sync.driver.training_plan import completed_config
 from sparkdl_sync.errors import UsageError
@@ -80,17 +81,15 @@ def dataset_to_time(
         return
     from sparkdl_sync.cluster.spark.executors import Executors
 
-    wanted = given_tables.wanted_by_recipe(config)
     with contextlib.ExitStack() as stack:
-        frame = given_tables.open_table(
-            data, wanted.label or "label", lambda: Executors(stack, master, [], workers or 2)
-        )
         parent = locate(tempfile.gettempdir()) if data.is_local else data.parent
         parent.require_writable()
         folder = parent / f".sparkdl-sync-plan-{uuid.uuid4().hex[:8]}"
         stack.callback(folder.remove)
         folder.make_private_folder()
-        yield given_tables.write_typed(config, wanted, frame, None, folder)
+        yield copy_table(
+            config, GivenData(data), folder, functools.cache(lambda: Executors(stack, master, [], workers or 2))
+        )
 
 
 def model_of(
@@ -102,7 +101,7 @@ def model_of(
     if dataset is None and given.compute and given.samples:
         if config.domain != "images":
             raise UsageError("The size of this recipe's model follows from the table. Give it with --data.")
-        spec = TaskSpec(list(map(str, range(_CLASSES))))
+        spec = TaskSpec.for_images(range(_CLASSES))
         return Model(config, given.samples, 0, _stated(config, given, spec), _network(given, None, _WORKERS_A_HOST))
     job, request = prepare_timing(config, dataset, workers)
     config = job.config

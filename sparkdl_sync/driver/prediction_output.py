@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import base64
 import csv
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkdl_sync.columns import arrays, number_text
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.replacing import Output, OwnPaths, head
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 NAMES = ("prediction", "probability", "error")
+# This comes before the name of a result, where the model has a feature or a label of that name.
+PREFIX = "model_"
 WORK_MARKER = "begun"
 # Every path in the hidden folder that predictions are made in: the result, Spark's, and the source's index.
 WORK_PATH = re.compile(rf"{WORK_MARKER}|out|(out|scored|[0-9a-f]{{24,32}})/.*", re.DOTALL)
@@ -26,26 +30,69 @@ _CSV_BYTES_READ = 2**20
 _CSV_ROWS_AT_ONCE = 4096
 
 
-def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
-    """Encode any predictions, a few thousand rows at a time."""
+class Counts(NamedTuple):
+    """What became of the rows that were scored."""
 
-    def text(cell: Any) -> Any:
-        """Keep a cell as text if a spreadsheet would run it as a formula."""
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    rows: int = 0
+    errors: int = 0
+    first_error: str | None = None
 
-    remaining = iter(rows)
-    some = [header]
-    while some:
-        buffer = io.StringIO()
-        csv.writer(buffer).writerows(map(text, row) for row in some)
-        yield buffer.getvalue().encode()
-        some = list(islice(remaining, _CSV_ROWS_AT_ONCE))
+    @classmethod
+    def of(cls, errors: Iterable[pa.Array]) -> Counts:
+        """Count the column `error`, which comes in pieces."""
+        return cls.total(cls(len(own), len(own) - own.null_count, *own.drop_null()[:1].to_pylist()) for own in errors)
+
+    @classmethod
+    def total(cls, parts: Iterable[Counts]) -> Counts:
+        total = cls()
+        for part in parts:
+            total = cls(total.rows + part.rows, total.errors + part.errors, total.first_error or part.first_error)
+        return total
+
+
+def batches_in(parts: Sequence[Location], columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    """Read Parquet files in turn, a few thousand rows at a time."""
+    for part in parts:
+        with part.open() as stream:
+            file = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+            yield from file.iter_batches(_CSV_ROWS_AT_ONCE, columns=columns)
+
+
+def as_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
+    """Encode any predictions. Bytes become base 64, and lists and structs JSON."""
+    yield _lines([list(map(_as_text, schema.names))])
+    for batch in batches:
+        yield _lines(zip(*map(_csv_cells, batch.columns, schema.types), strict=True))
+
+
+def _lines(rows: Iterable[Sequence[Any]]) -> bytes:
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows(rows)
+    return buffer.getvalue().encode()
+
+
+def _csv_cells(values: pa.Array, kind: pa.DataType) -> list[Any]:
+    # Spark's files do not say that a time is in UTC.
+    cells = arrays.dense(values.cast(kind) if pa.types.is_timestamp(kind) else values).to_pylist()
+    if pa.types.is_nested(kind):
+        return [None if cell is None else json.dumps(cell, ensure_ascii=False, default=_plain) for cell in cells]
+    if arrays.is_binary(kind):
+        cells = [None if cell is None else _plain(cell) for cell in cells]
+    return list(map(_as_text, cells)) if arrays.is_binary(kind) or arrays.is_text(kind) else list(cells)
+
+
+def _plain(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _as_text(cell: str | None) -> str | None:
+    """Keep a cell as text if a spreadsheet would run it as a formula. A number with a sign is none."""
+    may_run = cell and cell.startswith(("=", "+", "-", "@", "\t", "\r")) and cell.strip("+-")
+    return f"'{cell}" if cell and may_run and not number_text.readings(cell) else cell
 
 
 def schema_for_files(*, is_embedding: bool = False) -> pa.Schema:
     """Give the columns of the results for image files."""
-    import pyarrow as pa
-
     if is_embedding:
         return pa.schema({"id": pa.string(), "embedding": pa.list_(pa.float32()), "error": pa.string()})
     return pa.schema(zip(["id", *NAMES], [pa.string(), pa.string(), pa.float64(), pa.string()], strict=True))
@@ -96,15 +143,13 @@ def _own_paths(folder: Location) -> OwnPaths | None:
 def _added_columns(names: Sequence[str]) -> tuple[str, ...]:
     """Give the columns that scoring adds, if `names` end with them. A regression has no probability."""
     for added in (NAMES, ("prediction", "error"), ("embedding", "error")):
-        if tuple(names[-len(added) :]) == added:
-            return added
+        last = tuple(names[-len(added) :])
+        if tuple(name.removeprefix(PREFIX) for name in last) == added:
+            return last
     return ()
 
 
 def _stored_schema(file: Location) -> pa.Schema | None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     with file.open() as stream:
         try:
             return pq.read_schema(stream)

@@ -12,7 +12,6 @@ from dataclasses import replace
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
-from sparkdl_sync.dataset.typed import TRANSFORMER
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.announcement import announce
 from sparkdl_sync.driver.attempts import Driver
@@ -20,12 +19,12 @@ from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.task_spec import task_spec
 from sparkdl_sync.driver.training_plan import TrainingPlan, check_workers, definition_of, is_finished, plan_training
 from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats.encoding_files import TRANSFORMER
 from sparkdl_sync.runs import identity, lease, start_weights
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.retries import retrying
-from sparkdl_sync.tasks.card_columns import say_carried
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import TrainingJob
 
@@ -70,7 +69,8 @@ def train(
                 announce(job, plan.geometry, workers, given)
                 with _without_large_parameters(job) as light_job:
                     Driver(light_job, plan.geometry, definition, held, started).run(gangs, plan.request)
-                say_carried(folder.model, model_card.read_card(folder.model)["vocabularies"])
+                card = model_card.read_card(folder.model)
+                model_card.say_carried(folder.model, card.carried_columns(card.schema))
                 return
     say(f"{run} is already finished; nothing to do.")
 
@@ -103,8 +103,9 @@ def _without_large_parameters(job: TrainingJob) -> Iterator[TrainingJob]:
 def _with_packing_decided(spec: TaskSpec, folder: RunFolder) -> TaskSpec:
     from sparkdl_sync.recipes.text.model import packs_texts
 
-    assert spec.typed is not None
-    return replace(spec, packs_texts=packs_texts(spec.files[TRANSFORMER], spec.files[spec.typed.files[0]], folder.data))
+    return replace(
+        spec, packs_texts=packs_texts(spec.files[TRANSFORMER], spec.files[spec.schema.files[0]], folder.data)
+    )
 
 
 def fetch_weights(plan: TrainingPlan) -> None:

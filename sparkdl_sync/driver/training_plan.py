@@ -14,7 +14,7 @@ from sparkdl_sync.dataset.manifest import Manifest, require_files
 from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver.gangs import check_request
 from sparkdl_sync.errors import RequirementError, UsageError
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import model_files
 from sparkdl_sync.runs import events, identity, lease, start_weights
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
@@ -83,9 +83,10 @@ def plan_training(
 def completed_config(config: RunConfig, manifest: Manifest) -> RunConfig:
     """Fill in the settings that follow from others, or from the data."""
     completed: dict[str, object] = {"lanes": config.lane_count, "image.size": config.image.size or 224}
+    typical_side = manifest.schema.image.sides[1] if manifest.schema.image else 0
     takes_any_images = config.is_custom or config.domain != "images"
-    if config.image.pipeline == "small" or (takes_any_images and manifest.typical_side <= _LARGEST_SMALL_IMAGE):
-        completed["image.size"] = config.image.size or min(max(manifest.typical_side, 8), _LARGEST_SMALL_IMAGE)
+    if config.image.pipeline == "small" or (takes_any_images and typical_side <= _LARGEST_SMALL_IMAGE):
+        completed["image.size"] = config.image.size or min(max(typical_side, 8), _LARGEST_SMALL_IMAGE)
         if "pipeline" not in config.image.model_fields_set:
             completed["image.pipeline"] = "small"
     if config.is_pretrained:
@@ -130,7 +131,7 @@ def is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, defini
             f"{folder.root} has reached step {step}, and these settings end at step {total}. "
             "Raise epochs or max_steps, or give a new run folder."
         )
-    finished = has_succeeded and (step == total or status["stopped_early"]) and model_card.has_model(folder.model)
+    finished = has_succeeded and (step == total or status["stopped_early"]) and model_files.has_model(folder.model)
     if finished and (unmet := config.require.unmet(status["metrics"])):
         raise RequirementError(f"{folder.root} is finished, but {'; '.join(unmet)}.")
     return finished

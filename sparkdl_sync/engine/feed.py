@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
 from sparkdl_sync.dataset.loading.prefetch import Prefetcher
 from sparkdl_sync.dataset.loading.processes.client import Ring
 from sparkdl_sync.dataset.loading.processes.messages import Source
 from sparkdl_sync.dataset.manifest import Manifest, Split
-from sparkdl_sync.dataset.reader import Rows, SplitReader, stored_bytes
+from sparkdl_sync.dataset.reader import SplitReader, stored_bytes
 from sparkdl_sync.engine import transfer
 from sparkdl_sync.engine.batch import Batch, Part
 from sparkdl_sync.engine.device import Processor
@@ -66,13 +67,12 @@ class Feed:
         self._transfer = transfer.Transfer() if processor.is_cuda else None
         open_reader = functools.partial(
             SplitReader,
-            manifest.folder(dataset, split),
-            self.split,
+            dataset,
+            manifest,
+            split,
             task.columns,
             memory_bytes=config.loader.memory_mb * _MB,
             cache_bytes=config.loader.cache_mb * _MB if training else 0,
-            foreign=manifest.foreign,
-            as_arrow=manifest.is_columnar,
         )
         processes = processor.loader_processes
         decoding = task.encoder.decoding(training=training)

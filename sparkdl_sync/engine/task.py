@@ -7,41 +7,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from sparkdl_sync.dataset.loading.processes.messages import Decoding
-from sparkdl_sync.dataset.reader import Rows
+from sparkdl_sync.columns.encoder import Encoder, Rows
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.dropout import dropping_by_part
 from sparkdl_sync.engine.randomness import seed_generators
-from sparkdl_sync.schedule.order import MicroBatch
-
-Load = Callable[[MicroBatch, Rows], Any]
-
-
-class Encoder:
-    """Turns stored rows into a model's inputs, in up to three stages. This base gives each column as a tensor."""
-
-    columns: Sequence[str] = ()
-    sample_bytes = 0  # what a loaded sample takes, beyond its stored size
-    is_light = False  # whether loading is so quick that a thread for it would cost more than it saves
-
-    def loader(self, samples: int, *, training: bool) -> Load:
-        """Give the first stage, for a split of this size. It runs in several threads, and gives inputs on the CPU."""
-        return lambda planned, rows: {name: torch.tensor(rows[name]) for name in self.columns}
-
-    def decoding(self, *, training: bool) -> Decoding | None:
-        """Give the first stage in a form that other processes can run, if it has one."""
-        return None
-
-    def stage(self, inputs: Any) -> Any:
-        """Do the work on the device that differs between training batches, and so cannot be in a CUDA graph."""
-        return inputs
-
-    def finish(self, inputs: Any, *, training: bool) -> Any:
-        """Do the last stage, in the main thread. It may draw from the global generators."""
-        return inputs
 
 
 class Loss(NamedTuple):

@@ -8,15 +8,13 @@ from typing import Any
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 from pyspark.sql import SparkSession
 
-from sparkdl_sync.dataset import encoding_files
-from sparkdl_sync.formats import model_card, stored_objects
+from sparkdl_sync.formats import encoding_files, model_card, model_files, stored_objects
 from sparkdl_sync.formats.migrations import stages
 from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.serving.export import read_exported
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.default_file_system import on_default_file_system
 from sparkdl_sync.storage.replacing import Output, remove_own, require_replaceable
-from sparkdl_sync.tasks.card_columns import carried_columns, say_carried, trained_columns
 
 _OWN_FOLDER = "sparkdl-sync"
 # Every path in a saved stage. Spark 3 and Spark 4 name the metadata's file differently.
@@ -74,9 +72,9 @@ class Writer(MLWriter):
         plain = {name: value for name, value in given.items() if _is_plain(value)}
         exported = getattr(stage, "exported", None)
         objects = exported.objects if exported else {name: value for name, value in given.items() if name not in plain}
-        files = {model_card.OBJECTS: stored_objects.dumps(objects)} if objects else {}
+        files = {model_files.OBJECTS: stored_objects.dumps(objects)} if objects else {}
         if exported:
-            files[model_card.WEIGHTS] = exported.weights
+            files[model_files.WEIGHTS] = exported.weights
         access = folder.chosen_access()
         if replaces:
             remove_own(place, _STAGE_PATH.fullmatch)
@@ -90,7 +88,7 @@ class Writer(MLWriter):
         if exported:
             encoding_files.write(folder, exported.files)
             model_card.write_card(folder, exported.card)
-            say_carried(place, carried_columns(exported.card, trained_columns(exported.card)))
+            model_card.say_carried(place, exported.card.carried_columns(exported.card.schema))
         (folder / "stage.json").write_json({"format_version": stages.VERSION})
 
 
@@ -109,8 +107,8 @@ class Reader(MLReader[Any]):
         read_versioned(folder / "stage.json", stages.VERSION)
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
-        if model_card.has_model(folder):
+        if model_files.has_model(folder):
             stage.exported = read_exported(folder)
-        elif (folder / model_card.OBJECTS).exists():
-            stage.setParams(**stored_objects.loads((folder / model_card.OBJECTS).read()))
+        elif (folder / model_files.OBJECTS).exists():
+            stage.setParams(**stored_objects.loads((folder / model_files.OBJECTS).read()))
         return stage

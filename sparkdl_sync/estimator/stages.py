@@ -23,8 +23,8 @@ from pyspark.sql import DataFrame
 from sparkdl_sync.api.fitting import fit
 from sparkdl_sync.api.results import Run
 from sparkdl_sync.cluster.spark.resources import is_local
-from sparkdl_sync.config import features
-from sparkdl_sync.driver import prediction
+from sparkdl_sync.columns import kinds
+from sparkdl_sync.driver import scored_tables
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.estimator.saving import Reader, Writer
 from sparkdl_sync.formats.model_card import Exported
@@ -60,7 +60,7 @@ class _Stage(HasFeaturesCol, HasInputCols, HasPredictionCol, HasProbabilityCol, 
                     f"There is no parameter '{name}'.{did_you_mean(name, known)} Give a run's settings in settings=."
                 )
         if isinstance(params.get("features"), Mapping):
-            params["features"] = features.to_plain(params["features"])
+            params["features"] = kinds.to_plain(params["features"])
         return self._set(**{name: value for name, value in params.items() if value is not None})
 
     def write(self) -> Writer:
@@ -87,7 +87,7 @@ class Model(_Stage, ml.Model):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         names = [self.getPredictionCol(), self.getProbabilityCol(), self._given("errorCol")]
-        scored: DataFrame = prediction.transform(dataset, self.exported, self._inputs(), names)
+        scored: DataFrame = scored_tables.transform(dataset, self.exported, self._inputs(), names)
         return scored
 
 

@@ -1,34 +1,163 @@
-"""model.json: what an exported model is, and how to feed it. Written last, it marks a whole export."""
+"""model.json: what an exported model is, and how to feed it."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
-import json
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any, Literal
 
+import pyarrow as pa
+from pydantic import TypeAdapter, ValidationError
+from pydantic.dataclasses import dataclass
+
+from sparkdl_sync.columns.category import CategoryColumn
+from sparkdl_sync.columns.classes import ClassColumn
+from sparkdl_sync.columns.number_label import NumberLabel
+from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.config.schema import Image
+from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats.migrations.versions import read_versioned
+from sparkdl_sync.formats.migrations import cards
+from sparkdl_sync.formats.model_files import CARD, has_model
+from sparkdl_sync.record import Record
 from sparkdl_sync.storage import Location
 
-FORMAT_VERSION = 1
-# Only a model that an earlier release would misread has this version.
-TYPED_VERSION = 2
-CARD = "model.json"
-WEIGHTS = "model.safetensors"
-OBJECTS = "module.pt"
-# Our ONNX files are recognised by this.
-ONNX_PRODUCER = "sparkdl-sync"
+OutputKind = Literal["classes", "binary", "distribution", "labels", "positions", "regression", "unexplained"]
 # How the `error` of a scored row begins if the fault arose in a user's model or transform.
 MODEL_RAISED = "The model or its transform raised "
 
 
 @dataclass(frozen=True)
+class LossUse:
+    """How a user's loss is to be called."""
+
+    takes_all_outputs: bool = False  # or else it gets the model's main output alone
+    weighs_rows: bool = False  # whether its mean divides by a weight, and not by the number of rows
+    ignored_label: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """How a user's model takes its features."""
+
+    masks: tuple[str, ...] = ()  # the features whose NAME_mask it takes too
+    is_positional: bool = False  # for the only feature of a dict, where `forward` has another name for it
+    takes_integers: bool = False  # for a list of features, where float32 fails
+    taken: tuple[str, ...] | None = None  # of a step's dict, the part that `forward` takes
+    fault: str | None = None  # why a model that a step has trained cannot be applied by itself
+
+
+@dataclass(frozen=True)
+class StepUse:
+    """What a user's step gives."""
+
+    trained: tuple[str, ...] = ()  # the names of its values besides the loss, in training
+    validated: tuple[str, ...] = ()  # and in validation
+    # If its loss is a mean over targets that count, such as tokens: about how many a row has.
+    targets_in_a_row: float | None = None
+
+
+class Preprocessing(Record):
+    """How images are prepared, if there are any. Users read this to feed the plain module themselves."""
+
+    transform: bool = False  # whether a user's own does it instead
+    exif_orientation: bool | None = None
+    centre_crop_fraction: float | None = None
+    size: int | None = None
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    mean: tuple[float, float, float] | None = None
+    std: tuple[float, float, float] | None = None
+
+    def image_settings(self) -> Image:
+        same = self.model_dump(include={"size", "interpolation", "mean", "std"}, exclude_none=True)
+        return Image(crop_fraction=self.centre_crop_fraction, **same)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Where a model's embedding is taken: at the output of a layer, or at the input of the last."""
+
+    layer: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    format_version: int = cards.VERSION
+    architecture: str
+    library: str
+    outputs: OutputKind
+    classes: tuple[str, ...] = ()  # of the outputs, in their order
+    class_names: tuple[str, ...] = ()
+    schema: Schema
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each encoding file
+    step: int = 0
+    metrics: dict[str, int | float] = field(default_factory=dict)
+    # Of a user's own model.
+    probabilities_out: bool = False
+    own_loss: bool = False
+    loss_use: LossUse = field(default_factory=LossUse)
+    call: ModelCall = field(default_factory=ModelCall)
+    step_use: StepUse = field(default_factory=StepUse)
+    python: str | None = None
+    code: dict[str, str] = field(default_factory=dict)
+    # Of a model that gives embeddings. No stored card has these.
+    embedding: Embedding | None = None
+    pooling: dict[str, bool] | None = None
+
+    @functools.cached_property
+    def inputs(self) -> Schema:
+        """The columns that scoring reads. A step may have had other features too, such as its targets."""
+        if self.call.fault:
+            raise UsageError(
+                f"The model's forward method does not work on its features ({self.call.fault}). "
+                "Name its arguments as the features are, or apply run.model yourself."
+            )
+        features = self.schema.features
+        taken = self.call.taken
+        if taken is not None and (self.schema.image or not self.preprocessing.transform):
+            features = tuple(each for each in features if each.name in taken or f"{each.name}_mask" in taken)
+        return Schema(layout=self.schema.layout, features=features)
+
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether a row's values are probabilities, of classes or of labels."""
+        return not self.embedding and (bool(self.classes) or self.outputs == "labels")
+
+    @property
+    def prediction_type(self) -> pa.DataType:
+        label = self.schema.label
+        if self.outputs == "labels":
+            return pa.list_(pa.string() if isinstance(label, ClassColumn) else pa.float64())
+        if self.classes and isinstance(label, ClassColumn):
+            return pa.bool_() if label.type == "boolean" else pa.type_for_alias(label.type)
+        if self.classes:
+            is_truth = isinstance(label, NumberLabel) and label.own_type == "bool" and not label.shape
+            return pa.bool_() if is_truth and len(self.classes) == 2 else pa.float64()
+        return pa.float64() if self.outputs == "regression" and label and label.width == 1 else pa.list_(pa.float64())
+
+    @property
+    def results(self) -> pa.Schema:
+        """What scoring gives for each row. The values are probabilities, a regression's outputs or an embedding."""
+        return pa.schema({"prediction": self.prediction_type, "values": pa.list_(pa.float64()), "error": pa.string()})
+
+    def carried_columns(self, schema: Schema | None) -> list[str]:
+        """Name the columns whose values go with the model: the categories of a schema, and a label of names."""
+        names = [each.source for each in schema.features if isinstance(each, CategoryColumn)] if schema else []
+        label = self.schema.label
+        if isinstance(label, ClassColumn) and not self.schema.is_image_classes:
+            names.append(label.source)
+        return list(dict.fromkeys(names))
+
+
+@dataclasses.dataclass(frozen=True)
 class Exported:
     """A model as a plain value, which can travel to executors and outlive its run."""
 
-    card: dict[str, Any]
+    card: ModelCard
     weights: bytes = field(repr=False)
     # For a user's own: its "model", untrained, and its "transform".
     objects: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -37,21 +166,32 @@ class Exported:
 
     @functools.cached_property
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.card).encode() + self.weights).hexdigest()
+        return hashlib.sha256(_json().dump_json(self.card) + self.weights).hexdigest()
 
 
-def write_card(folder: Location, content: dict[str, Any]) -> None:
+def write_card(folder: Location, card: ModelCard) -> None:
     """Write a model's card, after its other files."""
-    (folder / CARD).write_json({"format_version": FORMAT_VERSION, **content})
+    content = _json().dump_python(card, exclude_none=True)
+    (folder / CARD).write_json(content | {"vocabularies": card.carried_columns(card.schema)})
 
 
-def has_model(folder: Location) -> bool:
-    """Tell whether a folder holds a whole export."""
-    return (folder / CARD).exists() and (folder / WEIGHTS).exists()
-
-
-def read_card(folder: Location) -> dict[str, Any]:
+def read_card(folder: Location) -> ModelCard:
     """Read the card of a whole export."""
     if not has_model(folder):
         raise UsageError(f"{folder.parent} has no exported model. Repeat its train command to finish it.")
-    return read_versioned(folder / CARD, TYPED_VERSION)
+    try:
+        return _json().validate_python(cards.read(folder / CARD))
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UsageError(f"{folder / CARD} is damaged at '{place}'. Delete it, and repeat the train command.") from None
+
+
+def say_carried(subject: object, columns: Sequence[str]) -> None:
+    """Tell a user whose values go wherever a model goes."""
+    if columns:
+        say(f"{subject} carries the values of these columns, for anyone who gets it to read: {', '.join(columns)}.")
+
+
+@functools.cache
+def _json() -> TypeAdapter[ModelCard]:
+    return TypeAdapter(ModelCard)

@@ -16,6 +16,7 @@ from sparkdl_sync.images import arrays, jpeg
 
 Pixels = NDArray[np.uint8]
 MAX_PIXELS = 150_000_000
+MAX_IMAGE_BYTES = 256 * 2**20
 Image.init()
 # Pillow knows more formats, some through outside programs that should never see a user's files.
 _FORMATS: list[str] = [

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparkdl_sync.columns.encoder import Loading, Transforms
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.dataset.typed import TRANSFORMER
+from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.engine.dropout import dropouts
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.task import Loss, Mixing, Objective, Task, call_model
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.images.encoder import ImageEncoder
+from sparkdl_sync.formats.encoding_files import TRANSFORMER
 from sparkdl_sync.recipes.custom.forward import apply_model
 from sparkdl_sync.recipes.custom.held_tensors import on_device
 from sparkdl_sync.recipes.custom.loss import OwnLoss
@@ -25,14 +26,11 @@ from sparkdl_sync.recipes.images import models
 from sparkdl_sync.recipes.tabular.tabm import TabM
 from sparkdl_sync.recipes.text import model as text_model
 from sparkdl_sync.tasks import losses
-from sparkdl_sync.tasks.encoding import ExportableEncoder, Transforms
 from sparkdl_sync.tasks.losses import Losses
 from sparkdl_sync.tasks.mixup import CutMix, Mixup
 from sparkdl_sync.tasks.outputs import Outputs, outputs_of
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.tasks.supervised import Supervised
-from sparkdl_sync.tasks.tables.encoder import NumberEncoder
-from sparkdl_sync.tasks.tables.typed_encoder import TypedEncoder
 from sparkdl_sync.tasks.targets import target_reader
 
 
@@ -41,7 +39,7 @@ def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_ma
     task = functools.partial(
         Task,
         make_optimizer=functools.partial(_optimizer, config, spec),
-        encoder=build_encoder(config, spec, device),
+        encoder=build_loader(config, spec, device),
         objective=build_objective(config, spec, device, label_map),
         mixing=_mixing(config),
         forward=left_to_the_step if spec.own and spec.own.step else forward_of(spec),
@@ -58,7 +56,8 @@ def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_ma
         )
     if spec.domain == "images":
         return task(
-            make_model=functools.partial(models.for_training, config, spec.output_count), is_static=spec.typed is None
+            make_model=functools.partial(models.for_training, config, spec.output_count),
+            is_static=spec.schema.is_image_classes,
         )
     return task(make_model=functools.partial(model_for_rows, spec))
 
@@ -71,10 +70,9 @@ def _mixing(config: RunConfig) -> Mixing:
 
 def model_for_rows(spec: TaskSpec) -> nn.Module:
     """Make the model of `tabular` or of `finetune-text`, with new weights."""
-    assert spec.typed is not None
     if spec.domain == "text":
-        return text_model.build(spec.files[TRANSFORMER], spec.files[spec.typed.files[0]], spec.output_count)
-    return TabM.for_table(spec.typed, spec.output_count, is_softmax=spec.output_kind in ("classes", "distribution"))
+        return text_model.build(spec.files[TRANSFORMER], spec.files[spec.schema.files[0]], spec.output_count)
+    return TabM.for_table(spec.schema, spec.output_count, is_softmax=spec.output_kind in ("classes", "distribution"))
 
 
 def forward_of(spec: TaskSpec) -> Callable[[nn.Module, Any], Any]:
@@ -84,34 +82,10 @@ def forward_of(spec: TaskSpec) -> Callable[[nn.Module, Any], Any]:
     return functools.partial(text_model.forward, packs=spec.packs_texts) if spec.domain == "text" else call_model
 
 
-def build_encoder(config: RunConfig, spec: TaskSpec, device: torch.device) -> ExportableEncoder:
-    """Choose the encoder for a dataset's kind of rows."""
+def build_loader(config: RunConfig, spec: TaskSpec, device: torch.device) -> Loader:
     transforms = Transforms(spec.own.transform, spec.own.scoring_transform) if spec.own else Transforms()
-
-    def images() -> ImageEncoder:
-        return ImageEncoder(
-            config.image,
-            transforms,
-            device,
-            upright=spec.exif_orientation,
-            channels_last=spec.own is None,
-            seed=config.seed,
-            micro_batch=config.micro_batch,
-        )
-
-    return encoder_for(spec, transforms, images, device)
-
-
-def encoder_for(
-    spec: TaskSpec, transforms: Transforms, images: Callable[[], ImageEncoder], device: torch.device
-) -> ExportableEncoder:
-    """Choose an encoder. `images` makes the one for any images."""
-    if spec.typed:
-        for_images = images() if spec.typed.has_images else None
-        return TypedEncoder(spec.typed, spec.files, spec.call, transforms, for_images, device)
-    if spec.table:
-        return NumberEncoder(spec.table, transforms, device, takes_integers=spec.call.takes_integers)
-    return images()
+    loading = Loading(device, spec.files, config.image, transforms, spec.own is None, config.seed, config.micro_batch)
+    return Loader(spec.schema, spec.call, loading)
 
 
 def build_outputs(spec: TaskSpec, device: torch.device, label_smoothing: float = 0) -> Outputs:
@@ -121,7 +95,7 @@ def build_outputs(spec: TaskSpec, device: torch.device, label_smoothing: float =
         are_probabilities=spec.gives_probabilities,
         with_top5="top5" in spec.usual_metrics,
         label_smoothing=label_smoothing,
-        label=spec.label,
+        label=spec.schema.label,
         device=device,
     )
 

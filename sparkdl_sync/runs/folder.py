@@ -11,7 +11,7 @@ from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import SparkdlError, UsageError
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import model_files
 from sparkdl_sync.formats.migrations import runs, statuses
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.checkpoints import Checkpoints
@@ -24,7 +24,7 @@ _IDENTITY = Output("a record of the run", json_with())
 _STATUS = Output("a status", json_with("attempts"))
 _REVIEW = Output("a review", json_with("confusion"))
 _CARD = Output("a model card", json_with("architecture"))
-_MODEL_FILES = (model_card.WEIGHTS, *SOURCE_FILES.values())
+_MODEL_FILES = (model_files.WEIGHTS, *SOURCE_FILES.values())
 _ENCODING_FILES = ("vocabulary-", "tokenizer-", "transformer.json")
 
 
@@ -107,10 +107,10 @@ class RunFolder:
         require_replaceable(self.root / "identity.json", _IDENTITY)
         require_replaceable(self.status_file, _STATUS)
         require_replaceable(self.review_file, _REVIEW)
-        require_replaceable(self.model / model_card.CARD, _CARD)
+        require_replaceable(self.model / model_files.CARD, _CARD)
         # The card is written last, so an export that was cut short has none.
         has_ended = bool(status) and status["step"] >= status["total_steps"]
-        has_exported = has_ended or self.review_file.exists() or (self.model / model_card.CARD).exists()
+        has_exported = has_ended or self.review_file.exists() or (self.model / model_files.CARD).exists()
         encoding = self.model / "encoding"
         listed = encoding.list() if encoding.is_dir() else []
         of_encoding = [f"encoding/{file.name}" for file in listed if file.name.startswith(_ENCODING_FILES)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats import model_files
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
@@ -57,12 +57,14 @@ def _find(path: str, architecture: str) -> StartWeights:
             raise UsageError(f"init_from={place} is neither a run nor a .safetensors file. Give one of those.")
         return StartWeights(place, None, frozen=Checkpoints(place.parent).frozen_of(place))
     folder = model_folder(place)
-    if not model_card.has_model(folder):
+    if not model_files.has_model(folder):
         raise UsageError(f"init_from={place} has no exported model. Finish it, or name a file in its checkpoints/.")
-    card = model_card.read_card(folder)
-    if card["architecture"] != architecture and card["library"] != "custom":
-        raise UsageError(f"init_from={place} is not a {architecture}. Set model={card['architecture']}.")
-    return StartWeights(folder / model_card.WEIGHTS, tuple(card["classes"]))
+    from sparkdl_sync.formats.model_card import read_card  # Slow to import.
+
+    card = read_card(folder)
+    if card.architecture != architecture and card.library != "custom":
+        raise UsageError(f"init_from={place} is not a {architecture}. Set model={card.architecture}.")
+    return StartWeights(folder / model_files.WEIGHTS, tuple(card.classes))
 
 
 def _pretrained_copy(config: RunConfig, run: RunFolder) -> Location:
@@ -78,7 +80,7 @@ def checksums(config: RunConfig) -> dict[str, str | None]:
     for setting, path in (("init_from", config.init_from), ("finetune.weights", config.finetune.weights)):
         file = locate(path) if path else None
         if file and file.is_dir():
-            file = model_folder(file) / model_card.WEIGHTS
+            file = model_folder(file) / model_files.WEIGHTS
         if file and file.exists():
             digests[f"the weights in {setting}"] = f"#{_sha256(file)[:16]}"
     return digests
@@ -86,7 +88,7 @@ def checksums(config: RunConfig) -> dict[str, str | None]:
 
 def model_folder(place: Location) -> Location:
     """Give the model's folder, of a run or of that folder itself."""
-    return place if model_card.has_model(place) else place / "model"
+    return place if model_files.has_model(place) else place / "model"
 
 
 def _sha256(file: Location) -> str:

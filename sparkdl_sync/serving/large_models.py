@@ -10,10 +10,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from sparkdl_sync.dataset import encoding_files
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats import model_card
-from sparkdl_sync.formats.model_card import Exported
+from sparkdl_sync.formats import encoding_files, model_files
+from sparkdl_sync.formats.model_card import Exported, ModelCard
 from sparkdl_sync.storage import Location
 
 LARGE_BYTES = 64 * 2**20
@@ -60,13 +59,13 @@ class InStorage:
 
     folder: Location
     key: str
-    card: dict[str, Any]
+    card: ModelCard
     objects: dict[str, Any] = field(repr=False)
 
     def read(self) -> Exported:
         """Read the model, which must still be the one that the driver saw."""
-        files = encoding_files.read_checked(self.folder, self.card.get("files", {}))
-        exported = Exported(self.card, (self.folder / model_card.WEIGHTS).read(), self.objects, files)
+        files = encoding_files.read_checked(self.folder, self.card.files)
+        exported = Exported(self.card, (self.folder / model_files.WEIGHTS).read(), self.objects, files)
         if exported.key != self.key:
             raise UsageError(f"The model in {self.folder} has changed since it was loaded. Load the run again.")
         return exported

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from sparkdl_sync.columns.schema import ID
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.images.decode import decode_image
@@ -51,7 +52,7 @@ def review(
     content["confusion"] = [[*pair, count] for pair, count in sorted(confusion.items())]
     if compared.is_binary:
         content["roc"] = _roc_points(compared)
-    if not manifest.table and not manifest.typed:
+    if manifest.schema.is_image_classes:
         content["worst"] = _worst(dataset, manifest, compared)
     return content
 
@@ -68,6 +69,8 @@ def _roc_points(compared: Comparison) -> list[list[float]]:
 
 def _worst(dataset: Location, manifest: Manifest, compared: Comparison) -> list[dict[str, Any]]:
     wrong = np.flatnonzero(compared.labels != compared.predictions)
+    if not len(wrong):
+        return []
     surest = wrong[np.argsort(-compared.confidences[wrong], kind="stable")][:_MISTAKES_SHOWN]
     thumbnails = _thumbnails(dataset, manifest, compared.rows[surest].tolist())
     return [
@@ -82,14 +85,14 @@ def _worst(dataset: Location, manifest: Manifest, compared: Comparison) -> list[
 
 
 def _thumbnails(dataset: Location, manifest: Manifest, samples: list[int]) -> dict[int, dict[str, str]]:
-    columns = ["image"] if manifest.foreign else ["image", "id"]
-    folder = manifest.folder(dataset, "val")
-    reader = SplitReader(folder, manifest.splits["val"], columns, memory_bytes=2**30, foreign=manifest.foreign)
+    column = manifest.schema.image
+    assert column is not None
+    reader = SplitReader(dataset, manifest, "val", [column.stored, *([ID] if manifest.schema.has_ids else [])])
     rows = reader.rows_at(samples)
-    ids = rows.get("id") or [f"row {sample}" for sample in samples]
+    ids = rows[ID].to_pylist() if ID in rows else [f"row {sample}" for sample in samples]
     thumbnails = {}
-    for sample, name, stored in zip(samples, ids, rows["image"], strict=True):
-        image = Image.fromarray(decode_image(stored, exif_orientation=manifest.exif_orientation))
+    for sample, name, stored in zip(samples, ids, rows[column.stored], strict=True):
+        image = Image.fromarray(decode_image(stored, exif_orientation=column.exif_orientation))
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         buffer = io.BytesIO()
         image.save(buffer, "JPEG", quality=85)

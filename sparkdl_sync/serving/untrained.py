@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import safetensors.torch
-import torch
 from torch import nn
 
+from sparkdl_sync.columns.schema import Schema, names_of
+from sparkdl_sync.columns.text import TextColumn
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.console import say, some
-from sparkdl_sync.dataset.typed import TRANSFORMER, Feature, Typed
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats.model_card import Exported
-from sparkdl_sync.images.encoder import ImageEncoder
+from sparkdl_sync.extras import required
+from sparkdl_sync.formats.encoding_files import TRANSFORMER
+from sparkdl_sync.formats.model_card import Embedding, Exported, ModelCard
 from sparkdl_sync.recipes.images import pretrained as image_models
 from sparkdl_sync.recipes.text import pretrained as text_models
-from sparkdl_sync.recipes.text.extra import required
 from sparkdl_sync.recipes.text.pooled import Pooled
+from sparkdl_sync.serving.export import preprocessing_of
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.encoding import Transforms
 
 _TOKENIZER = "tokenizer-0.json"
 _POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
-# The whole model's output is the embedding.
-_CARD = {"outputs": "unexplained", "classes": [], "class_names": [], "named_labels": False, "embedding": {"layer": ""}}
+_WHOLE_OUTPUT = Embedding(layer="")
 
 
 def fetch(name: str, weights: str | None = None) -> Exported:
@@ -49,10 +48,16 @@ def _of_images(name: str, weights: str | None) -> Exported:
     if misfits := [key for key in wanted if key not in given or given[key].shape != wanted[key].shape]:
         raise UsageError(f"The weights do not fit {name}, at {misfits[0]}. Give the name of their architecture.")
     model.load_state_dict(given, strict=False)
-    encoder = ImageEncoder(settings, Transforms(), torch.device("cpu"), upright=True, channels_last=True)
-    return Exported(
-        _CARD | {"architecture": name, "library": "timm", "preprocessing": encoder.describe()}, _saved(model)
+    schema = Schema.of_images(()).changed(label=None)
+    card = ModelCard(
+        architecture=name,
+        library="timm",
+        outputs="unexplained",
+        schema=schema,
+        preprocessing=preprocessing_of(schema, settings, has_transform=False),
+        embedding=_WHOLE_OUTPUT,
     )
+    return Exported(card, _saved(model))
 
 
 def _of_text(name: str) -> Exported:
@@ -63,9 +68,15 @@ def _of_text(name: str) -> Exported:
             raise UsageError(f"{name} is no encoder of text. For images, give a timm model, such as resnet18.a1_in1k.")
         pooling = _pooling(name, source)
         tokenizer = text_models.embedding_tokenizer(name, source)
-    text = Feature(name="text", column="text", stored="text", kind="text", type="string", file=_TOKENIZER)
-    preprocessing = {"transform": False, "columns": Typed(layout="single", features=(text,)).model_dump()}
-    card = _CARD | {"architecture": name, "library": "transformers", "pooling": pooling, "preprocessing": preprocessing}
+    schema = Schema(layout="single", features=(TextColumn(**names_of("text", "text", 0), file=_TOKENIZER),))
+    card = ModelCard(
+        architecture=name,
+        library="transformers",
+        outputs="unexplained",
+        schema=schema,
+        embedding=_WHOLE_OUTPUT,
+        pooling=pooling,
+    )
     files = {_TOKENIZER: tokenizer, TRANSFORMER: encoder.config.to_json_string().encode()}
     return Exported(card, _saved(Pooled(encoder, **pooling)), files=files)
 

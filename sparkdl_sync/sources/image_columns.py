@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
+from sparkdl_sync.columns.arrays import is_text
+from sparkdl_sync.columns.image import holds_images
 from sparkdl_sync.columns.spelling import is_no_label
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.images import arrays
-from sparkdl_sync.images.encode import png
 
 # In order of preference.
 LABEL_COLUMNS = "label labels class class_name category target fine_label class_id label_id digit noun_id y".split()
@@ -25,9 +25,6 @@ PATH_COLUMNS = (
 )
 _IMAGE_COLUMNS = ("image", "img", "content", "bytes", "jpg", "png")
 _NOT_LABELS = ("split", "length", "modificationtime", "id", "idx", "index")
-# These go by name, because pyarrow 14 has no view types.
-_BINARY_TYPES = ("binary", "large_binary", "binary_view")
-_TEXT_TYPES = ("string", "large_string", "string_view")
 
 
 @dataclass(frozen=True)
@@ -98,6 +95,16 @@ def image_column(schema: pa.Schema, where: object, option: str, coded: Sequence[
     return _preferred(_IMAGE_COLUMNS, holders) or _only(coded or holders, schema, where, "image", option)
 
 
+def number_columns(schema: pa.Schema, named: Sequence[str]) -> Sequence[str]:
+    """Give those of a table's columns that a list of features takes as numbers. A table of images has none."""
+    features = named or [name for name in schema.names if name == "features"]
+    kinds = [field.type for field in schema if [field.name.casefold()] == list(map(str.casefold, features))]
+    if not kinds:
+        return features
+    holds_paths = is_text(kinds[0]) and features[0].lower() in PATH_COLUMNS
+    return [] if holds_paths or holds_images(kinds[0]) else features
+
+
 def _preferred(usual_names: Sequence[str], names: Sequence[str]) -> str | None:
     """Give the column that has the first of the usual names, in any spelling."""
     by_plain_name = {plain_name(name): name for name in names}
@@ -109,30 +116,6 @@ def _only(candidates: Sequence[str], schema: pa.Schema, where: object, role: str
         listed = ", ".join(f"{field.name} ({str(field.type)[:20]})" for field in schema)
         raise UsageError(f"Cannot tell which column of {where} is the {role}: it has {listed}. Name it with {option}.")
     return candidates[0]
-
-
-def holds_images(kind: pa.DataType) -> bool:
-    """Tell whether a type is bytes, or Hugging Face's or Spark's struct for an image."""
-    if pa.types.is_struct(kind):
-        fields = {field.name for field in kind}
-        return "bytes" in fields or {"data", "height", "width", "nChannels"} <= fields
-    return str(kind) in _BINARY_TYPES or bool(pa.types.is_fixed_size_binary(kind))
-
-
-def image_in(value: Any) -> tuple[bytes | None, str | None]:
-    """Give a cell's encoded image and its path. Either may be missing."""
-    if not isinstance(value, dict):
-        return (None, value) if isinstance(value, str) else (value, None)
-    if "bytes" in value:
-        return value["bytes"], value.get("path")
-    height = value["height"]
-    width = value["width"]
-    channels = value["nChannels"]
-    if min(height, width, channels) < 1 or len(value["data"]) != height * width * channels:
-        return b"Spark could not decode it", value.get("origin")
-    pixels = np.frombuffer(value["data"], np.uint8).reshape(height, width, channels)
-    # Spark's order is blue, green, red and alpha.
-    return png(pixels[:, :, 0] if channels < 3 else pixels[:, :, 2::-1]), value.get("origin")
 
 
 def label_in(value: Any) -> str | None:
@@ -154,8 +137,3 @@ def class_names(schema: pa.Schema, label: str) -> Mapping[int, str]:
         names = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"][label]["names"]
         return {number: str(name).strip() or str(number) for number, name in enumerate(names)}
     return {}
-
-
-def is_text(kind: pa.DataType) -> bool:
-    """Tell whether a type is one of Arrow's strings."""
-    return str(kind) in _TEXT_TYPES

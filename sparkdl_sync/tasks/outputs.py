@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkdl_sync.dataset.typed import Label
+from sparkdl_sync.columns.column import Column
+from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Metric
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.tasks.spec import OutputKind
+from sparkdl_sync.formats.model_card import OutputKind
 
 # In a measurement, this is the label of a row that the loss ignores.
 IGNORED = -1
@@ -174,9 +175,9 @@ class Numbers(Outputs):
     metrics = (Metric("mae"), Metric("mse"))
     has_classes = False
 
-    def __init__(self, label: Label | None = None, device: torch.device | None = None) -> None:
+    def __init__(self, label: Column | None = None, device: torch.device | None = None) -> None:
         self._scale = None
-        if label and label.means and label.deviations:
+        if isinstance(label, NumberLabel) and label.means and label.deviations:
             self._scale = [torch.tensor(x, dtype=torch.float64, device=device) for x in (label.means, label.deviations)]
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -228,7 +229,7 @@ def outputs_of(
     are_probabilities: bool = False,
     with_top5: bool = False,
     label_smoothing: float = 0,
-    label: Label | None = None,
+    label: Column | None = None,
     device: torch.device | None = None,
 ) -> Outputs:
     """Give the kind of output that a model card or a trial names."""

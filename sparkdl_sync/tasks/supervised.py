@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sparkdl_sync.columns.encoder import Rows
+from sparkdl_sync.columns.schema import LABEL, WEIGHT
 from sparkdl_sync.config import metric_names
-from sparkdl_sync.dataset.reader import Rows
-from sparkdl_sync.dataset.typed import LABEL, WEIGHT
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss, Measurement, Metric, Objective

@@ -84,6 +84,6 @@ def _load_start_weights(job: TrainingJob, weights: StartWeights, model: nn.Modul
 
 
 def _notify_if_slow(job: TrainingJob, worker: Worker) -> None:
-    is_own_image_model = job.spec.own and job.manifest.unit == "image"
+    is_own_image_model = job.spec.own and job.spec.schema.is_one_image
     if worker.processor.is_cuda and is_own_image_model and job.config.precision == "auto" and not job.config.exact:
         worker.notify("Your model computes in float32. On a GPU, precision=bfloat16 is usually much faster for images.")

@@ -3,7 +3,7 @@ import torch
 from PIL import Image
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.recipes.build import build_encoder
+from sparkdl_sync.recipes.build import build_loader
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.spec import TaskSpec
 from tests.images import encoded, pixels
@@ -21,7 +21,7 @@ def check_crops(device):
 
     def batch(decoder, where):
         config = resolve("imagenet-1h", {"image": {"decoder": decoder, "size": 48}})
-        encoder = build_encoder(config, TaskSpec(["a"]), torch.device(where))
+        encoder = build_loader(config, TaskSpec.for_images(["a"]), torch.device(where))
         loaded = encoder.loader(6, training=True)(MicroBatch(0, 0, 0, np.arange(6), ()), {"image": rows})
         return encoder.finish(encoder.stage(loaded), training=True)
 

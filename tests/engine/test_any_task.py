@@ -17,6 +17,7 @@ from torch.nn import functional
 from sparkdl_sync import engine
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.dataset.manifest import DataFile, Manifest, RowGroup, Split
 from sparkdl_sync.engine.feed import dataset_feeds
@@ -24,7 +25,7 @@ from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.loop import Trainer
 from sparkdl_sync.engine.start import start_alike
 from sparkdl_sync.engine.state import TrainState
-from sparkdl_sync.engine.task import Encoder, Loss, Measurement, Metric, Objective, Task
+from sparkdl_sync.engine.task import Loss, Measurement, Metric, Objective, Task
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.schedule.draws import stream_seed
 from sparkdl_sync.storage import Location, locate

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import Processor
@@ -14,7 +15,7 @@ from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
-from sparkdl_sync.engine.task import Encoder, Loss, Objective, Task
+from sparkdl_sync.engine.task import Loss, Objective, Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.schedule.steps import Geometry
@@ -62,7 +63,9 @@ def test_weights_that_start_at_zero_still_learn(name):
 
 
 def test_mixup_and_smoothing_give_the_cross_entropy_of_mixed_soft_labels():
-    task = build_task(resolve("small-images", {"mixup": 0.4, "label_smoothing": 0.1}), TaskSpec("abc"), CPU.device)
+    task = build_task(
+        resolve("small-images", {"mixup": 0.4, "label_smoothing": 0.1}), TaskSpec.for_images("abc"), CPU.device
+    )
     task = dataclasses.replace(task, encoder=Encoder())
     inputs, labels, weights = torch.eye(4), torch.tensor([0, 2, 1, 1]), torch.arange(12.0).view(4, 3).cos()
     shares = []

@@ -13,11 +13,11 @@ from torch import nn
 from torch.nn import functional
 from torchvision.transforms import v2
 
+from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import Image
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.optim import built_in
-from sparkdl_sync.engine.task import Encoder
 from sparkdl_sync.images import distortions
 from sparkdl_sync.images.encode import png
 from sparkdl_sync.images.pipelines import Photos, SmallImages
@@ -75,7 +75,7 @@ def test_the_exported_average_weighs_each_step_by_the_samples_since(dataset, tmp
 
 
 def test_cutmix_weighs_the_labels_by_the_pixels():
-    task = build_task(resolve("small-images", {"cutmix": 1}), TaskSpec(classes=list("abcd")), torch.device("cpu"))
+    task = build_task(resolve("small-images", {"cutmix": 1}), TaskSpec.for_images(list("abcd")), torch.device("cpu"))
     task = dataclasses.replace(task, encoder=Encoder())
     labels = torch.arange(4)
     images = labels.float().view(4, 1, 1, 1).expand(4, 3, 16, 16)

@@ -22,7 +22,7 @@ CPU = Processor(torch.device("cpu"), torch.float32, 1)
 
 def test_imagenet_1h_is_set_up_as_in_the_paper():
     config = resolve("imagenet-1h", {})
-    state = TrainState(config, build_task(config, TaskSpec([str(i) for i in range(1000)]), CPU.device), CPU)
+    state = TrainState(config, build_task(config, TaskSpec.for_images([str(i) for i in range(1000)]), CPU.device), CPU)
     sizes = {g["weight_decay"]: sum(p.numel() for p in g["params"]) for g in state.optimizer.param_groups}
     assert sizes == {0.0: 53_120, 1e-4: 25_557_032 - 53_120}
     assert all(g["nesterov"] and g["momentum"] == 0.9 for g in state.optimizer.param_groups)
@@ -49,7 +49,7 @@ def test_a_mixed_precision_step_is_close_to_a_float32_one(precision):
     batch = Batch(images, torch.arange(8) % 2, 8, 0)
 
     def change(processor):
-        task = build_task(config, TaskSpec(["a", "b"]), processor.device)
+        task = build_task(config, TaskSpec.for_images(["a", "b"]), processor.device)
         state = TrainState(config, task, processor)
         before, step = state.model.fc.weight.detach().clone(), next(Geometry(8, 8, 8, 1).steps(0, 1))
         Stepper(config, task, state, Worker(processor)).take(step, [0], iter([batch]), 0.1)

@@ -12,7 +12,6 @@ import yaml
 import sparkdl_sync as sds
 from sparkdl_sync.api import fitting
 from sparkdl_sync.config.schema import flatten
-from sparkdl_sync.driver import prediction
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 from tests.release.interface import run_command
@@ -81,10 +80,10 @@ def test_a_finished_run_gives_its_model_and_the_same_predictions(stored, name):
     assert run.classes == recorded["classes"]
 
     images = [(stored.root / "photos" / "val" / file).read_bytes() for file in recorded["predictions"]]
-    scores = prediction.score_rows(run._exported, images, "cpu", torch.get_num_threads())
+    scores = run.transform(pd.DataFrame({"image": images}))["probability"]
     for score, (label, probability) in zip(scores, recorded["predictions"].values(), strict=True):
-        assert max(score.values) == pytest.approx(probability, abs=1e-4)
-        assert score.values[run.classes.index(label)] == pytest.approx(probability, abs=1e-4)
+        assert max(score) == pytest.approx(probability, abs=1e-4)
+        assert score[run.classes.index(label)] == pytest.approx(probability, abs=1e-4)
 
 
 @pinned_runs(*FINISHED)

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.formats.model_card import LossUse
 from sparkdl_sync.recipes.build import build_objective
-from sparkdl_sync.tasks.spec import LossUse, OwnParts, TaskSpec
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.tasks.targets import Weighted
 
 DRAWN = torch.Generator().manual_seed(0)
@@ -49,7 +50,7 @@ def test_weights_give_the_loss_and_the_gradient_of_repeated_rows(loss, kind, lab
     shape = (6, 3, 2, 2) if kind == "positions" else (6, 3)
     outputs = torch.rand(shape, generator=torch.Generator().manual_seed(1), requires_grad=True)
     use = LossUse(weighs_rows=not labels.is_floating_point())
-    spec = TaskSpec("abc", own=OwnParts(nn.Identity(), loss), output_kind=kind, loss_use=use)
+    spec = TaskSpec.for_images("abc", own=OwnParts(nn.Identity(), loss), output_kind=kind, loss_use=use)
     objective = build_objective(resolve("custom", {}), spec, torch.device("cpu"))
     parts = [
         objective.loss(outputs[rows], Batch(None, Weighted(labels[rows], WEIGHTS[rows].float()), len(rows), 0))

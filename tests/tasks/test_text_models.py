@@ -7,15 +7,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sparkdl_sync.dataset.typed import PROBLEM, Feature
+from sparkdl_sync.serving.scoring import Scorer
+from sparkdl_sync.tasks.tables.features import Texts
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from sparkdl_sync.dataset.typed import PROBLEM, Feature
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.text import model, packing, pretrained
 from sparkdl_sync.serving import untrained
-from sparkdl_sync.serving.scoring import Scorer
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.tables.features import Texts
 from tests import inline, texts
 from tests.support import train_locally, weights_of
 

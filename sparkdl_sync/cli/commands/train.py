@@ -36,7 +36,8 @@ def _add_options(parser: ArgumentParser) -> None:
 def _run(arguments: Namespace) -> None:
     from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
     from sparkdl_sync.driver.gangs import on_spark
-    from sparkdl_sync.driver.given_data import GivenData, resolve_data
+    from sparkdl_sync.driver.given_data import resolve_data
+    from sparkdl_sync.driver.table_copies import GivenData
     from sparkdl_sync.driver.training import train
     from sparkdl_sync.report.terminal import metrics_line
     from sparkdl_sync.runs.folder import RunFolder

@@ -8,27 +8,16 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql.pandas.types import to_arrow_type
 
 from sparkdl_sync.cluster.launch.probe import unseen
 from sparkdl_sync.cluster.spark.job_errors import explain
+from sparkdl_sync.cluster.spark.partitions import arrow_schema, column
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.sources.index.spool import Spool
 from sparkdl_sync.sources.layouts import parquet
 from sparkdl_sync.sources.layouts.found import Found, Hints, by_split, numbered
 from sparkdl_sync.storage import Location
-
-
-def arrow_schema(frame: DataFrame) -> pa.Schema:
-    """Give a DataFrame's schema in Arrow's types."""
-    fields = []
-    for field in frame.schema.fields:
-        try:
-            fields.append(pa.field(field.name, to_arrow_type(field.dataType)))
-        except Exception:  # A type that Arrow lacks holds no image and no label.
-            fields.append(pa.field(field.name, pa.list_(pa.null())))
-    return pa.schema(fields)
 
 
 def columns_of(frame: DataFrame, hints: Hints, options: tuple[str, str]) -> image_columns.ImageColumns:
@@ -40,7 +29,7 @@ def columns_of(frame: DataFrame, hints: Hints, options: tuple[str, str]) -> imag
 def recognise(frame: DataFrame, hints: Hints, root: Location, work: Location) -> Found:
     """Compute a DataFrame once, keeping its images in `work`. `root` is where its relative paths start."""
     columns = columns_of(frame, hints, ("image_column=", "label_column="))
-    chosen = frame.select(*(f"`{name.replace('`', '``')}`" for name in columns.names()))
+    chosen = frame.select(*map(column, columns.names()))
     try:
         folders = chosen.mapInArrow(functools.partial(_spool, columns, root, work), "folder string").collect()
     except Exception as error:

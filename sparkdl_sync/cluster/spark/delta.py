@@ -8,7 +8,7 @@ import re
 from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as f
 
-from sparkdl_sync.cluster.spark.tables import column
+from sparkdl_sync.cluster.spark.partitions import column
 from sparkdl_sync.sources.delta import Snapshot
 
 _PATH = "__sparkdl_sync_path"

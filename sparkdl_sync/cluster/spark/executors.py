@@ -6,12 +6,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import pyarrow as pa
 from pyspark import SparkContext
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl_sync.cluster.launch.probe import unseen
-from sparkdl_sync.cluster.spark import arrow_bytes, preflight
+from sparkdl_sync.cluster.spark import preflight
 from sparkdl_sync.cluster.spark.connect import map_through
 from sparkdl_sync.cluster.spark.delta import read_delta
 from sparkdl_sync.cluster.spark.mapping import map_on_executors
@@ -27,6 +26,7 @@ from sparkdl_sync.storage import Location
 
 T = TypeVar("T")
 R = TypeVar("R")
+_FORMAT_NAMES = {"orc": "ORC", "json": "JSON Lines, with one object on each line"}
 
 
 def spark_uri(location: Location) -> str:
@@ -64,22 +64,21 @@ class Executors:
         """Give a DataFrame of the current rows at a path. `tree` is the path's listing, if there is one already."""
         tree = tree or list_on_driver(source)
         snapshot = delta.read_snapshot(tree) if table_formats.identify(tree) is table_formats.DELTA else None
-        session = self._session()
+        session = self.session()
         if snapshot is None:
             return session.read.parquet(spark_uri(source))
         return read_delta(session, spark_uri(source), snapshot)
 
-    def read_csv(self, source: Location, delimiter: str) -> DataFrame:
-        """Give a DataFrame of CSV in UTF-8, whose files begin with their header."""
-        reader = self._session().read.options(sep=delimiter, escape='"', multiLine=True, mode="FAILFAST")
-        spaces = {"ignoreLeadingWhiteSpace": True, "ignoreTrailingWhiteSpace": True}
-        return reader.options(header=True, inferSchema=True, enforceSchema=False, **spaces).csv(spark_uri(source))
+    def read(self, source: Location, kind: str) -> DataFrame:
+        """Give a DataFrame of "orc" or of "json", which is JSON Lines."""
+        try:
+            return self.session().read.format(kind).option("mode", "FAILFAST").load(spark_uri(source))
+        except Exception as error:
+            reason = " ".join(str(error).partition("\n\tat ")[0].split())[-400:]
+            raise UsageError(f"Spark cannot read {source} as {_FORMAT_NAMES[kind]}: {reason}") from None
 
-    def from_arrow(self, table: pa.Table) -> DataFrame:
-        """Give a DataFrame of rows that the driver holds, in their order."""
-        return arrow_bytes.frame_of(self._session(), table)
-
-    def _session(self) -> SparkSession:
+    def session(self) -> SparkSession:
+        """Give the user's session, or one on our own context."""
         session: SparkSession = connect_session() or SparkSession.getActiveSession() or SparkSession(self.start())
         return session
 

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import urllib.parse
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as f
+from pyspark.sql.pandas.types import from_arrow_schema
 
 from sparkdl_sync.cluster.launch import hardware
-from sparkdl_sync.cluster.spark.dataframes import arrow_schema
 from sparkdl_sync.cluster.spark.executors import spark_uri
 from sparkdl_sync.cluster.spark.job_errors import explain
-from sparkdl_sync.cluster.spark.tables import as_array, column, grouped
-from sparkdl_sync.cluster.spark.typed import columns, recipes
-from sparkdl_sync.dataset.typed import PROBLEM, Typed
-from sparkdl_sync.errors import UsageError
-from sparkdl_sync.serving import predictions
-from sparkdl_sync.sources import image_columns
-from sparkdl_sync.sources.image_cells import read_cell
+from sparkdl_sync.cluster.spark.partitions import arrow_schema, column, is_vector
+from sparkdl_sync.columns import arrays
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks.card_columns import scored_columns
 
-_AT_ONCE = 256
 _RESULT = "_sparkdl_scores"
-# Given rows, a device and a number of threads, it gives each row's values and error.
-ScoreRows = Callable[[Sequence[Any], str, int], Sequence[tuple[list[float] | None, str | None]]]
+# Given batches, a device and a number of threads, it yields as many rows of `prediction`, `values` and `error`.
+Predict = Callable[[Iterable[pa.RecordBatch], str, int], Iterator[pa.RecordBatch]]
 
 
 def task_processor() -> tuple[str, int]:
@@ -43,36 +35,20 @@ def task_processor() -> tuple[str, int]:
 
 
 def with_scores(
-    frame: DataFrame,
-    card: dict[str, Any],
-    inputs: Sequence[str] | None,
-    score: ScoreRows,
-    names: Sequence[str],
-    *,
-    top: bool,
+    frame: DataFrame, sources: list[str], predict: Predict, results: pa.Schema, names: dict[str, str], values_as: str
 ) -> DataFrame:
-    """Add the columns of the prediction, the probability and the error. An empty name leaves its column out.
-
-    An embedding takes the place of the first two. With `top`, it is an array and not a vector.
-    """
+    """Add each of the `results` that `names` gives a name. The values are a "vector", "floats" or their "highest"."""
     from pyspark.ml.functions import array_to_vector
 
-    if predictions.is_embedding(card):
-        names = ["", "embedding", names[-1]]
-    if taken := [name for name in names if name in frame.columns]:
-        raise UsageError(f"The DataFrame already has a column {taken[0]}. Drop or rename it.")
     result = f.col(_RESULT)
     values = result["values"]
-    shown: Column | None = f.when(values.isNotNull(), array_to_vector(values))
-    if predictions.is_embedding(card):
-        shown = values.cast("array<float>") if top else shown
-    elif not predictions.has_probabilities(card):
-        shown = None
-    elif top:
-        shown = f.array_max(values)
-    added = zip(names, [result["prediction"], shown, result["error"]], strict=True)
-    frame = frame.withColumn(_RESULT, _scored(frame, card, inputs, score))
-    return frame.withColumns({name: value for name, value in added if name and value is not None}).drop(_RESULT)
+    forms = {
+        "vector": f.when(values.isNotNull(), array_to_vector(values)),
+        "floats": values.cast("array<float>"),
+        "highest": f.array_max(values),
+    }
+    added = {name: forms[values_as] if part == "values" else result[part] for part, name in names.items()}
+    return frame.withColumn(_RESULT, _scored(frame, sources, predict, results)).withColumns(added).drop(_RESULT)
 
 
 def write_parquet(frame: DataFrame, folder: Location) -> None:
@@ -83,72 +59,52 @@ def write_parquet(frame: DataFrame, folder: Location) -> None:
         raise explain(error) from None
 
 
-def rows_in_order(written: DataFrame, names: Sequence[str]) -> Iterator[Any]:
-    """Read some columns of a table in the order in which it was written. Spark would begin with its largest file."""
-    reader = written.sparkSession.read.schema(written.schema)
-    for file in sorted(written.inputFiles()):
-        yield from reader.parquet(urllib.parse.unquote(file)).select(*map(column, names)).toLocalIterator()
+def _scored(frame: DataFrame, sources: list[str], predict: Predict, results: pa.Schema) -> Column:
+    """Give a struct column of the results. Spark 3 can add a column only through pandas."""
+    spark_types = {field.name: field.dataType for field in frame.schema}
+    arrow_types = {field.name: field.type for field in arrow_schema(frame)}
 
-
-def _scored(frame: DataFrame, card: dict[str, Any], inputs: Sequence[str] | None, score: ScoreRows) -> Column:
-    """Give a struct column of `prediction`, `values` and `error`."""
-    preprocessing = card["preprocessing"]
-    if typed := scored_columns(card):
-        if "pooling" in card and not inputs:  # A model with no training has never been told its column.
-            inputs = [recipes.text_column(frame, {}, frame.columns, named_by="column")]
-        source = _typed_source(frame, typed, inputs)
-    elif "table" in preprocessing:
-        groups = grouped(frame, inputs or preprocessing["table"]["features"])
-        source = f.concat(*(as_array(frame, group) for group in groups))
-    else:
-        source = _image_source(frame, inputs)
-    is_table = predictions.takes_table(card)
-    kind = predictions.prediction_type(card)
-
-    def prediction(values: list[float] | None) -> Any:
-        return None if predictions.is_embedding(card) else values and predictions.prediction(card, kind, values)
+    def batch_of(cells: pd.DataFrame) -> pa.RecordBatch:
+        columns = [
+            _from_pandas(series, arrow_types[name]) for name, (_, series) in zip(sources, cells.items(), strict=True)
+        ]
+        return pa.RecordBatch.from_arrays(columns, names=sources)
 
     def apply(batches: Iterator[Any]) -> Iterator[Any]:
-        device, cores = task_processor()
-        for batch in batches:
-            cells = batch.to_dict("records") if isinstance(batch, pd.DataFrame) else batch.tolist()
-            results: list[tuple[list[float] | None, str | None]] = []
-            for start in range(0, len(cells), _AT_ONCE):
-                some = cells[start : start + _AT_ONCE]
-                results += score(some if is_table else list(map(read_cell, some)), device, cores)
-            rows = [(prediction(values), values, error) for values, error in results]
-            yield pd.DataFrame(rows, columns=["prediction", "values", "error"], dtype=object)
+        for scored in predict(map(batch_of, batches), *task_processor()):
+            yield scored.to_pandas()
 
     # Spark tells the kind of function by these, and cannot read them as text.
-    apply.__annotations__ = {"batches": Iterator[pd.Series], "return": Iterator[pd.DataFrame]}
-    udf: Any = f.pandas_udf(apply, f"prediction {kind}, values array<double>, error string")  # type: ignore[attr-defined]
+    apply.__annotations__ = {"batches": Iterator[pd.DataFrame], "return": Iterator[pd.DataFrame]}
+    udf: Any = f.pandas_udf(apply, from_arrow_schema(results))  # type: ignore[attr-defined]
+    cells = (_for_pandas(column(name), spark_types[name]).alias(f"c{number}") for number, name in enumerate(sources))
     # Otherwise Spark would run it again for each field that is taken from it.
-    result: Column = udf.asNondeterministic()(source)
-    return result
+    scored: Column = udf.asNondeterministic()(f.struct(*cells))
+    return scored
 
 
-def _image_source(frame: DataFrame, inputs: Sequence[str] | None) -> Column:
-    name = inputs[0] if inputs else image_columns.image_column(arrow_schema(frame), "the DataFrame", "inputCols")
-    stored = frame.select(column(name)).schema[0].dataType
-    if not isinstance(stored, types.BinaryType | types.StringType | types.StructType):
-        raise UsageError("The image column must hold bytes, paths or image structs.")
-    return column(name)
+def _for_pandas(cells: Column, kind: types.DataType) -> Column:
+    """Send as text what pandas would spoil: it rounds long numbers beside a null, and moves times to a zone."""
+    if is_vector(kind):
+        return f.unwrap_udt(cells)
+    if isinstance(kind, types.TimestampType):
+        return f.unix_micros(cells).cast("string")
+    if isinstance(kind, types.LongType | types.TimestampNTZType | types.DateType):
+        return cells.cast("string")
+    return cells.cast("array<string>") if kind.simpleString() == "array<bigint>" else cells
 
 
-def _typed_source(frame: DataFrame, typed: Typed, inputs: Sequence[str] | None) -> Column:
-    """Give a struct of the features as training stored them, and of the reason why a row cannot be scored."""
-    features = typed.features
-    if inputs and typed.layout in ("joined", "single") and len(inputs) == sum(len(each.columns) for each in features):
-        remaining = iter(inputs)
-        features = tuple(each.read_from(list(islice(remaining, len(each.columns)))) for each in features)
-    readings = [columns.read_feature(frame, feature) for feature in features]
-    problem = columns.first_problem(readings)
-    fields = []
-    for feature, reading in zip(features, readings, strict=True):
-        for field, value in zip(feature.fields(), reading.values, strict=True):
-            usable = f.when(reading.problem.isNull(), value)
-            # pandas would turn whole numbers into floats wherever one of them is null.
-            if feature.type == "int64" and (feature.kind == "category" or not feature.shape):
-                usable = usable.cast("array<string>" if feature.shape else "string")
-            fields.append(usable.alias(field.name))
-    return f.struct(*fields, problem.alias(PROBLEM))
+def _from_pandas(series: pd.Series, kind: pa.DataType) -> pa.Array:
+    """Undo `_for_pandas`."""
+    if pa.types.is_timestamp(kind) and kind.tz:
+        return _array(series, pa.string()).cast(pa.int64()).cast(kind)
+    if pa.types.is_int64(kind) or arrays.is_time(kind):
+        return _array(series, pa.string()).cast(kind)
+    if arrays.is_list(kind) and pa.types.is_int64(kind.value_type):
+        return _array(series, pa.list_(pa.string())).cast(pa.list_(pa.int64()))
+    return _array(series, kind)
+
+
+def _array(series: pd.Series, kind: pa.DataType) -> pa.Array:
+    values = pa.array(series, kind, from_pandas=True)
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
-import statistics
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from sparkdl_sync.columns.image import spread_of
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset.manifest import Manifest, Split
-from sparkdl_sync.dataset.writing.writer import HASH_DIGITS, Shard, Written
+from sparkdl_sync.dataset.writing.images import HASH_DIGITS, Shard, Written
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.encode import Storing
 from sparkdl_sync.schedule import draws, shards
@@ -108,17 +109,19 @@ def build_manifest(
     ]
     sides = _total([shard.sides for shard in written if shard.split == "train"])
     readable = tuple(found.names.get(name, storable(name)) for name in classes)
+    image = {
+        "sides": spread_of(sides.elements()),
+        "exif_orientation": storing.exif_orientation,
+        "max_side": storing.max_side,
+        "is_grey": storing.keep_grey,
+    }
     return Manifest(
         fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
         seed=seed,
-        classes=names,
-        typical_side=statistics.median_low(sides.elements()),
-        side_range=(min(sides), max(sides)),
+        schema=Schema.of_images(names, image, has_ids=True),
         duplicates=duplicates,
         class_names=None if readable == names else readable,
         source=storable(found.description),
-        exif_orientation=storing.exif_orientation,
-        max_side=storing.max_side,
         skipped=sum(len(shard.skipped) for shard in written),
         splits=splits,
     )

@@ -10,17 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from sparkdl_sync.columns.classes import MAX_CLASSES
 from sparkdl_sync.console import count, say, some
 from sparkdl_sync.dataset.manifest import DUPLICATES, SKIPPED, Manifest
 from sparkdl_sync.dataset.petastorm_metadata import common_metadata
 from sparkdl_sync.dataset.writing import assemble, class_warnings
+from sparkdl_sync.dataset.writing.images import Shard, Writer, Written, is_mostly_grey
 from sparkdl_sync.dataset.writing.staging import Stage
-from sparkdl_sync.dataset.writing.writer import Shard, Writer, Written, is_mostly_grey
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.encode import Storing
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Mapper, Tree
-from sparkdl_sync.sources.layouts.found import MAX_CLASSES, Found
+from sparkdl_sync.sources.layouts.found import Found
 from sparkdl_sync.storage import Location
 
 _GREY_SAMPLE = 31
@@ -65,7 +66,7 @@ def write_dataset(
         _clear_others(stage.dataset, manifest)
     if not materializer:
         for name, split in manifest.splits.items():
-            (stage.dataset / name / "_common_metadata").write(common_metadata(split, shape))
+            (stage.dataset / name / "_common_metadata").write(common_metadata(split, manifest.schema))
     _write_lines(stage.dataset / SKIPPED, ({"id": name, "reason": reason} for name, reason in skipped))
     _write_lines(stage.dataset / DUPLICATES, ({"val": val, "train": train} for val, train in duplicates))
     manifest.write(stage.dataset)
@@ -154,7 +155,7 @@ def _report_rows(
     duplicates: Sequence[tuple[str, str]],
 ) -> None:
     converted = sum(shard.converted for shard in written)
-    if converted and manifest.max_side:
+    if converted and manifest.schema.image and manifest.schema.image.max_side:
         say(f"Stored {count(converted, 'image')} scaled down, or as plain RGB.")
     elif converted:
         say(f"Stored {count(converted, 'image')} as plain RGB in PNG, so that Petastorm reads them.")

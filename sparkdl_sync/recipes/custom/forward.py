@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.console import some
-from sparkdl_sync.dataset.typed import Typed
 from sparkdl_sync.engine.optim.built_in import BATCH_NORMS
 from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.tasks.spec import ModelCall
+from sparkdl_sync.formats.model_card import ModelCall
 from sparkdl_sync.torch_private import tensors_in
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -30,17 +30,17 @@ def has_embeddings(model: nn.Module) -> bool:
     return any(isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) for layer in model.modules())
 
 
-def call_for(model: nn.Module, typed: Typed, *, has_transform: bool) -> ModelCall:
+def call_for(model: nn.Module, schema: Schema, *, has_transform: bool) -> ModelCall:
     """Match a dict of features with the arguments of `forward`. A transform may make others of them."""
-    if typed.layout != "named":
+    if schema.layout != "named":
         return ModelCall()
     parameters = _parameters(model)
     taken = [each.name for each in parameters if each.kind in _BY_NAME]
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
-    names = [feature.name for feature in typed.features]
-    arrays = [feature.name for feature in typed.features if feature.shape and feature.kind != "sparse"]
+    names = [feature.name for feature in schema.features]
+    arrays = [feature.name for feature in schema.features if feature.shape and feature.kind != "sparse"]
     masks = tuple(name for name in arrays if f"{name}_mask" in taken and f"{name}_mask" not in names)
-    if has_transform and not typed.has_images:
+    if has_transform and not schema.image:
         return ModelCall(masks)
     unknown = [] if takes_any else [name for name in names if name not in taken]
     if unknown and len(names) == 1 and len(required_arguments(model)) <= 1:
@@ -54,10 +54,10 @@ def call_for(model: nn.Module, typed: Typed, *, has_transform: bool) -> ModelCal
     return ModelCall(masks)
 
 
-def masks_for_step(typed: Typed) -> ModelCall:
+def masks_for_step(schema: Schema) -> ModelCall:
     """Give a step the mask of every feature that is padded."""
-    names = [feature.name for feature in typed.features]
-    ragged = [feature.name for feature in typed.features if feature.is_ragged and typed.layout == "named"]
+    names = [feature.name for feature in schema.features]
+    ragged = [feature.name for feature in schema.features if feature.is_ragged and schema.layout == "named"]
     return ModelCall(tuple(name for name in ragged if f"{name}_mask" not in names))
 
 
@@ -91,14 +91,14 @@ def spare_batch_norms(model: nn.Module, rows: int) -> None:
                 module.eval()
 
 
-def padding_warnings(typed: Typed, call: ModelCall) -> Iterator[str]:
+def padding_warnings(schema: Schema, call: ModelCall) -> Iterator[str]:
     """Name the features that are padded for a model which is not told where."""
-    names = [feature.name for feature in typed.features]
-    for feature in typed.features:
+    names = [feature.name for feature in schema.features]
+    for feature in schema.features:
         if feature.is_ragged and feature.name not in call.masks and f"{feature.name}_mask" not in names:
             yield (
-                f"The rows of {feature.column} differ in length, and are padded with zeros to the longest in their "
-                "batch. Unless the model ignores zeros, a prediction then depends on its batch. To be told where "
+                f"The rows of {feature.source} differ in length, and are padded with zeros to the longest in their "
+                "batch in training. Unless the model ignores zeros, it then learns from the padding. To be told where "
                 f"the padding is, give a dict of features, and let forward take {feature.name}_mask."
             )
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss
+from sparkdl_sync.formats.model_card import LossUse
 from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
 from sparkdl_sync.tasks.outputs import Outputs, main_output
-from sparkdl_sync.tasks.spec import LossUse
 from sparkdl_sync.torch_private import map_tensors
 
 

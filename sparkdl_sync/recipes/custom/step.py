@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from sparkdl_sync.columns.encoder import Rows
+from sparkdl_sync.columns.schema import LABEL
 from sparkdl_sync.config import metric_names
 from sparkdl_sync.console import some
-from sparkdl_sync.dataset.reader import Rows
-from sparkdl_sync.dataset.typed import LABEL
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss, Measurement, Metric, Objective

@@ -101,13 +101,8 @@ class FeatureExtractor:
 
     def _first_targets(self, name: str) -> list[Tensor]:
         """Give one row's label and any weight, for their shapes. A worker may have no row of its own."""
-        manifest = self._manifest
-        if manifest.typed is None:
-            return [torch.zeros(1, dtype=torch.int64)]
         objective = self._task.objective
-        reader = SplitReader(
-            self._dataset / name, manifest.splits[name], list(objective.columns), MAX_BYTES, as_arrow=True
-        )
+        reader = SplitReader(self._dataset, self._manifest, name, objective.columns)
         return tensors_in(objective.targets(reader.rows_at([0])))
 
     def _report(self, images: int) -> None:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.dataset.manifest import Manifest, Split
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.feed import Feeds
-from sparkdl_sync.engine.task import Encoder, Task
+from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.images.models import head_of
 from sparkdl_sync.runs.start_weights import StartWeights

@@ -12,14 +12,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from sparkdl_sync.dataset.typed import Typed
-from sparkdl_sync.tasks.tables.features import NUMBERS_OF_A_TIME, Padded
+from sparkdl_sync.columns.encoder import Padded
+from sparkdl_sync.columns.ranks import BINS
+from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.columns.time import NUMBERS_OF_A_TIME
 
 _MEMBERS = 8
 _UNITS = 256
 _LAYERS = 2
 _DROPOUT = 0.1
-_BINS = 48
 _EMBEDDING = 16
 # In a wide table, each column's embedding shrinks until all of them come to about this.
 _MOST_INPUTS = 2048
@@ -36,13 +37,13 @@ class NumberEmbeddings(nn.Module):
         self.slope = nn.Parameter(torch.empty(numbers, width).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(numbers, width).uniform_(-bound, bound))
         self.missing = nn.Parameter(torch.empty(numbers, width).uniform_(-bound, bound))
-        self.bends = nn.Parameter(torch.zeros(numbers, _BINS, width))
+        self.bends = nn.Parameter(torch.zeros(numbers, BINS, width))
 
     def forward(self, ranks: Tensor) -> Tensor:
         is_missing = ranks.isnan().unsqueeze(2)
         ranks = ranks.nan_to_num(0.5).unsqueeze(2)
         standardised = (ranks - 0.5) * math.sqrt(12)
-        bins_filled = (ranks * _BINS - torch.arange(_BINS, device=ranks.device)).clamp(0, 1)
+        bins_filled = (ranks * BINS - torch.arange(BINS, device=ranks.device)).clamp(0, 1)
         bent = torch.einsum("rnb,nbw->rnw", bins_filled, self.bends)
         return (standardised * self.slope + self.bias + is_missing * self.missing + bent).flatten(1)
 
@@ -71,11 +72,11 @@ class TabM(nn.Module):
         self.head_bias = nn.Parameter(torch.zeros(_MEMBERS, 1, outputs))
 
     @classmethod
-    def for_table(cls, typed: Typed, outputs: int, *, is_softmax: bool) -> TabM:
+    def for_table(cls, schema: Schema, outputs: int, *, is_softmax: bool) -> TabM:
         """Make the model for a dataset's columns."""
-        numbers = [feature for feature in typed.features if feature.kind != "category"]
+        numbers = [feature for feature in schema.features if feature.kind != "category"]
         count = sum(NUMBERS_OF_A_TIME if feature.kind == "time" else feature.width for feature in numbers)
-        return cls(count, list(typed.sizes.values()), outputs, is_softmax=is_softmax)
+        return cls(count, list(schema.sizes.values()), outputs, is_softmax=is_softmax)
 
     def forward(self, ranks: Tensor | None, categories: Sequence[Tensor | Padded]) -> Tensor:
         embedded = [self.numbers(ranks)] if self.numbers else []

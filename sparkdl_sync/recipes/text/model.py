@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.recipes.text.extra import required
+from sparkdl_sync.extras import required
 from sparkdl_sync.recipes.text.packing import can_pack, packing
 from sparkdl_sync.recipes.text.pretrained import kept_file
 from sparkdl_sync.storage import Location

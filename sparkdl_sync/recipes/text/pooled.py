@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkdl_sync.recipes.text.extra import required
+from sparkdl_sync.extras import required
 
 
 class Pooled(nn.Module):

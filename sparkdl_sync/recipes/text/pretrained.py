@@ -19,7 +19,7 @@ import torch
 
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.recipes.text.extra import required
+from sparkdl_sync.extras import required
 from sparkdl_sync.storage import Location, locate
 
 # For a model that states no limit. Attention's memory grows with the square of a text's length.

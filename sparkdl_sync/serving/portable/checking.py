@@ -10,18 +10,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL.Image
 
+from sparkdl_sync.columns.column import Cells
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
-from sparkdl_sync.dataset.typed import PROBLEM, Feature
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks.spec import TaskSpec
 
-_ROWS = 8
+ROWS = 8
 _TOLERANCE = 1e-4
-_MADE_UP_SIDE = 100
 
 
 class Written(NamedTuple):
@@ -31,57 +29,10 @@ class Written(NamedTuple):
     remarks: Sequence[str] = ()  # how to use it
 
 
-def validation_rows(dataset: Location, manifest: Manifest) -> list[Any]:
-    """Give the first validation rows, in the form that a scorer takes."""
-    split = manifest.splits["val"]
-    typed = manifest.typed
-    columns = ["features" if manifest.table else "image"]
-    if typed:
-        columns = [field.name for feature in typed.features for field in feature.fields()]
-    folder = manifest.folder(dataset, "val")
-    reader = SplitReader(folder, split, columns, 2**30, foreign=manifest.foreign, as_arrow=typed is not None)
-    stored = reader.rows_at(range(min(_ROWS, split.group_rows[0])))
-    if manifest.table:
-        return [np.frombuffer(row, np.float32) for row in stored["features"]]
-    if typed is None:
-        return list(stored["image"])
-    cells = [
-        column if isinstance(column, list) else column.to_pylist() for column in (stored[name] for name in columns)
-    ]
-    return [dict(zip(columns, row, strict=True)) | {PROBLEM: None} for row in zip(*cells, strict=True)]
-
-
-def made_up_rows(spec: TaskSpec) -> list[Any]:
-    """Give rows for a run whose dataset is gone."""
-    generator = np.random.default_rng(0)
-    if spec.table:
-        return list(generator.integers(2, size=(_ROWS, spec.table.width)).astype(np.float32))
-    if spec.typed is None:
-        return [_noise(generator) for _ in range(_ROWS)]
-    features = spec.typed.features
-    rows = [{name: cell for each in features for name, cell in _cells(each, generator).items()} for _ in range(_ROWS)]
-    return [row | {PROBLEM: None} for row in rows]
-
-
-def _cells(feature: Feature, generator: np.random.Generator) -> dict[str, Any]:
-    if feature.kind == "sparse":
-        return {field.name: [1] for field in feature.fields()}
-    if feature.kind == "image":
-        return {feature.stored: _noise(generator)}
-    bits = generator.integers(2, size=feature.width)
-    values = bits.astype(str if feature.type == "string" else feature.type).tolist()
-    return {feature.stored: values if feature.shape else values[0]}
-
-
-def _noise(generator: np.random.Generator) -> bytes:
-    return as_png(generator.integers(256, size=(_MADE_UP_SIDE, _MADE_UP_SIDE, 3), dtype=np.uint8))
-
-
-def as_png(pixels: Any) -> bytes:
-    """Encode pixels without loss."""
-    buffer = io.BytesIO()
-    PIL.Image.fromarray(pixels).save(buffer, "PNG", compress_level=0)
-    return buffer.getvalue()
+def validation_cells(dataset: Location, manifest: Manifest, inputs: Schema) -> Cells:
+    """Give the first validation rows, as a user would."""
+    reader = SplitReader(dataset, manifest, "val", inputs.arrow_schema().names)
+    return inputs.cells_of(reader.rows_at(range(min(ROWS, manifest.splits["val"].group_rows[0]))))
 
 
 def checked_difference(theirs: Any, ours: Any) -> float:

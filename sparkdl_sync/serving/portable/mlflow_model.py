@@ -5,12 +5,10 @@ from __future__ import annotations
 import importlib.metadata
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
-import numpy as np
 import pandas as pd
 import torch
 from mlflow.models import ModelSignature
@@ -18,29 +16,20 @@ from mlflow.types.schema import AnyType, Array, ColSpec, Schema
 from packaging.requirements import Requirement
 
 import sparkdl_sync
-from sparkdl_sync.dataset import encoding_files
-from sparkdl_sync.dataset.typed import Feature
+from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.column import Cells
+from sparkdl_sync.columns.time import TimeColumn
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats import model_card, stored_objects
-from sparkdl_sync.formats.model_card import Exported
-from sparkdl_sync.serving import predictions
+from sparkdl_sync.formats import encoding_files, model_card, model_files, stored_objects
+from sparkdl_sync.formats.model_card import Exported, ModelCard
 from sparkdl_sync.serving.portable import mlflow_scoring
 from sparkdl_sync.serving.portable.checking import Written, checked_difference, quiet
-from sparkdl_sync.serving.scoring import Scorer
+from sparkdl_sync.serving.predictor import Predictor
 from sparkdl_sync.storage import locate
-from sparkdl_sync.tasks.card_columns import column_names, scored_columns
 
-# By Spark's names. MLflow's `long` refuses a null, and its `double` a long, so whole numbers and arrays are `any`.
-_INPUT_TYPES = {
-    "string": "string",
-    "double": "double",
-    "float": "double",
-    "boolean": "boolean",
-    "date": "datetime",
-    "timestamp": "datetime",
-    "timestamp_ntz": "datetime",
-    "binary": "binary",
-}
+# By Arrow's names. The rest are `any`, because MLflow's types refuse null whole numbers and times after 2262.
+_INPUT_TYPES = {"string": "string", "double": "double", "float": "double", "bool": "boolean", "binary": "binary"}
+_OUTPUT_TYPES = {"string": "string", "double": "double", "bool": "boolean"}
 _SCRIPT = f"""import mlflow
 
 from {mlflow_scoring.__name__} import Scoring
@@ -49,7 +38,7 @@ mlflow.models.set_model(Scoring())
 """
 
 
-def write(exported: Exported, rows: Sequence[Any], folder: Path) -> Written:
+def write(exported: Exported, cells: Cells, folder: Path) -> Written:
     """Write the model, and check what MLflow loads from it."""
     card = exported.card
     signature = ModelSignature(_inputs(card), _outputs(card))
@@ -57,24 +46,24 @@ def write(exported: Exported, rows: Sequence[Any], folder: Path) -> Written:
     try:
         with tempfile.TemporaryDirectory() as work, quiet():
             remarks = _save(exported, signature, Path(work), folder)
-            scored = mlflow.pyfunc.load_model(str(folder)).predict(_raw_frame(card, rows))
+            scored = mlflow.pyfunc.load_model(str(folder)).predict(_as_given(card, cells))
     finally:
         sys.path[:] = paths
-    values = scored["probability" if predictions.has_probabilities(card) else "prediction"].tolist()
-    expected = [score.values for score in Scorer(exported, torch.device("cpu")).score(rows)]
+    values = scored["probability" if card.has_probabilities else "prediction"].tolist()
+    expected = Predictor(exported, torch.device("cpu"))(cells)["values"].to_pylist()
     return Written(max(map(checked_difference, values, expected)), remarks)
 
 
 def _save(exported: Exported, signature: ModelSignature, work: Path, folder: Path) -> list[str]:
     files = locate(work / "model")
-    (files / model_card.WEIGHTS).write(exported.weights)
+    (files / model_files.WEIGHTS).write(exported.weights)
     encoding_files.write(files, exported.files)
     model_card.write_card(files, exported.card)
     (work / "scoring.py").write_text(_SCRIPT)
     python_model: Any = str(work / "scoring.py")
     remarks = []
     if objects := _stored_by_name(exported):
-        (files / model_card.OBJECTS).write(objects)
+        (files / model_files.OBJECTS).write(objects)
     elif exported.objects:
         python_model = mlflow_scoring.Scoring(exported.objects)
         remarks.append("MLflow has pickled your model's classes. Those from a file must be importable where it runs.")
@@ -91,7 +80,7 @@ def _save(exported: Exported, signature: ModelSignature, work: Path, folder: Pat
 
 def _stored_by_name(exported: Exported) -> bytes | None:
     """Store a user's model and transform without a pickle of code, if all of their code is torch's own."""
-    if not exported.objects or exported.card.get("code"):
+    if not exported.objects or exported.card.code:
         return None
     try:
         return stored_objects.dumps(exported.objects) if _libraries(exported) <= {"torch"} else None
@@ -116,52 +105,35 @@ def _requirements(exported: Exported) -> list[str]:
     return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in sorted(set(names))]
 
 
-def _inputs(card: dict[str, Any]) -> Schema:
-    typed = scored_columns(card)
-    given = {feature.column: feature.given_type for feature in typed.features} if typed else {}
-    types = {name: _INPUT_TYPES.get(str(given.get(name)), AnyType()) for name in column_names(card)}
-    return Schema([ColSpec(kind, name) for name, kind in (types or {"image": "binary"}).items()])
+def _input_types(card: ModelCard) -> dict[str, str | None]:
+    """Give MLflow's name for the type of each column, or None where any will do."""
+    if card.schema.is_image_classes and not card.inputs.features[0].given_type:
+        return {card.inputs.sources[0]: "binary"}
+    types: dict[str, str | None] = {}
+    for feature in card.inputs.features:
+        is_plain = len(feature.sources) == 1 and not isinstance(feature, TimeColumn)
+        types |= dict.fromkeys(feature.sources, _INPUT_TYPES.get(str(feature.given_type)) if is_plain else None)
+    return types
 
 
-def _outputs(card: dict[str, Any]) -> Schema:
-    kind = predictions.prediction_type(card)
-    element = kind.removeprefix("array<").removesuffix(">")
-    columns = {"prediction": element if element == kind else Array(element)}
-    if predictions.has_probabilities(card):
+def _inputs(card: ModelCard) -> Schema:
+    return Schema([ColSpec(kind or AnyType(), name) for name, kind in _input_types(card).items()])
+
+
+def _outputs(card: ModelCard) -> Schema:
+    depth, element = arrays.nesting(card.prediction_type)
+    kind = _OUTPUT_TYPES[str(element)]
+    columns = {"prediction": Array(kind) if depth else kind}
+    if card.has_probabilities:
         columns["probability"] = Array("double")
     return Schema([ColSpec(own, name, required=False) for name, own in (columns | {"error": "string"}).items()])
 
 
-def _raw_frame(card: dict[str, Any], rows: Sequence[Any]) -> pd.DataFrame:
-    """Turn stored rows back into columns like the user's."""
-    names = column_names(card)
-    if typed := scored_columns(card):
-        columns: dict[str, Any] = {}
-        for each in typed.features:
-            cells = [_raw_cell(each, row) for row in rows]
-            columns.update(zip(each.columns, np.array(cells).T if each.packed else [cells], strict=True))
-        return pd.DataFrame(columns)
-    if not names:
-        return pd.DataFrame({"image": rows})
-    # The columns are joined again, so it does not matter where they are cut.
-    return pd.DataFrame([np.array_split(row, len(names)) for row in rows], columns=names)
-
-
-def _raw_cell(feature: Feature, row: dict[str, Any]) -> Any:
-    if feature.kind == "sparse":
-        dense = np.zeros(feature.width)
-        indices, values = (row[field.name] for field in feature.fields())
-        dense[indices] = values
-        return dense
-    cell = row[feature.stored]
-    kind = _INPUT_TYPES.get(str(feature.given_type))
-    if cell is None or feature.kind == "image":
-        return np.nan if cell is None and kind == "double" else cell
-    if feature.kind == "time":
-        moment = pd.Timestamp(cell, unit="s")
-        return moment.isoformat() if kind == "string" else moment
-    if feature.shape:
-        return cell if feature.kind == "category" else np.array(cell).reshape(-1, *feature.shape[1:])
-    if kind == "boolean":
-        return cell in (True, "true")
-    return {"string": str, "double": float}.get(str(kind), lambda same: same)(cell)
+def _as_given(card: ModelCard, cells: Cells) -> pd.DataFrame:
+    """Give cells in the types that the signature names."""
+    columns = {}
+    for name, kind in _input_types(card).items():
+        values = arrays.dense(cells[name])
+        values = values.cast({"boolean": "bool"}.get(kind, kind)) if kind else values
+        columns[name] = values.to_pandas(integer_object_nulls=True, timestamp_as_object=True)
+    return pd.DataFrame(columns)

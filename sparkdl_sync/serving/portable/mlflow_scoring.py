@@ -1,20 +1,22 @@
-"""What an MLflow model runs. Models that users have stored name this module and its class."""
+"""What an MLflow model runs. Stored models name this module and its class."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 import torch
 from mlflow.pyfunc import PythonModel
 
-from sparkdl_sync.serving import predictions
 from sparkdl_sync.serving.export import read_exported
-from sparkdl_sync.serving.portable.raw_rows import rows_of
-from sparkdl_sync.serving.scoring import Scorer
+from sparkdl_sync.serving.predictor import Predictor
+from sparkdl_sync.sources.table import from_pandas
 from sparkdl_sync.storage import locate
 
 ARTIFACT = "model"
+_WITHOUT_ZONE = "timestamp[us]"
 
 
 class Scoring(PythonModel):  # type: ignore[misc]
@@ -28,13 +30,29 @@ class Scoring(PythonModel):  # type: ignore[misc]
     def load_context(self, context: Any) -> None:
         exported = read_exported(locate(context.artifacts[ARTIFACT]), self._objects)
         self._card = exported.card
-        self._scorer = Scorer(exported, torch.device("cpu"))
+        self._predictor = Predictor(exported, torch.device("cpu"))
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        card = self._card
-        kind = predictions.prediction_type(card)
-        scores = self._scorer.score(rows_of(model_input, card))
-        columns = {"prediction": [values and predictions.prediction(card, kind, values) for values, _ in scores]}
-        if predictions.has_probabilities(card):
-            columns["probability"] = [values for values, _ in scores]
-        return pd.DataFrame(columns | {"error": [error for _, error in scores]}, index=model_input.index)
+        inputs = self._card.inputs
+        table = from_pandas(model_input)
+        cells = dict(table.cells(inputs))
+        for feature in inputs.features:
+            if feature.given_type != _WITHOUT_ZONE:
+                cells[feature.source] = _in_sessions_zone(cells[feature.source])
+        results = self._predictor(cells).to_pydict()
+        columns = {"prediction": results["prediction"], "probability": results["values"], "error": results["error"]}
+        if not self._card.has_probabilities:
+            del columns["probability"]
+        return pd.DataFrame(columns, index=model_input.index)
+
+
+def _in_sessions_zone(cells: pa.Array) -> pa.Array:
+    """Say where a time is from. `spark_udf` gives the clock's reading in the session's zone, and drops the zone."""
+    task = sys.modules["pyspark"].TaskContext.get() if "pyspark" in sys.modules else None
+    if task is None or not pa.types.is_timestamp(cells.type) or cells.type.tz:
+        return cells
+    zone = task.getLocalProperty("spark.sql.session.timeZone")
+    moments = cells.cast(pa.timestamp("us"), safe=False).to_pylist()
+    if zone is None:  # The session has the machine's own.
+        return pa.array([moment and moment.astimezone().isoformat() for moment in moments], pa.string())
+    return pa.array([moment and f"{moment} {zone}" for moment in moments], pa.string())

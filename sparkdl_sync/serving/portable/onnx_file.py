@@ -10,19 +10,25 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+import pyarrow as pa
 import torch
 from onnx import helper
 
 from sparkdl_sync import __version__
+from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.column import Cells
+from sparkdl_sync.columns.encoder import Port
+from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.columns.text import TextColumn
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats.model_card import ONNX_PRODUCER, Exported
+from sparkdl_sync.formats.model_card import Exported, ModelCard
+from sparkdl_sync.formats.model_files import ONNX_PRODUCER
 from sparkdl_sync.images.decode import decode_image
-from sparkdl_sync.serving import predictions
-from sparkdl_sync.serving.portable.checking import Written, as_png, checked_difference, quiet
+from sparkdl_sync.images.encode import png
+from sparkdl_sync.serving.portable.checking import Written, checked_difference, quiet
 from sparkdl_sync.serving.portable.onnx_graph import Graph
-from sparkdl_sync.serving.portable.onnx_inputs import Port
-from sparkdl_sync.serving.scoring import Scorer
-from sparkdl_sync.tasks.card_columns import carried_columns, column_names, scored_columns
+from sparkdl_sync.serving.predictor import Predictor
+from sparkdl_sync.serving.results import class_values
 
 _OPSET = 18
 _ML = "ai.onnx.ml"
@@ -35,47 +41,50 @@ _MOST_WEIGHT_BYTES = 2**31 - 2**26
 _EXAMPLE_LENGTH = 3
 
 
-def write(exported: Exported, rows: Sequence[Any], file: Path) -> Written:
+def write(exported: Exported, cells: Cells, file: Path) -> Written:
     """Write the file, and check it with ONNX Runtime."""
     if len(exported.weights) > _MOST_WEIGHT_BYTES:
         raise UsageError("An ONNX file holds under 2 GB of weights. Export this model in another format.")
-    rows = [_with_plain_images(row, exported) for row in rows]
-    graph = Graph(exported, rows[0]).eval()
-    model = onnx.compose.add_prefix(_traced(graph, rows[0]), _INNER)
+    schema = exported.card.inputs
+    cells = {source: _decoded_whole(own, schema) for source, own in cells.items()}
+    singles = [
+        {source: own.slice(row, 1) for source, own in cells.items()} for row in range(len(cells[schema.sources[0]]))
+    ]
+    graph = Graph(exported, singles[0]).eval()
+    model = onnx.compose.add_prefix(_traced(graph, singles[0]), _INNER)
     _add_inputs(model, graph.ports)
     outputs = _add_outputs(model, exported.card)
     _describe(model, exported)
     onnx.save(model, file)
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    scorer = Scorer(exported, torch.device("cpu"))
+    predictor = Predictor(exported, torch.device("cpu"))
     differences = []
-    for batch in [[row] for row in rows] if graph.has_images else [rows, rows[:1]]:
+    for batch in singles if schema.image else [cells, singles[0]]:
         fed = {port.name: array for port, array in zip(graph.ports, graph.feed(batch), strict=True)}
-        differences.append(checked_difference(session.run(outputs[:1], fed)[0], scorer.values(batch)))
+        differences.append(checked_difference(session.run(outputs[:1], fed)[0], predictor.values(batch)))
     inputs = ", ".join(f"{port.name} ({port.dtype}, {' x '.join(map(str, port.shape))})" for port in graph.ports[:20])
     remarks = [f"It takes {inputs}{', …' if graph.ports[20:] else ''}, and gives {' and '.join(outputs)}."]
-    if graph.has_images and exported.card["preprocessing"]["transform"]:
+    if schema.image and exported.card.preprocessing.transform:
         remarks.append("Your transform is not in it, because that takes PIL images. Apply it first.")
     return Written(max(differences), remarks)
 
 
-def _with_plain_images(row: Any, exported: Exported) -> Any:
-    """Decode a row's images whole, as the graph's user will. Scoring decodes a large JPEG at a smaller scale."""
-    if isinstance(row, dict):
-        return {name: _with_plain_images(cell, exported) for name, cell in row.items()}
-    if not isinstance(row, bytes):
-        return row
-    return as_png(decode_image(row, exif_orientation=exported.card["preprocessing"].get("exif_orientation", True)))
+def _decoded_whole(cells: pa.Array, schema: Schema) -> pa.Array:
+    """Decode images as the graph's user will. Scoring decodes a large JPEG at a smaller scale."""
+    if not schema.image or not arrays.is_binary(cells.type):
+        return cells
+    upright = schema.image.exif_orientation
+    return pa.array([png(decode_image(image, exif_orientation=upright)) for image in cells.to_pylist()], cells.type)
 
 
-def _traced(graph: Graph, row: Any) -> onnx.ModelProto:
+def _traced(graph: Graph, row: Cells) -> onnx.ModelProto:
     examples = []
-    for port, fed in zip(graph.ports, graph.feed([row]), strict=True):
+    for port, fed in zip(graph.ports, graph.feed(row), strict=True):
         free = [isinstance(length, str) for length in port.shape]
         shape = [
             max(length, _EXAMPLE_LENGTH) if is_free else length for length, is_free in zip(fed.shape, free, strict=True)
         ]
-        is_looked_up = port.vocabulary is not None
+        is_looked_up = port.indices is not None
         examples.append(torch.tensor(np.zeros(shape, np.int64) if is_looked_up else np.resize(fed, shape)))
     dynamic = tuple(
         {axis: torch.export.Dim.DYNAMIC for axis, length in enumerate(port.shape) if isinstance(length, str)}
@@ -111,27 +120,26 @@ def _add_inputs(model: onnx.ModelProto, ports: Sequence[Port]) -> None:
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(object if port.dtype == "string" else port.dtype))
         model.graph.input.append(helper.make_tensor_value_info(port.name, kind, port.shape))
         node = helper.make_node("Identity", [port.name], [name])
-        if port.vocabulary is not None:
+        if port.indices is not None:
             # An empty list of keys is not allowed.
-            indices = {value: index for index, value in enumerate(port.vocabulary, 1)}
-            indices = indices or {"" if port.dtype == "string" else 0: 0}
+            indices = port.indices or {"" if port.dtype == "string" else 0: 0}
             table: dict[str, Any] = {f"keys_{port.dtype}s": list(indices), "values_int64s": list(indices.values())}
             node = helper.make_node("LabelEncoder", [port.name], [name], domain=_ML, default_int64=0, **table)
         model.graph.node.insert(0, node)
-    if any(port.vocabulary is not None for port in ports):
+    if any(port.indices is not None for port in ports):
         model.opset_import.append(helper.make_opsetid(_ML, 2))
 
 
-def _add_outputs(model: onnx.ModelProto, card: dict[str, Any]) -> list[str]:
+def _add_outputs(model: onnx.ModelProto, card: ModelCard) -> list[str]:
     """Name the values, and add the likeliest class where rows have one. The values' name comes first."""
     graph = model.graph
-    name = "probability" if predictions.has_probabilities(card) else "prediction"
+    name = "probability" if card.has_probabilities else "prediction"
     graph.node.append(helper.make_node("Identity", [graph.output[0].name], [name]))
     graph.output[0].name = name
     graph.output[0].type.tensor_type.shape.dim[0].dim_param = "rows"
-    if not card["classes"] or card["outputs"] == "labels":
+    if not card.classes or card.outputs == "labels":
         return [name]
-    classes = np.array(card["classes"], object if card["named_labels"] else float)
+    classes = class_values(card).to_numpy(zero_copy_only=False)
     graph.initializer.append(onnx.numpy_helper.from_array(classes, f"{_INNER}/classes"))
     graph.node.append(helper.make_node("ArgMax", [name], [f"{_INNER}/best"], axis=1, keepdims=0))
     graph.node.append(helper.make_node("Gather", [f"{_INNER}/classes", f"{_INNER}/best"], ["prediction"]))
@@ -143,13 +151,13 @@ def _describe(model: onnx.ModelProto, exported: Exported) -> None:
     """Store the classes, the columns and the tokenizers, and drop the traces of the user's source files."""
     model.producer_name = ONNX_PRODUCER
     model.producer_version = __version__
-    typed = scored_columns(exported.card)
-    texts = [feature for feature in typed.features if feature.kind == "text"] if typed else []
-    described = {"classes": json.dumps(exported.card["classes"])}
-    described["columns"] = json.dumps(column_names(exported.card))
-    described["vocabularies"] = json.dumps(carried_columns(exported.card, typed))
+    schema = exported.card.inputs
+    texts = [feature for feature in schema.features if isinstance(feature, TextColumn)]
+    described = {"classes": json.dumps(exported.card.classes)}
+    described["columns"] = json.dumps(schema.sources)
+    described["vocabularies"] = json.dumps(exported.card.carried_columns(schema))
     for text in texts:
-        key = "tokenizer" if len(texts) == 1 else f"{text.column}_tokenizer"
+        key = "tokenizer" if len(texts) == 1 else f"{text.source}_tokenizer"
         described[key] = exported.files[str(text.file)].decode()
     helper.set_model_props(model, described)
     for node in model.graph.node:

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 import transformers
 
+from sparkdl_sync.columns.column import Cells
+from sparkdl_sync.columns.number_label import NumberLabel
+from sparkdl_sync.columns.text import TextColumn
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.extras import required
 from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.recipes.build import build_outputs, forward_of
-from sparkdl_sync.recipes.text.extra import required
 from sparkdl_sync.recipes.text.pretrained import quiet
 from sparkdl_sync.serving.export import build_model, spec_of
 from sparkdl_sync.serving.portable.checking import Written, checked_difference
-from sparkdl_sync.serving.scoring import Scorer
-from sparkdl_sync.tasks.card_columns import scored_columns
+from sparkdl_sync.serving.predictor import Predictor
 from sparkdl_sync.tasks.outputs import main_output
 from sparkdl_sync.tasks.spec import TaskSpec
 
@@ -32,7 +34,7 @@ _PROBLEMS = {
 
 
 @torch.no_grad()
-def write(exported: Exported, rows: Sequence[Any], folder: Path) -> Written:
+def write(exported: Exported, cells: Cells, folder: Path) -> Written:
     """Write the folder, and check what the library loads from it."""
     spec = spec_of(exported)
     model: Any = build_model(exported)
@@ -42,28 +44,25 @@ def write(exported: Exported, rows: Sequence[Any], folder: Path) -> Written:
         remarks.append("The adapters are merged into the weights.")
     if not isinstance(model, transformers.PreTrainedModel) or not hasattr(transformers, type(model).__name__):
         raise UsageError(f"{type(model).__name__} is not one of the models of transformers. Export as onnx or mlflow.")
-    _describe_outputs(model, spec, exported.card["classes"])
-    typed = scored_columns(exported.card)
-    text = next((feature for feature in typed.features if feature.kind == "text"), None) if typed else None
-    scorer = Scorer(exported, torch.device("cpu"))
-    inputs = scorer.inputs(rows)
+    _describe_outputs(model, spec, exported.card.classes)
+    text = next((feature for feature in exported.card.inputs.features if isinstance(feature, TextColumn)), None)
+    predictor = Predictor(exported, torch.device("cpu"))
+    inputs = predictor.inputs(cells)
     with quiet():
         model.save_pretrained(folder)
         loaded = getattr(transformers, type(model).__name__).from_pretrained(folder).eval()
         if text:
             _tokenizer(exported.files[str(text.file)], model.config).save_pretrained(folder)
             tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-            tokens = dict(
-                tokenizer([row[text.stored] for row in rows], padding=True, truncation=True, return_tensors="pt")
-            )
+            tokens = dict(tokenizer(cells[text.source].to_pylist(), padding=True, truncation=True, return_tensors="pt"))
             inputs = inputs | {text.name: tokens} if text.name in inputs else tokens
     if spec.own and spec.own.transform:
         remarks.append("Your transform is not in it. Apply it first.")
-        inputs = scorer.inputs(rows)
+        inputs = predictor.inputs(cells)
     # The label's scale is in the weights now.
-    outputs = build_outputs(replace(spec, typed=None), torch.device("cpu"))
+    outputs = build_outputs(replace(spec, schema=exported.card.inputs), torch.device("cpu"))
     values = outputs.predict(main_output(forward_of(spec)(loaded, inputs)))
-    return Written(checked_difference(values, scorer.values(rows)), remarks)
+    return Written(checked_difference(values, predictor.values(cells)), remarks)
 
 
 def _describe_outputs(model: Any, spec: TaskSpec, classes: Sequence[str]) -> None:
@@ -74,13 +73,14 @@ def _describe_outputs(model: Any, spec: TaskSpec, classes: Sequence[str]) -> Non
     if spec.own:
         return
     model.config.problem_type = _PROBLEMS[spec.output_kind]
-    if spec.label and spec.label.means and spec.label.deviations:
+    label = spec.schema.label
+    if isinstance(label, NumberLabel) and label.means and label.deviations:
         head = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
         if head.bias is None:
             raise UsageError("This model's last layer has no bias to hold the label's mean. Export as onnx or mlflow.")
-        deviations = torch.tensor(spec.label.deviations)
+        deviations = torch.tensor(label.deviations)
         head.weight.mul_(deviations[:, None])
-        head.bias.mul_(deviations).add_(torch.tensor(spec.label.means))
+        head.bias.mul_(deviations).add_(torch.tensor(label.means))
 
 
 def _tokenizer(file: bytes, config: Any) -> Any:

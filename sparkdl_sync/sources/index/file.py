@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, NamedTuple, cast
 
+from sparkdl_sync.images.decode import MAX_IMAGE_BYTES
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.ranged import RangedFile
 
-MAX_IMAGE_BYTES = 256 * 2**20
 WHOLE = -1
 # Formats that we cannot decode are here too, so that they are reported and not passed over.
 IMAGE_EXTENSIONS = tuple(

@@ -21,7 +21,6 @@ SPLIT_NAMES = {
 # A partition such as split=val is a split only if its column's name has one of these words.
 _SPLIT_COLUMNS = {"split", "set", "subset", "dataset", "fold", "partition", "phase", "stage", "mode", "type", "usage"}
 WORDNET_ID = re.compile(r"n\d{8}")
-MAX_CLASSES = 200_000
 
 
 @dataclass(frozen=True)

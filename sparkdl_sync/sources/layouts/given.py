@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from braceexpand import braceexpand
 
-from sparkdl_sync.dataset.manifest import is_dataset
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.storage import Info, Location
@@ -26,7 +25,7 @@ def resolve(source: Location) -> tuple[Location, list[File]]:
         return _expanded(source)
     if not info.is_dir:
         return source.parent, [File(source.name, info.size, info.modified)]
-    if is_dataset(source):
+    if (source / "_manifest.json").exists():
         raise UsageError(f"{source} is already a dataset. Train on it with --data.")
     return source, []
 

@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkdl_sync.columns.image import image_in
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources import delta, image_columns, petastorm_schema, table_formats
 from sparkdl_sync.sources.index.archives import require_no_bomb
@@ -148,7 +149,7 @@ def spooled(
     row: Mapping[str, Any], columns: image_columns.ImageColumns, root: Location, spool: Spool, place: str | None
 ) -> File:
     """Turn a row into a file, keeping its bytes in the spool. A nameless row is named by `place`, or by content."""
-    content, path = image_columns.image_in(row.get(columns.image))
+    content, path = image_in(row.get(columns.image))
     label = image_columns.label_in(row.get(columns.label))
     split = split_of_row(row.get(columns.split or ""))
     name = path or row.get(columns.name or "") or place or hashlib.sha256(content or b"").hexdigest()[:20]

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
-from sparkdl_sync.engine.task import Encoder, Loss, Objective, Task
+from sparkdl_sync.engine.task import Loss, Objective, Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.recipes.custom.modes import given_in_eval
 from sparkdl_sync.schedule.steps import Geometry

@@ -63,7 +63,7 @@ def test_a_step_of_resnet50_with_the_noise_scale_adds_few_kernels_to_its_passes(
 def test_a_resume_puts_optimizer_state_where_torch_itself_does(optimizer):
     model = nn.Linear(3, 2)
     model.scalar = nn.Parameter(torch.ones(()))
-    config, subject = resolve("custom", {}), TaskSpec("ab", own=OwnParts(model, optimizer=optimizer))
+    config, subject = resolve("custom", {}), TaskSpec.for_images("ab", own=OwnParts(model, optimizer=optimizer))
     trained, ours, theirs = (TrainState(config, build_task(config, subject, p.device), p) for p in (CPU, META, META))
     (trained.model(torch.ones(3)).sum() * trained.model.scalar).backward()
     trained.optimizer.step()

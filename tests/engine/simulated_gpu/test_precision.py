@@ -73,7 +73,9 @@ def fake_gpu(monkeypatch):
 def table_task(processor, **parts):
     weights = torch.ones(2, 1, device=processor.device)
     model = Applying(lambda x: torch.mm(x, weights).sigmoid())
-    spec = TaskSpec("01", table=TABLE, own=OwnParts(model, **parts), output_kind="binary", gives_probabilities=True)
+    spec = TaskSpec.for_images(
+        "01", schema=TABLE, own=OwnParts(model, **parts), output_kind="binary", gives_probabilities=True
+    )
     return build_task(resolve("custom", {}), spec, processor.device), model
 
 
@@ -92,7 +94,7 @@ def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, 
 
 
 def step_task(processor, step):
-    spec = TaskSpec("01", table=TABLE, own=OwnParts(nn.Identity(), step=step), output_kind="unexplained")
+    spec = TaskSpec.for_images("01", schema=TABLE, own=OwnParts(nn.Identity(), step=step), output_kind="unexplained")
     return build_task(resolve("custom", {}), spec, processor.device)
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
-from sparkdl_sync.dataset import encoding_files
 from sparkdl_sync.dataset.manifest import read_manifest
-from sparkdl_sync.dataset.typed import TRANSFORMER
 from sparkdl_sync.engine.device import Processor
+from sparkdl_sync.formats import encoding_files
+from sparkdl_sync.formats.encoding_files import TRANSFORMER
 from sparkdl_sync.recipes.text import model as text_model
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
@@ -47,7 +47,7 @@ def test_rows_whose_weights_all_differ_cost_no_wait(loss):
 
 
 def test_a_sparse_table_waits_once_in_a_micro_batch_and_once_in_a_step():
-    spec = TaskSpec("abc", own=OwnParts(nn.Embedding(10, 3, sparse=True)))
+    spec = TaskSpec.for_images("abc", own=OwnParts(nn.Embedding(10, 3, sparse=True)))
     waits = waits_in_a_step(RowSteps(CPU, "custom", spec, torch.tensor([1, 1, 2, 5]), torch.tensor([0, 0, 1, 2])))
     assert 0 < waits.total() <= 2 * 1 + 1, waits
 

@@ -104,7 +104,9 @@ def test_the_mode_that_from_pretrained_leaves_counts_only_if_frozen_or_under_lig
 def test_a_loaded_model_does_not_call_the_hub_when_a_gpu_worker_changes_its_mode(loaded, tmp_path, monkeypatch):
     given = peft.get_peft_model(loaded(), peft.LoraConfig())
     _, parts = own_model.configured(given, {}, {}, RunFolder(locate(tmp_path / "run")))
-    of_worker = build_task(resolve("custom", {}), TaskSpec("ab", own=unpack(pack(parts))), torch.device("cpu"))
+    of_worker = build_task(
+        resolve("custom", {}), TaskSpec.for_images("ab", own=unpack(pack(parts))), torch.device("cpu")
+    )
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

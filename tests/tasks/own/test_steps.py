@@ -6,6 +6,7 @@ import lightning
 import pytest
 import torch
 import torchmetrics
+from sparkdl_sync.serving.scoring import Scorer
 from torch import nn
 from torch.nn import functional
 
@@ -13,7 +14,6 @@ import sparkdl_sync as sds
 from sparkdl_sync.schedule.draws import transform_seed
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.serving.scoring import Scorer
 from tests.release.releases import forget
 from tests.support import plain_processes, weights_of
 from tests.tables import write_named_table

@@ -10,7 +10,8 @@ import signal
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from sparkdl_sync.dataset.loading.processes.messages import Decode, Request
+from sparkdl_sync.columns.encoder import Decode
+from sparkdl_sync.dataset.loading.processes.messages import Request
 from sparkdl_sync.errors import WorkerLostError
 from sparkdl_sync.orphans import die_with_parent
 

@@ -6,22 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sparkdl_sync.columns.encoder import Decoding
 from sparkdl_sync.dataset.reader import SplitReader
-from sparkdl_sync.images.decode import Pixels
 from sparkdl_sync.schedule.order import MicroBatch
 
-Decode = Callable[[MicroBatch, list[bytes]], Pixels]
 # The question of which storage operation the reading process is waiting for.
 AWAITED = "awaited"
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """How one column of a micro-batch becomes pixels. `decode` is pickled, and keeps nothing between calls."""
-
-    column: str
-    decode: Decode
-    shape: tuple[int, ...]  # of a full micro-batch
 
 
 @dataclass(frozen=True)

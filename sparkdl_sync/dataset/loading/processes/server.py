@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
+from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.dataset.loading.prefetch import Prefetcher
 from sparkdl_sync.dataset.loading.processes.decoders import Decoders
 from sparkdl_sync.dataset.loading.processes.messages import AWAITED, Request, Source
-from sparkdl_sync.dataset.reader import Rows
 from sparkdl_sync.orphans import die_with_parent
 from sparkdl_sync.storage import retries
 

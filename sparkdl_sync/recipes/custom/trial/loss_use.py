@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.formats.model_card import LossUse
 from sparkdl_sync.recipes.custom.loss import OwnLoss
 from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
 from sparkdl_sync.tasks.outputs import main_output, outputs_of
-from sparkdl_sync.tasks.spec import LossUse, TaskSpec
+from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.torch_private import map_tensors, tensors_in
 
 

@@ -12,9 +12,11 @@ from dataclasses import replace
 
 from torch import nn
 
-from sparkdl_sync.dataset.typed import Label
+from sparkdl_sync.columns.classes import TagsColumn
+from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.tasks.spec import OutputKind, TaskSpec
+from sparkdl_sync.formats.model_card import OutputKind
+from sparkdl_sync.tasks.spec import TaskSpec
 
 # These take probabilities, where the others take logits.
 PROBABILITY_LOSSES = ("BCELoss", "binary_cross_entropy")
@@ -23,9 +25,9 @@ PROBABILITY_LOSSES = ("BCELoss", "binary_cross_entropy")
 def with_meaning(spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored: int | None) -> TaskSpec:
     """Fill in a spec's kind of output and its classes. `shape` is that of one row's outputs."""
     width = math.prod(shape)
-    label = spec.label
-    if label is None or spec.classes:
-        has_tags = label is not None and label.kind == "tags"
+    label = spec.schema.label
+    if not isinstance(label, NumberLabel):
+        has_tags = isinstance(label, TagsColumn)
         if len(shape) > 1 or len(spec.classes) != (width if has_tags else max(width, 2)):
             outputs = " x ".join(map(str, shape or [1]))
             raise UsageError(
@@ -34,7 +36,7 @@ def with_meaning(spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored
         return replace(spec, output_kind="labels" if has_tags else _kind_of_class(width))
 
     # With a list of features and no loss, a label as wide as the outputs has always been a regression.
-    goes_by_label = spec.typed is not None and spec.typed.layout != "joined"
+    goes_by_label = spec.schema.layout != "joined"
     try:
         kind = _kind_of_numbers(label, shape, loss, ignored, goes_by_label=goes_by_label)
     except UsageError:
@@ -51,7 +53,7 @@ def _kind_of_class(width: int) -> OutputKind:
 
 
 def _kind_of_numbers(
-    label: Label, shape: Sequence[int], loss: str | None, ignored: int | None, *, goes_by_label: bool
+    label: NumberLabel, shape: Sequence[int], loss: str | None, ignored: int | None, *, goes_by_label: bool
 ) -> OutputKind:
     width = math.prod(shape)
     is_binary_loss = bool(re.search("BCE|binary", loss or ""))
@@ -67,11 +69,11 @@ def _kind_of_numbers(
 
     has_positions = len(shape) > 1 and math.prod(shape[1:]) == label.width
     if not label.is_whole or not (has_positions or (label.width == 1 and len(shape) < 2)):
-        raise UsageError(f"The model has {width} outputs, and the label {label.column} needs {label.width}.")
+        raise UsageError(f"The model has {width} outputs, and the label {label.source} needs {label.width}.")
     classes = shape[0] if has_positions else width
     if not all(0 <= end < max(classes, 2) or end == ignored for end in label.range):
         raise UsageError(
-            f"The label {label.column} runs from {label.range[0]:g} to {label.range[1]:g}, and the "
+            f"The label {label.source} runs from {label.range[0]:g} to {label.range[1]:g}, and the "
             f"model has {classes} outputs. Number the classes from 0, or give it one output for regression."
         )
     return "positions" if has_positions else _kind_of_class(width)

@@ -57,14 +57,12 @@ def merged_rows(probe: Probe) -> int:
 
 def _may_merge(probe: Probe) -> bool:
     """A transform or padding may depend on the batch in ways that a few rows do not show."""
-    spec = probe.spec
-    features = spec.typed.features if spec.typed else ()
+    features = probe.spec.schema.features
     is_plain = all(each.kind not in ("image", "text") and not each.is_ragged for each in features)
     model = probe.parts.model
     sparse = set(sparse_tables(model))
     return (
-        bool(spec.table or features)
-        and is_plain
+        is_plain
         and probe.parts.scoring_transform is None
         and not any(isinstance(layer, BATCH_NORMS) for layer in model.modules())
         and sum(p.nbytes for p in model.parameters() if p.requires_grad and p not in sparse) <= _MOST_GRADIENT_BYTES

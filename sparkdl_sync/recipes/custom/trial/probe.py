@@ -46,10 +46,7 @@ class Probe:
         self.spec = spec
         self._built: tuple[TaskSpec, Task] | None = None
         split = manifest.splits["train"]
-        folder = manifest.folder(dataset, "train")
-        reader = SplitReader(
-            folder, split, self.task.columns, 2**30, foreign=manifest.foreign, as_arrow=manifest.is_columnar
-        )
+        reader = SplitReader(dataset, manifest, "train", self.task.columns)
         self.rows = min(_MANY_ROWS, split.group_rows[0])
         self._rows = reader.rows_at(range(self.rows))
         self.count = min(_FEW_ROWS, self.rows)
@@ -141,10 +138,10 @@ def validation_warnings(probe: Probe) -> Iterator[str]:
 
 def alignment_warnings(config: RunConfig, spec: TaskSpec) -> Iterator[str]:
     """Warn if images are moved while a map of their pixels is not."""
-    typed = spec.typed
-    if typed is None or not typed.has_images or not config.image.augment or (spec.own and spec.own.transform):
+    schema = spec.schema
+    if not schema.image or not config.image.augment or (spec.own and spec.own.transform):
         return
-    if maps := [each.column for each in (*typed.features, typed.label) if each and len(each.shape) > 1]:
+    if maps := [each.source for each in schema.columns if len(each.shape) > 1]:
         yield (
             f"The images are cropped, shifted and flipped at random, and {some(maps)} is not. If it describes their "
             "pixels, set image.augment=false and image.crop_fraction=1."

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from sparkdl_sync.columns.number import NumberColumn
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.engine.randomness import kept_randomness
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.model_card import ModelCall
 from sparkdl_sync.recipes.custom import forward
 from sparkdl_sync.recipes.custom.loss import name_of
 from sparkdl_sync.recipes.custom.signature import scoring_code
@@ -27,7 +29,7 @@ from sparkdl_sync.recipes.custom.trial.state import state_warnings
 from sparkdl_sync.recipes.custom.trial.step import tried_step
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.outputs import main_output, outputs_of
-from sparkdl_sync.tasks.spec import ModelCall, TaskSpec
+from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.tasks.targets import labels_of
 
 
@@ -37,8 +39,7 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
     assert parts is not None
     if parts.step:
         return tried_step(config, spec, dataset, manifest)
-    if spec.typed:
-        spec = replace(spec, call=forward.call_for(parts.model, spec.typed, has_transform=parts.transform is not None))
+    spec = replace(spec, call=forward.call_for(parts.model, spec.schema, has_transform=parts.transform is not None))
     probe = Probe(config, spec, dataset, manifest)
     with kept_randomness(), torch.no_grad():
         # Lazy layers take their shapes, and draw their weights, here. All else is tried on copies.
@@ -54,7 +55,7 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
             *loss_warnings(config, probe.spec, trained, probe.many_labels()),
             *optimizer_warnings(parts),
             *alignment_warnings(config, probe.spec),
-            *(forward.padding_warnings(spec.typed, spec.call) if spec.typed else ()),
+            *forward.padding_warnings(spec.schema, spec.call),
         ]
         if config.ema:
             probe.spec = replace(probe.spec, derived_buffers=derived_buffers(probe))
@@ -69,16 +70,17 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
 
 def _given(spec: TaskSpec) -> str:
     """Describe what a model is given."""
-    if spec.table:
-        return f"{spec.table.width} features ({', '.join(spec.table.features)})"
-    if spec.typed is None or spec.typed.is_one_image:
+    schema = spec.schema
+    if schema.is_one_image:
         return "images"
+    if schema.layout == "joined":
+        sources = [source for feature in schema.features for source in feature.sources]
+        return f"{sum(feature.width for feature in schema.features)} features ({some(sources, 20)})"
     described = []
-    for feature in spec.typed.features:
+    for feature in schema.features:
         shape = " x ".join(["rows", *("steps" if length is None else str(length) for length in feature.shape)])
-        kind = "int64" if feature.kind == "category" else feature.type
-        is_plain = feature.kind in ("numbers", "category") and spec.typed.layout == "named"
-        described.append(f"{feature.name} ({kind}, {shape})" if is_plain else feature.name)
+        kind = feature.type if isinstance(feature, NumberColumn) else "int64" if feature.kind == "category" else None
+        described.append(f"{feature.name} ({kind}, {shape})" if kind else feature.name)
     return some(described, 20)
 
 
@@ -87,15 +89,14 @@ def _first_outputs(probe: Probe) -> Any:
     try:
         return probe.returned(training=False)
     except RuntimeError as as_floats:
-        inputs = probe.inputs(training=False)
-        is_joined = probe.spec.table or (probe.spec.typed and probe.spec.typed.layout == "joined")
-        if (
-            not is_joined
-            or probe.parts.transform
-            or not forward.has_embeddings(probe.parts.model)
-            or inputs.frac().any()
-        ):
+        schema = probe.spec.schema
+        if schema.layout != "joined" or probe.parts.transform or not forward.has_embeddings(probe.parts.model):
             raise
+        if not all(isinstance(feature, NumberColumn) and feature.is_whole for feature in schema.features):
+            raise UsageError(
+                f"The model fails on float32 ({as_floats}), and its features have fractions, so they cannot be ids. "
+                "Give a dict of features, in which each column keeps its type."
+            ) from as_floats
         probe.spec = replace(probe.spec, call=ModelCall(takes_integers=True))
         try:
             return probe.returned(training=False)

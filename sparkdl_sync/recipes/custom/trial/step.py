@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from sparkdl_sync.columns.schema import LABEL
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.dataset.manifest import Manifest
-from sparkdl_sync.dataset.typed import LABEL
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
 from sparkdl_sync.engine.randomness import kept_randomness
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.model_card import LossUse, StepUse
 from sparkdl_sync.recipes.custom import forward, lightning
 from sparkdl_sync.recipes.custom.signature import scoring_code
 from sparkdl_sync.recipes.custom.step import StepObjective, StepResult
@@ -30,7 +31,7 @@ from sparkdl_sync.recipes.custom.trial.probe import Probe, alignment_warnings, a
 from sparkdl_sync.recipes.custom.trial.state import state_warnings
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.outputs import main_output
-from sparkdl_sync.tasks.spec import LossUse, StepUse, TaskSpec
+from sparkdl_sync.tasks.spec import TaskSpec
 
 _OF_CLASSES = (functional.cross_entropy, functional.nll_loss)
 _KNOWN_LOSSES = (
@@ -75,10 +76,10 @@ def tried_step(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: M
     """Complete the spec of a run with a step, as `tried` does for a loss."""
     parts = spec.own
     assert parts is not None
-    if typed := spec.typed:
-        spec = replace(spec, call=forward.masks_for_step(typed))
-        if typed.label and typed.layout == "named" and any(each.name == LABEL for each in typed.features):
-            raise UsageError('The step gets the label as batch["label"], and a feature has that name too. Rename it.')
+    schema = spec.schema
+    spec = replace(spec, call=forward.masks_for_step(schema))
+    if schema.label and schema.layout == "named" and any(each.name == LABEL for each in schema.features):
+        raise UsageError('The step gets the label as batch["label"], and a feature has that name too. Rename it.')
     probe = Probe(config, replace(spec, output_kind="unexplained"), dataset, manifest)
     with kept_randomness():
         # Lazy layers take their shapes, and draw their weights, here. All else is tried on a copy.

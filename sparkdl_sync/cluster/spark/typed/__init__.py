@@ -1,1 +1,0 @@
-"""Turns a DataFrame into a dataset whose columns keep their types."""

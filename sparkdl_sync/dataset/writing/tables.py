@@ -1,0 +1,165 @@
+"""Writes a table as a dataset, whose rows and order depend neither on its partitions nor on its spelling."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.encoder import Rows
+from sparkdl_sync.columns.schema import LABEL, Schema
+from sparkdl_sync.dataset.manifest import DataFile, Manifest, Split, is_dataset
+from sparkdl_sync.dataset.petastorm_metadata import common_metadata
+from sparkdl_sync.dataset.writing import class_warnings, repeats, staged_rows, statistics
+from sparkdl_sync.dataset.writing.files import write_file
+from sparkdl_sync.dataset.writing.staged_rows import IS_VAL, ORDER, SPLITS, Census, orders_of
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats import encoding_files
+from sparkdl_sync.schedule import shards
+from sparkdl_sync.sources.partitions import Batches, Partitions
+from sparkdl_sync.sources.remarks import count_remarks, say_remarks
+from sparkdl_sync.sources.table import Table
+from sparkdl_sync.storage import Location
+
+_FILE = "file"
+
+
+class _WrittenFile(NamedTuple):
+    split: str
+    file: DataFile
+    hashes: int  # the sum of its rows'
+    class_rows: Counter[int]
+
+
+def write_for_training(
+    table: Table,
+    val_table: Table | None,
+    schema: Schema,
+    given_files: Mapping[str, bytes],
+    seed: int,
+    folder: Location,
+    *,
+    needs_labels: bool,
+) -> Location:
+    """Write a dataset in `folder`. Its name follows from its content, so that the same rows are written once.
+
+    `given_files` are the encoding files that do not follow from the rows, such as tokenizers.
+    """
+    with contextlib.ExitStack() as stack:
+        rows = stack.enter_context(both_splits(table, val_table, schema, seed, needs_labels=needs_labels).cached())
+        counted = staged_rows.census(schema, rows)
+        staged_rows.require_usable(schema, counted)
+        fingerprint = _fingerprint(schema, counted, given_files)
+        dataset = folder / f"table-{fingerprint[:16]}"
+        if is_dataset(dataset):
+            return dataset
+        rows = staged_rows.usable(rows)
+        total = counted.rows.total()
+        if total and (spread := repeats.spread(rows, total, hold_out=val_table is None)):
+            rows = stack.enter_context(spread.cached())
+            counted = staged_rows.census(schema, rows)
+        if not all(counted.rows[split] for split in SPLITS):
+            raise UsageError(f"The data has {total} rows, too few to train and validate on. Give more, or val_data.")
+        schema, files = statistics.fitted(schema, rows, counted.rows["train"])
+        class_warnings.warn_of_combinations(schema.classes)
+        tokenized = tuple(feature for feature in schema.features if feature.file in given_files)
+        say_remarks(count_remarks(table, Schema(layout="named", features=tokenized), given_files))
+        encoding_files.write(dataset, files | dict(given_files))
+        _write(rows, schema, counted, fingerprint, seed, dataset)
+    return dataset
+
+
+def write_for_evaluation(table: Table, schema: Schema, dataset: Location, *, needs_labels: bool) -> None:
+    """Write all of a table as the validation split of a dataset that has a model's own schema."""
+    with staged_rows.staged(table, schema, 0, "val", needs_labels=needs_labels).cached() as rows:
+        counted = staged_rows.census(schema, rows)
+        staged_rows.require_usable(schema, counted)
+        if not counted.rows:
+            raise UsageError(f"The table has no rows {'with a label ' if schema.label else ''}to evaluate on.")
+        _write(staged_rows.usable(rows), schema, counted, _fingerprint(schema, counted, {}), 0, dataset)
+
+
+def both_splits(table: Table, val_table: Table | None, schema: Schema, seed: int, *, needs_labels: bool) -> Partitions:
+    """Read the rows that train and those that validate."""
+    stage = functools.partial(staged_rows.staged, schema=schema, seed=seed, needs_labels=needs_labels)
+    if val_table is None:
+        return stage(table, split=None)
+    return stage(table, split="train").union(stage(val_table, split="val"))
+
+
+def _fingerprint(schema: Schema, counted: Census, files: Mapping[str, bytes]) -> str:
+    columns = [column.identity() for column in schema.columns]
+    content = [schema.layout, columns, counted.rows, counted.hashes, encoding_files.digests(files)]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _write(rows: Partitions, schema: Schema, counted: Census, fingerprint: str, seed: int, dataset: Location) -> None:
+    """Write the files, then Petastorm's description of them, and last the manifest."""
+    counts = [max(1, ceil_div(counted.bytes[split], shards.FILE_BYTES)) for split in SPLITS]
+    placed = rows.map(functools.partial(_with_files, counts), rows.schema.append(pa.field(_FILE, pa.int64())))
+    write = functools.partial(_write_files, schema, fingerprint, dataset)
+    written = [file for some in placed.grouped([_FILE], 2 * sum(counts), [ORDER]).results(write) for file in some]
+    splits = {}
+    for name in filter(counted.rows.get, SPLITS):
+        own = sorted((each for each in written if each.split == name), key=lambda each: each.file.name)
+        if sum(each.hashes for each in own) != counted.hashes[name]:
+            raise UsageError("The DataFrame gave other rows the second time. Cache it, or save it first.")
+        by_class = sum((each.class_rows for each in own), Counter[int]())
+        class_rows = tuple(by_class[index] for index in range(len(schema.classes)))
+        splits[name] = Split(rows=counted.rows[name], class_rows=class_rows, files=tuple(each.file for each in own))
+        (dataset / name / "_common_metadata").write(common_metadata(splits[name], schema))
+    Manifest(fingerprint=fingerprint, seed=seed, schema=schema, source="a table", splits=splits).write(dataset)
+
+
+def _with_files(counts: list[int], batches: Batches) -> Batches:
+    """Number each row's file: the even numbers train, and the odd ones validate."""
+    for batch in batches:
+        split = arrays.flags(batch[IS_VAL]).astype(np.int64)
+        files = 2 * (orders_of(batch) % np.array(counts, np.uint64)[split]).astype(np.int64) + split
+        yield pa.RecordBatch.from_arrays([*batch.columns, pa.array(files)], [*batch.schema.names, _FILE])
+
+
+def _write_files(schema: Schema, fingerprint: str, dataset: Location, batches: Batches) -> list[_WrittenFile]:
+    written = []
+    for file, pieces in itertools.groupby(_pieces(batches), lambda piece: piece[_FILE][0].as_py()):
+        (rows,) = pa.Table.from_batches(list(pieces)).combine_chunks().to_batches()
+        place = dataset / SPLITS[file % 2] / f"part-{file // 2:05d}.parquet"
+        written.append(_write_file(schema, fingerprint, place, rows))
+    return written
+
+
+def _pieces(batches: Batches) -> Iterator[pa.RecordBatch]:
+    """Cut batches wherever the rows' file changes."""
+    for batch in batches:
+        start = 0
+        for rows in batch[_FILE].value_counts().field("counts").to_pylist():
+            yield batch.slice(start, rows)
+            start += rows
+
+
+def _write_file(schema: Schema, fingerprint: str, place: Location, rows: pa.RecordBatch) -> _WrittenFile:
+    class_rows: Counter[int] = Counter()
+
+    def row_group(run: range) -> Rows:
+        stored: Rows = {}
+        for column, values in zip(schema.columns, rows.slice(run.start, len(run)).columns, strict=False):
+            stored |= column.unstaged(values)
+        if schema.classes:
+            labels = stored[LABEL].flatten() if arrays.is_list(stored[LABEL].type) else stored[LABEL]
+            class_rows.update(labels.to_numpy().tolist())
+        return stored
+
+    orders = orders_of(rows)
+    digest = hashlib.sha256(fingerprint.encode() + orders.tobytes()).hexdigest()
+    file = write_file(place, schema.arrow_schema(), staged_rows.row_bytes(schema, rows).tolist(), row_group, digest)
+    return _WrittenFile(place.parent.name, file, sum(orders.tolist()), class_rows)

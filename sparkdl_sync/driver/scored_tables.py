@@ -1,0 +1,130 @@
+"""Adds a model's results to a table: a Spark DataFrame, or a pandas one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.console import say
+from sparkdl_sync.driver import given_tables
+from sparkdl_sync.driver.prediction_output import NAMES, PREFIX
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.model_card import Exported, ModelCard
+from sparkdl_sync.recipes.text.columns import text_column
+from sparkdl_sync.sources import image_columns
+from sparkdl_sync.sources.remarks import count_remarks, say_remarks
+from sparkdl_sync.sources.table import Binding, Table, from_pandas, is_pandas_frame, is_spark_frame
+from sparkdl_sync.storage import Location
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from pyspark.sql import DataFrame
+
+    from sparkdl_sync.serving.large_models import InStorage
+
+
+def transform(
+    frame: Any,
+    exported: Exported,
+    inputs: Sequence[str] | None = None,
+    names: Sequence[str] = NAMES,
+    folder: Location | None = None,
+) -> Any:
+    """Add a model's results to a DataFrame. `names` are for the prediction, the probability and the error."""
+    if is_pandas_frame(frame):
+        return _scored_here(frame, exported, inputs, names)
+    if not is_spark_frame(frame):
+        raise UsageError(f"transform takes a Spark or a pandas DataFrame, not a {type(frame).__name__}.")
+    table = given_tables.table_of(frame)
+    return scored_on_spark(frame, table, exported, inputs_in(table, exported.card, inputs), names, folder, "vector")
+
+
+def inputs_in(table: Table, card: ModelCard, named: Sequence[str] | None) -> Schema:
+    """Give a model's inputs, read from the columns that were named. An image or a text may go by any name."""
+    inputs = card.inputs
+    if not named and card.pooling:  # A model with no training has never been told its column.
+        named = [text_column(table, (), table.names, "column")]
+    if not named and inputs.is_one_image and inputs.sources == ["image"]:
+        named = [image_columns.image_column(table.partitions.schema, "the DataFrame", "inputCols")]
+    return inputs.with_sources(named) if named else inputs
+
+
+def scored_on_spark(
+    frame: DataFrame,
+    table: Table,
+    exported: Exported,
+    inputs: Schema,
+    names: Sequence[str],
+    folder: Location | None,
+    values_as: str,
+) -> DataFrame:
+    """Add the results to a table's DataFrame, whose other columns never leave the JVM.
+
+    `folder` holds the model. Executors read a large one from there, unless it is a path that they may not see.
+    """
+    from sparkdl_sync.cluster.spark.resources import is_local
+    from sparkdl_sync.cluster.spark.scoring import with_scores
+    from sparkdl_sync.serving.large_models import for_executors
+
+    if exported.objects:
+        from sparkdl_sync.serving.export import spec_of
+
+        spec_of(exported)  # It says now if the transform is missing.
+    assert exported.key  # Computed once here, and not in every task.
+    is_reachable = folder and (not folder.is_local or is_local(frame.sparkSession.conf.get("spark.master", "")))
+    binding = table.bound(inputs)
+    predict = functools.partial(_predict, for_executors(exported, folder if is_reachable else None), inputs, binding)
+    added = added_names(table, exported.card, names)
+    return with_scores(frame, binding.selected, predict, exported.card.results, added, values_as)
+
+
+def added_names(table: Table, card: ModelCard, names: Sequence[str]) -> dict[str, str]:
+    """Name the column for each of the card's results that is shown. None of a user's columns is replaced."""
+    prediction, probability, error = names
+    wanted = {"prediction": prediction, "values": probability if card.has_probabilities else "", "error": error}
+    if card.embedding:
+        wanted = {"values": "embedding", "error": error}
+    own = set(map(str.casefold, card.schema.sources))
+    added = {}
+    for part, name in filter(all, wanted.items()):
+        added[part] = PREFIX + name if name.casefold() in own else name
+        if table.has(added[part]):
+            raise UsageError(f"The table already has a column {table.field(added[part]).name}. Drop or rename it.")
+        if added[part] != name:
+            say(f"The model was trained with a column {name}, so its own is called {added[part]}.")
+    return added
+
+
+def _predict(
+    model: Exported | InStorage,
+    inputs: Schema,
+    binding: Binding,
+    batches: Iterable[pa.RecordBatch],
+    device: str,
+    threads: int,
+) -> Iterator[pa.RecordBatch]:
+    """An executor loads the model once, and keeps it."""
+    from sparkdl_sync.serving.predictor import predictor
+
+    return predictor(model, device, threads).predict(map(binding, batches), inputs)
+
+
+def _scored_here(
+    frame: pd.DataFrame, exported: Exported, named: Sequence[str] | None, names: Sequence[str]
+) -> pd.DataFrame:
+    import torch
+
+    from sparkdl_sync.engine.randomness import kept_randomness
+    from sparkdl_sync.serving.predictor import predictor
+
+    table = from_pandas(frame)
+    inputs = inputs_in(table, exported.card, named)
+    added = added_names(table, exported.card, names)
+    with kept_randomness():
+        results = predictor(exported, "cpu", torch.get_num_threads())(table.cells(inputs), inputs).to_pandas()
+    say_remarks(count_remarks(table, inputs, exported.files))
+    return frame.assign(**{name: results[part].to_numpy() for part, name in added.items()})

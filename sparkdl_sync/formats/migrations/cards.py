@@ -1,0 +1,34 @@
+"""A model's card. Before version 3 its columns were a part of its preprocessing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sparkdl_sync.config.schema import CUSTOM
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations.schemas import schema_of
+from sparkdl_sync.formats.migrations.versions import Content, read_versioned
+from sparkdl_sync.storage import Location
+
+VERSION = 3
+
+
+def read(file: Location) -> Content:
+    try:
+        return read_versioned(file, VERSION, {2: _with_schema})
+    except (LookupError, TypeError, ValueError) as error:
+        raise UsageError(f"{file} is damaged at {error}. Delete it, and repeat the train command.") from None
+
+
+def _with_schema(card: Content) -> Content:
+    preprocessing = card["preprocessing"]
+    described = {"typed": preprocessing.get("columns"), "table": preprocessing.get("table")}
+    classes: Any = card.get("label_classes", card["classes"])
+    if described["table"] and not card["named_labels"]:
+        classes = ()  # Its outputs may be classes, but its label is a number.
+    image = {"exif_orientation": preprocessing.get("exif_orientation", True)}
+    return card | {
+        "format_version": VERSION,
+        "architecture": CUSTOM if card["library"] == CUSTOM else card["architecture"],
+        "schema": schema_of(described, classes, image, has_ids=False),
+    }

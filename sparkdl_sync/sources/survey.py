@@ -1,0 +1,75 @@
+"""Profiles a table's columns, over all of their rows and in one pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.classes import ClassColumn
+from sparkdl_sync.columns.number_text import Mark
+from sparkdl_sync.columns.profile import Profile, Sketch, profile_of
+from sparkdl_sync.columns.schema import names_of_label
+from sparkdl_sync.columns.traits import Trait
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources.partitions import Batches
+from sparkdl_sync.sources.table import Table
+
+_Sketched = list[tuple[Profile, Sketch]]
+
+
+def survey(
+    table: Table, val_table: Table | None, names: Sequence[str], labelled_by: str | None = None
+) -> dict[str, Profile]:
+    """Profile some columns. With `labelled_by`, which is one of them, rows that have no label do not count.
+
+    The rows that validate count too, except in a column's variety: they may well be rows that train.
+    """
+    names = list(dict.fromkeys(names))
+    if not names:
+        return {}
+    profiles = dict(zip(names, _profiles(table, names, labelled_by), strict=True))
+    shared = [name for name in names if val_table and val_table.has(name)]
+    if val_table and shared:
+        for name, profile in zip(shared, _profiles(val_table, shared, labelled_by), strict=True):
+            profiles[name] += profile
+    points, commas = (sum(profile[trait] for profile in profiles.values()) for trait in (Trait.POINT, Trait.COMMA))
+    has_commas = commas > points if commas or points else table.decimal_mark == ","
+    mark: Mark = "," if has_commas else "."
+    return {name: replace(profile, usual_mark=mark, is_declared=table.has_types) for name, profile in profiles.items()}
+
+
+def _profiles(table: Table, names: list[str], labelled_by: str | None) -> list[Profile]:
+    selected = table.partitions.select([table.field(name).name for name in names])
+    label = names.index(labelled_by) if labelled_by in names else None
+    profiles = selected.reduced(functools.partial(_of_partition, label), _of_table)
+    if not profiles or not profiles[0].rows:
+        raise UsageError(f"The table has no rows{f' with a value in {labelled_by}' if profiles else ''}.")
+    return profiles
+
+
+def _of_partition(label: int | None, batches: Batches) -> _Sketched:
+    return _added(list(map(profile_of, _labelled(batch, label).columns)) for batch in batches)
+
+
+def _labelled(batch: pa.RecordBatch, label: int | None) -> pa.RecordBatch:
+    if label is None:
+        return batch
+    labels = batch.column(label)
+    names = ClassColumn(**names_of_label("")).names(labels) if arrays.is_scalar(labels.type) else labels
+    return batch.filter(names.is_valid()) if names.null_count else batch
+
+
+def _of_table(partitions: Iterator[_Sketched]) -> list[Profile]:
+    return [replace(profile, variety=sketch.summary()) for profile, sketch in _added(partitions)]
+
+
+def _added(parts: Iterable[_Sketched]) -> _Sketched:
+    total: _Sketched = []
+    for part in filter(None, parts):
+        pairs = zip(total, part, strict=False)
+        total = [(profile + other, sketch + others) for (profile, sketch), (other, others) in pairs] or part
+    return total

@@ -1,1 +1,0 @@
-"""Learning from tables: the encoders of their columns, and the model of the recipe `tabular`."""
