@@ -28,7 +28,8 @@ from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.formats.model_card import Exported, ModelCard
 from sparkdl_sync.images.decode import UnreadableImageError
 from sparkdl_sync.images.pipelines import size_of
-from sparkdl_sync.recipes.build import build_outputs, forward_of
+from sparkdl_sync.recipes.build import forward_of
+from sparkdl_sync.recipes.custom.objective import build_outputs
 from sparkdl_sync.recipes.images.inference import with_batch_norms_folded
 from sparkdl_sync.recipes.text.model import by_length
 from sparkdl_sync.schedule.order import MicroBatch

@@ -10,7 +10,7 @@ from torch.nn import functional
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.formats.model_card import LossUse
-from sparkdl_sync.recipes.build import build_objective
+from sparkdl_sync.recipes.custom.objective import build_objective
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.tasks.targets import Weighted
 

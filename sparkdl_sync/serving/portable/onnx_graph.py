@@ -14,7 +14,8 @@ from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.formats.model_card import Exported
-from sparkdl_sync.recipes.build import build_outputs, forward_of
+from sparkdl_sync.recipes.build import forward_of
+from sparkdl_sync.recipes.custom.objective import build_outputs
 from sparkdl_sync.serving.export import build_model, loading_of, spec_of
 from sparkdl_sync.tasks.outputs import main_output
 

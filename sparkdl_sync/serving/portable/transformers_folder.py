@@ -17,7 +17,8 @@ from sparkdl_sync.columns.text import TextColumn
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import required
 from sparkdl_sync.formats.model_card import Exported
-from sparkdl_sync.recipes.build import build_outputs, forward_of
+from sparkdl_sync.recipes.build import forward_of
+from sparkdl_sync.recipes.custom.objective import build_outputs
 from sparkdl_sync.recipes.text.pretrained import quiet
 from sparkdl_sync.serving.export import build_model, spec_of
 from sparkdl_sync.serving.portable.checking import Written, checked_difference
