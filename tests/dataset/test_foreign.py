@@ -26,9 +26,9 @@ from tests.support import train_locally, weights_of
 def read_all(path, name, columns=None):
     root, manifest = open_dataset(locate(path), columns)
     split = manifest.splits[name]
-    reader = SplitReader(manifest.folder(root, name), split, ["image", "label"], 10**9, foreign=manifest.foreign)
+    reader = SplitReader(root, manifest, name, ["image", "label"])
     rows = reader.rows_at(range(split.rows))
-    return list(zip(rows["image"], rows["label"], strict=True))
+    return list(zip(rows["image"], rows["label"].to_pylist(), strict=True))
 
 
 @pytest.mark.parametrize("files", [layouts.hugging_face, layouts.partitioned])

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 
-import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -39,7 +38,8 @@ def prepared_images(folder, *, swapped=False):
 
 
 def table_of_numbers(folder, *, swapped=False):
-    return write_table(folder, torch.arange(20.0)[:, None], torch.tensor(LABELS[::-1] if swapped else LABELS))
+    labels = torch.tensor(LABELS[::-1] if swapped else LABELS)
+    return write_table(folder.with_name("copies"), torch.arange(20.0)[:, None], labels).rename(folder)
 
 
 def as_first_released(write):
@@ -73,14 +73,11 @@ def any_size(request, monkeypatch):
 
 def reader_of(root, manifest):
     """Make the reader that each attempt's workers make from what the driver opened."""
-    columns = ["label"] if manifest.table else ["image", "label"]
-    split = manifest.splits["train"]
-    return SplitReader(manifest.folder(root, "train"), split, columns, 10**9, foreign=manifest.foreign)
+    return SplitReader(root, manifest, "train", ["image" if manifest.schema.image else "x", "label"])
 
 
 def labels_from(reader, rows=range(20)):
-    labels = reader.rows_at(rows)["label"]
-    return [np.frombuffer(label)[0] if isinstance(label, bytes) else label for label in labels]
+    return reader.rows_at(rows)["label"].to_pylist()
 
 
 def touch(folder):

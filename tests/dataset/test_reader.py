@@ -14,24 +14,28 @@ from tests.support import stored_rows
 
 @pytest.mark.parametrize("budget", [0, 20_000, 10**9])
 def test_windows_give_the_stored_rows_within_the_budget_reading_each_group_about_once(dataset, budget, monkeypatch):
-    split, expected = read_manifest(locate(dataset)).splits["train"], stored_rows(dataset, "train")
+    manifest = read_manifest(locate(dataset))
+    split, expected = manifest.splits["train"], stored_rows(dataset, "train")
     reads, read = [], pq.ParquetFile.read_row_group
     monkeypatch.setattr(pq.ParquetFile, "read_row_group", lambda *a, **k: reads.append(1) or read(*a, **k))
     geometry = Geometry(split.rows, 8, 16, 2)
     order = EpochOrder(geometry, split.group_rows, 0, 0, whole=False)
-    reader = SplitReader(locate(dataset / "train"), split, ["image", "label"], budget)
+    reader = SplitReader(locate(dataset), manifest, "train", ["image", "label"], budget)
     for batch in map(order.micro_batch, range(geometry.micro_batches)):
-        assert reader.rows(batch) == {c: [expected[i][c] for i in batch.samples] for c in ("image", "label")}
+        rows = reader.rows(batch)
+        assert rows["image"] == [expected[number]["image"] for number in batch.samples]
+        assert rows["label"].to_pylist() == [expected[number]["label"] for number in batch.samples]
         assert reader.memory_bytes <= min(budget, sum(split.group_bytes) / 2)
     assert 16 < len(split.group_rows) <= len(reads) <= len(split.group_rows) + 1
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 2])
 def test_the_disk_cache_spares_as_many_later_reads_as_its_budget_holds(dataset, share, monkeypatch):
-    split, expected = read_manifest(locate(dataset)).splits["train"], stored_rows(dataset, "train")
+    manifest = read_manifest(locate(dataset))
+    split, expected = manifest.splits["train"], stored_rows(dataset, "train")
     reads, read = [], pq.ParquetFile.read_row_group
     monkeypatch.setattr(pq.ParquetFile, "read_row_group", lambda *a, **k: reads.append(1) or read(*a, **k))
-    reader = SplitReader(locate(dataset / "train"), split, ["image"], 10**9, int(share * sum(split.group_bytes)))
+    reader = SplitReader(locate(dataset), manifest, "train", ["image"], 10**9, int(share * sum(split.group_bytes)))
     for _ in range(2):
         reads.clear()
         images = [raw for batch in evaluation_share(split.group_rows, 8, 0, 1) for raw in reader.rows(batch)["image"]]
@@ -44,8 +48,7 @@ def test_a_flipped_bit_is_reported_with_its_file(dataset, tmp_path):
     data = bytearray(file.read_bytes())
     data[2000] ^= 1
     file.write_bytes(data)
-    split = read_manifest(locate(dataset)).splits["val"]
+    manifest = read_manifest(locate(dataset))
+    reader = SplitReader(locate(tmp_path / "copy"), manifest, "val", ["image"])
     with pytest.raises(SparkdlError, match=r"part-00000\.parquet.*checksum"):
-        SplitReader(locate(file.parent), split, ["image"], 10**9).rows(
-            next(evaluation_share(split.group_rows, 8, 0, 1))
-        )
+        reader.rows(next(evaluation_share(manifest.splits["val"].group_rows, 8, 0, 1)))

@@ -6,9 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from sparkdl_sync.serving.export import read_exported
-from sparkdl_sync.serving.scoring import scorer
-from sparkdl_sync.storage import locate
+from tests.gpu.scoring import values_on
 from tests.support import train_locally, weights_of
 from tests.tables import fit_locally, write_table, write_typed_table
 
@@ -37,9 +35,9 @@ def test_a_regression_on_raw_numbers_keeps_their_digits_in_validation_and_scorin
     table = write_table(tmp_path / "data", years, prices)
     run = fit_locally(model, table, tmp_path / "run", device=device, lr=1e-9, epochs=1)
     assert run.metrics["val_mae"] < 0.1
-    exported = read_exported(locate(run) / "model", {"model": model})
-    scores = scorer(exported, device, 2).score([[2019], [2020]])
-    assert [score.values[0] for score in scores] == pytest.approx([250_200, 250_300], abs=0.1)
+    assert [price for (price,) in values_on(device, run, x=[[2019], [2020]])] == pytest.approx(
+        [250_200, 250_300], abs=0.1
+    )
 
 
 def test_adafactor_resumes_to_identical_weights(tmp_path, device):
@@ -74,6 +72,4 @@ def test_tabular_learns_a_weighted_regression_and_scores_it(tmp_path, device):
     table = write_typed_table(tmp_path / "data", sizes, shops, 50_000 + 100 * sizes + 300 * shops)
     run = train_locally(table, tmp_path / "run", 1, "tabular", device=device, epochs=30, batch_size=64)
     assert run.metrics["val_rmse"] < 40
-    rows = [{"size": 0.0, "shop": "2", "_problem": None}]
-    (score,) = scorer(read_exported(locate(run) / "model"), device, 1).score(rows)
-    assert score.values == pytest.approx([50_600], abs=60)
+    assert values_on(device, run, size=[0.0], shop=["2"])[0] == pytest.approx([50_600], abs=60)

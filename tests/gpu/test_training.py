@@ -5,7 +5,7 @@ import safetensors.torch
 import timm
 import torch
 
-from sparkdl_sync.serving.scoring import Scorer
+from tests.gpu.scoring import values_on
 from tests.support import train_locally, weights_of
 
 pytestmark = pytest.mark.gpu
@@ -58,12 +58,12 @@ def test_muon_and_the_average_of_the_weights_take_the_steps_that_a_cpu_takes(jpe
 
 def test_images_get_the_scores_that_a_cpu_gives_them(exact_run, source, device):
     rows = [file.read_bytes() for file in sorted(source.glob("val/*/*"))] + [b"not an image"]
-    *ours, unread = Scorer(exact_run._exported, torch.device(device), decoding_threads=2).score(rows)
-    expected = Scorer(exact_run._exported, torch.device("cpu")).score(rows[:-1])
+    *ours, unread = values_on(device, exact_run, image=rows)
+    expected = values_on("cpu", exact_run, image=rows[:-1])
     # Small probabilities show a logit's rounding, which TF32 would raise to about 1e-3.
-    logs = [torch.tensor([score.values for score in scores]).log() for scores in (ours, expected)]
+    logs = [torch.tensor(scores).log() for scores in (ours, expected)]
     torch.testing.assert_close(*logs, atol=2e-4, rtol=0)
-    assert unread.values is None
+    assert unread is None
 
 
 def test_tuning_the_last_layer_learns_and_leaves_the_others_alone(jpegs, tmp_path, device):

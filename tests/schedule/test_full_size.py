@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow as pa
 
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.schedule import order, shards
@@ -39,6 +40,8 @@ def test_every_sample_is_seen_once_by_balanced_workers_that_read_little_more_tha
 
 def counting_reader(split, loads):
     """The real reader, with its rules for holding and dropping row groups, over a store that only counts."""
-    reader = SplitReader(None, SimpleNamespace(files=[], group_rows=split.group_rows), [], 2**40)
+    splits = {"train": SimpleNamespace(files=[], group_rows=split.group_rows)}
+    manifest = SimpleNamespace(splits=splits, schema=Schema.of_images("ab"), foreign=None, folder=lambda *_: None)
+    reader = SplitReader(None, manifest, "train", [], 2**40)
     reader._read = lambda group: loads.append(group) or pa.record_batch({})
     return reader

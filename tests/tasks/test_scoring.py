@@ -1,26 +1,28 @@
 import threading
 
+import pyarrow as pa
 import pytest
 import torch
 from torch.backends import cudnn
 
-from sparkdl_sync.serving.export import read_exported
-from sparkdl_sync.serving.scoring import Scorer, _without_tf32
-from sparkdl_sync.storage import locate
+from sparkdl_sync.serving.predictor import Predictor, _without_tf32
+
+CPU = torch.device("cpu")
 
 
 def test_decoding_threads_work_side_by_side_and_change_no_score(exact_run, source):
-    exported, cpu = read_exported(locate(exact_run) / "model"), torch.device("cpu")
     rows = [file.read_bytes() for file in sorted(source.glob("train/*/*"))][:147] + [b"not an image"] * 3
-    parallel, together = Scorer(exported, cpu, decoding_threads=3), threading.Barrier(3)
-    load = parallel._load
+    batches = [{"image": pa.array(rows[start : start + 25])} for start in range(0, 150, 25)]
+    parallel = Predictor(exact_run._exported, CPU, loading_threads=3)
+    together = threading.Barrier(3)
+    load = parallel._window
 
     def meet_and_load(*arguments):
         together.wait(20)
         return load(*arguments)
 
-    parallel._load = meet_and_load
-    assert parallel.score(rows) == Scorer(exported, cpu).score(rows)
+    parallel._window = meet_and_load
+    assert list(parallel.predict(batches)) == list(Predictor(exact_run._exported, CPU).predict(batches))
 
 
 @pytest.fixture
@@ -30,11 +32,11 @@ def switches():
 
 
 def test_a_process_that_uses_torchs_newer_switch_for_tf32_can_score(exact_run, source, switches):
-    scorer = Scorer(read_exported(locate(exact_run) / "model"), torch.device("cpu"))
-    rows = [next(source.glob("train/*/*")).read_bytes()]
-    expected = scorer.score(rows)
+    predictor = Predictor(exact_run._exported, CPU)
+    cells = {"image": pa.array([next(source.glob("train/*/*")).read_bytes()])}
+    expected = predictor(cells)
     cudnn.conv.fp32_precision = "ieee"
-    assert scorer.score(rows) == expected
+    assert predictor(cells) == expected
     with _without_tf32(torch.device("cuda")):
         assert switches() == ("ieee", "ieee")
     assert switches() == ("ieee", "tf32")

@@ -2,19 +2,20 @@
 
 import json
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sparkdl_sync.dataset.typed import PROBLEM, Feature
-from sparkdl_sync.serving.scoring import Scorer
-from sparkdl_sync.tasks.tables.features import Texts
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+import sparkdl_sync as sds
+from sparkdl_sync.columns.encoder import Loading
+from sparkdl_sync.columns.text import TextColumn
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.text import model, packing, pretrained
-from sparkdl_sync.serving import untrained
 from sparkdl_sync.storage import locate
 from tests import inline, texts
 from tests.support import train_locally, weights_of
@@ -41,8 +42,8 @@ PADDINGS = {
 
 
 def tokens_of(tokenizer, rows):
-    feature = Feature(name="text", column="text", stored="text", kind="text", type="string")
-    return Texts(feature, tokenizer).collate({"text": pa.array(rows)})
+    column = TextColumn(name="text", source="text", stored="text", file="tokenizer")
+    return column.encoder(Loading(torch.device("cpu"), {"tokenizer": tokenizer})).collate({"text": pa.array(rows)})
 
 
 def classifier_of(name, folder, max_tokens=16):
@@ -63,7 +64,8 @@ def as_sentence_model(folder, pooling="mean", **files):
 
 
 def embeddings_of(name, rows):
-    return Scorer(untrained.fetch(name), torch.device("cpu")).values([{"text": row, PROBLEM: None} for row in rows])
+    embedded = sds.Pretrained(name).transform(pd.DataFrame({"text": rows}))
+    return torch.tensor(np.stack(embedded.embedding)).float()
 
 
 def test_the_kept_tokenizer_and_weights_are_the_hubs(tmp_path):

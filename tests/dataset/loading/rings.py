@@ -17,14 +17,15 @@ from sparkdl_sync.storage.local import LocalFileSystem
 
 def passes_over(processes, dataset, *, outage=None):
     """Give a function that starts a pass. While the file `outage` exists, the reading process can open no file."""
-    split = read_manifest(locate(dataset)).splits["train"]
-    open_reader = functools.partial(_open_reader, locate(dataset) / "train", split, outage)
+    manifest = read_manifest(locate(dataset))
+    split = manifest.splits["train"]
+    open_reader = functools.partial(_open_reader, locate(dataset), manifest, outage)
     source = Source(open_reader, Decoding("image", _decode, (8, 16, 16, 3)), 2**20, 60 if outage else None)
     ring = processes.open_ring(source, slots=8)
     return lambda: ring.batches(evaluation_share(split.group_rows, 8, 0, 1), kept=1)
 
 
-def _open_reader(folder, split, outage):
+def _open_reader(dataset, manifest, outage):
     if outage:
         real_open = LocalFileSystem.open
 
@@ -34,7 +35,7 @@ def _open_reader(folder, split, outage):
             return real_open(self, path)
 
         LocalFileSystem.open = failing_open
-    return SplitReader(folder, split, ["image", "label"], 2**30)
+    return SplitReader(dataset, manifest, "train", ["image", "label"])
 
 
 def _decode(_, images):

@@ -15,8 +15,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sparkdl_sync.columns.number import NumberColumn
+from sparkdl_sync.columns.schema import Schema, names_of
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.dataset.manifest import Table
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.compression import PowerSgd
@@ -25,7 +26,8 @@ from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from tests.steps import Applying
 
-TABLE = Table(features=("a", "b"), width=2, label="y", label_width=1, whole_labels=True, label_range=(0, 1))
+PAIR = NumberColumn(**names_of("features", "features", 0), type="float32", shape=(2,))
+TABLE = Schema.of_images("01").changed(layout="joined", features=(PAIR,))
 
 
 @pytest.fixture
@@ -73,9 +75,7 @@ def fake_gpu(monkeypatch):
 def table_task(processor, **parts):
     weights = torch.ones(2, 1, device=processor.device)
     model = Applying(lambda x: torch.mm(x, weights).sigmoid())
-    spec = TaskSpec.for_images(
-        "01", schema=TABLE, own=OwnParts(model, **parts), output_kind="binary", gives_probabilities=True
-    )
+    spec = TaskSpec(TABLE, "01", own=OwnParts(model, **parts), output_kind="binary", gives_probabilities=True)
     return build_task(resolve("custom", {}), spec, processor.device), model
 
 
@@ -94,7 +94,7 @@ def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, 
 
 
 def step_task(processor, step):
-    spec = TaskSpec.for_images("01", schema=TABLE, own=OwnParts(nn.Identity(), step=step), output_kind="unexplained")
+    spec = TaskSpec(TABLE, "01", own=OwnParts(nn.Identity(), step=step), output_kind="unexplained")
     return build_task(resolve("custom", {}), spec, processor.device)
 
 
@@ -164,8 +164,7 @@ def test_a_steps_teacher_follows_it_to_the_gpu(fake_gpu):
 def test_a_tables_transform_may_hold_tensors_on_the_cpu():
     mean = torch.tensor([1.0, 2.0])
     task, model = table_task(device.Processor(torch.device("meta"), torch.float32, 1), transform=lambda x: x - mean)
-    stored = {"features": np.float32([3, 4]), "label": np.float64(1)}
-    rows = {name: pa.array([row.tobytes()] * 2, pa.binary(8)) for name, row in stored.items()}
+    rows = {"features": pa.array([[3, 4]] * 2, pa.list_(pa.float32())), "label": pa.array([1, 1])}
     inputs = task.encoder.loader(2, training=True)(MicroBatch(0, 0, 0, np.arange(2), ()), rows)
     on_device = Batch(inputs, task.objective.targets(rows), 2, 0).map(lambda tensor: tensor.to("meta"))
     outputs = model(task.finish(on_device, training=True).inputs)
