@@ -5,22 +5,21 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.columns.number import NumberColumn
 from sparkdl_sync.columns.number_label import WeightColumn
 from sparkdl_sync.columns.schema import Schema, names_of
+from sparkdl_sync.dataset.loader import Loader, Weighted
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.formats.model_card import LossUse
 from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
-from sparkdl_sync.tasks.targets import Weighted
 from tests.steps import Steps
 
 
 class RowSteps(Steps):
     def __init__(self, processor, recipe, spec, inputs, targets):
         def task(config, _, device):
-            return replace(build_task(config, spec, device), encoder=Encoder())
+            return replace(build_task(config, spec, device), loader=Loader())
 
         super().__init__(processor, {"noise_every": 0}, recipe, task)
         self._batch = Batch(inputs, targets, 4, 0).map(lambda tensor: tensor.to(self.device))

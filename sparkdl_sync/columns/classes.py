@@ -8,10 +8,11 @@ from typing import Literal, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.column import Cells, Reading
-from sparkdl_sync.columns.encoder import Rows
+from sparkdl_sync.columns.encoder import Encoder, Loading, PlainEncoder, Rows
 from sparkdl_sync.columns.nominal import NominalColumn
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import UsageError
@@ -56,6 +57,9 @@ class ClassColumn(NominalColumn):
     def cells_of(self, rows: Rows) -> dict[str, pa.Array]:
         return {self.source: pa.array(self.classes, pa.string()).take(rows[self.stored])}
 
+    def encoder(self, loading: Loading) -> Encoder:
+        return PlainEncoder(self.stored, np.array(loading.label_map).take if loading.label_map else np.array)
+
 
 class TagsColumn(ClassColumn):
     """It is stored as a list of indices. A null has no tags if they come as one text, and is otherwise no label."""
@@ -89,6 +93,14 @@ class TagsColumn(ClassColumn):
         tags = rows[self.stored]
         names = pa.array(self.classes, pa.string()).take(tags.flatten())
         return {self.source: arrays.as_lists(names, arrays.lengths_of(tags))}
+
+    def encoder(self, loading: Loading) -> Encoder:
+        return PlainEncoder(self.stored, self._flags)
+
+    def _flags(self, tags: pa.Array) -> NDArray[np.float32]:
+        flags = np.zeros((len(tags), len(self.classes)), np.float32)
+        flags[arrays.owners_of(arrays.lengths_of(tags)), tags.flatten().to_numpy()] = 1
+        return flags
 
 
 def unknown_classes(source: str, names: Sequence[str]) -> UsageError:

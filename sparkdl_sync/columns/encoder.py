@@ -44,6 +44,7 @@ class Loading:
     channels_last: bool = False  # It is quicker, and a user's `.view()` fails on it.
     seed: int = 0
     micro_batch: int = 1
+    label_map: Sequence[int] = ()  # for each of a dataset's classes, its index among the model's, if the two differ
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Padded(NamedTuple):
 
 
 class Encoder:
-    """Turns stored rows into a model's inputs, in up to three stages. Most kinds of column need only `collate`."""
+    """Turns stored rows into a batch's tensors, in up to three stages. Most kinds of column need only `collate`."""
 
     columns: Sequence[str] = ()  # the stored ones that it reads
     sample_bytes = 0  # what a loaded sample takes, beyond its stored size
@@ -85,7 +86,10 @@ class Encoder:
         return None
 
     def stage(self, inputs: Any) -> Any:
-        """Do the work on the device that differs between training batches, and so cannot be in a CUDA graph."""
+        """Do the work on the device that differs between training batches, and so cannot be in a CUDA graph.
+
+        Only features have this stage.
+        """
         return inputs
 
     def finish(self, inputs: Any, *, training: bool) -> Any:
@@ -95,6 +99,19 @@ class Encoder:
     def lengths(self, rows: Rows) -> list[NDArray[np.int64]]:
         """Give each row's length in whatever is padded. Rows that agree in these are loaded as each would be alone."""
         return []
+
+
+class PlainEncoder(Encoder):
+    """Makes one tensor of one stored column, through numpy."""
+
+    def __init__(self, stored: str, to_array: Callable[[Any], NDArray[Any]]) -> None:
+        self.columns = (stored,)
+        self._to_array = to_array
+
+    def collate(self, rows: Rows) -> torch.Tensor:
+        import torch
+
+        return torch.from_numpy(self._to_array(rows[self.columns[0]]))
 
 
 class Port(NamedTuple):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.classes import unknown_classes
 from sparkdl_sync.columns.column import Cells, Reading
-from sparkdl_sync.columns.encoder import Rows
+from sparkdl_sync.columns.encoder import Encoder, Loading, PlainEncoder, Rows
 from sparkdl_sync.columns.number import NumberColumn, NumberType
 from sparkdl_sync.errors import UsageError
 
@@ -64,6 +64,12 @@ class NumberLabel(NumberColumn):
         deviations = np.where(np.ptp(values, 0) > 0, values.std(0), 1)
         return label.changed(means=tuple(values.mean(0).tolist()), deviations=tuple(deviations.tolist()))
 
+    def encoder(self, loading: Loading) -> Encoder:
+        """Whole numbers, and those that will be scaled, keep all their digits until it is known how they are used."""
+        kind = np.float32 if self.own_type == "float32" and not self.means else np.float64
+        shape = [length or 1 for length in self.shape]
+        return PlainEncoder(self.stored, lambda values: self.matrix(values).astype(kind).reshape(len(values), *shape))
+
 
 class WeightColumn(NumberColumn):
     kind: str = "weight"
@@ -82,3 +88,6 @@ class WeightColumn(NumberColumn):
         if not weights.any():
             raise UsageError(f"The column {self.source} is 0 in every training row, so there is nothing to learn.")
         return self.changed(mean=float(weights.mean()))
+
+    def encoder(self, loading: Loading) -> Encoder:
+        return PlainEncoder(self.stored, lambda weights: (weights.to_numpy() / self.mean).astype(np.float32))

@@ -1,10 +1,10 @@
-"""Turns the stored rows of a micro-batch into a model's inputs. Training, evaluation and scoring all use this."""
+"""Turns the stored rows of a micro-batch into a whole batch. Scoring uses the part that makes the inputs."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,13 +19,77 @@ from sparkdl_sync.torch_private import map_tensors
 
 
 @dataclass(frozen=True)
+class Loader:
+    """The encoders of a batch. Each gets the same planned micro-batch, and so can draw what the other draws."""
+
+    inputs: Encoder = field(default_factory=Encoder)
+    targets: Encoder = field(default_factory=Encoder)
+
+    @classmethod
+    def of(cls, schema: Schema, call: ModelCall, loading: Loading) -> Loader:
+        """Join the encoders of all a schema's columns."""
+        targets = schema.label.encoder(loading) if schema.label else Encoder()
+        if schema.weight:
+            targets = _WeightedEncoder(targets, schema.weight.encoder(loading))
+        return cls(InputEncoder(schema, call, loading), targets)
+
+    @property
+    def columns(self) -> list[str]:
+        """The stored columns that it reads."""
+        return list(dict.fromkeys([*self.inputs.columns, *self.targets.columns]))
+
+    @property
+    def is_light(self) -> bool:
+        return self.inputs.is_light and self.targets.is_light
+
+    @property
+    def sample_bytes(self) -> int:
+        return self.inputs.sample_bytes + self.targets.sample_bytes
+
+    def decoding(self, *, training: bool) -> Decoding | None:
+        """Other processes make only the inputs. Targets that take long would then hold up the training's thread."""
+        return self.inputs.decoding(training=training) if self.targets.is_light else None
+
+
+class Weighted(NamedTuple):
+    """The targets of rows that have weights. The mean weight in the training split is about 1."""
+
+    labels: Tensor
+    weights: Tensor
+
+
+Targets = Tensor | Weighted
+
+
+def labels_of(targets: Targets) -> Tensor:
+    """Give the labels, whether or not they have weights."""
+    return targets.labels if isinstance(targets, Weighted) else targets
+
+
+class _WeightedEncoder(Encoder):
+    def __init__(self, label: Encoder, weight: Encoder) -> None:
+        self._label = label
+        self._weight = weight
+        self.columns = [*label.columns, *weight.columns]
+        self.sample_bytes = label.sample_bytes
+        self.is_light = label.is_light
+
+    def loader(self, samples: int, *, training: bool) -> Load:
+        load = self._label.loader(samples, training=training)
+        return lambda planned, rows: Weighted(load(planned, rows), self._weight.collate(rows))
+
+    def finish(self, inputs: Weighted, *, training: bool) -> Weighted:
+        return Weighted(self._label.finish(inputs.labels, training=training), inputs.weights)
+
+
+@dataclass(frozen=True)
 class _OnHost:
     """Keeps the features on the CPU until a user's transform has run, because that may hold tensors there."""
 
     loaded: Any
 
 
-class Loader(Encoder):
+class InputEncoder(Encoder):
     """Joins the features' encoders. A user's transform goes to any images, or else takes all the inputs."""
 
     def __init__(self, schema: Schema, call: ModelCall, loading: Loading) -> None:

@@ -32,11 +32,14 @@ class Batch:
     seed: int  # for whatever is drawn for this batch
     number: int = 0  # within its pass over the split
     parts: tuple[Part, ...] = ()
+    drawn: Tensor | None = None  # what the step has drawn for it, outside any CUDA graph
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """Apply a function to each of the batch's tensors."""
-        return replace(self, inputs=map_tensors(function, self.inputs), targets=map_tensors(function, self.targets))
+        inputs = map_tensors(function, self.inputs)
+        targets = map_tensors(function, self.targets)
+        return replace(self, inputs=inputs, targets=targets, drawn=None if self.drawn is None else function(self.drawn))
 
     def tensors(self) -> list[Tensor]:
         """List the batch's tensors, in a fixed order."""
-        return tensors_in(self.inputs) + tensors_in(self.targets)
+        return tensors_in(self.inputs) + tensors_in(self.targets) + ([] if self.drawn is None else [self.drawn])

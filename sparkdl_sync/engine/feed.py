@@ -60,7 +60,8 @@ class Feed:
         training: bool,
     ) -> None:
         self.split = manifest.splits[split]
-        self._task = task
+        self._sample_bytes = task.loader.sample_bytes
+        self._load_targets = task.loader.targets.loader(self.split.rows, training=training)
         self._seed = config.seed
         self._processor = processor
         self._budget = config.loader.prefetch_mb * _MB
@@ -70,12 +71,12 @@ class Feed:
             dataset,
             manifest,
             split,
-            task.columns,
+            task.loader.columns,
             memory_bytes=config.loader.memory_mb * _MB,
             cache_bytes=config.loader.cache_mb * _MB if training else 0,
         )
         processes = processor.loader_processes
-        decoding = task.encoder.decoding(training=training)
+        decoding = task.loader.decoding(training=training)
         self._ring: Ring | None = None
         if processes and decoding:
             slots = loading.ring_slots(config.loader, math.prod(decoding.shape), processes.count)
@@ -84,12 +85,12 @@ class Feed:
                 say("CUDA would not pin the loader's shared memory, so each batch is copied once more.")
         else:
             self._reader = open_reader()
-            self._load = task.encoder.loader(self.split.rows, training=training)
+            self._load = task.loader.inputs.loader(self.split.rows, training=training)
         self.uses_processes = self._ring is not None
         # Threads would only take turns with the training for its core and for the interpreter.
         is_read_once = shuffled_whole(self.split.group_bytes)
         self._is_direct = (
-            task.encoder.is_light and is_read_once and processor.loader_threads == 1 and not processor.is_cuda
+            task.loader.is_light and is_read_once and processor.loader_threads == 1 and not processor.is_cuda
         )
 
     def batches(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
@@ -131,7 +132,7 @@ class Feed:
         """Yield, for each micro-batch, the memory that it will take and a function that makes it."""
         for planned in order:
             rows = self._reader.rows(planned)
-            loaded = len(planned.samples) * self._task.encoder.sample_bytes
+            loaded = len(planned.samples) * self._sample_bytes
             size = max(stored_bytes(rows) + loaded, self._budget // loading.MOST_BATCHES_AHEAD)
             yield size, functools.partial(self._loaded_batch, planned, rows)
 
@@ -140,7 +141,7 @@ class Feed:
 
     def _batch(self, planned: MicroBatch, inputs: Any, rows: Rows) -> Batch:
         parts = tuple(Part(len(part.samples), self._seed_of(part)) for part in planned.parts)
-        targets = self._task.objective.targets(rows)
+        targets = self._load_targets(planned, rows)
         batch = Batch(inputs, targets, len(planned.samples), self._seed_of(planned), planned.number, parts)
         # A tensor that lies in pinned memory already, as a ring's does, is not copied.
         return batch.map(Tensor.pin_memory) if self._processor.is_cuda else batch

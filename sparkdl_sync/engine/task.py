@@ -1,4 +1,4 @@
-"""What the engine needs to know about a problem. A task is put together from a model, an encoder and an objective."""
+"""What the engine needs to know about a problem. A task is put together from a model, a loader and an objective."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from sparkdl_sync.columns.encoder import Encoder, Rows
+from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.dropout import dropping_by_part
 from sparkdl_sync.engine.randomness import seed_generators
@@ -36,17 +36,12 @@ class Measurement(NamedTuple):
 class Objective(ABC):
     """Says what a model's outputs should be, and measures how far off they are."""
 
-    columns: Sequence[str] = ()
     weighs_rows = False  # whether `loss` may give a weight
     logged: Sequence[str] = ()  # the values, besides the loss, that each training step reports
     means: Sequence[str] = ("loss",)  # the metrics that are means over the rows
     kept: Sequence[str] = ()  # what is gathered from every row of a split
     summaries: Sequence[str] = ()  # the metrics that are computed from that
     goal: Sequence[Metric] = (Metric("loss"),)  # The best checkpoint goes by the first, and then by the next.
-
-    def targets(self, rows: Rows) -> Any:
-        """Read the targets of stored rows. It runs in several threads, and gives tensors on the CPU."""
-        return None
 
     @abstractmethod
     def loss(self, outputs: Any, batch: Batch) -> Loss:
@@ -99,7 +94,7 @@ class Task:
 
     make_model: Callable[[], nn.Module]
     make_optimizer: Callable[[nn.Module], Any]
-    encoder: Encoder
+    loader: Loader
     objective: Objective
     mixing: Mixing = field(default_factory=Mixing)
     forward: Callable[[nn.Module, Any], Any] = call_model
@@ -107,11 +102,6 @@ class Task:
     micro_batches_in_a_pass: int = 1
     kept_in_eval: Collection[str] = ()
     derived_buffers: Collection[str] = ()
-
-    @property
-    def columns(self) -> list[str]:
-        """The stored columns that the task reads."""
-        return list(dict.fromkeys([*self.encoder.columns, *self.objective.columns]))
 
     def in_mode(self, model: nn.Module, *, training: bool) -> nn.Module:
         """Put a model into the mode for training or for evaluation, and give it back."""
@@ -122,13 +112,14 @@ class Task:
 
     def stage(self, batch: Batch) -> Batch:
         """Do the work on a training batch that cannot be in a CUDA graph."""
-        return self.mixing.draw(replace(batch, inputs=self.encoder.stage(batch.inputs)))
+        return self.mixing.draw(replace(batch, inputs=self.loader.inputs.stage(batch.inputs)))
 
     def finish(self, batch: Batch, *, training: bool) -> Batch:
-        """Give a batch the inputs that the model takes."""
+        """Give a batch the inputs that the model takes, and its targets."""
         if not self.is_static:
             seed_generators(batch.seed)
-        return replace(batch, inputs=self.encoder.finish(batch.inputs, training=training))
+        inputs = self.loader.inputs.finish(batch.inputs, training=training)
+        return replace(batch, inputs=inputs, targets=self.loader.targets.finish(batch.targets, training=training))
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         """Sum the loss over a staged batch."""

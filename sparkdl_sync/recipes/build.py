@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,8 +33,8 @@ def build_task(config: RunConfig, spec: TaskSpec, device: torch.device, label_ma
     task = functools.partial(
         Task,
         make_optimizer=functools.partial(_optimizer, config, spec),
-        encoder=build_loader(config, spec, device),
-        objective=build_objective(config, spec, device, label_map),
+        loader=build_loader(config, spec, device, label_map),
+        objective=build_objective(config, spec, device),
         mixing=_mixing(config),
         forward=left_to_the_step if spec.own and spec.own.step else forward_of(spec),
     )
@@ -75,10 +76,10 @@ def forward_of(spec: TaskSpec) -> Callable[[nn.Module, Any], Any]:
     return functools.partial(text_model.forward, packs=spec.packs_texts) if spec.domain == "text" else call_model
 
 
-def build_loader(config: RunConfig, spec: TaskSpec, device: torch.device) -> Loader:
+def build_loader(config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Loader:
     transforms = Transforms(spec.own.transform, spec.own.scoring_transform) if spec.own else Transforms()
     loading = Loading(device, spec.files, config.image, transforms, spec.own is None, config.seed, config.micro_batch)
-    return Loader(spec.schema, spec.call, loading)
+    return Loader.of(spec.schema, spec.call, replace(loading, label_map=label_map))
 
 
 def _optimizer(config: RunConfig, spec: TaskSpec, model: nn.Module) -> Any:

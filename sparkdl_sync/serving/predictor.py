@@ -21,7 +21,7 @@ from sparkdl_sync.columns.arrays import Problems
 from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.dataset.loader import Loader
+from sparkdl_sync.dataset.loader import InputEncoder
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.errors import SparkdlError
@@ -76,7 +76,7 @@ class Predictor:
     def __init__(self, exported: Exported, device: torch.device, loading_threads: int = 0) -> None:
         self._card = card = exported.card
         self._device = device
-        self._loader = Loader(card.inputs, card.call, loading_of(exported, device))
+        self._loader = InputEncoder(card.inputs, card.call, loading_of(exported, device))
         self._first_stage = self._loader.loader(0, training=False)
         self._threads = loading_threads
         spec = spec_of(exported)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sparkdl_sync.dataset.loader import Targets, Weighted
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss
 from sparkdl_sync.tasks.outputs import Outputs, main_output
-from sparkdl_sync.tasks.targets import Targets, Weighted
 from sparkdl_sync.torch_private import hooks_of, map_tensors
 
 # It takes all that a model returned, and the targets.

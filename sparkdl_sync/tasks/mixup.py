@@ -21,13 +21,13 @@ class Mixup(Mixing):
         self._alpha = alpha
 
     def draw(self, batch: Batch) -> Batch:
-        """Add to the labels the share of each blend that is the sample's own."""
+        """Draw the share of each blend that is the sample's own."""
         share = np.random.RandomState(batch.seed).beta(self._alpha, self._alpha)
-        return replace(batch, targets=(batch.targets, torch.full((), share, device=batch.targets.device)))
+        return replace(batch, drawn=torch.full((), share, device=batch.targets.device))
 
     def loss(self, apply: Callable[[Any], Any], objective: Objective, batch: Batch) -> Loss:
-        labels, share = batch.targets
-        return _blended_loss(apply, objective, replace(batch, targets=labels), share)
+        assert batch.drawn is not None
+        return _blended_loss(apply, objective, batch, batch.drawn)
 
 
 class CutMix(Mixing):
@@ -38,7 +38,7 @@ class CutMix(Mixing):
         self._mixup = mixup
 
     def draw(self, batch: Batch) -> Batch:
-        """Add to the labels the share that is kept outside a rectangle, and its edges as parts of the sides."""
+        """Draw the share that is kept outside a rectangle, and its edges as parts of the sides."""
         generator = np.random.RandomState(batch.seed)
         numbers = [1.0, 0.0, 0.0, 0.0, 0.0]
         if self._mixup and generator.random() < 0.5:
@@ -49,13 +49,14 @@ class CutMix(Mixing):
             numbers[1:] = [down - half, down + half, across - half, across + half]
         # Filling a tensor does not make the host wait for a GPU, as copying one would.
         drawn = torch.stack([torch.full((), number, device=batch.targets.device) for number in numbers]).float()
-        return replace(batch, targets=(batch.targets, drawn))
+        return replace(batch, drawn=drawn)
 
     def loss(self, apply: Callable[[Any], Any], objective: Objective, batch: Batch) -> Loss:
-        labels, (kept, top, bottom, left, right) = batch.targets
-        rows, columns = ((torch.arange(n, device=labels.device) + 0.5) / n for n in batch.inputs.shape[2:])
+        assert batch.drawn is not None
+        kept, top, bottom, left, right = batch.drawn
+        rows, columns = ((torch.arange(n, device=kept.device) + 0.5) / n for n in batch.inputs.shape[2:])
         is_inside = ((rows >= top) & (rows < bottom))[:, None] & ((columns >= left) & (columns < right))
-        return _blended_loss(apply, objective, replace(batch, targets=labels), kept * ~is_inside)
+        return _blended_loss(apply, objective, batch, kept * ~is_inside)
 
 
 def _blended_loss(apply: Callable[[Any], Any], objective: Objective, batch: Batch, shares: Tensor) -> Loss:

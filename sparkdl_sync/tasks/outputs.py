@@ -37,6 +37,11 @@ def main_output(returned: Any) -> Tensor:
     return main.float()
 
 
+def in_own_type(labels: Tensor) -> Tensor:
+    """Give labels as a user's code gets them. Whole numbers have travelled as float64."""
+    return labels.long() if labels.dtype == torch.float64 else labels
+
+
 class Outputs(ABC):
     """One kind of output, with its usual loss, its predictions and its metrics."""
 
@@ -49,7 +54,7 @@ class Outputs(ABC):
 
     def class_of(self, labels: Tensor) -> Tensor:
         """Give each row's class, where rows have one."""
-        return labels
+        return labels.flatten().long() if self.has_classes and labels.is_floating_point() else labels
 
     @abstractmethod
     def row_losses(self, outputs: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
@@ -80,7 +85,7 @@ class Classes(Outputs):
         self.metrics = [Metric(name, higher_is_better=True) for name in self._tops]
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return labels
+        return self.class_of(labels)
 
     def row_losses(self, outputs: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
         return self._loss(outputs, labels, class_weights, "none")
@@ -90,7 +95,8 @@ class Classes(Outputs):
 
     def _loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None, reduction: str) -> Tensor:
         smoothing = self._label_smoothing
-        return functional.cross_entropy(outputs, labels, weights, reduction=reduction, label_smoothing=smoothing)
+        targets = self.targets(outputs, labels)
+        return functional.cross_entropy(outputs, targets, weights, reduction=reduction, label_smoothing=smoothing)
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)
@@ -102,8 +108,11 @@ class Classes(Outputs):
 class Distribution(Classes):
     """One logit for each class, where the label is one-hot or gives each class a probability."""
 
+    def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return labels.float().flatten(1)
+
     def class_of(self, labels: Tensor) -> Tensor:
-        return labels.argmax(1)
+        return labels.flatten(1).argmax(1)
 
 
 class Labels(Outputs):
@@ -128,7 +137,7 @@ class Labels(Outputs):
         return (outputs if self._are_probabilities else outputs.sigmoid()).reshape(outputs.shape[0], -1)
 
     def measure(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        return {"top1": ((self.predict(outputs) > 0.5) == (labels.flatten(1) > 0.5)).double().mean(1)}
+        return {"top1": ((self.predict(outputs) > 0.5) == (labels.reshape(len(labels), -1) > 0.5)).double().mean(1)}
 
 
 class Binary(Labels):
@@ -165,7 +174,7 @@ class Positions(Outputs):
         return outputs.argmax(1).flatten(1).float()
 
     def measure(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        flat = labels.flatten(1)
+        flat = labels.reshape(len(labels), -1)
         return {"top1": (self.predict(outputs) == flat).sum(1).double() / (flat != IGNORED).sum(1).clamp(min=1)}
 
 
@@ -183,7 +192,7 @@ class Numbers(Outputs):
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
         if self._scale:
             means, deviations = self._scale
-            labels = (labels.flatten(1) - means) / deviations
+            labels = (labels.reshape(len(labels), -1) - means) / deviations
         return super().targets(outputs, labels)
 
     def row_losses(self, outputs: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
@@ -200,7 +209,8 @@ class Numbers(Outputs):
         return flat * deviations + means
 
     def measure(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        errors = (self.predict(outputs) - labels.reshape(len(labels), -1)).double()
+        values = labels if self._scale else labels.float()
+        errors = (self.predict(outputs) - values.reshape(len(labels), -1)).double()
         return {"mae": errors.abs().mean(1), "mse": errors.square().mean(1)}
 
 
@@ -211,7 +221,7 @@ class Unexplained(Outputs):
     has_classes = False
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return labels
+        return in_own_type(labels)
 
     def row_losses(self, outputs: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
         raise UsageError("Only your own loss can measure this model. Call evaluate on the run that fit returns.")
@@ -261,4 +271,4 @@ def _row_means(values: Tensor) -> Tensor:
 
 
 def _weights_of_rows(class_weights: Tensor | None, labels: Tensor, outputs: Tensor) -> Tensor | None:
-    return None if class_weights is None else class_weights[labels].reshape(outputs.shape)
+    return None if class_weights is None else class_weights[labels.long()].reshape(outputs.shape)

@@ -11,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparkdl_sync.columns.encoder import Rows
-from sparkdl_sync.columns.schema import LABEL, WEIGHT
 from sparkdl_sync.config import metric_names
+from sparkdl_sync.dataset.loader import Weighted, labels_of
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss, Measurement, Metric, Objective
@@ -21,7 +20,6 @@ from sparkdl_sync.tasks import metrics
 from sparkdl_sync.tasks.losses import Losses
 from sparkdl_sync.tasks.outputs import IGNORED, Outputs, main_output
 from sparkdl_sync.tasks.spec import TaskSpec
-from sparkdl_sync.tasks.targets import ReadTargets, Targets, Weighted, labels_of
 
 # What may be kept of each row of a split.
 PREDICTIONS = "predictions"  # its class, the predicted class and that one's probability
@@ -38,21 +36,18 @@ class Supervised(Objective):
         self,
         spec: TaskSpec,
         outputs: Outputs,
-        read_targets: ReadTargets,
         losses: Losses,
         built_in: Sequence[str] = (),
         best: str | None = None,
     ) -> None:
         self._spec = spec
         self._outputs = outputs
-        self._read_targets = read_targets
         self._losses = losses
         own = spec.own.metrics if spec.own else {}
         self._built_in = [name for name in built_in if name in metric_names.OF_CLASSES and name not in own]
         self._whole_metrics = own if spec.whole_metrics else {}
         self._batch_metrics = {} if spec.whole_metrics else own
 
-        self.columns = (LABEL, WEIGHT) if spec.has_weights else (LABEL,)
         self.weighs_rows = losses.weighs_rows or spec.has_weights
         self.means = list(dict.fromkeys(["loss", *(metric.name for metric in outputs.metrics), *self._batch_metrics]))
         self.summaries = [*self._built_in, *self._whole_metrics]
@@ -69,9 +64,6 @@ class Supervised(Objective):
             "targets": bool(self._whole_metrics),
         }
         self.kept = [name for name, is_wanted in wanted.items() if is_wanted]
-
-    def targets(self, rows: Rows) -> Targets:
-        return self._read_targets(rows)
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
         return self._losses.training(outputs, batch.targets)
@@ -104,9 +96,9 @@ class Supervised(Objective):
             best = predicted.max(1)
             compared[PREDICTIONS] = torch.stack([labels, best.indices, best.values], 1)
         elif FLAGS in self.kept:
-            compared[FLAGS] = 2 * (labels > 0.5) + (predicted > 0.5)
+            compared[FLAGS] = 2 * (labels.reshape(predicted.shape) > 0.5) + (predicted > 0.5)
         elif PAIRS in self.kept:
-            compared[PAIRS] = torch.stack([labels[:, 0], predicted[:, 0]], 1)
+            compared[PAIRS] = torch.stack([labels.reshape(len(labels), -1)[:, 0], predicted[:, 0]], 1)
         return compared
 
     def derive(self, means: Mapping[str, float]) -> dict[str, float]:

@@ -94,7 +94,7 @@ def _computing(config: RunConfig, task: Task, processor: Processor, batch: Batch
     update = statistics.median(_times(alone.step, 0.2))
     compute = max(statistics.fmean(steps) - update, 1e-6)
     model = alone.state.model.eval()
-    decoded = replace(batch, inputs=task.encoder.stage(batch.inputs))
+    decoded = replace(batch, inputs=task.loader.inputs.stage(batch.inputs))
     with torch.no_grad(), processor.autocast():
         evaluate = statistics.fmean(_times(lambda: task.measure(model, decoded), 0.3, 1))
     return {

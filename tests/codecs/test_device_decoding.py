@@ -21,7 +21,7 @@ def check_crops(device):
 
     def batch(decoder, where):
         config = resolve("imagenet-1h", {"image": {"decoder": decoder, "size": 48}})
-        encoder = build_loader(config, TaskSpec.for_images(["a"]), torch.device(where))
+        encoder = build_loader(config, TaskSpec.for_images(["a"]), torch.device(where)).inputs
         loaded = encoder.loader(6, training=True)(MicroBatch(0, 0, 0, np.arange(6), ()), {"image": rows})
         return encoder.finish(encoder.stage(loaded), training=True)
 

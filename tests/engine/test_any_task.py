@@ -19,6 +19,7 @@ from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.dataset.manifest import DataFile, Manifest, RowGroup, Split
 from sparkdl_sync.engine.feed import dataset_feeds
 from sparkdl_sync.engine.heartbeat import Heartbeat
@@ -67,15 +68,17 @@ class Sequences(Encoder):
         return lambda planned, rows: {"tokens": padded(rows), "scale": torch.tensor(rows["scale"])}
 
 
+class Tokens(Encoder):
+    def collate(self, rows):
+        return {"tokens": padded(rows)}
+
+
 class Tagging(Objective):
     """The loss is a mean over tokens, of which a micro-batch has any number."""
 
     weighs_rows = True
     means = ("loss", "right")
     goal = (Metric("right", higher_is_better=True),)
-
-    def targets(self, rows):
-        return {"tokens": padded(rows)}
 
     def loss(self, outputs, batch):
         tags, lengths = outputs
@@ -104,7 +107,7 @@ class TaggingJob(Job):
 
     def execute(self, placement, send):
         config = resolve("custom", {"exact": True, "micro_batch": 3, "lr.base": 0.05, "epochs": 3} | self.settings)
-        task = Task(lambda: Tagger(self.dropout), adam, Sequences(), Tagging())
+        task = Task(lambda: Tagger(self.dropout), adam, Loader(Sequences(), Tokens()), Tagging())
         checkpoints = Checkpoints(self.folder / self.run_name)
         with in_gang(config, placement, send, Heartbeat()) as worker:
             state = TrainState(config, task, worker.processor)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.journal import Journal
@@ -66,7 +66,7 @@ def test_mixup_and_smoothing_give_the_cross_entropy_of_mixed_soft_labels():
     task = build_task(
         resolve("small-images", {"mixup": 0.4, "label_smoothing": 0.1}), TaskSpec.for_images("abc"), CPU.device
     )
-    task = dataclasses.replace(task, encoder=Encoder())
+    task = dataclasses.replace(task, loader=Loader())
     inputs, labels, weights = torch.eye(4), torch.tensor([0, 2, 1, 1]), torch.arange(12.0).view(4, 3).cos()
     shares = []
     for seed in range(400):
@@ -91,7 +91,7 @@ class Distance(Objective):
 MEAN = Task(
     make_model=lambda: nn.ParameterList([torch.zeros(60), torch.zeros(40)]),
     make_optimizer=lambda model: torch.optim.SGD(model.parameters()),
-    encoder=Encoder(),
+    loader=Loader(),
     objective=Distance(),
     forward=lambda model, inputs: torch.cat(list(model)),
     is_static=True,

@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn import functional
 from torchvision.transforms import v2
 
-from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import Image
+from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.images import distortions
@@ -76,7 +76,7 @@ def test_the_exported_average_weighs_each_step_by_the_samples_since(dataset, tmp
 
 def test_cutmix_weighs_the_labels_by_the_pixels():
     task = build_task(resolve("small-images", {"cutmix": 1}), TaskSpec.for_images(list("abcd")), torch.device("cpu"))
-    task = dataclasses.replace(task, encoder=Encoder())
+    task = dataclasses.replace(task, loader=Loader())
     labels = torch.arange(4)
     images = labels.float().view(4, 1, 1, 1).expand(4, 3, 16, 16)
     logits = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))

@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn import functional
 
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.dataset.loader import Weighted
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.formats.model_card import LossUse
 from sparkdl_sync.recipes.custom.objective import build_objective
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
-from sparkdl_sync.tasks.targets import Weighted
 
 DRAWN = torch.Generator().manual_seed(0)
 WEIGHTS = torch.tensor([3, 0, 1, 2, 2, 5])

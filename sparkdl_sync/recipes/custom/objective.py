@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from sparkdl_sync.tasks.losses import Losses
 from sparkdl_sync.tasks.outputs import Outputs, outputs_of
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.tasks.supervised import Supervised
-from sparkdl_sync.tasks.targets import target_reader
 
 
 def build_outputs(spec: TaskSpec, device: torch.device, label_smoothing: float = 0) -> Outputs:
@@ -33,25 +31,20 @@ def build_outputs(spec: TaskSpec, device: torch.device, label_smoothing: float =
     )
 
 
-def build_objective(
-    config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()
-) -> Objective:
-    """Choose the labels' reader, the loss and the metrics."""
+def build_objective(config: RunConfig, spec: TaskSpec, device: torch.device) -> Objective:
+    """Choose the loss and the metrics."""
     asked_for = [name.removeprefix("val_") for name in config.named_metrics]
     # The driver refuses a metric that does not suit the outputs, once its trial has found out what they are.
     suited = [name for name in [*asked_for, *spec.usual_metrics] if name in spec.possible_metrics]
     best = None if config.best in (None, "auto") else str(config.best).removeprefix("val_")
     has_step = spec.own is not None and spec.own.step is not None
     if has_step and spec.output_kind == "unexplained":
-        return StepObjective(spec, device, None, best, label_map)
-    read_targets = target_reader(spec, label_map)
+        return StepObjective(spec, device, None, best)
     own_losses = (
         Losses(_no_loss, _no_loss, False, spec.loss_use.ignored_label) if has_step else _losses(config, spec, device)
     )
-    supervised = Supervised(
-        spec, build_outputs(spec, device), read_targets, own_losses, list(dict.fromkeys(suited)), best
-    )
-    return StepObjective(spec, device, supervised, best, label_map) if has_step else supervised
+    supervised = Supervised(spec, build_outputs(spec, device), own_losses, list(dict.fromkeys(suited)), best)
+    return StepObjective(spec, device, supervised, best) if has_step else supervised
 
 
 def _no_loss(returned: Any, targets: Any) -> Loss:

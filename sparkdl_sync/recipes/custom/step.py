@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.schema import LABEL
 from sparkdl_sync.config import metric_names
 from sparkdl_sync.console import some
@@ -27,9 +26,9 @@ from sparkdl_sync.recipes.custom.held_tensors import on_device
 from sparkdl_sync.recipes.custom.lightning import LightningStep
 from sparkdl_sync.recipes.custom.loss import in_float32
 from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
+from sparkdl_sync.tasks.outputs import in_own_type
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.tasks.supervised import Supervised
-from sparkdl_sync.tasks.targets import plain_label_reader
 
 
 class StepResult(NamedTuple):
@@ -45,10 +44,7 @@ def left_to_the_step(model: nn.Module, inputs: Any) -> nn.Module:
 
 
 class StepObjective(Objective):
-    """Measures what the step returns. If the model's outputs predict the label, `supervised` adds its metrics.
-
-    A batch's targets are a pair: the labels as the step gets them, and as `supervised` does.
-    """
+    """Measures what the step returns. If the model's outputs predict the label, `supervised` adds its metrics."""
 
     def __init__(
         self,
@@ -56,15 +52,12 @@ class StepObjective(Objective):
         device: torch.device,
         supervised: Supervised | None,
         best: str | None,
-        label_map: Sequence[int] = (),
     ) -> None:
         assert spec.own is not None
         assert spec.own.step is not None
         self._spec = spec
         self._step = on_device(spec.own.step, device)
         self._supervised = supervised
-        self._read_labels = plain_label_reader(spec, label_map) if spec.has_label else None
-        self.columns = (LABEL,) if spec.has_label else ()
         self.weighs_rows = spec.step_use.targets_in_a_row is not None
         self.logged = spec.step_use.trained
         self.means = list(dict.fromkeys(["loss", *spec.step_use.validated, *(supervised.means if supervised else ())]))
@@ -72,10 +65,6 @@ class StepObjective(Objective):
         if supervised:
             self.kept = supervised.kept
             self.summaries = [name for name in supervised.summaries if name not in self.means]
-
-    def targets(self, rows: Rows) -> tuple[Tensor | None, Any]:
-        labels = self._read_labels(rows) if self._read_labels else None
-        return labels, self._supervised.targets(rows) if self._supervised else None
 
     def loss(self, outputs: nn.Module, batch: Batch) -> Loss:
         spare_batch_norms(outputs, batch.size)
@@ -87,7 +76,7 @@ class StepObjective(Objective):
         measured = Measurement({})
         if self._supervised:  # It goes first, because the step may change its batch in place.
             returned = apply_model(self._spec.call, outputs, batch.inputs)
-            measured = self._supervised.measure(returned, replace(batch, targets=batch.targets[1]))
+            measured = self._supervised.measure(returned, replace(batch, targets=batch.targets.clone()))
         (total, weight, _), values = self._summed(outputs, batch, training=False)
         means = dict(measured.means) | _sums(values, self._spec.step_use.validated, batch.size, total)
         return Measurement(means | {"loss": (total, batch.size if weight is None else weight)}, measured.kept)
@@ -100,7 +89,7 @@ class StepObjective(Objective):
 
     def argument(self, batch: Batch) -> Any:
         """Give a finished batch in the form that the step takes."""
-        labels = batch.targets[0]
+        labels = in_own_type(batch.targets) if self._spec.has_label else None
         is_named = isinstance(batch.inputs, Mapping)
         if isinstance(self._step, LightningStep) and not is_named:
             return batch.inputs if labels is None else (batch.inputs, labels)

@@ -7,11 +7,13 @@ import json
 import time
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.dataset.loader import Weighted
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.engine.feed import Feed
@@ -19,9 +21,8 @@ from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.messages import ComputingFeatures
-from sparkdl_sync.schedule.order import evaluation_share
+from sparkdl_sync.schedule.order import MicroBatch, evaluation_share
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks.targets import Weighted
 from sparkdl_sync.torch_private import tensors_in
 
 MAX_BYTES = 2**30
@@ -84,11 +85,12 @@ class FeatureExtractor:
         with torch.no_grad(), processor.autocast():
             for planned, batch in zip(share, feed.batches(share), strict=True):
                 rows = slice(planned.samples[0], planned.samples[-1] + 1)
-                images = self._task.finish(batch, training=False).inputs
+                finished = self._task.finish(batch, training=False)
+                images = finished.inputs
                 for view, pixels in enumerate([images, images.flip(3)] if mirrored else [images]):
                     body_outputs = self._model.forward_features(pixels)
                     features[rows, view] = self._model.forward_head(body_outputs, pre_logits=True)
-                for whole, part in zip(targets, tensors_in(batch.targets), strict=True):
+                for whole, part in zip(targets, tensors_in(finished.targets), strict=True):
                     whole[rows] = part
                 self._report(batch.size)
         # Rows that other workers computed are zero here, so a sum gathers them.
@@ -101,9 +103,9 @@ class FeatureExtractor:
 
     def _first_targets(self, name: str) -> list[Tensor]:
         """Give one row's label and any weight, for their shapes. A worker may have no row of its own."""
-        objective = self._task.objective
-        reader = SplitReader(self._dataset, self._manifest, name, objective.columns)
-        return tensors_in(objective.targets(reader.rows_at([0])))
+        encoder = self._task.loader.targets
+        rows = SplitReader(self._dataset, self._manifest, name, encoder.columns).rows_at([0])
+        return tensors_in(encoder.loader(0, training=False)(MicroBatch(0, 0, 0, np.arange(1), ()), rows))
 
     def _report(self, images: int) -> None:
         self._done += images * self._worker.collective.size

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.dataset.loader import Loader, Targets, Weighted
 from sparkdl_sync.dataset.manifest import Manifest, Split
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
@@ -23,7 +23,6 @@ from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.adoption import adopt
-from sparkdl_sync.tasks.targets import Targets, Weighted
 from sparkdl_sync.torch_private import map_tensors
 
 
@@ -55,7 +54,7 @@ class LastLayer:
             targets = labels if weights is None else Weighted(labels, weights)
             return _FeatureFeed(manifest.splits[name], features[name], targets, self._config.seed, device)
 
-        task = replace(self._task, make_model=lambda: _Head(features["train"], weight, bias), encoder=Encoder())
+        task = replace(self._task, make_model=lambda: _Head(features["train"], weight, bias), loader=Loader())
         return task, Feeds(feed("train"), feed("val"))
 
     def whole_weights(self, trained: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from sparkdl_sync.columns.column import Cells
-from sparkdl_sync.dataset.loader import Loader
+from sparkdl_sync.dataset.loader import InputEncoder
 from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.recipes.build import forward_of
@@ -29,7 +29,7 @@ class Graph(nn.Module):
         spec = spec_of(exported)
         loading = loading_of(exported, cpu)
         self._schema = schema = exported.card.inputs
-        self._loader = Loader(schema, spec.call, loading)
+        self._loader = InputEncoder(schema, spec.call, loading)
         self._outputs = build_outputs(spec, cpu)
         # Grouping texts by their length cannot be traced.
         self._forward = call_model if spec.domain == "text" else forward_of(spec)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sparkdl_sync.columns.encoder import Encoder
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.state import TrainState
@@ -119,7 +119,7 @@ def by_the_engine(seed, way, collective):
     config = resolve("custom", settings | {"exchange.bucket_mb": 150 / 2**20} | WAYS[way])
     model = RandomModel(seed)
     kept = given_in_eval(model, is_lightning=False)
-    task = Task(lambda: model.eval(), sgd, Encoder(), SquaredError(), kept_in_eval=kept)
+    task = Task(lambda: model.eval(), sgd, Loader(), SquaredError(), kept_in_eval=kept)
     processor = Processor(torch.device("cpu"), torch.float32, 1)
     stepper = Stepper(config, task, TrainState(config, task, processor), Worker(processor, collective))
     geometry = Geometry.of(config, STEPS * BATCH)

@@ -111,7 +111,7 @@ def test_a_step_may_use_bce_on_probabilities_in_mixed_precision(fake_gpu, loss):
 
     task, (_, model) = step_task(fake_gpu, step), table_task(fake_gpu)
     inputs, labels = four_rows(fake_gpu)
-    batch = Batch(inputs, (labels, None), 4, 0)
+    batch = Batch(inputs, labels, 4, 0)
     with fake_gpu.autocast():
         assert task.loss(model, batch).total.dtype == task.measure(model, batch).means["loss"][0].dtype == torch.float32
 
@@ -157,7 +157,7 @@ def test_a_steps_teacher_follows_it_to_the_gpu(fake_gpu):
     teacher = TEACHER
     task = step_task(fake_gpu, lambda model, batch: (model(batch["features"]) - teacher(batch["features"])).square())
     inputs, labels = four_rows(fake_gpu)
-    assert task.loss(table_task(fake_gpu)[1], Batch(inputs, (labels, None), 4, 0)).total.is_cuda
+    assert task.loss(table_task(fake_gpu)[1], Batch(inputs, labels, 4, 0)).total.is_cuda
     assert teacher[0].weight.is_cpu
 
 
@@ -165,8 +165,8 @@ def test_a_tables_transform_may_hold_tensors_on_the_cpu():
     mean = torch.tensor([1.0, 2.0])
     task, model = table_task(device.Processor(torch.device("meta"), torch.float32, 1), transform=lambda x: x - mean)
     rows = {"features": pa.array([[3, 4]] * 2, pa.list_(pa.float32())), "label": pa.array([1, 1])}
-    inputs = task.encoder.loader(2, training=True)(MicroBatch(0, 0, 0, np.arange(2), ()), rows)
-    on_device = Batch(inputs, task.objective.targets(rows), 2, 0).map(lambda tensor: tensor.to("meta"))
+    inputs = task.loader.inputs.loader(2, training=True)(MicroBatch(0, 0, 0, np.arange(2), ()), rows)
+    on_device = Batch(inputs, task.loader.targets.collate(rows), 2, 0).map(lambda tensor: tensor.to("meta"))
     outputs = model(task.finish(on_device, training=True).inputs)
     assert (outputs.device.type, outputs.shape) == ("meta", (2, 1))
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
+from sparkdl_sync.dataset.loader import labels_of
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.engine.batch import Batch
@@ -28,7 +29,6 @@ from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.outputs import outputs_of
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.tasks.supervised import metric_value
-from sparkdl_sync.tasks.targets import labels_of, target_reader
 
 # The model sees the few, and the loss and the metrics see made-up outputs for the many.
 _FEW_ROWS = 4
@@ -46,7 +46,7 @@ class Probe:
         self.spec = spec
         self._built: tuple[TaskSpec, Task] | None = None
         split = manifest.splits["train"]
-        reader = SplitReader(dataset, manifest, "train", self.task.columns)
+        reader = SplitReader(dataset, manifest, "train", self.task.loader.columns)
         self.rows = min(_MANY_ROWS, split.group_rows[0])
         self._rows = reader.rows_at(range(self.rows))
         self.count = min(_FEW_ROWS, self.rows)
@@ -69,15 +69,24 @@ class Probe:
     def some(self, numbers: range, *, training: bool = False) -> Batch:
         """Load some of the rows."""
         rows = {name: column[numbers.start : numbers.stop] for name, column in self._rows.items()}
-        inputs = self.task.encoder.loader(0, training=training)(MicroBatch(0, 0, 0, np.array(numbers), ()), rows)
-        return Batch(inputs, self.task.objective.targets(rows), len(numbers), _SEED)
+        planned = MicroBatch(0, 0, 0, np.array(numbers), ())
+        inputs = self.task.loader.inputs.loader(0, training=training)(planned, rows)
+        targets = self.task.loader.targets.loader(0, training=training)(planned, rows)
+        return Batch(inputs, targets, len(numbers), _SEED)
 
     def batch(self, *, training: bool) -> Batch:
         batch = self.some(range(self.count), training=training)
         return self.task.stage(batch) if training else batch
 
+    def finished(self, *, training: bool) -> Batch:
+        return self.task.finish(self.batch(training=training), training=training)
+
     def inputs(self, *, training: bool) -> Any:
-        return self.task.finish(self.batch(training=training), training=training).inputs
+        return self.finished(training=training).inputs
+
+    def labels(self, batch: Batch) -> Tensor:
+        """Give the labels of a batch that was loaded for validation."""
+        return labels_of(self.task.loader.targets.finish(batch.targets, training=False))
 
     def returned(self, *, training: bool) -> Any:
         model = self.model(training=training)
@@ -87,7 +96,7 @@ class Probe:
     def many_labels(self) -> Tensor:
         """Give labels in sorted order. They hold every class, since a metric such as AUC needs that."""
         if self.spec.output_kind not in ("classes", "binary"):
-            stored = labels_of(target_reader(self.spec)(self._rows))
+            stored = self.labels(self.some(range(self.rows)))
             return stored[stored.reshape(len(stored), -1)[:, 0].argsort()]
         classes = len(self.spec.classes)
         count = max(_MANY_ROWS, min(classes, 2**24 // classes))

@@ -30,7 +30,6 @@ from sparkdl_sync.recipes.custom.trial.step import tried_step
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.outputs import main_output, outputs_of
 from sparkdl_sync.tasks.spec import TaskSpec
-from sparkdl_sync.tasks.targets import labels_of
 
 
 def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manifest) -> TaskSpec:
@@ -115,7 +114,7 @@ def _understand(probe: Probe, evaluated: Any, trained: Any) -> None:
     ignored = ignored_label(loss, trained)
     probe.spec = with_meaning(probe.spec, outputs.shape[1:], None if loss is None else name_of(loss), ignored)
     batch = probe.batch(training=False)
-    targets = outputs_of(probe.spec.output_kind).targets(outputs, labels_of(batch.targets))
+    targets = outputs_of(probe.spec.output_kind).targets(outputs, probe.labels(batch))
     use = loss_use(loss, [evaluated, trained], targets, ignored)
     probe.spec = replace(probe.spec, loss_use=use, gives_probabilities=name_of(loss) in PROBABILITY_LOSSES)
     attempt("The loss fails in validation", lambda: probe.task.measure(probe.parts.model.eval(), batch))

@@ -174,7 +174,7 @@ def _try_forward(probe: Probe, calls: list[_Call], val_rows: int) -> Iterator[st
 
 def _with_meaning(probe: Probe, outputs: Tensor, calls: list[_Call]) -> TaskSpec:
     """Take the outputs for predictions if they suit a label of names, or if a known loss compares them with it."""
-    labels = probe.batch(training=False).targets[0]
+    labels = probe.finished(training=False).targets
     compared = (
         call for call in calls if _hold_the_same(call.outputs, outputs) and _hold_the_same(call.targets, labels)
     )
