@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from sparkdl_sync.columns.encoder import Decoding, Encoder, Load, Loading, OnnxInput, Port, Rows
 from sparkdl_sync.images.decode import decode_image
 from sparkdl_sync.images.device_decoding import Crops
-from sparkdl_sync.images.pipelines import Photos, SmallImages, size_of
+from sparkdl_sync.images.pipelines import Photos, SmallImages
 from sparkdl_sync.images.traced import TracedCrop
 
 # On a CPU, scoring takes few enough images that a layer's outputs stay in its cache.
@@ -39,15 +40,16 @@ class ImageEncoder(Encoder):
         self._channels_last = loading.channels_last
         self._seed = loading.seed
         self._micro_batch = loading.micro_batch
-        self._size = size_of(settings)
+        self._size = settings.shape
         # These span a whole row of pixels, because a kernel that broadcasts three values is six times slower.
-        mean = torch.tensor(settings.mean, device=device).repeat(self._size)
-        std = torch.tensor(settings.std, device=device).repeat(self._size)
+        mean = torch.tensor(settings.mean, device=device).repeat(self._size[1])
+        std = torch.tensor(settings.std, device=device).repeat(self._size[1])
         self._offset = -mean / std
         self._factor = 1 / (255 * std)
         self.is_light = settings.pipeline == "small" and transforms.evaluation is None
-        self.sample_bytes = 3 * self._size**2
-        self.rows_at_once = min(max(_PIXELS_AT_ONCE.get(device.type, 0) // self._size**2, 1), _MOST_IMAGES_AT_ONCE)
+        pixels = math.prod(self._size)
+        self.sample_bytes = 3 * pixels
+        self.rows_at_once = min(max(_PIXELS_AT_ONCE.get(device.type, 0) // pixels, 1), _MOST_IMAGES_AT_ONCE)
 
     def loader(self, samples: int, *, training: bool) -> Load:
         (stored,) = self.columns
@@ -67,7 +69,7 @@ class ImageEncoder(Encoder):
         if self._transforms.of(training=training) or self._settings.pipeline != "photo" or is_on_device:
             return None
         photos = Photos(self._settings, self._seed, training=training, upright=self._upright)
-        return Decoding(self.columns[0], photos, (self._micro_batch, self._size, self._size, 3))
+        return Decoding(self.columns[0], photos, (self._micro_batch, *self._size, 3))
 
     def stage(self, inputs: Any) -> Any:
         """Decode and crop what was left for the device to decode."""

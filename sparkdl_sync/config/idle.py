@@ -98,5 +98,6 @@ def _image_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
     yield augmentations, is_all_plain, f"the run ends within image.plain_epochs={image.plain_epochs}"
     of_each_epoch = ("image.shift", "image.decoder", "image.plain_epochs")
     yield of_each_epoch, config.finetune.mode == "head", "the features are computed only once"
+    yield ("image.crop_fraction",), not image.centre_crop, "image.centre_crop is false"
     yield ("image.shift",), image.pipeline != "small", "image.pipeline is not small"
     yield ("image.decoder", "loader.processes"), image.pipeline != "photo", "image.pipeline is not photo"

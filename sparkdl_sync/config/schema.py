@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
 
 from sparkdl_sync.config import metric_names
 from sparkdl_sync.errors import did_you_mean
@@ -38,6 +38,7 @@ Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0)]
 Positive = Annotated[Amount, Field(gt=0)]
+_SIDES = TypeAdapter(tuple[Annotated[Count, Field(ge=8, le=2048)], ...])
 Backend = Literal["auto", "horovod", "torch"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
@@ -105,7 +106,8 @@ class Growth(Section):
 
 class Image(Section):
     pipeline: Literal["photo", "small"] = "photo"
-    size: Annotated[Count, Field(ge=8, le=2048)] | None = None
+    size: int | tuple[int, int] | None = None
+    centre_crop: bool = True
     crop_fraction: Annotated[Positive, Field(le=1)] | None = None
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     decoder: Literal["threads", "device"] = "threads"
@@ -117,6 +119,23 @@ class Image(Section):
     erase: Annotated[Amount, Field(le=1)] = 0
     mean: tuple[Amount, Amount, Amount] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _one_or_two_sides(cls, value: object) -> object:
+        """A square is kept as one number, so that it has one spelling in a run's settings."""
+        if value is None:
+            return None
+        given = re.split("[,x]", value) if isinstance(value, str) else value
+        sides = _SIDES.validate_python(given if isinstance(given, (list, tuple)) else [given])
+        if len(sides) not in (1, 2):
+            raise ValueError("Input should be one number, or a height and a width such as 240,320")
+        return sides[0] if sides[0] == sides[-1] else sides
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and the width of the model's input."""
+        return self.size if isinstance(self.size, tuple) else (self.size or 224, self.size or 224)
 
 
 class Finetune(Section):
@@ -325,7 +344,7 @@ class RunConfig(Section):
         if self.is_pretrained and self.init_from and self.finetune.weights:
             raise ValueError("init_from and finetune.weights both give the starting weights; keep one of them.")
         # Batch norm needs more than one value a channel, and an epoch can end on a single image.
-        if self.model in _TORCHVISION and (self.image.size or 64) <= 32:
+        if self.model in _TORCHVISION and max(self.image.shape) <= 32:
             raise ValueError(
                 f"image.size={self.image.size} is too small for model={self.model}; "
                 "use 33 or more, or model=small-resnet."

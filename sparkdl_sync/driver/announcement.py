@@ -68,9 +68,7 @@ def _samples(job: TrainingJob, geometry: Geometry) -> str:
     if job.spec.schema.unit == "row":
         return count(geometry.samples, "row")
     images = count(geometry.samples, "image")
-    shape = job.spec.input_shape
-    if not shape:
-        return f"{images} at {job.config.image.size} pixels"
+    shape = job.spec.input_shape or (3, *job.config.image.shape)
     if len(shape) == 3 and shape[1] == shape[2]:
         return f"{images} at {shape[1]} pixels"
     return f"{images} of the shape {' x '.join(map(str, shape))}"

@@ -65,15 +65,16 @@ class Preprocessing(Record):
 
     transform: bool = False  # whether a user's own does it instead
     exif_orientation: bool | None = None
-    centre_crop_fraction: float | None = None
-    size: int | None = None
+    centre_crop_fraction: float | None = None  # None where the whole image is resized
+    size: int | tuple[int, int] | None = None  # a square's side, or a height and a width
     interpolation: Literal["bilinear", "bicubic"] | None = None
     mean: tuple[float, float, float] | None = None
     std: tuple[float, float, float] | None = None
 
     def image_settings(self) -> Image:
         same = self.model_dump(include={"size", "interpolation", "mean", "std"}, exclude_none=True)
-        return Image(crop_fraction=self.centre_crop_fraction, **same)
+        fraction = self.centre_crop_fraction
+        return Image(centre_crop=fraction is not None, crop_fraction=fraction, **same)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkdl_sync.images.augment import Box
+from sparkdl_sync.images.augment import Box, Size
 
 
 class Crop(NamedTuple):
@@ -23,8 +23,8 @@ class Crop(NamedTuple):
 class Crops(list[Crop]):
     """A micro-batch of images that are yet to be decoded and cut."""
 
-    def cut(self, size: int, mode: str, device: torch.device) -> Tensor:
-        """Give the crops as N x size x size x 3, from 0 to 255."""
+    def cut(self, size: Size, mode: str, device: torch.device) -> Tensor:
+        """Give the crops as N x height x width x 3, from 0 to 255."""
         if device.type != "cuda":
             return self._cut(size, mode, device)
         # nvJPEG writes its outputs without waiting for the stream that they were allocated on, where a queued kernel
@@ -38,7 +38,7 @@ class Crops(list[Crop]):
         images.record_stream(computing)
         return images
 
-    def _cut(self, size: int, mode: str, device: torch.device) -> Tensor:
+    def _cut(self, size: Size, mode: str, device: torch.device) -> Tensor:
         from torchvision.io import ImageReadMode, decode_jpeg
 
         encoded = [crop.image for crop in self if crop.image.ndim == 1]
@@ -47,7 +47,7 @@ class Crops(list[Crop]):
         for image, (top, left, height, width), flip in self:
             planes = next(decoded) if image.ndim == 1 else image.to(device, non_blocking=True).permute(2, 0, 1)
             region = planes[None, :, top : top + height, left : left + width].float()
-            resized = functional.interpolate(region, (size, size), mode=mode, antialias=True)[0]
+            resized = functional.interpolate(region, size, mode=mode, antialias=True)[0]
             results.append((resized.flip(2) if flip else resized).permute(1, 2, 0))
         return torch.stack(results).clamp_(0, 255)
 

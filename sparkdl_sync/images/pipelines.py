@@ -1,14 +1,19 @@
-"""The two ways in which stored images become a uint8 batch, N x size x size x 3."""
+"""The two ways in which stored images become a uint8 batch, N x height x width x 3, and how their maps follow."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from sparkdl_sync.config.schema import Image
 from sparkdl_sync.images import augment
+from sparkdl_sync.images.augment import Box, Size
 from sparkdl_sync.images.decode import Picture, Pixels
 from sparkdl_sync.images.device_decoding import Crop, Crops
 from sparkdl_sync.images.distortions import distorted
@@ -18,25 +23,63 @@ from sparkdl_sync.schedule.order import MicroBatch
 _DECODED_CACHE_BYTES = 256 * 2**20
 
 
-def size_of(settings: Image) -> int:
-    """Give the side of the model's input."""
-    return settings.size or 224
-
-
 def crop_fraction(settings: Image) -> float:
-    """Give the part of the shorter side that evaluation keeps. For photographs it is by default 224 of 256."""
+    """Give the part of each side that a centre crop keeps. For photographs it is by default 224 of 256."""
     return settings.crop_fraction or {"photo": 0.875, "small": 1.0}[settings.pipeline]
 
 
-def centre_crop(stored: bytes, settings: Image, *, upright: bool) -> Pixels:
-    """Decode an image as evaluation sees it."""
-    picture = Picture(stored, upright=upright)
-    box = augment.centre_box(picture.height, picture.width, crop_fraction(settings))
-    return augment.cut(picture, box, size_of(settings), mode=settings.interpolation)
+@dataclass(frozen=True)
+class View:
+    """Decides where each sample's pixels go, from its draws and its size alone. An image and its maps share it."""
 
+    settings: Image
+    seed: int
+    training: bool
 
-def _augments(settings: Image, batch: MicroBatch, *, training: bool) -> bool:
-    return training and settings.augment and batch.epoch >= settings.plain_epochs
+    def plain_box(self, height: int, width: int) -> Box:
+        """Give the part of an image that evaluation sees."""
+        if not self.settings.centre_crop:
+            return Box(0, 0, height, width)
+        return augment.centre_box(height, width, crop_fraction(self.settings), self.settings.shape)
+
+    def crop_draws(self, batch: MicroBatch) -> list[list[float] | None]:
+        """Give what `crop` needs for each sample, which is None unless it is cropped at random."""
+        if self.settings.pipeline == "photo" and self._augments(batch):
+            return list(self._draws(batch, 1 + augment.CROP_DRAWS).tolist())
+        return [None] * len(batch.samples)
+
+    def crop(self, height: int, width: int, numbers: list[float] | None) -> tuple[Box, bool]:
+        """Give the box to cut from an image, and whether to mirror it."""
+        if numbers is None:
+            return self.plain_box(height, width), False
+        mirror, *of_box = numbers
+        aspect = self.settings.shape[1] / self.settings.shape[0]
+        return augment.random_box(height, width, of_box, aspect), self.settings.flip and mirror < 0.5
+
+    def augmented(self, batch: MicroBatch, crops: NDArray[Any], *, only_moves: bool = False) -> NDArray[Any]:
+        """Shift and distort a batch that has been cut. What moves into view is 0."""
+        settings = self.settings
+        if not self._augments(batch):
+            return crops
+        if settings.pipeline == "small":
+            crops = augment.shift_and_flip(crops, self._draws(batch, 3), settings.shift, flip=settings.flip)
+        return distorted(crops, batch, settings, self.seed, only_moves=only_moves)
+
+    def of_maps(self, batch: MicroBatch, maps: Sequence[tuple[NDArray[Any], Size]], fill: int) -> NDArray[np.int64]:
+        """Move maps of whole numbers as their images move. Each comes with its image's size."""
+        crops = []
+        for (values, size), numbers in zip(maps, self.crop_draws(batch), strict=True):
+            box, flip = self.crop(*size, numbers)
+            crops.append(augment.cut_nearest(values, size, box, self.settings.shape, flip=flip))
+        # With `fill` taken off, the zeros that move into view stand for it.
+        planes = np.stack(crops).astype(np.int64)[..., None] - fill
+        return np.asarray(self.augmented(batch, planes, only_moves=True)[..., 0] + fill)
+
+    def _augments(self, batch: MicroBatch) -> bool:
+        return self.training and self.settings.augment and batch.epoch >= self.settings.plain_epochs
+
+    def _draws(self, batch: MicroBatch, count: int) -> NDArray[np.float64]:
+        return draws.uniform(draws.stream_seed(self.seed, "augment", batch.epoch), batch.samples, count)
 
 
 class Photos:
@@ -44,18 +87,15 @@ class Photos:
 
     def __init__(self, settings: Image, seed: int, *, training: bool, upright: bool) -> None:
         self._settings = settings
-        self._seed = seed
-        self._training = training
+        self._view = View(settings, seed, training)
         self._upright = upright
 
     def __call__(self, batch: MicroBatch, images: list[bytes]) -> Pixels:
-        size = size_of(self._settings)
-        result = np.empty((len(images), size, size, 3), np.uint8)
+        size = self._settings.shape
+        result = np.empty((len(images), *size, 3), np.uint8)
         for slot, (picture, box, flip) in enumerate(self._choices(batch, images)):
             result[slot] = augment.cut(picture, box, size, flip=flip, mode=self._settings.interpolation)
-        if not _augments(self._settings, batch, training=self._training):
-            return result
-        return distorted(result, batch, self._settings, self._seed)
+        return self._view.augmented(batch, result)
 
     def for_device(self, batch: MicroBatch, images: list[bytes]) -> Crops:
         """Choose the same crops, and leave them to be decoded and cut."""
@@ -65,17 +105,10 @@ class Photos:
             crops.append(Crop(torch.tensor(image), box, flip))
         return crops
 
-    def _choices(self, batch: MicroBatch, images: list[bytes]) -> Iterator[tuple[Picture, augment.Box, bool]]:
-        is_augmented = _augments(self._settings, batch, training=self._training)
-        stream = draws.stream_seed(self._seed, "augment", batch.epoch)
-        numbers = draws.uniform(stream, batch.samples, 1 + augment.CROP_DRAWS).tolist()
-        for stored, (mirror, *crop) in zip(images, numbers, strict=True):
+    def _choices(self, batch: MicroBatch, images: list[bytes]) -> Iterator[tuple[Picture, Box, bool]]:
+        for stored, numbers in zip(images, self._view.crop_draws(batch), strict=True):
             picture = Picture(stored, upright=self._upright)
-            if is_augmented:
-                box = augment.random_box(picture.height, picture.width, crop)
-            else:
-                box = augment.centre_box(picture.height, picture.width, crop_fraction(self._settings))
-            yield picture, box, is_augmented and self._settings.flip and mirror < 0.5
+            yield picture, *self._view.crop(picture.height, picture.width, numbers)
 
 
 class SmallImages:
@@ -83,12 +116,10 @@ class SmallImages:
 
     def __init__(self, settings: Image, seed: int, samples: int, *, training: bool, upright: bool) -> None:
         self._settings = settings
-        self._seed = seed
-        self._training = training
+        self._view = View(settings, seed, training)
         self._upright = upright
-        size = size_of(settings)
-        room = min(samples, _DECODED_CACHE_BYTES // (size * size * 3))
-        self._decoded = np.empty((room, size, size, 3), np.uint8)
+        room = min(samples, _DECODED_CACHE_BYTES // (math.prod(settings.shape) * 3))
+        self._decoded = np.empty((room, *settings.shape, 3), np.uint8)
         self._is_decoded = np.zeros(room, bool)
 
     def __call__(self, batch: MicroBatch, images: list[bytes]) -> Pixels:
@@ -97,17 +128,15 @@ class SmallImages:
             plain = self._decoded[samples]
         else:
             plain = np.stack(list(map(self._plain, samples.tolist(), images)))
-        if not _augments(self._settings, batch, training=self._training):
-            return plain
-        numbers = draws.uniform(draws.stream_seed(self._seed, "augment", batch.epoch), batch.samples, 3)
-        shifted = augment.shift_and_flip(plain, numbers, self._settings.shift, flip=self._settings.flip)
-        return distorted(shifted, batch, self._settings, self._seed)
+        return self._view.augmented(batch, plain)
 
     def _plain(self, sample: int, stored: bytes) -> Pixels:
         has_room = sample < len(self._is_decoded)
         if has_room and self._is_decoded[sample]:
             return np.asarray(self._decoded[sample])
-        pixels = centre_crop(stored, self._settings, upright=self._upright)
+        picture = Picture(stored, upright=self._upright)
+        box = self._view.plain_box(picture.height, picture.width)
+        pixels = augment.cut(picture, box, self._settings.shape, mode=self._settings.interpolation)
         if has_room:
             self._decoded[sample] = pixels
             self._is_decoded[sample] = True

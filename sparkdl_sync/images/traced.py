@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import Image
-from sparkdl_sync.images.pipelines import crop_fraction, size_of
+from sparkdl_sync.images.pipelines import crop_fraction
 
 # torch resizes bytes with weights that are whole numbers of 16 bits, with at most this many after the point.
 _MOST_FRACTION_BITS = 22
@@ -21,7 +21,8 @@ class TracedCrop(nn.Module):
 
     def __init__(self, settings: Image) -> None:
         super().__init__()
-        self._size = size_of(settings)
+        self._size = settings.shape
+        self._crops = settings.centre_crop
         self._is_cubic = settings.interpolation == "bicubic"
         self.fraction = nn.Buffer(torch.tensor(crop_fraction(settings), dtype=torch.float64))
         self.units = nn.Buffer(2.0 ** torch.arange(_MOST_FRACTION_BITS + 1, dtype=torch.float64))
@@ -30,17 +31,25 @@ class TracedCrop(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         rows, columns = (torch.arange(length).double() for length in images.shape[1:3])
-        side = ((torch.minimum(rows[-1], columns[-1]) + 1) * self.fraction).round().clamp(min=1)
+        height, width = self._box(rows[-1] + 1, columns[-1] + 1)
         planes = images.permute(0, 3, 1, 2).double()
-        narrowed = self._resized(planes, columns, side)
-        square = self._resized(narrowed.transpose(2, 3), rows, side).transpose(2, 3)
-        return ((square.float() / 255 - self.mean) / self.std).contiguous()
+        narrowed = self._resized(planes, columns, width, self._size[1])
+        resized = self._resized(narrowed.transpose(2, 3), rows, height, self._size[0]).transpose(2, 3)
+        return ((resized.float() / 255 - self.mean) / self.std).contiguous()
 
-    def _resized(self, planes: Tensor, places: Tensor, side: Tensor) -> Tensor:
+    def _box(self, height: Tensor, width: Tensor) -> list[Tensor]:
+        """Give the sides of the central box, as `View.plain_box` does."""
+        if not self._crops:
+            return [height, width]
+        down, across = self._size
+        largest = (torch.minimum(height, width * down / across), torch.minimum(width, height * across / down))
+        return [(side * self.fraction).round().clamp(min=1) for side in largest]
+
+    def _resized(self, planes: Tensor, places: Tensor, side: Tensor, size: int) -> Tensor:
         """Resize the central `side` pixels of the last axis, whose indices are `places`."""
         within = (places - ((places[-1] + 1 - side) / 2).floor()).unsqueeze(1)
-        scale = side / self._size
-        centres = (torch.arange(self._size).double() + 0.5) * scale
+        scale = side / size
+        centres = (torch.arange(size).double() + 0.5) * scale
         weights = self._filter(((within + 0.5 - centres) / scale.clamp(min=1)).abs())
         weights = weights * ((within >= 0) & (within < side))
         weights = weights / weights.sum(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from sparkdl_sync.config.schema import RunConfig
@@ -38,7 +39,7 @@ def loader_mb(config: RunConfig, cores: int, *, cuda: bool) -> int:
     processes = loading.decoding_processes(config.loader, cores, cuda=cuda)
     if not processes or config.image.pipeline != "photo":
         return config.loader.prefetch_mb
-    batch_bytes = config.micro_batch * (config.image.size or 224) ** 2 * 3
+    batch_bytes = config.micro_batch * math.prod(config.image.shape) * 3
     ring_mb = loading.ring_slots(config.loader, batch_bytes, processes) * batch_bytes / 2**20
     # Training and validation have a ring each.
     return round(config.loader.prefetch_mb + 2 * ring_mb + _READER_MB + processes * _DECODER_MB)
@@ -54,7 +55,7 @@ def worker_mb(
     config: RunConfig, group_bytes: Sequence[int], samples: int, workers: int, cores: int, *, cuda: bool
 ) -> int:
     """Estimate all the host memory of one worker in a gang of `workers`."""
-    pixels = (config.image.size or 224) ** 2
+    pixels = math.prod(config.image.shape)
     windows = min(window_bytes(group_bytes, config.lane_count, workers) / 2**20, config.loader.memory_mb)
     decoded = min(samples * pixels * 3 / 2**20, 256) if config.image.pipeline == "small" else 0
     image_mb = _ACTIVATION_MB.get(config.model, _ACTIVATION_MB["resnet50"])

@@ -20,7 +20,7 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files, model_card, model_files, stored_objects
 from sparkdl_sync.formats.encoding_files import TRANSFORMER
 from sparkdl_sync.formats.model_card import Exported, ModelCard, Preprocessing
-from sparkdl_sync.images.pipelines import crop_fraction, size_of
+from sparkdl_sync.images.pipelines import crop_fraction
 from sparkdl_sync.recipes.build import model_for_rows
 from sparkdl_sync.recipes.custom.signature import scoring_code
 from sparkdl_sync.recipes.images import models
@@ -69,8 +69,8 @@ def preprocessing_of(schema: Schema, settings: Image, *, has_transform: bool) ->
     return Preprocessing(
         transform=has_transform,
         exif_orientation=schema.image.exif_orientation,
-        centre_crop_fraction=crop_fraction(settings),
-        size=size_of(settings),
+        centre_crop_fraction=crop_fraction(settings) if settings.centre_crop else None,
+        size=settings.size or settings.shape[0],
         **settings.model_dump(include={"interpolation", "mean", "std"}),
     )
 
@@ -99,7 +99,7 @@ def build_model(exported: Exported) -> nn.Module:
         model = Pooled.with_new_weights(exported.files[TRANSFORMER], card.pooling)
     elif spec.domain == "images":
         model = models.build(
-            card.architecture, card.library, spec.output_count, size_of(card.preprocessing.image_settings())
+            card.architecture, card.library, spec.output_count, card.preprocessing.image_settings().shape
         )
     else:
         model = model_for_rows(spec)

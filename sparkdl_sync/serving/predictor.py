@@ -27,7 +27,6 @@ from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.formats.model_card import Exported, ModelCard
 from sparkdl_sync.images.decode import UnreadableImageError
-from sparkdl_sync.images.pipelines import size_of
 from sparkdl_sync.recipes.build import forward_of
 from sparkdl_sync.recipes.custom.objective import build_outputs
 from sparkdl_sync.recipes.images.inference import with_batch_norms_folded
@@ -85,7 +84,7 @@ class Predictor:
         if self._is_users:
             row_errors.check_lookups(self._model)
         elif spec.domain == "images" and not (card.embedding and card.embedding.layer):  # Folding drops named layers.
-            self._model = with_batch_norms_folded(self._model, size_of(card.preprocessing.image_settings()))
+            self._model = with_batch_norms_folded(self._model, card.preprocessing.image_settings().shape)
         self._apply = _applied(self._model, spec, card, device)
         self._good_row: Rows | None = None  # The last that was scored. It shows later whether the model still works.
 

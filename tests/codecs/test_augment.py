@@ -35,7 +35,7 @@ def test_random_crops_are_distributed_like_torchvisions():
 def test_a_cut_equals_pillows_crop_and_resize(size, flip, tolerance):
     raw = encoded(Image.fromarray(pixels(0, 12, 16)).resize((500, 375), Image.BICUBIC), "JPEG", quality=95)
     expected = Image.open(io.BytesIO(raw)).crop((100, 20, 440, 360)).resize((size, size), Image.BILINEAR)
-    ours = augment.cut(Picture(raw), augment.Box(20, 100, 340, 340), size, flip=flip)
+    ours = augment.cut(Picture(raw), augment.Box(20, 100, 340, 340), (size, size), flip=flip)
     assert np.abs(ours.astype(int) - np.asarray(ImageOps.mirror(expected) if flip else expected)).mean() < tolerance
 
 

@@ -105,7 +105,7 @@ def test_each_operation_of_randaugment_is_torchvisions(number):
 
 @given(st.integers(8, 300), st.lists(st.floats(0, 1, exclude_max=True, allow_subnormal=False), min_size=4, max_size=4))
 def test_an_erased_box_lies_within_its_image(side, numbers):
-    rows, columns = distortions.erased_box(side, numbers)
+    rows, columns = distortions.erased_box((side, side), numbers)
     assert 0 <= rows.start < rows.stop <= side
     assert 0 <= columns.start < columns.stop <= side
     assert (rows.stop - rows.start) * (columns.stop - columns.start) < 0.45 * side**2

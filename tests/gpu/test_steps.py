@@ -39,7 +39,9 @@ def test_jpegs_decode_rightly_and_harm_nothing_while_the_device_is_busy(device):
             matrix @ matrix
         # These have an image's size, and are freed while the kernels that use them are still queued.
         totals += [torch.ones(3, 375, 500, dtype=torch.uint8, device=device).sum() for _ in files]
-        errors.append((crops.cut(256, "bilinear", torch.device(device)).cpu() - expected).abs().mean((1, 2, 3)).max())
+        errors.append(
+            (crops.cut((256, 256), "bilinear", torch.device(device)).cpu() - expected).abs().mean((1, 2, 3)).max()
+        )
     assert max(errors) < 2  # Decoders interpolate colour in different ways.
     assert torch.stack(totals).unique().tolist() == [3 * 375 * 500]
 

@@ -20,7 +20,7 @@ def test_a_model_with_folded_batch_norms_gives_the_plain_ones_outputs(name):
     images = torch.randn(3, 3, 160, 160)
     with torch.no_grad():
         model(images)  # So that the running statistics are not trivial.
-        expected, quick = model.eval()(images), with_batch_norms_folded(model, 160)
+        expected, quick = model.eval()(images), with_batch_norms_folded(model, (160, 160))
         torch.testing.assert_close(quick(images), expected, rtol=1e-3, atol=1e-4)
     if name == "test_resnet":
         assert not any(isinstance(module, nn.BatchNorm2d) for module in quick.modules())

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig
-from sparkdl_sync.images.pipelines import size_of
 from sparkdl_sync.recipes.images.small_convnet import SmallConvNet
 from sparkdl_sync.recipes.images.small_resnet import SmallResNet
 
@@ -38,10 +37,10 @@ def head_of(model: nn.Module) -> str:
 
 def for_training(config: RunConfig, classes: int) -> nn.Module:
     """Make the model that the settings name, in the layout in which it trains fastest."""
-    return channels_last(build(config.model, library_of(config), classes, size_of(config.image)))
+    return channels_last(build(config.model, library_of(config), classes, config.image.shape))
 
 
-def build(architecture: str, library: str, classes: int, size: int) -> nn.Module:
+def build(architecture: str, library: str, classes: int, size: int | tuple[int, int]) -> nn.Module:
     """Make a model with new weights."""
     model: nn.Module
     if library == "timm":

@@ -8,6 +8,9 @@ This file needs only torch, and is copied beside the weights that it loads:
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 from torch.nn.functional import gelu, max_pool2d, relu
 
@@ -16,19 +19,20 @@ _MOMENTUM = 0.4
 
 
 class SmallConvNet(nn.Module):
-    def __init__(self, classes: int, size: int) -> None:
+    def __init__(self, classes: int, size: int | Sequence[int]) -> None:
         super().__init__()
+        sides = (size, size) if isinstance(size, int) else size
         self.conv1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(16, momentum=_MOMENTUM)
         self.conv2 = nn.Conv2d(16, 32, 3, 1, 1, bias=False)
         self.bn2 = nn.BatchNorm2d(32, momentum=_MOMENTUM)
         # Without padding, this layer does half the work at 28 pixels. Only tiny images need it.
-        pooled = size // 4
-        padding = 0 if pooled > 3 else 1
+        pooled = [side // 4 for side in sides]
+        padding = 0 if min(pooled) > 3 else 1
         self.conv3 = nn.Conv2d(32, 48, 3, 1, padding, bias=False)
         self.bn3 = nn.BatchNorm2d(48, momentum=_MOMENTUM)
         # This layer holds most of the weights, and takes little of the time.
-        self.hidden = nn.Linear(48 * (pooled + 2 * padding - 2) ** 2, 128, bias=False)
+        self.hidden = nn.Linear(48 * math.prod(side + 2 * padding - 2 for side in pooled), 128, bias=False)
         # Batch norm would fail here when an epoch ends on a single image.
         self.norm = nn.LayerNorm(128)
         self.fc = nn.Linear(128, classes)

@@ -9,6 +9,7 @@ This file needs only torch, and is copied beside the weights that it loads:
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, max_pool2d, relu
@@ -31,13 +32,14 @@ class Block(nn.Module):
 
 
 class SmallResNet(nn.Module):
-    def __init__(self, classes: int, size: int) -> None:
+    def __init__(self, classes: int, size: int | Sequence[int]) -> None:
         super().__init__()
+        sides = (size, size) if isinstance(size, int) else size
         self.conv1 = nn.Conv2d(3, 24, 3, 1, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(24)
         self.blocks = nn.Sequential(Block(24, 24, 1), Block(24, 48, 2))
         # A coarse grid of features learns in far fewer epochs than their global average does.
-        self.fc = nn.Linear(48 * math.ceil(size // 2 / 4) ** 2, classes)
+        self.fc = nn.Linear(48 * math.prod(math.ceil(side // 2 / 4) for side in sides), classes)
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.blocks(relu(self.bn1(max_pool2d(self.conv1(x), 2)), inplace=True))

@@ -107,6 +107,6 @@ def test_nvjpeg_never_writes_memory_that_a_queued_kernel_still_needs(streams, mo
     file = torch.frombuffer(bytearray(encoded(pixels(0), "JPEG")), dtype=torch.uint8)
     crops = device_decoding.Crops([device_decoding.Crop(file, Box(0, 0, 16, 16), False)])
     for _ in range(3):
-        images = crops.cut(8, "bilinear", SimpleNamespace(type="cuda"))
+        images = crops.cut((8, 8), "bilinear", SimpleNamespace(type="cuda"))
         streams.launch(streams.default, "backward", reads=[images], writes=[block_of(streams.default)])
     assert streams.races == []
