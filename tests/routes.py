@@ -56,7 +56,12 @@ def made_table(seed, rows=300):
             "seen": datetime.datetime.fromtimestamp(1_700_000_040 + 60 * draw.randrange(10**6), datetime.UTC),
             "note": f"line {number}\nand {draw.random()}",
         }
-        y = 400 * (cells["zip"] == "01234") + 300 * (cells["icd"] == "250.00") + 50 * cells["kg"] + 9 * cells["seen"].hour
+        y = (
+            400 * (cells["zip"] == "01234")
+            + 300 * (cells["icd"] == "250.00")
+            + 50 * cells["kg"]
+            + 9 * cells["seen"].hour
+        )
         holes = {name: None for name in cells if draw.random() < 0.04}
         return {"id": f"{number:05}", **cells, **holes, "y": round(y, 1)}
 
@@ -105,7 +110,11 @@ def typed_files(table, folder):
     pq.write_table(table, folder / "table.parquet")
     pyarrow.orc.write_table(table, folder / "table.orc")
     lines = "".join(json.dumps(row, default=str) + "\n" for row in table.to_pylist())
-    return {"Parquet": folder / "table.parquet", "ORC": folder / "table.orc", "JSON": written(folder / "t.jsonl", lines)}
+    return {
+        "Parquet": folder / "table.parquet",
+        "ORC": folder / "table.orc",
+        "JSON": written(folder / "t.jsonl", lines),
+    }
 
 
 def trained(data, run, **settings):

@@ -111,7 +111,9 @@ class CategoryColumn(NominalColumn):
         return {(self.source, "missing"): missing, (self.source, "unseen"): max(0, int((indices == 0).sum()) - missing)}
 
     def with_vocabulary(self, names: Sequence[str]) -> tuple[Self, dict[str, bytes]]:
-        values = pa.array(sorted(map(int, names)) if self.type == "int64" else self.in_order(names), self.type)
+        values = pa.array(
+            sorted(map(int, names)) if self.type == "int64" else self.in_order(names, self.key), self.type
+        )
         sink = pa.BufferOutputStream()
         pq.write_table(pa.table({"value": values}), sink, use_dictionary=False)
         return self.changed(size=len(values) + 1), {str(self.file): sink.getvalue().to_pybytes()}

@@ -41,7 +41,7 @@ class ClassColumn(NominalColumn):
         if len(names) > MAX_CLASSES:
             raise UsageError(f"The label {self.source} has over {MAX_CLASSES:,} classes. Is it the right column?")
         spelt = names if self.type == "string" else list(map(self.key, names))
-        return self.changed(classes=tuple(self.in_order(spelt))), {}
+        return self.changed(classes=tuple(self.in_order(spelt, self.key if self.match == "truth" else None))), {}
 
     def indices(self, names: pa.Array) -> pa.Array:
         """Give each name's index. It raises for one that is none of the classes."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -75,11 +76,10 @@ class NominalColumn(Column, abc.ABC):
             return hashing.hashes_of(self.keys(staged))
         return hashing.hashes_of(arrays.as_lists(self.keys(staged.flatten()), arrays.lengths_of(staged)))
 
-    def in_order(self, names: Sequence[Any]) -> list[Any]:
-        """Sort names, and those that are numbers by their value."""
-        if self.match == "number":
-            return sorted(names, key=lambda name: (float(self.key(str(name))), self.key(str(name))))
-        return sorted(names, key=self.key if self.match == "truth" else None)
+    def in_order(self, names: Sequence[str], by: Callable[[str], str] | None) -> list[str]:
+        """Trim and sort names. Those that are numbers go by their value."""
+        trimmed = map(spelling.trimmed, names)
+        return sorted(trimmed, key=(lambda name: Decimal(self.key(name))) if self.match == "number" else by)
 
     @abc.abstractmethod
     def with_vocabulary(self, names: Sequence[str]) -> tuple[Self, dict[str, bytes]]:

@@ -68,7 +68,10 @@ def test_spellings_are_one_class_unless_they_are_codes(values, classes, tmp_path
 
 
 def test_a_label_of_codes_is_no_regression(tmp_path):
-    assert len(schema_for(tmp_path, settings={"data.label_column": "product_id"}, product_id=cycled(range(50))).classes) == 50
+    assert (
+        len(schema_for(tmp_path, settings={"data.label_column": "product_id"}, product_id=cycled(range(50))).classes)
+        == 50
+    )
     assert schema_for(tmp_path, cycled(range(50))).classes == ()
     codes = cycled(range(1001, 4000, 101))
     with pytest.raises(sds.UsageError, match=r"30 whole values from 1001 to 3930.*data\.task=classification"):
@@ -83,7 +86,10 @@ def test_a_label_of_codes_is_no_regression(tmp_path):
         ({"label": [*map(str, X[1:]), "twelve"]}, "holds 'twelve', which is no number"),
         ({"a": X, "A": X}, "two columns called a and A"),
         ({"day": cycled(["01/02/2024", "03/04/2024"])}, "'01/02/2024', which may have the day or the month first"),
-        ({"day": cycled(["13/02/2024", "14/02/2024", "02/13/2024"])}, "'02/13/2024', which does not have the day first"),
+        (
+            {"day": cycled(["13/02/2024", "14/02/2024", "02/13/2024"])},
+            "'02/13/2024', which does not have the day first",
+        ),
     ],
     ids=range(5),
 )

@@ -37,6 +37,8 @@ def arrow_schema(frame: DataFrame) -> pa.Schema:
 
 
 def _arrow_type(kind: types.DataType) -> pa.DataType:
+    if isinstance(kind, types.TimestampType):  # Spark 4 asks for a zone here, and Spark 3 takes none.
+        return pa.timestamp("us", "UTC")
     try:
         return pa.string() if isinstance(kind, types.VarcharType | types.CharType) else to_arrow_type(kind)
     except Exception:  # No kind of column takes a type that Arrow lacks.

@@ -64,7 +64,9 @@ def data(request, table, spark, tmp_path, monkeypatch):
 def copied(data, folder, recipe="tabular", **given):
     with contextlib.ExitStack() as stack:
         executors = Executors(stack, None, [])
-        return folder / copy_table(resolve(recipe, {}), GivenData(data, **given), locate(folder), lambda: executors).name
+        return (
+            folder / copy_table(resolve(recipe, {}), GivenData(data, **given), locate(folder), lambda: executors).name
+        )
 
 
 def rows_and_statistics(dataset):
@@ -104,7 +106,9 @@ def test_a_large_csv_is_read_by_several_tasks(table, spark, tmp_path, monkeypatc
     monkeypatch.setattr(given_tables, "MAX_LOCAL_BYTES", 1000)
     monkeypatch.setattr(csv_reader, "PIECE_BYTES", 16_000)
     with contextlib.ExitStack() as stack:
-        opened = given_tables.open_table(routes.csv_files(table, tmp_path)["CSV"], ["y"], lambda: Executors(stack, None, []))
+        opened = given_tables.open_table(
+            routes.csv_files(table, tmp_path)["CSV"], ["y"], lambda: Executors(stack, None, [])
+        )
         rows = opened.partitions.results(lambda batches: sum(map(len, batches)))
     assert (sum(rows), len(rows) > 2, all(rows)) == (len(table), True, True)
 
@@ -129,7 +133,9 @@ def test_arrays_lists_vectors_and_images_give_one_dataset_from_spark_and_from_pa
         (ids, [list(map(float, step)) for step in steps], Vectors.dense(vector), str(tmp_path / f"{number}.png"), tags)
         for number, (ids, steps, vector, _, tags) in enumerate(rows)
     ]
-    frame = spark.createDataFrame(of_spark, columns.add("photo", "string").add(StructType.fromDDL("label array<string>")[0]))
+    frame = spark.createDataFrame(
+        of_spark, columns.add("photo", "string").add(StructType.fromDDL("label array<string>")[0])
+    )
     features = {"ids": sds.Category("ids"), "steps": "steps", "vector": "vector", "photo": sds.Image("photo")}
     here = write_frame(tmp_path / "here", pd.DataFrame(rows, columns=frame.columns), features=features, val_data=None)
     there = copied(frame.coalesce(2), tmp_path / "spark", "custom", features=features)
