@@ -23,7 +23,7 @@ from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.worker import Worker
-from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.tasks.spec import TaskSpec
 
@@ -35,7 +35,7 @@ def compare(recipe: str, size: int, classes: int, pairs: int) -> dict[str, Any]:
     """Steps have two micro-batches and no loading, which makes the cost the largest part that it can be."""
     config = resolve(recipe, {"batch_size": 64, "image.size": size, "noise_every": 2})
     processor = Processor(torch.device("cpu"), torch.float32, 1)
-    task = build_task(config, TaskSpec.for_images(range(classes)), processor.device)
+    task = recipe_of(config).task(config, TaskSpec.for_images(range(classes)), processor.device)
     state = TrainState(config, task, processor)
     geometry = Geometry.of(config, 10**6)
     stepper = Stepper(config, task, state, Worker(processor))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from sparkdl_sync.errors import UsageError
@@ -18,3 +21,20 @@ def required(library: str) -> Any:
         raise UsageError(
             f"Text needs {library}, on the driver and the executors. Install it: pip install 'sparkdl-sync[text]'"
         ) from None
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hold back the notes of `transformers`, and its progress bars unless a terminal shows them."""
+    logging = required("transformers").utils.logging
+    verbosity = logging.get_verbosity()
+    shows_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if shows_bars:
+            logging.enable_progress_bar()

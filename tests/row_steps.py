@@ -11,8 +11,8 @@ from sparkdl_sync.columns.schema import Schema, names_of
 from sparkdl_sync.dataset.loader import Loader, Weighted
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.formats.model_card import LossUse
-from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
+from tests.recipes.tasks import build_task
 from tests.steps import Steps
 
 

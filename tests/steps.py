@@ -10,9 +10,9 @@ from sparkdl_sync.engine.comm.collective import Alone
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.worker import Worker
-from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.tasks.spec import TaskSpec
+from tests.recipes.tasks import build_task
 
 SMALL = {"image.size": 8, "batch_size": 8, "micro_batch": 4, "exchange.bucket_mb": 0.02, "noise_every": 2}
 

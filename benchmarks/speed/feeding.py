@@ -18,7 +18,7 @@ from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
-from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
@@ -49,7 +49,7 @@ def ours(job: tuple[Path, bool], placement: Placement, emit: Send) -> float:
     config = resolve("imagenet-1h", {"batch_size": BATCH, "loader": loader, "exact": True})  # One thread a kernel.
     processor = device.claim(config, placement)
     manifest = read_manifest(dataset)
-    task = build_task(config, TaskSpec.of(manifest), processor.device)
+    task = recipe_of(config).task(config, TaskSpec.of(manifest), processor.device)
     feed = Feed(dataset, manifest, "train", task, config, processor, training=True)
     geometry = Geometry.of(config, IMAGES)
     orders = (EpochOrder(geometry, feed.split.group_rows, 0, epoch, whole=False) for epoch in itertools.count())

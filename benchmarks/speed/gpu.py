@@ -26,7 +26,7 @@ from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.worker import Worker
-from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule.steps import Geometry
@@ -120,7 +120,7 @@ def synthetic(size: Size, placement: Placement, emit: Send) -> float:
     """Take our own steps on one batch that is on the device already. No loader can beat this."""
     config = resolve(RECIPE, size.settings)
     processor = device.claim(config, placement)
-    task = build_task(config, TaskSpec.for_images(range(size.classes)), processor.device)
+    task = recipe_of(config).task(config, TaskSpec.for_images(range(size.classes)), processor.device)
     stepper = Stepper(config, task, TrainState(config, task, processor), Worker(processor))
     images = torch.randint(256, (config.micro_batch, size.pixels, size.pixels, 3), dtype=torch.uint8)
     labels = torch.randint(size.classes, (config.micro_batch,))

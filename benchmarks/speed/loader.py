@@ -31,7 +31,7 @@ from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.images.augment import CROP_DRAWS, random_box
-from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
@@ -46,7 +46,7 @@ def ours(dataset: str) -> Iterator[torch.Tensor]:
     manifest = read_manifest(locate(dataset))
     processor = Processor(torch.device("cpu"), torch.float32, 1)
     split = manifest.splits["train"]
-    task = build_task(config, TaskSpec.of(manifest), processor.device)
+    task = recipe_of(config).task(config, TaskSpec.of(manifest), processor.device)
     geometry = Geometry.of(config, split.rows)
     orders = (EpochOrder(geometry, split.group_rows, 0, epoch, whole=True) for epoch in range(EPOCHS))
     feed = Feed(locate(dataset), manifest, "train", task, config, processor, training=True)

@@ -160,7 +160,7 @@ def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _with_objects(folder: RunFolder, parts: OwnParts) -> Run:
     from sparkdl_sync.formats import stored_objects
-    from sparkdl_sync.serving import large_models
+    from sparkdl_sync.recipes.custom import large_models
 
     objects: dict[str, Any] = {"model": large_models.hollowed(parts.model), "transform": parts.scoring_transform}
     try:

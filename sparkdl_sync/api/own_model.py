@@ -11,7 +11,7 @@ from sparkdl_sync.config.schema import CUSTOM, RunConfig
 from sparkdl_sync.console import say, some
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.migrations import runs
-from sparkdl_sync.recipes.custom.columns import ModelNeeds
+from sparkdl_sync.recipes.selection import ModelNeeds
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.tasks.spec import OwnParts

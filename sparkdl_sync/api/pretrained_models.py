@@ -22,7 +22,7 @@ class Pretrained:
     """
 
     def __init__(self, name: PathLike, *, column: str | None = None, weights: PathLike | None = None) -> None:
-        from sparkdl_sync.serving.untrained import fetch
+        from sparkdl_sync.recipes.untrained import fetch
 
         self._column = column
         self._exported = fetch(os.fspath(name), None if weights is None else os.fspath(weights))

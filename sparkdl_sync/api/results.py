@@ -141,8 +141,8 @@ def load(
     """
     if model is None:
         return Run(run)
+    from sparkdl_sync.recipes.custom.large_models import hollowed
     from sparkdl_sync.recipes.custom.trial import built, takes_sizes
-    from sparkdl_sync.serving.large_models import hollowed
 
     sizes = Run(run)._card().schema.sizes if takes_sizes(model) else {}
     return Run(run, {"model": hollowed(built(model, 0, sizes)), "transform": transform})

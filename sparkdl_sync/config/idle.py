@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from sparkdl_sync.config.schema import RunConfig, flatten
+
+# Why settings are idle, by the starts of their names.
+Reasons = Mapping[str | tuple[str, ...], str]
 
 
 class Circumstances(NamedTuple):
@@ -15,20 +18,19 @@ class Circumstances(NamedTuple):
     is_table: bool = False
     is_prepared: bool = False  # whether the user gave a dataset from `prepare`
     has_named_classes: bool = True
-    has_own_optimizer: bool = False
-    has_own_transform: bool = False
 
 
 # The starts of some settings' names, whether they are idle, and why.
-_Rule = tuple[tuple[str, ...], bool, str]
+_Rule = tuple[str | tuple[str, ...], bool, str]
 
 
-def idle_settings(config: RunConfig, given: Collection[str], known: Circumstances) -> Iterator[str]:
+def idle_settings(config: RunConfig, given: Collection[str], known: Circumstances, of_recipe: Reasons) -> Iterator[str]:
     """Give a sentence for each group of the `given` settings that does nothing."""
     values = flatten(config.model_dump())
     # Turning off what is off anyway surprises nobody.
     remaining = [name for name in given if values.get(name, True) not in (None, False, (), "none")]
-    for starts, is_idle, reason in _rules(config, known):
+    own_rules = [(starts, True, reason) for starts, reason in of_recipe.items()]
+    for starts, is_idle, reason in (*own_rules, *_rules(config, known)):
         names = [name for name in remaining if name.startswith(starts)]
         if is_idle and names:
             remaining = [name for name in remaining if name not in names]
@@ -37,17 +39,12 @@ def idle_settings(config: RunConfig, given: Collection[str], known: Circumstance
 
 def _rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
     yield from _schedule_rules(config, known)
-    yield from _optimizer_rules(config, known)
+    yield from _optimizer_rules(config)
     yield from _image_rules(config, known)
     yield ("balance",), not known.has_named_classes, "the label is a number. Give it as a string to weigh its classes"
     yield ("data.", "features=", "label="), known.is_prepared, "the dataset is prepared, with its own columns"
-    yield ("text.",), config.domain != "text", "the recipe is not finetune-text"
-    yield ("data.categories",), config.domain != "table", "the recipe is not tabular"
-    yield ("data.task",), config.is_custom, "your model's outputs decide that"
     yield ("compression_rank",), config.compression != "powersgd", "compression is not powersgd"
     yield ("growth.max_batch",), not config.growth.enabled, "batch_size is not auto"
-    yield ("finetune.weights",), not config.is_pretrained, "finetune.mode is none. Use init_from"
-    yield ("finetune.body_lr",), config.finetune.mode != "full", "finetune.mode is not full"
     yield ("noise_every",), config.growth.enabled, "batch_size=auto measures the noise in every step"
     yield (
         ("noise_every",),
@@ -55,8 +52,6 @@ def _rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
         "measuring the noise takes two micro-batches in a step, and neither PowerSGD nor local steps",
     )
     yield ("budget.gpu_hours", "cuda_graph"), config.device == "cpu", "device is cpu"
-    yield ("cuda_graph",), config.domain != "images", "only models of images are replayed from a graph"
-    yield ("cuda_graph",), config.is_custom, "your own model is never replayed from a graph"
 
 
 def _schedule_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
@@ -78,9 +73,8 @@ def _schedule_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
     yield ("lr.decay_factor",), is_never_reached and not lr.decay_fractions, "the rate never drops"
 
 
-def _optimizer_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
+def _optimizer_rules(config: RunConfig) -> Iterator[_Rule]:
     name = config.optimizer.name
-    yield ("optimizer.",), known.has_own_optimizer, "you gave an optimizer of your own"
     yield ("optimizer.momentum",), name not in ("sgd", "lars", "muon"), f"the optimizer is {name}"
     yield ("optimizer.nesterov",), name not in ("sgd", "muon"), f"the optimizer is {name}"
     yield ("optimizer.nesterov",), not config.optimizer.momentum, "optimizer.momentum is 0"
@@ -91,13 +85,10 @@ def _optimizer_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]
 def _image_rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
     image = config.image
     yield ("image.", "loader.processes"), known.is_table, "the data has no images"
-    yield ("image.", "loader.processes"), known.has_own_transform, "your transform prepares the images"
     augmentations = ("image.flip", "image.shift", "image.randaugment", "image.erase")
     yield (*augmentations, "image.plain_epochs"), not image.augment, "image.augment is false"
     is_all_plain = config.epochs <= image.plain_epochs
     yield augmentations, is_all_plain, f"the run ends within image.plain_epochs={image.plain_epochs}"
-    of_each_epoch = ("image.shift", "image.decoder", "image.plain_epochs")
-    yield of_each_epoch, config.finetune.mode == "head", "the features are computed only once"
     yield ("image.crop_fraction",), not image.centre_crop, "image.centre_crop is false"
     yield ("image.shift",), image.pipeline != "small", "image.pipeline is not small"
     yield ("image.decoder", "loader.processes"), image.pipeline != "photo", "image.pipeline is not photo"

@@ -213,7 +213,7 @@ class Require(Section):
 
 
 class RunConfig(Section):
-    domain: Literal["images", "table", "text"] = "images"  # what a recipe learns from
+    domain: str = "images"  # "table", "text", or the kind of a registered recipe
     model: str = "resnet50"
     epochs: Count = 90
     min_steps: Count | None = None
@@ -291,6 +291,11 @@ class RunConfig(Section):
     @property
     def is_custom(self) -> bool:
         return self.model == CUSTOM
+
+    @property
+    def kind(self) -> str:
+        """The name of the recipe in the registry. A user's own model has one recipe for every sort of data."""
+        return CUSTOM if self.is_custom else self.domain
 
     @property
     def is_pretrained(self) -> bool:
@@ -372,6 +377,8 @@ class RunConfig(Section):
     def _check_rows_recipe(self) -> None:
         if self.domain == "table" and self.model != TABM:
             raise ValueError(f"The recipe tabular has only model={TABM}. Give a model of your own to sds.fit.")
+        if self.domain == CUSTOM:
+            raise ValueError(f"domain={CUSTOM} is not needed. Give a model of your own to sds.fit, in Python.")
         if self.is_pretrained or self.is_custom or self.mixup:
             raise ValueError(f"finetune.mode, mixup and model={CUSTOM} do not go with domain={self.domain}.")
 

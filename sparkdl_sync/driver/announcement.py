@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from sparkdl_sync.config import metric_names
 from sparkdl_sync.config.idle import Circumstances, idle_settings
-from sparkdl_sync.console import count, say, some
+from sparkdl_sync.console import count, say
 from sparkdl_sync.schedule import order, rates
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.worker.jobs import TrainingJob
@@ -16,25 +16,15 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
     """`given_settings` are those that the user chose, and did not just take from a built-in recipe."""
     config = job.config
     total = geometry.total_steps(config.epochs, config.max_steps)
-    model = "your model" if config.is_custom else config.model
-    if config.finetune.mode == "head":
-        model = f"the last layer of {model}"
     if job.manifest.foreign:
         say(f"The data is {job.manifest.source}; {count(job.manifest.splits['val'].rows, 'row')} of it validate.")
     say(
-        f"Training {model} on {_samples(job, geometry)}: "
+        f"Training {job.recipe.title(config)} on {_samples(job, geometry)}: "
         f"{count(total, 'step')} of {config.batch_size}, peak learning rate {rates.peak_rate(config):.4g}"
         + (", until the batch grows." if config.growth.enabled else ".")
     )
-    if job.spec.own and job.spec.own.step:
-        rows = count(job.manifest.splits["val"].rows, job.spec.schema.unit)
-        say(f"The step gets micro-batches of {config.micro_batch}, and is validated on {rows}.")
-    if (
-        job.spec.schema.label
-        and not job.spec.schema.is_image_classes
-        and not (job.spec.own and job.spec.own.step and job.spec.output_kind == "unexplained")
-    ):
-        say(_what_is_predicted(job))
+    for remark in job.recipe.remarks(job):
+        say(remark)
     if config.best not in (None, "auto") and config.best not in metric_names.KNOWN:
         end = "highest" if metric_names.higher_is_better(str(config.best)) else "lowest"
         say(f"The weights with the {end} {config.best} will be exported. Only a name with loss or error in it falls.")
@@ -53,17 +43,6 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
         say(f"Each worker holds up to {window_mb:,.0f} MB of row groups{spill}.")
 
 
-def _what_is_predicted(job: TrainingJob) -> str:
-    spec = job.spec
-    label = spec.schema.label
-    assert label is not None
-    what = "a number" if label.width == 1 else f"{label.width:,} numbers"
-    if spec.classes:
-        how_many = "any" if spec.output_kind == "labels" else "one"
-        what = f"{how_many} of {count(len(spec.classes), 'class', 'classes')} ({some(spec.classes)})"
-    return f"It predicts {label.source}, {what}, and validates on {count(job.manifest.splits['val'].rows, 'row')}."
-
-
 def _samples(job: TrainingJob, geometry: Geometry) -> str:
     if job.spec.schema.unit == "row":
         return count(geometry.samples, "row")
@@ -76,7 +55,6 @@ def _samples(job: TrainingJob, geometry: Geometry) -> str:
 
 def _warnings(job: TrainingJob, geometry: Geometry, given_settings: Collection[str]) -> Iterator[str]:
     config = job.config
-    parts = job.spec.own
     if config.batch_size > geometry.samples:
         yield "batch_size is larger than the training split, so an epoch is one short step. Lower it."
     known = Circumstances(
@@ -84,8 +62,6 @@ def _warnings(job: TrainingJob, geometry: Geometry, given_settings: Collection[s
         is_table=job.spec.schema.image is None,
         is_prepared=job.manifest.foreign is None and job.dataset.parent != job.run.data,
         has_named_classes=bool(job.spec.class_rows),
-        has_own_optimizer=parts is not None and bool(parts.optimizer or parts.model_optimizer),
-        has_own_transform=parts is not None and parts.transform is not None,
     )
-    yield from idle_settings(config, given_settings, known)
+    yield from idle_settings(config, given_settings, known, job.recipe.idle_settings(config, job.spec))
     yield from job.spec.warnings

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import uuid
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.gang import run_gang
@@ -25,6 +24,7 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_card
 from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.formats.model_card import Exported, LossUse, ModelCard
+from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.messages import Evaluating, Message
@@ -34,9 +34,6 @@ from sparkdl_sync.sources.remarks import count_remarks, say_remarks
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import EvaluationJob
-
-if TYPE_CHECKING:
-    from sparkdl_sync.cluster.spark.executors import Executors
 
 
 def check_evaluation(run: Location, data: Location, split: str, workers: int | None, device: str) -> Request:
@@ -68,13 +65,6 @@ def evaluate(
     config = _config(folder, workers, device)
     card = model_card.read_card(folder.model)
     with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def executors() -> Executors:
-            from sparkdl_sync.cluster.spark.executors import Executors
-
-            return Executors(stack, master, [], workers or 1)
-
         label_map: list[int] = []
         if _is_table(card, data):
             if split != "val":
@@ -83,7 +73,9 @@ def evaluate(
             exported, spec = _model(folder, exported, parts)
             dataset = folder.data / f"evaluate-{uuid.uuid4().hex[:8]}"
             stack.callback(dataset.remove)
-            _write_table(config, spec, data, executors, dataset)
+            _write_table(
+                exported.recipe, config, spec, data, given_tables.lazy_executors(stack, master, workers), dataset
+            )
             dataset, manifest = open_dataset(dataset)
             spec = replace(spec, schema=manifest.schema)
         else:
@@ -118,7 +110,9 @@ def _is_table(card: ModelCard, data: Any) -> bool:
     return given_tables.is_frame(data) or not (card.schema.is_image_classes or is_dataset(locate(data)))
 
 
-def _write_table(config: RunConfig, spec: TaskSpec, data: Any, executors: GetExecutors, dataset: Location) -> None:
+def _write_table(
+    recipe: Recipe, config: RunConfig, spec: TaskSpec, data: Any, executors: GetExecutors, dataset: Location
+) -> None:
     """Write a table as a dataset with the model's own schema."""
     schema = spec.schema
     table = given_tables.open_table(data, schema.sources, executors)
@@ -134,7 +128,7 @@ def _write_table(config: RunConfig, spec: TaskSpec, data: Any, executors: GetExe
     dataset.make_private_folder()
     say_remarks(count_remarks(table, schema, spec.files))
     scattered = given_tables.with_paths_scattered(table, schema, executors)
-    tables.write_for_evaluation(scattered, schema, dataset, needs_labels=spec.own is not None)
+    tables.write_for_evaluation(scattered, schema, dataset, needs_labels=recipe.needs_labels)
 
 
 def _opened(folder: RunFolder, card: ModelCard, dataset: Location, split: str) -> tuple[Location, Manifest]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -18,7 +16,7 @@ from sparkdl_sync.driver import given_tables, own_copies
 from sparkdl_sync.driver.given_tables import GetExecutors
 from sparkdl_sync.driver.table_copies import GivenData, copy_table
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats.migrations import runs
+from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.sources import image_columns
@@ -26,9 +24,6 @@ from sparkdl_sync.sources.layouts import parquet
 from sparkdl_sync.sources.layouts.found import Hints
 from sparkdl_sync.sources.survey import survey
 from sparkdl_sync.storage import Location, locate
-
-if TYPE_CHECKING:
-    from sparkdl_sync.cluster.spark.executors import Executors
 
 
 def resolve_data(
@@ -43,39 +38,40 @@ def resolve_data(
 
     Any Spark that this starts lasts as long as `stack`, so that training need not start another.
     """
-
-    @functools.cache
-    def executors() -> Executors:
-        """Check that the run's folder may be written, and only then import Spark, which is slow."""
-        _require_room(run)
-        from sparkdl_sync.cluster.spark.executors import Executors
-
-        return Executors(stack, master, [], workers or 1)
-
     place = None if given_tables.is_frame(given.data) else locate(given.data)
     if place and is_dataset(place):
         return _for_dataset(config, given, place, run), place
-    if not _are_images_with_classes(config, given, executors):
-        _require_room(run)
-        with run.writing():
-            return config, copy_table(config, given, run.data, executors, _own_dataset(run))
+    executors = given_tables.lazy_executors(stack, master, workers)
+    if recipe_of(config).reads_images and _are_images_with_classes(config, given, executors):
+        return _for_images(config, given, place, run, executors)
+    with _writing(run):
+        return config, copy_table(config, given, run.data, executors, own_copies.recorded_copy(run))
+
+
+def _for_images(
+    config: RunConfig, given: GivenData, place: Location | None, run: RunFolder, executors: GetExecutors
+) -> tuple[RunConfig, Location]:
+    """Copy images into the run, unless they can be read where they lie. `place` is None for a DataFrame."""
     with_columns = _with_image_columns(config, given)
     hints = Hints(image_column=with_columns.data.image_column, label_column=with_columns.data.label_column)
     kind = place and given_tables.format_of(place)
     if place is None or kind in ("json", "orc"):
-        frame = given_tables.frame_of(given_tables.open_table(given.data, (), executors), executors)
-        with run.writing():
+        with _writing(run):
+            frame = given_tables.frame_of(given_tables.open_table(given.data, (), executors), executors)
             return with_columns, own_copies.copy_frame(frame, hints, run)
+    assert not isinstance(given.features, Mapping)
+    copy = own_copies.place_of_copy(place, given.features, given.label, run)
     if not place.exists():  # It may be a brace pattern.
-        copy_left = _copy_of_absent(place, given, run)
-        return (config, copy_left) if copy_left else (with_columns, place)
-    if kind != "parquet" and (config.is_pretrained or config.is_custom):
-        copy = _place_of_copy(place, given, run)
-        started = executors()
-        with run.writing():
-            own_copies.copy_source(place, hints, copy, run, started)
+        if is_dataset(copy):
+            say(f"{place} is gone, so this run uses the copy of its images that it made when it was first started.")
+            return config, copy
+        if recorded := own_copies.recorded_copy(run):
+            raise UsageError(f"There is nothing at {place}.{place.suggestion()} {own_copies.way_to_finish(recorded)}")
+    elif kind != "parquet" and recipe_of(config).copies_images:
+        with _writing(run):
+            own_copies.copy_source(place, hints, copy, run, executors())
         return config, copy
-    # It is read where it lies. If it cannot be, opening it says why.
+    # If they cannot be read there, opening them says why.
     return with_columns, place
 
 
@@ -93,7 +89,7 @@ def _are_images_with_classes(config: RunConfig, given: GivenData, executors: Get
     """Tell whether the data is a source of `prepare`, which skips unreadable images and keeps a source's own splits."""
     data = config.data
     has_more = given.weight or data.weight_column or data.label_separator
-    if config.domain != "images" or isinstance(given.features, Mapping) or has_more:
+    if isinstance(given.features, Mapping) or has_more:
         return False
     features = list(given.features or ())
     kind = "frame" if given_tables.is_frame(given.data) else given_tables.format_of(locate(given.data))
@@ -123,11 +119,12 @@ def _names_numbers(given: GivenData, features: list[str], executors: GetExecutor
     return False
 
 
-def _require_room(run: RunFolder) -> None:
-    """Check that this command may write a dataset in the run's folder."""
+def _writing(run: RunFolder) -> contextlib.AbstractContextManager[None]:
+    """Check that this command may write a dataset in the run's folder, and give the block in which to."""
     run.require_usable()
     run.root.require_writable()
     lease.require_free(run.leases)
+    return run.writing()
 
 
 def _with_image_columns(config: RunConfig, given: GivenData) -> RunConfig:
@@ -144,27 +141,3 @@ def _with_image_columns(config: RunConfig, given: GivenData) -> RunConfig:
 
 def _with_settings(config: RunConfig, **data_settings: str | None) -> RunConfig:
     return validate(flatten(config.model_dump(exclude_unset=True)) | flatten({"data": data_settings}))
-
-
-def _own_dataset(run: RunFolder) -> Location | None:
-    """Give the copy that a run was started with, if it made one. The run may have been moved since."""
-    if not run.is_started() or not (run.root / "run.json").exists():
-        return None
-    recorded = locate(runs.read(run.root)["dataset"])
-    return run.data / recorded.name if recorded.parent.name == run.data.name else None
-
-
-def _place_of_copy(source: Location, given: GivenData, run: RunFolder) -> Location:
-    assert not isinstance(given.features, Mapping)
-    return own_copies.place_of_copy(source, given.features, given.label, run)
-
-
-def _copy_of_absent(source: Location, given: GivenData, run: RunFolder) -> Location | None:
-    """Give the run's copy of a source that has vanished. A copy that only may be of it is named in an error."""
-    copy = _place_of_copy(source, given, run)
-    if is_dataset(copy):
-        say(f"{source} is gone, so this run uses the copy of its images that it made when it was first started.")
-        return copy
-    if recorded := _own_dataset(run):
-        raise UsageError(f"There is nothing at {source}.{source.suggestion()} {own_copies.way_to_finish(recorded)}")
-    return None

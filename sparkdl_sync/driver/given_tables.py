@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -36,6 +37,18 @@ _JSON = re.compile(r"\.(jsonl|ndjson|json)(\.gz)?$", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"\w+(\.\w+){0,2}")
 _FILE_ENDINGS = ("csv", "tsv", "gz", "json", "jsonl", "orc", "parquet", "tar", "zip", "txt")
 _PATHS_IN_A_TASK = 256
+
+
+def lazy_executors(stack: contextlib.ExitStack, master: str | None, workers: int | None) -> GetExecutors:
+    """Put off importing Spark, which is slow. Any that is started lasts as long as `stack`."""
+
+    @functools.cache
+    def executors() -> Executors:
+        from sparkdl_sync.cluster.spark.executors import Executors
+
+        return Executors(stack, master, [], workers or 1)
+
+    return executors
 
 
 def is_frame(data: object) -> bool:

@@ -14,11 +14,12 @@ from sparkdl_sync.dataset.writing.preparation import Options
 from sparkdl_sync.dataset.writing.source_changes import change_in, listing_digest
 from sparkdl_sync.driver.preparation import check_prepare, prepare
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.sources.index.tree import Mapper
 from sparkdl_sync.sources.layouts.found import Hints
-from sparkdl_sync.storage import Location
+from sparkdl_sync.storage import Location, locate
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -62,6 +63,15 @@ def copy_frame(frame: DataFrame, hints: Hints, run: RunFolder) -> Location:
     else:
         new.rename(copy)
     return copy
+
+
+def recorded_copy(run: RunFolder) -> Location | None:
+    """Give the copy that a run was started with, if it made one that is still there. The run may have been moved."""
+    if not run.is_started() or not (run.root / "run.json").exists():
+        return None
+    recorded = locate(runs.read(run.root)["dataset"])
+    copy = run.data / recorded.name
+    return copy if recorded.parent.name == run.data.name and is_dataset(copy) else None
 
 
 def way_to_finish(copy: Location) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import tempfile
 import time
 import uuid
@@ -16,16 +15,16 @@ from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import count, say
-from sparkdl_sync.dataset.manifest import is_dataset
 from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver.gangs import GangSource
-from sparkdl_sync.driver.table_copies import GivenData, copy_table
-from sparkdl_sync.driver.task_spec import task_spec
-from sparkdl_sync.driver.training_plan import completed_config
+from sparkdl_sync.driver.given_tables import lazy_executors, require_table
+from sparkdl_sync.driver.table_copies import GivenData, copy_table, is_read_as_table
+from sparkdl_sync.driver.training_plan import completed_config, memory_need
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.recipes.registry import recipe_of
+from sparkdl_sync.recipes.task_spec import task_spec
 from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.runs.messages import Message, WorkerJoined
-from sparkdl_sync.schedule import memory
 from sparkdl_sync.schedule.forecast import PAYLOAD, Forecast, Model, Network, Speeds
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -37,7 +36,6 @@ _BITS = 10e9
 _LATENCY = 50e-6
 _HOST_BYTES = 10e9
 _BACKWARD = 2 / 3
-_CLASSES = 1000  # where no dataset is given
 _WORKERS_A_HOST = 8
 # Horovod starts sums once a cycle, which takes so many seconds.
 _GPU_CYCLE = 0.001
@@ -61,14 +59,18 @@ def prepare_timing(config: RunConfig, dataset: Location | None, workers: int | N
     if dataset is None:
         raise UsageError("Give --data to measure on; or state --images-per-second, and --samples in place of --data.")
     dataset, manifest = open_dataset(dataset, config.data)
-    config = completed_config(config, manifest)
-    split = manifest.splits["train"]
+    recipe = recipe_of(config)
+    config = completed_config(recipe, config, manifest)
+    job = TimingJob(config, dataset, manifest, task_spec(recipe, config, dataset, manifest), recipe)
+    return job, Request(workers, 2, config.device, memory_need(recipe, config, manifest, config.lane_count))
 
-    def memory_mb(cores: int, cuda: bool) -> int:
-        return memory.worker_mb(config, split.group_bytes, split.rows, config.lane_count, cores, cuda=cuda)
 
-    spec = task_spec(config, dataset, manifest, None)
-    return TimingJob(config, dataset, manifest, spec), Request(workers, 2, config.device, memory_mb)
+def request_for_timing(config: RunConfig, data: Location | None, workers: int | None) -> Request:
+    """Check a timing without Spark, and give the gang to ask for."""
+    if data is None or not is_read_as_table(config, data):
+        return prepare_timing(config, data, workers)[1]
+    require_table(data)
+    return Request(workers, 2, config.device, memory_need(recipe_of(config), config))
 
 
 @contextlib.contextmanager
@@ -76,32 +78,27 @@ def dataset_to_time(
     config: RunConfig, data: Location | None, master: str | None, workers: int | None
 ) -> Iterator[Location | None]:
     """Give the dataset to measure on. A table is written for the length of the block, where executors can read it."""
-    if data is None or config.domain == "images" or is_dataset(data):
+    if data is None or not is_read_as_table(config, data):
         yield data
         return
-    from sparkdl_sync.cluster.spark.executors import Executors
-
     with contextlib.ExitStack() as stack:
         parent = locate(tempfile.gettempdir()) if data.is_local else data.parent
         parent.require_writable()
         folder = parent / f".sparkdl-sync-plan-{uuid.uuid4().hex[:8]}"
         stack.callback(folder.remove)
         folder.make_private_folder()
-        yield copy_table(
-            config, GivenData(data), folder, functools.cache(lambda: Executors(stack, master, [], workers or 2))
-        )
+        yield copy_table(config, GivenData(data), folder, lazy_executors(stack, master, workers or 2))
 
 
 def model_of(
     config: RunConfig, dataset: Location | None, given: Given, workers: int | None, gangs: GangSource
 ) -> Model:
     """Build the model of a run's time, measuring on a small gang what the user has not stated."""
-    if config.is_custom or config.finetune.mode == "head":
+    recipe = recipe_of(config)
+    if not recipe.can_be_planned:
         raise UsageError("plan is for recipes that train a whole built-in or timm model. Try finetune.mode=full.")
     if dataset is None and given.compute and given.samples:
-        if config.domain != "images":
-            raise UsageError("The size of this recipe's model follows from the table. Give it with --data.")
-        spec = TaskSpec.for_images(range(_CLASSES))
+        spec = recipe.spec_without_data()
         return Model(config, given.samples, 0, _stated(config, given, spec), _network(given, None, _WORKERS_A_HOST))
     job, request = prepare_timing(config, dataset, workers)
     config = job.config
@@ -133,7 +130,7 @@ def _stated(config: RunConfig, given: Given, spec: TaskSpec) -> Speeds:
     from sparkdl_sync.worker.timing import message_sizes
 
     assert given.compute
-    sizes = message_sizes(config, spec)
+    sizes = message_sizes(recipe_of(config), config, spec)
     compute = config.micro_batch / given.compute
     messages = [(_BACKWARD * (1 - number / len(sizes)), size) for number, size in enumerate(sizes, 1)]
     load = config.micro_batch / given.load if given.load else 0

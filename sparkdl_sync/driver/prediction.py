@@ -49,7 +49,7 @@ def with_output(exported: Exported, output: str, layer: str | None) -> Exported:
         if layer is not None:
             raise UsageError("layer says where embeddings are taken. Ask for the output embedding too.")
         return exported
-    from sparkdl_sync.serving.embeddings import require_layer
+    from sparkdl_sync.recipes.embeddings import require_layer
     from sparkdl_sync.serving.export import build_model
 
     if layer is not None or exported.objects:
@@ -95,7 +95,7 @@ def predict(
     table = check_prediction(run, source, out, overwrite=overwrite)
 
     from sparkdl_sync.cluster.spark.executors import Executors
-    from sparkdl_sync.serving import untrained
+    from sparkdl_sync.recipes import untrained
     from sparkdl_sync.serving.export import read_exported
     from sparkdl_sync.serving.large_models import for_executors
 
@@ -121,7 +121,7 @@ def predict(
             counts = write_for_files(executors, source, model, work / "out", is_csv=is_csv)
         else:
             rows = given_tables.open_table(table, named or card.inputs.sources, lambda: executors, keep_notes=True)
-            inputs = scored_tables.inputs_in(rows, card, named)
+            inputs = scored_tables.inputs_in(rows, exported, named)
             frame = given_tables.frame_of(rows, lambda: executors)
             values_as = "floats" if card.embedding else "highest"
             scored = scored_tables.scored_on_spark(frame, rows, exported, inputs, NAMES, folder, values_as)

@@ -14,7 +14,6 @@ from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.prediction_output import NAMES, PREFIX
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import Exported, ModelCard
-from sparkdl_sync.recipes.text.columns import text_column
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.sources.remarks import count_remarks, say_remarks
 from sparkdl_sync.sources.table import Binding, Table, from_pandas, is_pandas_frame, is_spark_frame
@@ -40,14 +39,13 @@ def transform(
     if not is_spark_frame(frame):
         raise UsageError(f"transform takes a Spark or a pandas DataFrame, not a {type(frame).__name__}.")
     table = given_tables.table_of(frame)
-    return scored_on_spark(frame, table, exported, inputs_in(table, exported.card, inputs), names, folder, "vector")
+    return scored_on_spark(frame, table, exported, inputs_in(table, exported, inputs), names, folder, "vector")
 
 
-def inputs_in(table: Table, card: ModelCard, named: Sequence[str] | None) -> Schema:
+def inputs_in(table: Table, exported: Exported, named: Sequence[str] | None) -> Schema:
     """Give a model's inputs, read from the columns that were named. An image or a text may go by any name."""
-    inputs = card.inputs
-    if not named and card.pooling:  # A model with no training has never been told its column.
-        named = [text_column(table, (), table.names, "column")]
+    inputs = exported.card.inputs
+    named = named or exported.recipe.scored_columns(table)
     if not named and inputs.is_one_image and inputs.sources == ["image"]:
         named = [image_columns.image_column(table.partitions.schema, "the DataFrame", "inputCols")]
     return inputs.with_sources(named) if named else inputs
@@ -70,10 +68,7 @@ def scored_on_spark(
     from sparkdl_sync.cluster.spark.scoring import with_scores
     from sparkdl_sync.serving.large_models import for_executors
 
-    if exported.objects:
-        from sparkdl_sync.serving.export import spec_of
-
-        spec_of(exported)  # It says now if the transform is missing.
+    exported.recipe.stored_spec(exported)  # It says now if a transform is missing.
     assert exported.key  # Computed once here, and not in every task.
     is_reachable = folder and (not folder.is_local or is_local(frame.sparkSession.conf.get("spark.master", "")))
     binding = table.bound(inputs)
@@ -122,7 +117,7 @@ def _scored_here(
     from sparkdl_sync.serving.predictor import predictor
 
     table = from_pandas(frame)
-    inputs = inputs_in(table, exported.card, named)
+    inputs = inputs_in(table, exported, named)
     added = added_names(table, exported.card, names)
     with kept_randomness():
         results = predictor(exported, "cpu", torch.get_num_threads())(table.cells(inputs), inputs).to_pandas()

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from sparkdl_sync.columns.column import Column
 from sparkdl_sync.columns.declared import Source, column_of
-from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
@@ -22,11 +21,10 @@ from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.given_tables import GetExecutors
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.formats.migrations import manifests
-from sparkdl_sync.recipes.custom.columns import ModelNeeds
-from sparkdl_sync.recipes.schemas import decide_schema
-from sparkdl_sync.recipes.selection import Selection
+from sparkdl_sync.recipes.features import decide_schema
+from sparkdl_sync.recipes.registry import recipe_of
+from sparkdl_sync.recipes.selection import ModelNeeds, Selection
 from sparkdl_sync.sources.partitions import Batches
-from sparkdl_sync.sources.survey import survey
 from sparkdl_sync.sources.table import Table
 from sparkdl_sync.storage import Location
 
@@ -44,6 +42,11 @@ class GivenData(NamedTuple):
     needs: ModelNeeds = ModelNeeds()
 
 
+def is_read_as_table(config: RunConfig, data: Location) -> bool:
+    """Tell, without opening it, whether a recipe can take a path only for a table."""
+    return not recipe_of(config).reads_images and not is_dataset(data)
+
+
 def copy_table(
     config: RunConfig, given: GivenData, folder: Location, executors: GetExecutors, begun_on: Location | None = None
 ) -> Location:
@@ -57,18 +60,15 @@ def copy_table(
     label = _label_in(table, named_label, given.needs)
     named_weight = given.weight or config.data.weight_column
     weight = table.field(named_weight).name if named_weight else None
-    needs_labels = config.is_custom
-
-    def surveyed(names: Sequence[str]) -> dict[str, Profile]:
-        labelled_by = None if needs_labels or config.data.label_separator else label
-        return survey(table, val_table, [*names, *filter(None, [label, weight])], labelled_by)
-
-    schema, files = decide_schema(config, Selection(table, features, label, weight, surveyed), given.needs, folder)
+    recipe = recipe_of(config)
+    skips_unlabelled = not (recipe.needs_labels or config.data.label_separator)
+    selection = Selection(table, val_table, features, label, weight, given.needs, skips_unlabelled)
+    schema, files = decide_schema(recipe, config, selection, folder)
     scattered = functools.partial(given_tables.with_paths_scattered, schema=schema, executors=executors)
     both = (scattered(table), val_table and scattered(val_table))
     if begun_on and _holds_the_rows(begun_on, both, schema, bool(features), executors):
         return begun_on
-    return tables.write_for_training(*both, schema, files, config.seed, folder, needs_labels=needs_labels)
+    return tables.write_for_training(*both, schema, files, config.seed, folder, needs_labels=recipe.needs_labels)
 
 
 def _label_in(table: Table, named: str | None, needs: ModelNeeds) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sparkdl_sync.arithmetic import ceil_div
@@ -12,9 +13,13 @@ from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import count
 from sparkdl_sync.dataset.manifest import Manifest, require_files
 from sparkdl_sync.dataset.opening import open_dataset
+from sparkdl_sync.driver import own_copies
 from sparkdl_sync.driver.gangs import check_request
 from sparkdl_sync.errors import RequirementError, UsageError
 from sparkdl_sync.formats import model_files
+from sparkdl_sync.formats.migrations import runs
+from sparkdl_sync.recipes.recipe import Recipe
+from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.runs import events, identity, lease, start_weights
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
@@ -25,7 +30,6 @@ from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import OwnParts
 
 _MOST_EPOCHS = 100
-_LARGEST_SMALL_IMAGE = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class TrainingPlan:
     """A training that has passed its checks."""
 
     folder: RunFolder
+    recipe: Recipe
     config: RunConfig
     dataset: Location
     manifest: Manifest
@@ -53,46 +58,48 @@ def plan_training(
 ) -> TrainingPlan:
     """Check the settings, the data and the run folder, and work out what to ask of the cluster."""
     folder = RunFolder(run)
+    recipe = recipe_of(config)
     root, manifest = open_dataset(dataset, config.data)
     if manifest.foreign:
         from sparkdl_sync.dataset.foreign import require_mixed
 
         require_mixed(dataset, manifest)
-    config = completed_config(config, manifest)
-    split = manifest.splits["train"]
-    geometry = Geometry.of(config, split.rows)
+    config = completed_config(recipe, config, manifest)
+    geometry = Geometry.of(config, manifest.splits["train"].rows)
     check_workers(config, geometry.lanes, workers, min_workers)
     require_files(root, manifest)
     folder.require_usable()
-    definition = definition_of(config, parts)
+    definition = definition_of(recipe, config, parts)
     finished = is_finished(folder, config, manifest, definition)
     weights = None
     if not finished:
         run.require_writable()
         lease.require_free(folder.leases)
-        weights = start_weights.for_run(config, folder)
+        weights = recipe.start_weights(config, folder)
+    # The fewer the workers, the more row groups each holds.
+    memory_mb = memory_need(recipe, config, manifest, min_workers or 1)
+    request = Request(workers, geometry.lanes, config.device, memory_mb, min_workers)
+    return TrainingPlan(folder, recipe, config, root, manifest, geometry, request, finished, definition, weights)
+
+
+def memory_need(
+    recipe: Recipe, config: RunConfig, manifest: Manifest | None = None, workers: int = 1
+) -> Callable[[int, bool], int]:
+    """Give a worker's memory in MB, by its cores and whether it has a GPU. A table has no manifest until it is read."""
 
     def memory_mb(cores: int, cuda: bool) -> int:
-        # The fewer the workers, the more row groups each holds.
-        return memory.worker_mb(config, split.group_bytes, split.rows, min_workers or 1, cores, cuda=cuda)
+        model_mb = round(recipe.model_mb(config, cuda=cuda))
+        if manifest is None:
+            return model_mb + memory.table_worker_mb(config, cuda=cuda)
+        split = manifest.splits["train"]
+        return model_mb + memory.worker_mb(config, split.group_bytes, split.rows, workers, cores, cuda=cuda)
 
-    request = Request(workers, geometry.lanes, config.device, memory_mb, min_workers)
-    return TrainingPlan(folder, config, root, manifest, geometry, request, finished, definition, weights)
+    return memory_mb
 
 
-def completed_config(config: RunConfig, manifest: Manifest) -> RunConfig:
+def completed_config(recipe: Recipe, config: RunConfig, manifest: Manifest) -> RunConfig:
     """Fill in the settings that follow from others, or from the data."""
-    completed: dict[str, object] = {"lanes": config.lane_count, "image.size": config.image.size or 224}
-    typical_side = manifest.schema.image.sides[1] if manifest.schema.image else 0
-    takes_any_images = config.is_custom or config.domain != "images"
-    if config.image.pipeline == "small" or (takes_any_images and typical_side <= _LARGEST_SMALL_IMAGE):
-        completed["image.size"] = config.image.size or min(max(typical_side, 8), _LARGEST_SMALL_IMAGE)
-        if "pipeline" not in config.image.model_fields_set:
-            completed["image.pipeline"] = "small"
-    if config.is_pretrained:
-        from sparkdl_sync.recipes.images import pretrained
-
-        completed |= pretrained.preprocessing(config)
+    completed = {"lanes": config.lane_count} | recipe.completed(config, manifest.schema)
     if config.min_steps:
         steps_per_epoch = Geometry.of(config, manifest.splits["train"].rows).steps_per_epoch
         needed = min(_MOST_EPOCHS, ceil_div(config.min_steps, steps_per_epoch))
@@ -102,13 +109,9 @@ def completed_config(config: RunConfig, manifest: Manifest) -> RunConfig:
     return validate(flatten(config.model_dump()) | completed)
 
 
-def definition_of(config: RunConfig, parts: OwnParts | None) -> Definition:
+def definition_of(recipe: Recipe, config: RunConfig, parts: OwnParts | None) -> Definition:
     """Describe a user's parts as they are now, and the files of weights that the settings name."""
-    definition = Definition()
-    if parts is not None:
-        from sparkdl_sync.recipes.custom import signature
-
-        definition = signature.definition_of(parts)
+    definition = recipe.definition(parts)
     return definition.model_copy(update={"values": definition.values | start_weights.checksums(config)})
 
 
@@ -124,7 +127,13 @@ def is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, defini
     geometry = Geometry.of(config, manifest.splits["train"].rows)
     if config.growth.enabled:
         geometry = geometry.grown(events.growth(folder.events_file, step))
-    identity.require_same_result(folder, config, manifest, definition, geometry.epochs_after(step))
+    try:
+        identity.require_same_result(folder, config, manifest, definition, geometry.epochs_after(step))
+    except UsageError as error:
+        copy = own_copies.recorded_copy(folder)
+        if copy is None or runs.was_trained_on(runs.read(folder.root), manifest):
+            raise
+        raise UsageError(f"{error}\n{own_copies.way_to_finish(copy)}") from None
     total = geometry.total_steps(config.epochs, config.max_steps)
     if step > total:
         raise UsageError(

@@ -44,14 +44,14 @@ def full_precision(device_type: str) -> torch.autocast:
     return torch.autocast(device_type, enabled=False)
 
 
-def claim(config: RunConfig, placement: Placement) -> Processor:
+def claim(config: RunConfig, placement: Placement, *, keeps_float32: bool = False) -> Processor:
     """Set this process up for its GPU or its cores."""
     require_gpu(placement)
-    return set_up(config, placement.cores, cuda=placement.cuda)
+    return set_up(config, placement.cores, cuda=placement.cuda, keeps_float32=keeps_float32)
 
 
-def set_up(config: RunConfig, cores: int, *, cuda: bool) -> Processor:
-    """Apply the settings that hold for a whole process, before its first kernel runs."""
+def set_up(config: RunConfig, cores: int, *, cuda: bool, keeps_float32: bool = False) -> Processor:
+    """Apply the settings that hold for a whole process, before its first kernel runs. `keeps_float32` is a recipe's."""
     if config.exact:
         # cuBLAS reads this when it starts.
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -67,7 +67,7 @@ def set_up(config: RunConfig, cores: int, *, cuda: bool) -> Processor:
     processes = decoding_processes(config.loader, cores, cuda=cuda)
     return Processor(
         device=torch.device("cuda:0" if cuda else "cpu"),
-        precision=_precision(config, cuda=cuda),
+        precision=_precision(config, may_mix=cuda and not keeps_float32),
         loader_threads=config.loader.threads or (cores if cuda else max(1, cores // 2)),
         loader_processes=LoaderProcesses(processes) if processes else None,
         uses_graphs=cuda and config.cuda_graph,
@@ -84,11 +84,10 @@ def require_gpu(placement: Placement) -> None:
         )
 
 
-def _precision(config: RunConfig, *, cuda: bool) -> torch.dtype:
+def _precision(config: RunConfig, *, may_mix: bool) -> torch.dtype:
     if config.precision != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[config.precision]
-    # A user's model may take or give raw numbers, of which bfloat16 keeps under three digits: 2019 becomes 2016.
-    if not cuda or config.exact or config.is_custom or config.domain == "table":
+    if not may_mix or config.exact:
         return torch.float32
     # Tensor cores came with compute capability 7, and bfloat16 with 8.
     major = torch.cuda.get_device_capability()[0]

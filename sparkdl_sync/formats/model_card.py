@@ -7,7 +7,7 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
@@ -24,6 +24,9 @@ from sparkdl_sync.formats.migrations import cards
 from sparkdl_sync.formats.model_files import CARD, has_model
 from sparkdl_sync.record import Record
 from sparkdl_sync.storage import Location
+
+if TYPE_CHECKING:
+    from sparkdl_sync.recipes.recipe import Recipe
 
 OutputKind = Literal["classes", "binary", "distribution", "labels", "positions", "regression", "unexplained"]
 # How the `error` of a scored row begins if the fault arose in a user's model or transform.
@@ -87,6 +90,7 @@ class Embedding:
 @dataclass(frozen=True, kw_only=True)
 class ModelCard:
     format_version: int = cards.VERSION
+    kind: str  # the name of its recipe in the registry
     architecture: str
     library: str
     outputs: OutputKind
@@ -105,9 +109,8 @@ class ModelCard:
     step_use: StepUse = field(default_factory=StepUse)
     python: str | None = None
     code: dict[str, str] = field(default_factory=dict)
-    # Of a model that gives embeddings. No stored card has these.
+    # Of a model that gives embeddings. No stored card has this.
     embedding: Embedding | None = None
-    pooling: dict[str, bool] | None = None
 
     @functools.cached_property
     def inputs(self) -> Schema:
@@ -158,6 +161,7 @@ class ModelCard:
 class Exported:
     """A model as a plain value, which can travel to executors and outlive its run."""
 
+    recipe: Recipe
     card: ModelCard
     weights: bytes = field(repr=False)
     # For a user's own: its "model", untrained, and its "transform".
@@ -167,7 +171,9 @@ class Exported:
 
     @functools.cached_property
     def key(self) -> str:
-        return hashlib.sha256(_json().dump_json(self.card) + self.weights).hexdigest()
+        return hashlib.sha256(
+            _json().dump_json(self.card) + repr(vars(self.recipe)).encode() + self.weights
+        ).hexdigest()
 
 
 def write_card(folder: Location, card: ModelCard) -> None:

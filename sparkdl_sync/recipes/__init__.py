@@ -1,1 +1,1 @@
-"""A folder for each kind of task."""
+"""`Recipe`, its registry, and a folder for each kind of task."""

@@ -23,22 +23,15 @@ from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset.loader import InputEncoder
 from sparkdl_sync.engine.randomness import seed_generators
-from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.errors import SparkdlError
-from sparkdl_sync.formats.model_card import Exported, ModelCard
+from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.images.decode import UnreadableImageError
-from sparkdl_sync.recipes.build import forward_of
-from sparkdl_sync.recipes.custom.objective import build_outputs
-from sparkdl_sync.recipes.images.inference import with_batch_norms_folded
-from sparkdl_sync.recipes.text.model import by_length
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.serving import row_errors
-from sparkdl_sync.serving.embeddings import Embedder
 from sparkdl_sync.serving.export import build_model, loading_of, spec_of
 from sparkdl_sync.serving.large_models import InStorage, whole
 from sparkdl_sync.serving.results import results_of
 from sparkdl_sync.tasks.outputs import main_output
-from sparkdl_sync.tasks.spec import TaskSpec
 
 _MODELS_KEPT = 2
 # So many rows are read at once, and their results held, unless they have images.
@@ -78,14 +71,11 @@ class Predictor:
         self._loader = InputEncoder(card.inputs, card.call, loading_of(exported, device))
         self._first_stage = self._loader.loader(0, training=False)
         self._threads = loading_threads
-        spec = spec_of(exported)
-        self._model = build_model(exported).to(device)
-        self._is_users = card.library == "custom"
-        if self._is_users:
+        self._is_trusted = exported.recipe.trusts_model
+        self._model = exported.recipe.for_scoring(build_model(exported).to(device), card)
+        if not self._is_trusted:
             row_errors.check_lookups(self._model)
-        elif spec.domain == "images" and not (card.embedding and card.embedding.layer):  # Folding drops named layers.
-            self._model = with_batch_norms_folded(self._model, card.preprocessing.image_settings().shape)
-        self._apply = _applied(self._model, spec, card, device)
+        self._apply = _applied(self._model, exported, device)
         self._good_row: Rows | None = None  # The last that was scored. It shows later whether the model still works.
 
     def __call__(self, cells: Cells, inputs: Schema | None = None) -> pa.Table:
@@ -125,7 +115,7 @@ class Predictor:
         if self._card.call.takes_integers:
             problems = _fractions(rows) | problems
         # A user's model may heed padding, so its rows share a batch only with those of their own lengths.
-        lengths = self._loader.lengths(rows) if self._is_users else []
+        lengths = [] if self._is_trusted else self._loader.lengths(rows)
         groups = defaultdict(list)
         for row in range(size):
             if row not in problems:
@@ -154,7 +144,7 @@ class Predictor:
             def apply(some: Sequence[int], numbers: list[int] = numbers, loaded: Any = loaded) -> list[NDArray[Any]]:
                 return self._values(loaded if some is numbers else self._loaded(_taken(window.rows, some)), len(some))
 
-            results = row_errors.apply_by_halves(apply, numbers) if self._is_users else apply(numbers)
+            results = apply(numbers) if self._is_trusted else row_errors.apply_by_halves(apply, numbers)
             outcomes.update(zip(numbers, results, strict=True))
         values = {row: outcome for row, outcome in outcomes.items() if not isinstance(outcome, Exception)}
         errors = {row: outcome for row, outcome in outcomes.items() if isinstance(outcome, Exception)}
@@ -171,7 +161,7 @@ class Predictor:
         return self._first_stage(MicroBatch(0, 0, 0, np.arange(size), ()), rows)
 
     def _finished(self, loaded: Any) -> Any:
-        if self._is_users:
+        if not self._is_trusted:
             seed_generators(0)
         return self._loader.finish(loaded, training=False)
 
@@ -225,15 +215,15 @@ def _fractions(rows: Rows) -> Problems:
     return problems
 
 
-def _applied(model: nn.Module, spec: TaskSpec, card: ModelCard, device: torch.device) -> Callable[[Any], Tensor]:
+def _applied(model: nn.Module, exported: Exported, device: torch.device) -> Callable[[Any], Tensor]:
     """Give the function from a batch's inputs to each row's values."""
-    forward = forward_of(spec)
-    if card.embedding is None:
-        outputs = build_outputs(spec, device)
-        return lambda inputs: outputs.predict(main_output(forward(model, inputs)))
-    if spec.domain == "text":
-        return functools.partial(by_length, Embedder(model, call_model, card.embedding.layer))
-    return Embedder(model, forward, card.embedding.layer)
+    recipe = exported.recipe
+    spec = spec_of(exported)
+    if exported.card.embedding:
+        return recipe.embedder(model, spec, exported.card.embedding.layer)
+    forward = recipe.forward(spec)
+    outputs = recipe.outputs(spec, device)
+    return lambda inputs: outputs.predict(main_output(forward(model, inputs)))
 
 
 @contextlib.contextmanager

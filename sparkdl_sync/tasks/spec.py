@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from sparkdl_sync.columns.classes import ClassColumn, TagsColumn
 from sparkdl_sync.columns.number_label import NumberLabel
@@ -54,7 +54,7 @@ class TaskSpec:
     validates_one_class: bool = False  # AUC is then no number
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # vocabularies, tokenizers and the like
     own: OwnParts | None = None
-    packs_texts: bool | None = None  # for `finetune-text` on CPUs; the driver decides it for a training
+    has_members: bool = False  # whether the model, in training, gives members x rows x outputs
 
     # For a user's own parts, the driver's trial finds these out.
     output_kind: OutputKind = "classes"
@@ -121,15 +121,6 @@ class TaskSpec:
         return self.schema.weight is not None
 
     @property
-    def domain(self) -> Literal["images", "table", "text", "own"]:
-        """What a recipe learns from, or that the model is a user's own."""
-        if self.own:
-            return "own"
-        if self.schema.is_one_image:
-            return "images"
-        return "table" if self.schema.layout == "table" else "text"
-
-    @property
     def output_count(self) -> int:
         """The outputs that a recipe's model needs."""
         return self.schema.label.width if self.schema.label and not self.classes else len(self.classes)
@@ -139,9 +130,10 @@ class TaskSpec:
         """The metrics, besides the loss, that are measured without being asked for."""
         if self.output_kind in ("regression", "unexplained"):
             return list(metric_names.OF_NUMBERS) if self.output_kind == "regression" else []
-        if self.output_kind == "classes" and self.domain == "images":
+        if self.output_kind == "classes" and self.schema.is_one_image and not self.own:
             return ["top1", "top5"]
-        has_auc = self.domain == "table" and len(self.classes) == 2 and not self.validates_one_class
+        is_tabular = self.schema.layout == "table" and not self.own
+        has_auc = is_tabular and len(self.classes) == 2 and not self.validates_one_class
         return ["top1", "auc"] if has_auc else ["top1"]
 
     @property

@@ -22,8 +22,7 @@ from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.images.decode import UnreadableImageError
-from sparkdl_sync.recipes.build import build_task
-from sparkdl_sync.recipes.images.models import channels_last
+from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs.messages import Notice, Send, TrafficKnown, WorkerJoined
 from sparkdl_sync.serving import large_models
 from sparkdl_sync.serving.export import build_model
@@ -37,7 +36,7 @@ def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, float
     heartbeat = Heartbeat()
     heartbeat.start(placement, send)
     with (
-        in_gang(job.config, placement, send, heartbeat) as worker,
+        in_gang(job.config, job.recipe, placement, send, heartbeat) as worker,
         retrying(job.config.recovery.storage_seconds, functools.partial(_notify, send)),
     ):
         try:
@@ -51,11 +50,14 @@ def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, float
 def evaluate(job: EvaluationJob, placement: Placement, send: Send) -> dict[str, float]:
     """Measure an exported model on a split."""
     config = job.config
-    with in_gang(config, placement, send, Heartbeat()) as worker:
-        task = build_task(config, job.spec, worker.processor.device, job.label_map)
+    exported = large_models.whole(job.model)
+    recipe = exported.recipe
+    with in_gang(config, recipe, placement, send, Heartbeat()) as worker:
+        task = recipe.task(config, job.spec, worker.processor.device, job.label_map)
         feed = Feed(job.dataset, job.manifest, job.split, task, config, worker.processor, training=False)
-        model = build_model(large_models.whole(job.model)).to(worker.processor.device)
-        model = channels_last(model) if job.spec.domain == "images" else model
+        model = build_model(exported).to(worker.processor.device)
+        if recipe.channels_last:
+            model.to(memory_format=torch.channels_last)
         return evaluation.evaluate(task, model, feed, config.micro_batch, worker).named(job.split)
 
 
@@ -83,14 +85,16 @@ def examine(job: DoctorJob, placement: Placement, send: Send) -> str:
 
 
 @contextlib.contextmanager
-def in_gang(config: RunConfig, placement: Placement, send: Send, heartbeat: Heartbeat) -> Iterator[Worker]:
+def in_gang(
+    config: RunConfig, recipe: Recipe, placement: Placement, send: Send, heartbeat: Heartbeat
+) -> Iterator[Worker]:
     """Set this process up for a run's settings, and join the other workers."""
     tune_horovod()
     warnings.filterwarnings("ignore", module="PIL")
     # A CPU is many times slower on numbers below 1e-38, which confident outputs and idle units soon give.
     # Threads that start later inherit this. It changes results, so an exact run does without.
     torch.set_flush_denormal(not config.exact)
-    processor = device.claim(config, placement)
+    processor = device.claim(config, placement, keeps_float32=recipe.keeps_float32)
     heartbeat.reach_exchange()
     with joined(placement, config.backend, send, shared_memory=config.exchange.shared_memory) as collective:
         try:

@@ -14,10 +14,9 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.formats.model_card import Exported
+from sparkdl_sync.recipes.recipe import Recipe, Training
 from sparkdl_sync.runs.checkpoints import Checkpoint
-from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.messages import Send
-from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.worker.importing import garbage_collection_paused
@@ -44,20 +43,14 @@ class Job:
 
 
 @dataclass(frozen=True)
-class TrainingJob(Job):
+class TrainingJob(Training, Job):
     """Trains a run from its checkpoint to its end, and gives the last metrics."""
 
     entry = "sparkdl_sync.worker.entries:train"
     returns_json = True
 
-    config: RunConfig
-    dataset: Location
-    manifest: Manifest
-    spec: TaskSpec
-    run: RunFolder
+    recipe: Recipe
     checkpoint: Checkpoint | None
-    start_weights: StartWeights | None
-    own_parameters: Location | None = None  # those of a user's model, where it came without them
 
 
 @dataclass(frozen=True)
@@ -87,6 +80,7 @@ class TimingJob(Job):
     dataset: Location
     manifest: Manifest
     spec: TaskSpec
+    recipe: Recipe
 
 
 @dataclass(frozen=True)

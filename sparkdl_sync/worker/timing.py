@@ -25,7 +25,7 @@ from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
-from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule import order
 from sparkdl_sync.schedule.steps import Geometry
@@ -64,10 +64,10 @@ class _LoneWorker:
         self._stepper.take(self._step, range(len(batches)), iter(batches), 0.0)
 
 
-def message_sizes(config: RunConfig, spec: TaskSpec) -> list[int]:
+def message_sizes(recipe: Recipe, config: RunConfig, spec: TaskSpec) -> list[int]:
     """Give the bytes of each of a step's exchanges, from a step with no micro-batch."""
     processor = Processor(torch.device("cpu"), torch.float32, loader_threads=1)
-    task = build_task(config, spec, processor.device)
+    task = recipe.task(config, spec, processor.device)
     alone = _LoneWorker(config.model_copy(update={"compile": False}), task, processor)
     alone.step()
     return [size for _, size in alone.collective.sent]
@@ -75,9 +75,9 @@ def message_sizes(config: RunConfig, spec: TaskSpec) -> list[int]:
 
 def measure(job: TimingJob, placement: Placement, send: Send) -> dict[str, Any]:
     """Time this worker and its gang's network."""
-    with in_gang(job.config, placement, send, Heartbeat()) as worker:
+    with in_gang(job.config, job.recipe, placement, send, Heartbeat()) as worker:
         processor = worker.processor
-        task = build_task(job.config, job.spec, processor.device)
+        task = job.recipe.task(job.config, job.spec, processor.device)
         exchange = _exchange(worker.collective, processor.device)
         batch, load = _loading(job, task, processor)
         speeds = _computing(job.config, task, processor, batch) | {"load": load, "loads_on_the_side": placement.cuda}

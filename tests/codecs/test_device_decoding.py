@@ -3,10 +3,10 @@ import torch
 from PIL import Image
 
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.recipes.build import build_loader
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.spec import TaskSpec
 from tests.images import encoded, pixels
+from tests.recipes.tasks import build_task
 
 
 def test_decoding_on_the_device_gives_the_crops_that_threads_give():
@@ -21,7 +21,7 @@ def check_crops(device):
 
     def batch(decoder, where):
         config = resolve("imagenet-1h", {"image": {"decoder": decoder, "size": 48}})
-        encoder = build_loader(config, TaskSpec.for_images(["a"]), torch.device(where)).inputs
+        encoder = build_task(config, TaskSpec.for_images(["a"]), torch.device(where)).loader.inputs
         loaded = encoder.loader(6, training=True)(MicroBatch(0, 0, 0, np.arange(6), ()), {"image": rows})
         return encoder.finish(encoder.stage(loaded), training=True)
 

@@ -2,12 +2,17 @@ import pytest
 
 from sparkdl_sync.config.idle import Circumstances, idle_settings
 from sparkdl_sync.config.resolve import given_settings, resolve
+from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.schedule.rates import learning_rate, peak_rate
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 
 
-def sentences(recipe, settings, **known):
+def sentences(recipe, settings, transform=None, **known):
     config = resolve(recipe, settings)
-    return list(idle_settings(config, given_settings(recipe, settings), Circumstances(peak_rate(config), **known)))
+    spec = TaskSpec.for_images("ab", own=OwnParts(model=None, transform=transform))
+    circumstances = Circumstances(peak_rate(config), **known)
+    of_recipe = recipe_of(config).idle_settings(config, spec)
+    return list(idle_settings(config, given_settings(recipe, settings), circumstances, of_recipe))
 
 
 @pytest.mark.parametrize(
@@ -17,8 +22,12 @@ def sentences(recipe, settings, **known):
         ("custom", {"lr.base_batch": 64}, {}, "lr.scaling is none"),
         ("custom", {"lr.decay_epochs": [30]}, {}, "the run ends at epochs=10"),
         ("custom", {"optimizer.momentum": 0.5}, {}, "the optimizer is adamw"),
-        ("custom", {"image.size": 64}, {"has_own_transform": True}, "your transform prepares the images"),
+        ("custom", {"image.size": 64}, {"transform": abs}, "your transform prepares the images"),
         ("custom", {"image.size": 64}, {"is_table": True}, "the data has no images"),
+        ("custom", {"data.task": "regression"}, {}, "your model's outputs decide that"),
+        ("tabular", {"text.max_tokens": 8}, {}, "the recipe is not finetune-text"),
+        ("finetune-text", {"data.categories": "shop"}, {}, "the recipe is not tabular"),
+        ("finetune", {"image.plain_epochs": 1}, {}, "the features are computed only once"),
         ("small-images", {"compression_rank": 2}, {}, "compression is not powersgd"),
         ("small-images", {"data.label_column": "kind"}, {"is_prepared": True}, "the dataset is prepared"),
         ("imagenet-1h", {"image.shift": 4}, {}, "image.pipeline is not small"),

@@ -21,11 +21,11 @@ from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.images import distortions
 from sparkdl_sync.images.encode import png
 from sparkdl_sync.images.pipelines import Photos, SmallImages
-from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.recipes.images import models
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.spec import TaskSpec
 from tests import inline
+from tests.recipes.tasks import build_task
 from tests.support import train_locally, weights_of
 
 

@@ -13,9 +13,9 @@ from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.worker import Worker
-from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.tasks.spec import TaskSpec
+from tests.recipes.tasks import build_task
 
 CPU = Processor(torch.device("cpu"), torch.float32, 1)
 

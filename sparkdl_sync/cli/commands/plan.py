@@ -46,6 +46,7 @@ def _run(arguments: Namespace) -> None:
     from sparkdl_sync.config.resolve import parse_pairs, resolve
     from sparkdl_sync.driver import planning
     from sparkdl_sync.driver.gangs import on_spark
+    from sparkdl_sync.recipes.registry import recipe_of
 
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))
     given = planning.Given(
@@ -61,7 +62,7 @@ def _run(arguments: Namespace) -> None:
         model = planning.model_of(config, dataset, given, arguments.workers, on_spark(arguments.master))
     facts = planning.facts(model, arguments.price, arguments.deadline, arguments.budget)
     lines = [
-        _speeds(facts, "images" if config.domain == "images" else "rows"),
+        _speeds(facts, "images" if recipe_of(config).reads_images else "rows"),
         _table(facts, arguments),
         _recommendation(facts, arguments),
     ]
@@ -71,22 +72,12 @@ def _run(arguments: Namespace) -> None:
 
 
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
-    from sparkdl_sync.cluster.launch.launcher import Request
     from sparkdl_sync.config.resolve import parse_pairs, resolve
-    from sparkdl_sync.dataset.manifest import is_dataset
-    from sparkdl_sync.driver.given_tables import require_table
-    from sparkdl_sync.driver.planning import prepare_timing
-    from sparkdl_sync.schedule.memory import table_worker_mb
+    from sparkdl_sync.driver.planning import request_for_timing
 
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))
     data = locate(arguments.data) if arguments.data else None
-    if data and config.domain != "images" and not is_dataset(data):
-        require_table(data)
-        return one_gang(
-            arguments, Request(arguments.workers, 2, config.device, lambda _, cuda: table_worker_mb(config, cuda=cuda))
-        )
-    _, request = prepare_timing(config, data, arguments.workers)
-    return one_gang(arguments, request)
+    return one_gang(arguments, request_for_timing(config, data, arguments.workers))
 
 
 def _speeds(facts: Mapping[str, Any], unit: str) -> str:

@@ -66,14 +66,14 @@ def _run(arguments: Namespace) -> None:
 
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.config.resolve import parse_pairs, resolve
-    from sparkdl_sync.dataset.manifest import is_dataset
+    from sparkdl_sync.driver.table_copies import is_read_as_table
     from sparkdl_sync.driver.training import fetch_weights, request_for_table
     from sparkdl_sync.driver.training_plan import plan_training
 
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))
     data = locate(arguments.data)
     run = locate(arguments.run)
-    if config.domain != "images" and not is_dataset(data):
+    if is_read_as_table(config, data):
         request = request_for_table(config, data, run, arguments.workers, arguments.min_workers, fetch=not dry_run)
         return one_gang(arguments, request)
     plan = plan_training(config, data, run, arguments.workers, arguments.min_workers)

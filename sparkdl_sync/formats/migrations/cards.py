@@ -11,6 +11,7 @@ from sparkdl_sync.formats.migrations.versions import Content, read_versioned
 from sparkdl_sync.storage import Location
 
 VERSION = 3
+_KIND_BY_LIBRARY = {CUSTOM: CUSTOM, "transformers": "text", "sparkdl-sync": "table"}
 
 
 def read(file: Location) -> Content:
@@ -29,6 +30,7 @@ def _with_schema(card: Content) -> Content:
     image = {"exif_orientation": preprocessing.get("exif_orientation", True)}
     return card | {
         "format_version": VERSION,
+        "kind": _KIND_BY_LIBRARY.get(card["library"], "images"),
         "architecture": CUSTOM if card["library"] == CUSTOM else card["architecture"],
         "schema": schema_of(described, classes, image, has_ids=False),
     }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -16,21 +15,24 @@ from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.columns.schema import names_of
 from sparkdl_sync.columns.sparse import SparseColumn
 from sparkdl_sync.columns.traits import EXACT_IN_FLOAT32, Trait
+from sparkdl_sync.config.schema import Data
 from sparkdl_sync.console import say, some
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.recipes.features import LONG_VECTOR
+from sparkdl_sync.recipes.features import LONG_VECTOR, Features
+from sparkdl_sync.recipes.labels import label_by_type
+from sparkdl_sync.recipes.selection import ModelNeeds, Selection
 
 
-class ModelNeeds(NamedTuple):
-    """What a user's model says about the data that it needs. Little is known until a factory has had its sizes."""
+def joined_features(features: Features, selection: Selection, data: Data) -> Features:
+    """Make one tensor of a list of features, and warn of what float32 loses."""
+    profiles = features.profiles
+    label = selection.label and label_by_type(selection.label, profiles[selection.label], data)
+    numeric_label = label.source if isinstance(label, NumberColumn) else None
+    _check_large_integers([each.source for each in features.columns], numeric_label, profiles, selection.needs)
+    return Features("joined", _joined(features.columns, profiles), profiles)
 
-    arguments: Sequence[str] = ()  # that `forward` cannot do without
-    has_embeddings: bool = False
-    # Without `label=`: whether a column called label is "needed", taken if it is there ("optional"), or "unused".
-    usual_label: str = "needed"
 
-
-def joined(features: Sequence[Column], profiles: Mapping[str, Profile]) -> list[Column]:
+def _joined(features: Sequence[Column], profiles: Mapping[str, Profile]) -> list[Column]:
     """Give a list of features as float32, with neighbouring dense ones packed."""
     if len(features) > 1 and (ragged := [each.source for each in features if each.is_ragged]):
         raise UsageError(
@@ -51,7 +53,7 @@ def joined(features: Sequence[Column], profiles: Mapping[str, Profile]) -> list[
     return result
 
 
-def check_large_integers(
+def _check_large_integers(
     sources: Sequence[str], label: str | None, profiles: Mapping[str, Profile], needs: ModelNeeds
 ) -> None:
     """Name the columns with whole numbers that float32 cannot tell from their neighbours."""

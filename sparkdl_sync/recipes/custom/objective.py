@@ -63,4 +63,4 @@ def _losses(config: RunConfig, spec: TaskSpec, device: torch.device) -> Losses:
         return Losses(loss, loss, spec.loss_use.weighs_rows, spec.loss_use.ignored_label)
     weights = losses.balancing_weights(spec.class_rows, device) if config.balance and spec.class_rows else None
     training = losses.usual_loss(build_outputs(spec, device, config.label_smoothing), weights)
-    return Losses(losses.over_members(training) if spec.domain == "table" else training, losses.usual_loss(outputs))
+    return Losses(losses.over_members(training) if spec.has_members else training, losses.usual_loss(outputs))

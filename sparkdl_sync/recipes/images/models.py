@@ -5,20 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from sparkdl_sync.config.schema import SOURCE_FILES, RunConfig
 from sparkdl_sync.recipes.images.small_convnet import SmallConvNet
 from sparkdl_sync.recipes.images.small_resnet import SmallResNet
-
-
-def library_of(config: RunConfig) -> str:
-    """Say where a run's architecture comes from, as the model card does."""
-    if config.is_custom:
-        return "custom"
-    if config.domain != "images":
-        return "transformers" if config.domain == "text" else "sparkdl-sync"
-    if config.is_pretrained:
-        return "timm"
-    return SOURCE_FILES.get(config.model, "torchvision")
 
 
 def channels_last(model: nn.Module) -> nn.Module:
@@ -33,11 +21,6 @@ def head_of(model: nn.Module) -> str:
         return "fc"
     classifier = model.get_classifier()  # type: ignore[operator]
     return next((name for name, module in model.named_modules() if module is classifier), "head")
-
-
-def for_training(config: RunConfig, classes: int) -> nn.Module:
-    """Make the model that the settings name, in the layout in which it trains fastest."""
-    return channels_last(build(config.model, library_of(config), classes, config.image.shape))
 
 
 def build(architecture: str, library: str, classes: int, size: int | tuple[int, int]) -> nn.Module:

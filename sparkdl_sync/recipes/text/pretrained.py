@@ -19,7 +19,7 @@ import torch
 
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.extras import required
+from sparkdl_sync.extras import quiet_transformers, required
 from sparkdl_sync.storage import Location, locate
 
 # For a model that states no limit. Attention's memory grows with the square of a text's length.
@@ -178,7 +178,7 @@ def kept_file(folder: Location, kind: str, *identity: Any) -> Location:
 def opened(name: str) -> Iterator[str]:
     """Give a name or a folder that `transformers` can read within the block, and explain its failures."""
     try:
-        with quiet(), tempfile.TemporaryDirectory() as copy:
+        with quiet_transformers(), tempfile.TemporaryDirectory() as copy:
             yield _local_copy(locate(name), Path(copy)) if "://" in name else name
     except UsageError:
         raise
@@ -187,23 +187,6 @@ def opened(name: str) -> Iterator[str]:
             f"Could not read the model {name}: {str(error).strip().partition(chr(10))[0]}\n"
             "Check its name. Without internet, save it with save_pretrained elsewhere, and give that folder."
         ) from None
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Hold back the notes of `transformers`, and its progress bars unless a terminal shows them."""
-    logging = required("transformers").utils.logging
-    verbosity = logging.get_verbosity()
-    shows_bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if shows_bars:
-            logging.enable_progress_bar()
 
 
 def _local_copy(folder: Location, copy: Path) -> str:

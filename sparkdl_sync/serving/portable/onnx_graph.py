@@ -12,10 +12,7 @@ from torch import Tensor, nn
 
 from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.dataset.loader import InputEncoder
-from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.formats.model_card import Exported
-from sparkdl_sync.recipes.build import forward_of
-from sparkdl_sync.recipes.custom.objective import build_outputs
 from sparkdl_sync.serving.export import build_model, loading_of, spec_of
 from sparkdl_sync.tasks.outputs import main_output
 
@@ -30,9 +27,8 @@ class Graph(nn.Module):
         loading = loading_of(exported, cpu)
         self._schema = schema = exported.card.inputs
         self._loader = InputEncoder(schema, spec.call, loading)
-        self._outputs = build_outputs(spec, cpu)
-        # Grouping texts by their length cannot be traced.
-        self._forward = call_model if spec.domain == "text" else forward_of(spec)
+        self._outputs = exported.recipe.outputs(spec, cpu)
+        self._forward = exported.recipe.traced_forward(spec)
         self._transform = None if schema.image else loading.transforms.evaluation
         self.model = build_model(exported)
         uses = Counter(feature.source for feature in schema.features)

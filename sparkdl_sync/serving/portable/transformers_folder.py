@@ -15,11 +15,8 @@ from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.columns.text import TextColumn
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.extras import required
+from sparkdl_sync.extras import quiet_transformers, required
 from sparkdl_sync.formats.model_card import Exported
-from sparkdl_sync.recipes.build import forward_of
-from sparkdl_sync.recipes.custom.objective import build_outputs
-from sparkdl_sync.recipes.text.pretrained import quiet
 from sparkdl_sync.serving.export import build_model, spec_of
 from sparkdl_sync.serving.portable.checking import Written, checked_difference
 from sparkdl_sync.serving.predictor import Predictor
@@ -45,11 +42,13 @@ def write(exported: Exported, cells: Cells, folder: Path) -> Written:
         remarks.append("The adapters are merged into the weights.")
     if not isinstance(model, transformers.PreTrainedModel) or not hasattr(transformers, type(model).__name__):
         raise UsageError(f"{type(model).__name__} is not one of the models of transformers. Export as onnx or mlflow.")
-    _describe_outputs(model, spec, exported.card.classes)
+    _name_classes(model, exported.card.classes)
+    if not exported.objects:  # A user's own model keeps its config.
+        _describe_outputs(model, spec)
     text = next((feature for feature in exported.card.inputs.features if isinstance(feature, TextColumn)), None)
     predictor = Predictor(exported, torch.device("cpu"))
     inputs = predictor.inputs(cells)
-    with quiet():
+    with quiet_transformers():
         model.save_pretrained(folder)
         loaded = getattr(transformers, type(model).__name__).from_pretrained(folder).eval()
         if text:
@@ -57,22 +56,23 @@ def write(exported: Exported, cells: Cells, folder: Path) -> Written:
             tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
             tokens = dict(tokenizer(cells[text.source].to_pylist(), padding=True, truncation=True, return_tensors="pt"))
             inputs = inputs | {text.name: tokens} if text.name in inputs else tokens
-    if spec.own and spec.own.transform:
+    if exported.card.preprocessing.transform:
         remarks.append("Your transform is not in it. Apply it first.")
         inputs = predictor.inputs(cells)
     # The label's scale is in the weights now.
-    outputs = build_outputs(replace(spec, schema=exported.card.inputs), torch.device("cpu"))
-    values = outputs.predict(main_output(forward_of(spec)(loaded, inputs)))
+    outputs = exported.recipe.outputs(replace(spec, schema=exported.card.inputs), torch.device("cpu"))
+    values = outputs.predict(main_output(exported.recipe.forward(spec)(loaded, inputs)))
     return Written(checked_difference(values, predictor.values(cells)), remarks)
 
 
-def _describe_outputs(model: Any, spec: TaskSpec, classes: Sequence[str]) -> None:
-    """Name the classes, and make a regression give the label's own units."""
+def _name_classes(model: Any, classes: Sequence[str]) -> None:
     if classes and len(classes) == model.config.num_labels:
         model.config.id2label = dict(enumerate(classes))
         model.config.label2id = {name: index for index, name in enumerate(classes)}
-    if spec.own:
-        return
+
+
+def _describe_outputs(model: Any, spec: TaskSpec) -> None:
+    """Name the kind of problem, and make a regression give the label's own units."""
     model.config.problem_type = _PROBLEMS[spec.output_kind]
     label = spec.schema.label
     if isinstance(label, NumberLabel) and label.means and label.deviations:

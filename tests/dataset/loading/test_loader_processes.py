@@ -16,12 +16,12 @@ from sparkdl_sync.dataset.loading.processes.client import LoaderProcesses
 from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Feed
-from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.schedule.loading import BATCHES_IN_TRANSIT, decoding_processes
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.spec import TaskSpec
+from tests.recipes.tasks import build_task
 
 # A ring of eight slots, which an epoch goes round three times.
 CONFIG = resolve("imagenet-1h", {"image.size": 80, "batch_size": 8, "micro_batch": 8, "loader.prefetch_mb": 1})

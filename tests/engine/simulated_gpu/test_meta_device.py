@@ -12,9 +12,9 @@ from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.buffers import RunningBuffers
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.state import TrainState
-from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from tests.engine.simulated_gpu.pretend import Watching, tensors_in
+from tests.recipes.tasks import build_task
 from tests.steps import Steps
 
 META = Processor(torch.device("meta"), torch.float32, 1)

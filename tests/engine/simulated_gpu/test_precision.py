@@ -21,9 +21,10 @@ from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.compression import PowerSgd
-from sparkdl_sync.recipes.build import build_task
+from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
+from tests.recipes.tasks import build_task
 from tests.steps import Applying
 
 PAIR = NumberColumn(**names_of("features", "features", 0), type="float32", shape=(2,))
@@ -36,7 +37,8 @@ def set_up(monkeypatch):
 
     def set_up(recipe, capability, **settings):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-        return device.set_up(resolve(recipe, settings), 4, cuda=True)
+        config = resolve(recipe, settings)
+        return device.set_up(config, 4, cuda=True, keeps_float32=recipe_of(config).keeps_float32)
 
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(torch, "set_num_threads", mock.Mock())

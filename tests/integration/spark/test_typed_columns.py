@@ -244,7 +244,7 @@ def test_large_weights_travel_through_the_run_and_give_the_same_model(spark, tmp
     options = {"data": frame, "val_data": frame, "features": {"id": "id"}, "epochs": 2, "exact": True}
     usual = sds.fit(model, run=tmp_path / "usual", **options)
 
-    monkeypatch.setattr(large_models, "LARGE_BYTES", 1000)
+    monkeypatch.setattr("sparkdl_sync.recipes.custom.large_models.LARGE_BYTES", 1000)
     monkeypatch.setattr(large_models, "LARGE_EXPORT_BYTES", 1000)
     sent = []
     pack = gang.pack

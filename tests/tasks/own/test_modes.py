@@ -12,11 +12,11 @@ import sparkdl_sync as sds
 from sparkdl_sync.api import own_model
 from sparkdl_sync.cluster.launch.channel import pack, unpack
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.recipes.build import build_task
 from sparkdl_sync.recipes.custom import modes, signature
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.spec import TaskSpec
+from tests.recipes.tasks import build_task
 from tests.release.releases import forget
 from tests.support import weights_of
 

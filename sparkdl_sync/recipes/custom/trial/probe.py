@@ -22,8 +22,8 @@ from sparkdl_sync.engine.buffer_slots import unchanged_buffers
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.recipes.build import build_task, forward_of
 from sparkdl_sync.recipes.custom.loss import in_float32
+from sparkdl_sync.recipes.custom.recipe import CustomRecipe
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.outputs import outputs_of
@@ -59,7 +59,7 @@ class Probe:
     @property
     def task(self) -> Task:
         if self._built is None or self._built[0] is not self.spec:
-            self._built = (self.spec, build_task(self._config, self.spec, torch.device("cpu")))
+            self._built = (self.spec, CustomRecipe().task(self._config, self.spec, torch.device("cpu")))
         return self._built[1]
 
     def model(self, *, training: bool) -> nn.Module:
@@ -91,7 +91,7 @@ class Probe:
     def returned(self, *, training: bool) -> Any:
         model = self.model(training=training)
         with unchanged_buffers(model):
-            return in_float32(forward_of(self.spec)(model, self.inputs(training=training)))
+            return in_float32(CustomRecipe().forward(self.spec)(model, self.inputs(training=training)))
 
     def many_labels(self) -> Tensor:
         """Give labels in sorted order. They hold every class, since a metric such as AUC needs that."""

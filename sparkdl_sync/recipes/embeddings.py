@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.recipes.tabular.tabm import TabM
+from sparkdl_sync.recipes.recipe import Forward
 from sparkdl_sync.recipes.text.pooled import mean_of_tokens
 from sparkdl_sync.tasks.outputs import main_output
 
@@ -29,15 +29,13 @@ def require_layer(model: nn.Module, layer: str | None) -> None:
 class Embedder:
     """Watches a model, which `forward` applies to a batch's inputs. Without `layer`, it takes the last that runs."""
 
-    def __init__(self, model: nn.Module, forward: Callable[[nn.Module, Any], Any], layer: str | None) -> None:
+    def __init__(self, model: nn.Module, forward: Forward, layer: str | None, *, has_members: bool = False) -> None:
         self._model = model
         self._forward = forward
         self._seen: Tensor | None = None
-        # The last layer of `tabular` is no module, and each member of the ensemble gives it an input.
-        watched = "body" if layer is None and isinstance(model, TabM) else layer
-        self._has_members = isinstance(model, TabM) and str(watched).startswith("body")
-        if watched is not None:
-            model.get_submodule(watched).register_forward_hook(self._keep_output)
+        self._has_members = has_members  # The layer then gives members x rows x values.
+        if layer is not None:
+            model.get_submodule(layer).register_forward_hook(self._keep_output)
             return
         for module in model.modules():
             if isinstance(module, _LAYERS):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import safetensors.torch
 from torch import nn
 
@@ -14,14 +16,30 @@ from sparkdl_sync.extras import required
 from sparkdl_sync.formats.encoding_files import TRANSFORMER
 from sparkdl_sync.formats.model_card import Embedding, Exported, ModelCard
 from sparkdl_sync.recipes.images import pretrained as image_models
+from sparkdl_sync.recipes.images.recipe import ImageRecipe
+from sparkdl_sync.recipes.preprocessing import preprocessing_of
 from sparkdl_sync.recipes.text import pretrained as text_models
+from sparkdl_sync.recipes.text.columns import text_column
 from sparkdl_sync.recipes.text.pooled import Pooled
-from sparkdl_sync.serving.export import preprocessing_of
+from sparkdl_sync.recipes.text.recipe import TOKENIZER, TextRecipe
+from sparkdl_sync.sources.table import Table
 from sparkdl_sync.storage import locate
 
-_TOKENIZER = "tokenizer-0.json"
 _POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 _WHOLE_OUTPUT = Embedding(layer="")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PooledText(TextRecipe):
+    """A text model with no training, which has never been told its column."""
+
+    pooling: dict[str, bool]
+
+    def stored_model(self, exported: Exported) -> nn.Module:
+        return Pooled.with_new_weights(exported.files[TRANSFORMER], self.pooling)
+
+    def scored_columns(self, table: Table) -> list[str]:
+        return [text_column(table, (), table.names, "column")]
 
 
 def fetch(name: str, weights: str | None = None) -> Exported:
@@ -50,6 +68,7 @@ def _of_images(name: str, weights: str | None) -> Exported:
     model.load_state_dict(given, strict=False)
     schema = Schema.of_images(()).changed(label=None)
     card = ModelCard(
+        kind=ImageRecipe.kind,
         architecture=name,
         library="timm",
         outputs="unexplained",
@@ -57,7 +76,7 @@ def _of_images(name: str, weights: str | None) -> Exported:
         preprocessing=preprocessing_of(schema, settings, has_transform=False),
         embedding=_WHOLE_OUTPUT,
     )
-    return Exported(card, _saved(model))
+    return Exported(ImageRecipe(), card, _saved(model))
 
 
 def _of_text(name: str) -> Exported:
@@ -68,17 +87,17 @@ def _of_text(name: str) -> Exported:
             raise UsageError(f"{name} is no encoder of text. For images, give a timm model, such as resnet18.a1_in1k.")
         pooling = _pooling(name, source)
         tokenizer = text_models.embedding_tokenizer(name, source)
-    schema = Schema(layout="single", features=(TextColumn(**names_of("text", "text", 0), file=_TOKENIZER),))
+    schema = Schema(layout="single", features=(TextColumn(**names_of("text", "text", 0), file=TOKENIZER),))
     card = ModelCard(
+        kind=TextRecipe.kind,
         architecture=name,
         library="transformers",
         outputs="unexplained",
         schema=schema,
         embedding=_WHOLE_OUTPUT,
-        pooling=pooling,
     )
-    files = {_TOKENIZER: tokenizer, TRANSFORMER: encoder.config.to_json_string().encode()}
-    return Exported(card, _saved(Pooled(encoder, **pooling)), files=files)
+    files = {TOKENIZER: tokenizer, TRANSFORMER: encoder.config.to_json_string().encode()}
+    return Exported(_PooledText(pooling=pooling), card, _saved(Pooled(encoder, **pooling)), files=files)
 
 
 def _pooling(name: str, source: str) -> dict[str, bool]:

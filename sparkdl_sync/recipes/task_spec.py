@@ -1,0 +1,57 @@
+"""Describes the task of a run, and refuses settings and data that do not go together."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.formats import encoding_files
+from sparkdl_sync.recipes import init_from
+from sparkdl_sync.recipes.recipe import Recipe
+from sparkdl_sync.storage import Location
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
+
+_MOST_PROBABILITY_BYTES = 2**30
+
+
+def task_spec(
+    recipe: Recipe, config: RunConfig, dataset: Location, manifest: Manifest, parts: OwnParts | None = None
+) -> TaskSpec:
+    """Give the spec of a run, with any parts that a user gave to `fit`."""
+    schema = manifest.schema
+    if not recipe.takes(schema):
+        raise UsageError(f"{dataset} was not made for {recipe.description}. Give the data that it was made from.")
+    if config.cutmix and not (schema.is_one_image and schema.weight is None):
+        raise UsageError("cutmix cuts images, and takes neither other features nor weights.")
+    if config.mixup and (schema.weight or not (schema.layout == "joined" or schema.is_one_image)):
+        raise UsageError("mixup blends one tensor of inputs, and takes neither a dict of features nor weights.")
+    files = encoding_files.read(dataset, [*schema.files, *recipe.files])
+    if config.init_from:
+        init_from.require_same_vocabularies(config.init_from, files)
+    spec = recipe.tried(config, replace(TaskSpec.of(manifest, parts), files=files), dataset, manifest)
+    _require_measured(config, spec, manifest.splits["val"].rows)
+    return spec
+
+
+def _require_measured(config: RunConfig, spec: TaskSpec, val_rows: int) -> None:
+    """Refuse now a metric that training would not measure."""
+    measured = [f"train_{name}" for name in ("loss", *spec.step_use.trained)]
+    measured += [f"val_{name}" for name in spec.possible_metrics]
+    for name, setting in config.named_metrics.items():
+        if name not in measured:
+            fault = "can never be met" if setting.startswith("require") else "cannot be measured"
+            advice = (
+                " For a regression, set data.task=regression."
+                if not spec.schema.is_one_image and not spec.own and spec.classes
+                else ""
+            )
+            raise UsageError(
+                f"{setting} {fault}, because this run measures only {', '.join(measured)}."
+                f"{did_you_mean(name, measured) or advice}"
+            )
+    if "val_auc" in config.named_metrics and spec.validates_one_class:
+        raise UsageError("AUC needs two classes, and the rows that validate have one. Give val_data with both.")
+    if "val_auc" in config.named_metrics and 4 * val_rows * len(spec.classes) > _MOST_PROBABILITY_BYTES:
+        raise UsageError(f"AUC over {val_rows:,} rows and {len(spec.classes):,} classes would take over 1 GB. Use f1.")
