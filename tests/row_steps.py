@@ -11,6 +11,7 @@ from sparkdl_sync.columns.schema import Schema, names_of
 from sparkdl_sync.dataset.loader import Loader, Weighted
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.formats.model_card import LossUse
+from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from tests.recipes.tasks import build_task
 from tests.steps import Steps
@@ -33,6 +34,11 @@ def weighted_steps(processor, loss):
     feature = NumberColumn(**names_of("x", "x", 0), type="float32", shape=(2,))
     weight = WeightColumn(name="weight", source="w", stored="weight")
     schema = Schema.of_images("abc").changed(features=(feature,), weight=weight)
-    spec = TaskSpec(schema, "abc", own=OwnParts(nn.Linear(2, 3), loss), loss_use=LossUse(weighs_rows=bool(loss)))
+    spec = TaskSpec(
+        schema,
+        Outputs.for_label(schema.label),
+        own=OwnParts(nn.Linear(2, 3), loss),
+        loss_use=LossUse(weighs_rows=bool(loss)),
+    )
     targets = Weighted(torch.tensor([0, 1, 2, 0]), torch.tensor([0.5, 1, 1.5, 2]))
     return RowSteps(processor, "custom", spec, torch.randn(4, 2), targets)

@@ -55,7 +55,7 @@ class Run(os.PathLike[str]):
     @property
     def classes(self) -> list[str]:
         """The class of each of the model's outputs."""
-        return list(self._card().classes)
+        return list(self._card().outputs.classes)
 
     @functools.cached_property
     def vocabulary(self) -> dict[str, list[Any]]:

@@ -229,7 +229,7 @@ class Driver:
 
 def _chance(job: TrainingJob) -> Chance | None:
     spec = job.spec
-    if spec.output_kind not in ("classes", "binary") or not spec.class_rows:
+    if not spec.outputs.predict_index or not spec.class_rows:
         return None
     return Chance.of(job.manifest.splits["val"].class_rows, has_usual_loss=not spec.has_own_loss)
 

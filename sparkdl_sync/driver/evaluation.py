@@ -122,7 +122,7 @@ def _write_table(
         options = ("a column called image", "a column called label")
         chosen = image_columns.choose_columns(table.partitions.schema, "the table", *named, options)
         schema = schema.with_sources([chosen.image]).changed(label=label.with_sources([chosen.label]))
-    if isinstance(label, NumberLabel) and spec.output_kind in ("classes", "binary"):
+    if isinstance(label, NumberLabel) and spec.outputs.predict_index:
         numbers = (*range(len(spec.classes)), *filter(None, [spec.loss_use.ignored_label]))
         schema = schema.changed(label=label.changed(class_numbers=numbers))
     dataset.make_private_folder()
@@ -157,7 +157,7 @@ def _model(folder: RunFolder, exported: Exported | None, parts: OwnParts | None)
     spec = spec_of(exported)
     if parts is not None:
         return exported, replace(spec, own=parts)
-    if spec.output_kind == "unexplained":
+    if not spec.outputs.are_explained:
         raise UsageError("Only your own loss or step can measure this model. Use the run that fit returns.")
     if exported.card.own_loss:
         say("A run does not store your loss or metrics, so the loss below is the default one.")

@@ -103,11 +103,15 @@ def _cells(card: ModelCard, result: dict[str, Any]) -> list[Any]:
         return [values]
     if values is None:
         return [None, None]
-    if not card.classes:
+    classes = card.outputs.classes
+    if not classes:
         return [",".join(map(str, values)), None]
-    if card.outputs == "labels":
-        return [",".join(name for name, value in zip(card.classes, values, strict=True) if value > 0.5), max(values)]
-    return [card.classes[values.index(max(values))], max(values)]
+    if card.outputs.are_flags:
+        return [
+            ",".join(name for name, value in zip(classes, values, strict=True) if value > 0.5),
+            max(values),
+        ]
+    return [classes[values.index(max(values))], max(values)]
 
 
 def _join(parts: Sequence[Location], schema: pa.Schema, out: Location, *, is_csv: bool) -> None:

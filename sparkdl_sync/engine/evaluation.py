@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,22 +12,27 @@ from torch import Tensor, nn
 
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
 from sparkdl_sync.engine.comm import exact
+from sparkdl_sync.engine.comm.collective import sum_together
 from sparkdl_sync.engine.feed import Batches
 from sparkdl_sync.engine.randomness import seed_generators
-from sparkdl_sync.engine.task import Measurement, Metric, Objective, Task
+from sparkdl_sync.engine.task import Measurement, Metric, Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.runs.messages import Evaluating
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.order import evaluation_share
 
 _REPORT_SECONDS = 0.5
+# A split is in random order, so its first rows are a sample.
+SAMPLE_ROWS = 100_000
+_VALUES_GATHERED_AT_ONCE = 2**22
 
 
 class Evaluation(NamedTuple):
-    """What was measured on a whole split. Every worker has the same."""
+    """What was measured on a whole split."""
 
     metrics: dict[str, float]
-    kept: dict[str, Tensor]  # In each, a sample has one flat row of float32.
+    counts: Tensor
+    sample: dict[str, Tensor]  # Only the first worker has it. In each, a row is flat and of float32.
 
     def named(self, split: str) -> dict[str, float]:
         """Give the metrics with the split's name before theirs."""
@@ -49,7 +54,7 @@ def evaluate(
     """Measure this worker's part of a split, and combine it with the others' parts."""
     collective = worker.collective
     share = list(evaluation_share(feed.split.group_rows, batch_size, collective.rank, collective.size))
-    tally = _Tally(task.objective, feed.split.rows, worker)
+    tally = _Tally(task, feed.split.rows, worker)
     done = 0
     reported = time.monotonic()
     model.eval()
@@ -60,7 +65,7 @@ def evaluate(
                 # A user's model may draw random numbers and write to its buffers in evaluation mode too.
                 worker.processor.seed(draws.stream_seed("evaluation", first))
                 stack.enter_context(unchanged_buffers(model))
-            tally.add(slice(first, first + batch.size), task.measure(model, batch))
+            tally.add(first, batch.size, task.measure(model, batch))
         done += batch.size
         worker.heartbeat.count_batch()
         between_batches()
@@ -72,57 +77,86 @@ def evaluate(
 
 
 class _Tally:
-    """Holds what one worker has measured. Rows that others measure stay zero, so a sum over the workers gathers."""
+    """Holds what one worker has measured, on a run of rows that follow one another."""
 
-    def __init__(self, objective: Objective, rows: int, worker: Worker) -> None:
-        self._objective = objective
+    def __init__(self, task: Task, rows: int, worker: Worker) -> None:
+        self._metrics = metrics = task.metrics
+        self._of_step = task.step.validated  # These go before any other metric of the same name.
+        self._means = list(dict.fromkeys(["loss", *self._of_step, *metrics.means]))
         self._rows = rows
         self._collective = worker.collective
         self._device = worker.processor.device
         # It alone is sure to have had a batch, and so to know the shapes of what is kept.
         self._is_last = worker.collective.rank == worker.collective.size - 1
-        self._totals = torch.zeros(len(objective.means) + 1, 2, dtype=torch.float64, device=self._device)
-        self._kept: dict[str, Tensor] = {}
+        self._totals = torch.zeros(len(self._means) + 1, 2, dtype=torch.float64, device=self._device)
+        self._counts = self._totals.new_zeros(metrics.count_shape)
+        self._start = rows  # of its own
+        self._kept: dict[str, list[Tensor]] = {name: [] for name in (*metrics.kept, *metrics.sampled)}
 
-    def add(self, rows: slice, measured: Measurement) -> None:
-        pairs = [*(measured.means[name] for name in self._objective.means), (rows.stop - rows.start, 0)]
+    def add(self, start: int, rows: int, measured: Measurement) -> None:
+        pairs = [measured.means[name] for name in self._means]
+        pairs.append((self._double(rows), 0))
         self._totals += exact.to_units_(torch.stack([self._double(x) for pair in pairs for x in pair]).view(-1, 2))
-        for name, values in measured.kept.items():
-            if name not in self._kept:
-                self._kept[name] = values.new_zeros((self._rows, *values.shape[1:]))
-            self._kept[name][rows] = values
+        if measured.counts is not None:
+            self._counts += measured.counts
+        self._start = min(self._start, start)
+        for name, batches in self._kept.items():
+            if name in self._metrics.kept or start < SAMPLE_ROWS or not batches:
+                batches.append(measured.kept[name].clone())
 
     def combined(self) -> Evaluation:
-        self._collective.start_sum(self._totals.view(-1), "evaluation").wait()
+        sum_together([self._totals, self._counts], self._collective, "evaluation")
         sums, divisors = self._totals[:-1].unbind(1)
-        means = dict(zip(self._objective.means, (sums / divisors).tolist(), strict=True))
-        means |= self._objective.derive(means)
-        kept = {name: self._gathered(name) for name in self._objective.kept}
-        count = round(float(self._totals[-1, 0]) / exact.UNITS)
-        return Evaluation(means | self._summaries(kept) | {"count": count}, kept)
+        means = dict(zip(self._means, (sums / divisors).tolist(), strict=True))
+        counts = self._counts.cpu()
+        further = {**self._metrics.derive(means, counts), **self._summaries()}
+        metrics = means | {name: value for name, value in further.items() if name not in self._of_step}
+        metrics["count"] = round(float(self._totals[-1, 0]) / exact.UNITS)
+        sample = self._gathered(self._metrics.sampled, min(self._rows, SAMPLE_ROWS), self._collective.rank == 0)
+        return Evaluation(metrics, counts, sample)
 
     def _double(self, number: Tensor | int) -> Tensor:
         """Making a tensor from a value would have the host wait for a GPU, and filling one does not."""
         return number.double() if isinstance(number, Tensor) else self._totals.new_full((), number)
 
-    def _gathered(self, name: str) -> Tensor:
-        """Gather the rows of all workers. Whole numbers travel as float32, which is exact up to 2**24."""
-        own = self._kept.get(name)
-        size = torch.tensor([own.numel() if own is not None and self._is_last else 0], device=self._device)
-        self._collective.start_sum(size, f"size of {name}").wait()
-        values = torch.zeros(int(size), device=self._device) if own is None else own.float().view(-1)
-        self._collective.start_sum(values, f"kept {name}").wait()
-        return values.view(self._rows, -1)
+    def _gathered(self, names: Sequence[str], rows: int, receives: bool) -> dict[str, Tensor]:
+        """Give the split's first rows, on the CPU, to the one worker that receives them."""
+        gathered = {}
+        for name in names:
+            pieces = [piece.cpu() for piece in self._pieces(name, rows) if receives]
+            if receives:
+                gathered[name] = torch.cat(pieces)
+        return gathered
 
-    def _summaries(self, kept: dict[str, Tensor]) -> dict[str, float]:
-        names = self._objective.summaries
+    def _pieces(self, name: str, rows: int) -> Iterator[Tensor]:
+        """Each worker fills in its own rows, so a sum gathers. float32 carries whole numbers up to 2**24."""
+        batches = self._kept[name]
+        size = torch.tensor([batches[0][0].numel() if self._is_last else 0], device=self._device)
+        self._collective.start_sum(size, f"width of {name}").wait()
+        width = int(size)
+        own = torch.cat(batches).reshape(-1, width) if batches else size.new_zeros(0, width)
+        at_once = max(1, _VALUES_GATHERED_AT_ONCE // width)
+        for start in range(0, rows, at_once):
+            piece = torch.zeros(min(at_once, rows - start), width, device=self._device)
+            low = max(start, self._start)
+            high = min(start + len(piece), self._start + len(own))
+            if low < high:
+                piece[low - start : high - start] = own[low - self._start : high - self._start]
+            self._collective.start_sum(piece.view(-1), f"kept {name}").wait()
+            yield piece
+
+    def _summaries(self) -> dict[str, float]:
+        names = self._metrics.summaries
         if not names:
             return {}
+        kept = self._gathered(self._metrics.kept, self._rows, self._is_last)
         values = self._totals.new_zeros(len(names))
         if self._is_last:
+            for name, flat in kept.items():
+                like = self._kept[name][0]
+                kept[name] = flat.view(self._rows, *like.shape[1:]).to(like.dtype)
             seed_generators(0)
-            shaped = {name: kept[name].view(own.shape).to(own.dtype) for name, own in self._kept.items()}
-            summaries = self._objective.summarise(shaped)
+            summaries = self._metrics.summarise(kept)
             for index, name in enumerate(names):
                 values[index] = summaries[name]
         self._collective.start_sum(values, "summaries").wait()

@@ -55,7 +55,7 @@ class Trainer:
         self._geometry = Geometry.of(config, feeds.train.split.rows).grown(state.progress.growth)
         self._stepper = _stepper_class(config)(config, task, state, worker)
         self._journal = Journal(
-            state.progress, self._geometry.samples, config.micro_batch, self._report, task.objective.logged
+            state.progress, self._geometry.samples, config.micro_batch, self._report, task.step.logged
         )
         self._writer = CheckpointWriter(checkpoints, config.checkpoint, worker)
         self._evaluation: Evaluation | None = None
@@ -179,7 +179,7 @@ class Trainer:
         # A validation that an earlier attempt left is finished, or a short budget would never get past it.
         self._evaluation = self._evaluate(may_pause=progress.step > self._first_step)
         progress.metrics = of_training | self._evaluation.named("val")
-        progress.score = self._evaluation.score(self._task.objective.goal)
+        progress.score = self._evaluation.score(self._task.goal)
         progress.validated_step = progress.step
         # A validation at max_steps must leave no trace, or a run that is taken further would depend on it.
         if self._state.best and ends_epoch:

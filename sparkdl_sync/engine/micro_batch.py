@@ -33,7 +33,7 @@ class Sums(NamedTuple):
 
 def extra_sizes(task: Task, buffers: RunningBuffers) -> list[int]:
     """Give the lengths of what is summed beside the gradients: the scalars, the logged values and the buffers."""
-    return [_SCALAR_SUMS, 2 * len(task.objective.logged), buffers.size]
+    return [_SCALAR_SUMS, 2 * len(task.step.logged), buffers.size]
 
 
 class EagerPass:
@@ -68,7 +68,7 @@ class EagerPass:
         self.sums.loss.add_(loss.detach())
         if logged is not None:
             self.sums.logged.add_(logged / batch_size)
-        if self._task.objective.weighs_rows:
+        if self._task.step.weighs_rows:
             self.sums.rows.add_(rows / batch_size)
             self.sums.weight.add_((rows if weight is None else weight) / batch_size)
         scaled = self._state.scaler.scale(loss)

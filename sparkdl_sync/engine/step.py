@@ -95,7 +95,7 @@ class Stepper:
 
         gradients = [sums.gradients, *(rows.values for rows in touched.values())]
         squared_norms = self._squared_norms(step, gradients) if measures_noise(self._config, step) else []
-        if self._task.objective.weighs_rows:
+        if self._task.step.weighs_rows:
             self._divide_by_weight(gradients)
         if self._config.clip_norm:
             self._clip(gradients, self._config.clip_norm)

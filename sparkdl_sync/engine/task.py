@@ -1,4 +1,4 @@
-"""What the engine needs to know about a problem. A task is put together from a model, a loader and an objective."""
+"""What the engine needs to know about a problem. A task is put together from a model, a loader and a step."""
 
 from __future__ import annotations
 
@@ -18,7 +18,27 @@ from sparkdl_sync.engine.randomness import seed_generators
 class Loss(NamedTuple):
     total: Tensor  # over a batch
     weight: Tensor | None = None  # what the total is divided by, where that is not the number of rows
-    logged: Tensor | None = None  # for each of the objective's `logged`, a sum over the rows and their number
+    logs: Tensor | None = None  # for each value that the step names, a sum over the rows and their number
+
+
+class Step(ABC):
+    """Applies a model to a batch, and says how far off it is."""
+
+    weighs_rows = False  # whether its loss may have a weight
+    logged: Sequence[str] = ()  # the names of its logs in training
+    validated: Sequence[str] = ()  # and in validation
+
+    def draw(self, batch: Batch) -> Batch:
+        """Make any draws for a training batch that cannot be in a CUDA graph."""
+        return batch
+
+    @abstractmethod
+    def __call__(self, model: nn.Module, batch: Batch) -> Loss:
+        """Sum the training loss over a finished batch."""
+
+    def validate(self, model: nn.Module, batch: Batch) -> tuple[Any, Loss]:
+        """Give the outputs that the metrics take, and the loss of an evaluation."""
+        return None, self(model, batch)
 
 
 class Metric(NamedTuple):
@@ -27,50 +47,33 @@ class Metric(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """What an objective finds in one batch of an evaluation."""
+    """What is found in one batch of an evaluation."""
 
-    means: Mapping[str, tuple[Tensor, Tensor | int]]  # for each of its `means`, a sum and what that is divided by
-    kept: Mapping[str, Tensor] = {}  # for each of its `kept`, a tensor with a row for each sample
+    means: Mapping[str, tuple[Tensor, Tensor | int]]  # for each, a sum and what that is divided by
+    counts: Tensor | None = None  # in float64, and so coarse that their sums are exact
+    kept: Mapping[str, Tensor] = {}  # Each has a row for each sample.
 
 
-class Objective(ABC):
-    """Says what a model's outputs should be, and measures how far off they are."""
+class Metrics:
+    """What is measured besides a step's loss and logs. This base measures nothing more."""
 
-    weighs_rows = False  # whether `loss` may give a weight
-    logged: Sequence[str] = ()  # the values, besides the loss, that each training step reports
-    means: Sequence[str] = ("loss",)  # the metrics that are means over the rows
-    kept: Sequence[str] = ()  # what is gathered from every row of a split
+    means: Sequence[str] = ()  # the metrics that are means over the rows
+    count_shape: Sequence[int] = (0,)  # of the counts that are summed over a split
+    kept: Sequence[str] = ()  # what one worker gathers from every row of a split
     summaries: Sequence[str] = ()  # the metrics that are computed from that
-    goal: Sequence[Metric] = (Metric("loss"),)  # The best checkpoint goes by the first, and then by the next.
-
-    @abstractmethod
-    def loss(self, outputs: Any, batch: Batch) -> Loss:
-        """Sum the training loss over a batch."""
+    sampled: Sequence[str] = ()  # what is gathered from a split's first rows, for a report
 
     def measure(self, outputs: Any, batch: Batch) -> Measurement:
         """Measure one batch of an evaluation."""
-        total, weight, _ = self.loss(outputs, batch)
-        return Measurement({"loss": (total, batch.size if weight is None else weight)})
+        return Measurement({})
 
-    def derive(self, means: Mapping[str, float]) -> Mapping[str, float]:
-        """Give further metrics that follow from the means over a whole split."""
+    def derive(self, means: Mapping[str, float], counts: Tensor) -> Mapping[str, float]:
+        """Give further metrics that follow from the means and the counts of a whole split."""
         return {}
 
     def summarise(self, kept: Mapping[str, Tensor]) -> Mapping[str, Tensor | float]:
         """Compute the `summaries` from what was kept of a whole split."""
         return {}
-
-
-class Mixing:
-    """Blends the samples of a training batch with one another. This base blends none."""
-
-    def draw(self, batch: Batch) -> Batch:
-        """Decide how a batch is blended, outside any CUDA graph."""
-        return batch
-
-    def loss(self, apply: Callable[[Any], Any], objective: Objective, batch: Batch) -> Loss:
-        """Apply the model to a drawn batch, whose inputs are finished, and sum its loss."""
-        return objective.loss(apply(batch.inputs), batch)
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
@@ -85,6 +88,7 @@ class Task:
     Attributes:
         make_model: Gives a new model, initialised from torch's global generator.
         make_optimizer: Gives its optimizer. The schedule scales each group's rate as it scales lr.base.
+        goal: The best checkpoint goes by the first of these metrics, and then by the next.
         is_static: Whether the code is known to run the same kernels on every full micro-batch, to use every
             parameter, and to draw only from torch. Such a task can be replayed from a CUDA graph.
         micro_batches_in_a_pass: How many may be merged. More than one needs a model that treats each row by itself.
@@ -95,9 +99,9 @@ class Task:
     make_model: Callable[[], nn.Module]
     make_optimizer: Callable[[nn.Module], Any]
     loader: Loader
-    objective: Objective
-    mixing: Mixing = field(default_factory=Mixing)
-    forward: Callable[[nn.Module, Any], Any] = call_model
+    step: Step
+    metrics: Metrics = field(default_factory=Metrics)
+    goal: Sequence[Metric] = (Metric("loss"),)
     is_static: bool = False
     micro_batches_in_a_pass: int = 1
     kept_in_eval: Collection[str] = ()
@@ -112,7 +116,7 @@ class Task:
 
     def stage(self, batch: Batch) -> Batch:
         """Do the work on a training batch that cannot be in a CUDA graph."""
-        return self.mixing.draw(replace(batch, inputs=self.loader.inputs.stage(batch.inputs)))
+        return self.step.draw(replace(batch, inputs=self.loader.inputs.stage(batch.inputs)))
 
     def finish(self, batch: Batch, *, training: bool) -> Batch:
         """Give a batch the inputs that the model takes, and its targets."""
@@ -125,14 +129,18 @@ class Task:
         """Sum the loss over a staged batch."""
         finished = self.finish(batch, training=True)
         with dropping_by_part(model, batch.parts):
-            return self.mixing.loss(lambda inputs: self.forward(model, inputs), self.objective, finished)
+            return self.step(model, finished)
 
     def rehearse(self, model: nn.Module, batch: Batch) -> None:
         """Run a training pass on a copy of an evaluation's batch, for what it does to the model's buffers."""
-        finished = self.finish(batch.map(Tensor.clone), training=False)
-        self.objective.loss(self.forward(model, finished.inputs), finished)
+        self.step(model, self.finish(batch.map(Tensor.clone), training=False))
 
     def measure(self, model: nn.Module, batch: Batch) -> Measurement:
         """Apply the model to one batch of an evaluation."""
         finished = self.finish(batch, training=False)
-        return self.objective.measure(self.forward(model, finished.inputs), finished)
+        outputs, (total, weight, logs) = self.step.validate(model, finished)
+        measured = self.metrics.measure(outputs, finished)
+        means = {**measured.means, "loss": (total, batch.size if weight is None else weight)}
+        if logs is not None:
+            means |= {name: (pair[0], pair[1]) for name, pair in zip(self.step.validated, logs, strict=True)}
+        return measured._replace(means=means)

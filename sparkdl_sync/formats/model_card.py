@@ -15,20 +15,19 @@ from pydantic.dataclasses import dataclass
 
 from sparkdl_sync.columns.category import CategoryColumn
 from sparkdl_sync.columns.classes import ClassColumn
-from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.schema import Image
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.migrations import cards
 from sparkdl_sync.formats.model_files import CARD, has_model
+from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.record import Record
 from sparkdl_sync.storage import Location
 
 if TYPE_CHECKING:
     from sparkdl_sync.recipes.recipe import Recipe
 
-OutputKind = Literal["classes", "binary", "distribution", "labels", "positions", "regression", "unexplained"]
 # How the `error` of a scored row begins if the fault arose in a user's model or transform.
 MODEL_RAISED = "The model or its transform raised "
 
@@ -93,16 +92,13 @@ class ModelCard:
     kind: str  # the name of its recipe in the registry
     architecture: str
     library: str
-    outputs: OutputKind
-    classes: tuple[str, ...] = ()  # of the outputs, in their order
-    class_names: tuple[str, ...] = ()
+    outputs: Outputs = field(default_factory=Outputs)
     schema: Schema
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each encoding file
     step: int = 0
     metrics: dict[str, int | float] = field(default_factory=dict)
     # Of a user's own model.
-    probabilities_out: bool = False
     own_loss: bool = False
     loss_use: LossUse = field(default_factory=LossUse)
     call: ModelCall = field(default_factory=ModelCall)
@@ -129,19 +125,11 @@ class ModelCard:
     @property
     def has_probabilities(self) -> bool:
         """Whether a row's values are probabilities, of classes or of labels."""
-        return not self.embedding and (bool(self.classes) or self.outputs == "labels")
+        return not self.embedding and (self.outputs.choose_class or self.outputs.are_flags)
 
     @property
     def prediction_type(self) -> pa.DataType:
-        label = self.schema.label
-        if self.outputs == "labels":
-            return pa.list_(pa.string() if isinstance(label, ClassColumn) else pa.float64())
-        if self.classes and isinstance(label, ClassColumn):
-            return pa.bool_() if label.type == "boolean" else pa.type_for_alias(label.type)
-        if self.classes:
-            is_truth = isinstance(label, NumberLabel) and label.own_type == "bool" and not label.shape
-            return pa.bool_() if is_truth and len(self.classes) == 2 else pa.float64()
-        return pa.float64() if self.outputs == "regression" and label and label.width == 1 else pa.list_(pa.float64())
+        return self.outputs.prediction_type(self.schema.label)
 
     @property
     def results(self) -> pa.Schema:
@@ -179,7 +167,8 @@ class Exported:
 def write_card(folder: Location, card: ModelCard) -> None:
     """Write a model's card, after its other files."""
     content = _json().dump_python(card, exclude_none=True)
-    (folder / CARD).write_json(content | {"vocabularies": card.carried_columns(card.schema)})
+    for_users = {"classes": card.outputs.classes, "class_names": card.outputs.names}
+    (folder / CARD).write_json(content | for_users | {"vocabularies": card.carried_columns(card.schema)})
 
 
 def read_card(folder: Location) -> ModelCard:

@@ -40,7 +40,7 @@ def find(config: RunConfig) -> StartWeights:
     card = model_card.read_card(folder)
     if card.architecture not in (config.model, CUSTOM):
         raise UsageError(f"init_from={place} is not a {config.model}. Set model={card.architecture}.")
-    return StartWeights(folder / model_files.WEIGHTS, tuple(card.classes))
+    return StartWeights(folder / model_files.WEIGHTS, tuple(card.outputs.classes))
 
 
 def require_same_vocabularies(path: str, files: Mapping[str, bytes]) -> None:

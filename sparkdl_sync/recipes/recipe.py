@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from sparkdl_sync.engine.feed import Feeds
     from sparkdl_sync.engine.task import Task
     from sparkdl_sync.engine.worker import Worker
-    from sparkdl_sync.tasks.outputs import Outputs
 
 # Applies a model to a batch's inputs.
 Forward = Callable[["nn.Module", Any], Any]
@@ -174,7 +173,7 @@ class Recipe:
             return
         what = "a number" if label.width == 1 else f"{label.width:,} numbers"
         if spec.classes:
-            how_many = "any" if spec.output_kind == "labels" else "one"
+            how_many = "any" if spec.outputs.are_flags else "one"
             what = f"{how_many} of {count(len(spec.classes), 'class', 'classes')} ({some(spec.classes)})"
         rows = count(training.manifest.splits["val"].rows, "row")
         yield f"It predicts {label.source}, {what}, and validates on {rows}."
@@ -202,20 +201,18 @@ class Recipe:
         """`label_map` turns a dataset's labels into indices of the spec's classes, where the two differ."""
         from sparkdl_sync.dataset.loader import Loader
         from sparkdl_sync.engine.optim import built_in
-        from sparkdl_sync.engine.task import Mixing, Task
-        from sparkdl_sync.recipes.custom.objective import build_objective
-        from sparkdl_sync.tasks.mixup import CutMix, Mixup
+        from sparkdl_sync.engine.task import Task
+        from sparkdl_sync.recipes.custom.objective import build_metrics, build_step, goal_of
 
         loading = self.loading(spec, config.image, device)
         loading = replace(loading, seed=config.seed, micro_batch=config.micro_batch, label_map=label_map)
-        mixing = Mixup(config.mixup) if config.mixup else Mixing()
         return Task(
             make_model=functools.partial(self.make_model, Architecture(config.model, self.library, config.image), spec),
             make_optimizer=lambda model: built_in.build(model, config, ""),
             loader=Loader.of(spec.schema, spec.call, loading),
-            objective=build_objective(config, spec, device),
-            mixing=CutMix(config.cutmix, config.mixup) if config.cutmix else mixing,
-            forward=self.forward(spec),
+            step=build_step(config, spec, device, self.forward(spec)),
+            metrics=build_metrics(config, spec, device),
+            goal=goal_of(config, spec),
         )
 
     def set_up(self, training: Training, worker: Worker) -> Setup:
@@ -248,11 +245,8 @@ class Recipe:
         card = exported.card
         return TaskSpec(
             card.schema,
-            classes=card.classes or card.schema.classes,
-            class_names=card.class_names,
+            card.outputs,
             files=exported.files,
-            output_kind=card.outputs,
-            gives_probabilities=card.probabilities_out,
             loss_use=card.loss_use,
             call=card.call,
             step_use=card.step_use,
@@ -275,12 +269,6 @@ class Recipe:
     def traced_forward(self, spec: TaskSpec) -> Forward:
         """Give a `forward` that can be traced, for ONNX."""
         return self.forward(spec)
-
-    def outputs(self, spec: TaskSpec, device: torch.device) -> Outputs:
-        """Say what the model's outputs mean."""
-        from sparkdl_sync.recipes.custom.objective import build_outputs
-
-        return build_outputs(spec, device)
 
     def embedder(self, model: nn.Module, spec: TaskSpec, layer: str | None) -> Callable[[Any], Tensor]:
         """Give the function from a batch's inputs to each row's embedding."""

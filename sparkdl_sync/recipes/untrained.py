@@ -71,7 +71,6 @@ def _of_images(name: str, weights: str | None) -> Exported:
         kind=ImageRecipe.kind,
         architecture=name,
         library="timm",
-        outputs="unexplained",
         schema=schema,
         preprocessing=preprocessing_of(schema, settings, has_transform=False),
         embedding=_WHOLE_OUTPUT,
@@ -92,7 +91,6 @@ def _of_text(name: str) -> Exported:
         kind=TextRecipe.kind,
         architecture=name,
         library="transformers",
-        outputs="unexplained",
         schema=schema,
         embedding=_WHOLE_OUTPUT,
     )

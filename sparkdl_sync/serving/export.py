@@ -35,21 +35,16 @@ def export_model(
         (folder / name).write(source)
     encoding_files.write(folder, spec.files)
     transforms = recipe.loading(spec, config.image, torch.device("cpu")).transforms
-    # A step's outputs need not be those of the label's classes.
-    classes = () if spec.output_kind == "unexplained" else tuple(spec.classes)
     card = ModelCard(
         kind=recipe.kind,
         architecture=config.model,
         library=recipe.library,
-        outputs=spec.output_kind,
-        classes=classes,
-        class_names=tuple(spec.class_names or classes) if classes else (),
+        outputs=spec.outputs,
         schema=spec.schema,
         preprocessing=preprocessing_of(spec.schema, config.image, has_transform=transforms.evaluation is not None),
         files=encoding_files.digests(spec.files),
         step=progress.step,
         metrics=progress.metrics,
-        probabilities_out=spec.gives_probabilities,
         loss_use=spec.loss_use,
         call=spec.call,
         step_use=spec.step_use,

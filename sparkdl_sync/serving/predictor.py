@@ -31,7 +31,7 @@ from sparkdl_sync.serving import row_errors
 from sparkdl_sync.serving.export import build_model, loading_of, spec_of
 from sparkdl_sync.serving.large_models import InStorage, whole
 from sparkdl_sync.serving.results import results_of
-from sparkdl_sync.tasks.outputs import main_output
+from sparkdl_sync.tasks.outputs import main_output, math_of
 
 _MODELS_KEPT = 2
 # So many rows are read at once, and their results held, unless they have images.
@@ -222,8 +222,8 @@ def _applied(model: nn.Module, exported: Exported, device: torch.device) -> Call
     if exported.card.embedding:
         return recipe.embedder(model, spec, exported.card.embedding.layer)
     forward = recipe.forward(spec)
-    outputs = recipe.outputs(spec, device)
-    return lambda inputs: outputs.predict(main_output(forward(model, inputs)))
+    math = math_of(exported.card.outputs, device)
+    return lambda inputs: math.predict(main_output(forward(model, inputs)))
 
 
 @contextlib.contextmanager

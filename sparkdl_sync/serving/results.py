@@ -33,14 +33,14 @@ def results_of(card: ModelCard, rows: int, values: Mapping[int, NDArray[Any]], p
 def class_values(card: ModelCard) -> pa.Array:
     """Give the classes in the type of a prediction."""
     kind = arrays.nesting(card.prediction_type)[1]
-    return pa.array(card.classes, pa.string()).cast(kind)
+    return pa.array(card.outputs.classes, pa.string()).cast(kind)
 
 
 def _predictions(card: ModelCard, values: list[NDArray[Any]], lists: pa.Array) -> pa.Array:
     """Give the likeliest class, the labels that are likelier than not, or the numbers."""
     kind = card.prediction_type
-    if card.outputs != "labels":
-        if card.classes:
+    if not card.outputs.are_flags:
+        if card.outputs.choose_class:
             return class_values(card).take(np.stack(values).argmax(1))
         return lists if arrays.is_list(kind) else lists.flatten()
     is_likely = lists.flatten().to_numpy() > 0.5

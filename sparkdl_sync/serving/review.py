@@ -5,21 +5,21 @@ from __future__ import annotations
 import base64
 import io
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
 from sparkdl_sync.columns.schema import ID
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.engine.evaluation import Evaluation
+from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.images.decode import decode_image
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks import metrics
-from sparkdl_sync.tasks.spec import TaskSpec
-from sparkdl_sync.tasks.supervised import FLAGS, PAIRS, PREDICTIONS, WEIGHTS, Comparison
+from sparkdl_sync.tasks.supervised import SAMPLE
 
 FORMAT_VERSION = 1
 _MISTAKES_SHOWN = 18
@@ -27,37 +27,43 @@ _THUMBNAIL_SIDE = 160
 _POINTS = 400
 
 
+class _Sample(NamedTuple):
+    """Rows of the validation split that count."""
+
+    rows: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    predictions: NDArray[np.int64]
+    confidences: metrics.Floats
+    weights: metrics.Floats
+
+
 def review(
-    dataset: Location, manifest: Manifest, spec: TaskSpec, kept: Mapping[str, Tensor], step: int
+    dataset: Location, manifest: Manifest, outputs: Outputs, evaluation: Evaluation, step: int
 ) -> dict[str, Any] | None:
-    """Give the file's content, from what a validation kept. Some kinds of output have nothing to show."""
-    content = {
-        "format_version": FORMAT_VERSION,
-        "step": step,
-        "classes": list(spec.class_names or spec.classes),
-        "confusion": [],
-        "worst": [],
-    }
-    if PAIRS in kept:
-        # The split is in random order, so its first rows are a sample.
-        pairs = kept[PAIRS][kept[WEIGHTS].view(-1) > 0] if WEIGHTS in kept else kept[PAIRS]
-        return content | {"pairs": pairs[:_POINTS].tolist()}
-    if PREDICTIONS not in kept and FLAGS not in kept:
-        return None
-    compared = Comparison(kept, len(spec.classes))
-    content["by_class"] = np.stack(compared.counts(), 1).tolist()
-    if FLAGS in kept:
-        return content
+    """Give the file's content. Some kinds of output have nothing to show."""
+    content = {"format_version": FORMAT_VERSION, "step": step, "classes": outputs.names, "confusion": [], "worst": []}
+    if outputs.classes:
+        content["by_class"] = evaluation.counts.T.tolist()
+    if SAMPLE not in evaluation.sample:
+        return content if outputs.classes else None
+    sampled = evaluation.sample[SAMPLE].double().numpy()
+    rows = np.flatnonzero(sampled[:, -1] > 0)
+    if outputs.are_numbers:
+        return content | {"pairs": sampled[rows[:_POINTS], :2].tolist()}
+    if len(sampled) < manifest.splits["val"].rows:
+        content["sampled_rows"] = len(sampled)
+    labels, predictions, confidences, weights = sampled[rows].T
+    compared = _Sample(rows, labels.astype(int), predictions.astype(int), confidences, weights)
     confusion = Counter(zip(compared.labels.tolist(), compared.predictions.tolist(), strict=True))
     content["confusion"] = [[*pair, count] for pair, count in sorted(confusion.items())]
-    if compared.is_binary:
+    if len(outputs.classes) == 2:
         content["roc"] = _roc_points(compared)
     if manifest.schema.is_image_classes:
         content["worst"] = _worst(dataset, manifest, compared)
     return content
 
 
-def _roc_points(compared: Comparison) -> list[list[float]]:
+def _roc_points(compared: _Sample) -> list[list[float]]:
     scores = np.where(compared.predictions == 1, compared.confidences, 1 - compared.confidences)
     curve = metrics.roc_curve(scores, compared.labels == 1, compared.weights)
     if curve is None:
@@ -67,7 +73,7 @@ def _roc_points(compared: Comparison) -> list[list[float]]:
     return shown
 
 
-def _worst(dataset: Location, manifest: Manifest, compared: Comparison) -> list[dict[str, Any]]:
+def _worst(dataset: Location, manifest: Manifest, compared: _Sample) -> list[dict[str, Any]]:
     wrong = np.flatnonzero(compared.labels != compared.predictions)
     if not len(wrong):
         return []

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkdl_sync.dataset.loader import Targets, Weighted
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
-from sparkdl_sync.engine.task import Loss
-from sparkdl_sync.tasks.outputs import Outputs, main_output
+from sparkdl_sync.engine.task import Loss, Step
+from sparkdl_sync.tasks.outputs import OutputMath, main_output
 from sparkdl_sync.torch_private import hooks_of, map_tensors
 
 # It takes all that a model returned, and the targets.
@@ -35,14 +36,21 @@ _MEANS_OF_TERMS: dict[type, Callable[..., Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class Losses:
-    """Class weights and label smoothing change the loss in training only."""
+@dataclass
+class LossStep(Step):
+    """Gives the model's outputs to a loss. Class weights and label smoothing change that in training only."""
 
+    forward: Callable[[nn.Module, Any], Any]
     training: LossFunction
     evaluation: LossFunction
     weighs_rows: bool = False
-    ignored_label: int | None = None
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Loss:
+        return self.training(self.forward(model, batch.inputs), batch.targets)
+
+    def validate(self, model: nn.Module, batch: Batch) -> tuple[Any, Loss]:
+        returned = self.forward(model, batch.inputs)
+        return returned, self.evaluation(returned, batch.targets)
 
 
 def balancing_weights(class_rows: Sequence[int], device: torch.device) -> Tensor:
@@ -51,20 +59,20 @@ def balancing_weights(class_rows: Sequence[int], device: torch.device) -> Tensor
     return rows.sum() / (rows > 0).sum() / rows.clamp(min=1)
 
 
-def usual_loss(outputs: Outputs, class_weights: Tensor | None = None) -> LossFunction:
+def usual_loss(math: OutputMath) -> LossFunction:
     """Give the loss that goes with a kind of output."""
 
     def loss(returned: Any, targets: Targets) -> Loss:
         if not isinstance(targets, Weighted):
-            return Loss(outputs.summed_loss(main_output(returned), targets, class_weights))
-        of_rows = outputs.row_losses(main_output(returned), targets.labels, class_weights)
+            return Loss(math.summed_loss(main_output(returned), targets))
+        of_rows = math.row_losses(main_output(returned), targets.labels)
         return Loss((of_rows * targets.weights).sum(), targets.weights.sum())
 
     return loss
 
 
 def with_row_weights(
-    own: Callable[[Any, Tensor], Loss], function: Callable[..., Any], outputs: Outputs
+    own: Callable[[Any, Tensor], Loss], function: Callable[..., Any], math: OutputMath
 ) -> LossFunction:
     """Let a loss that knows nothing of weights take them. `own` calls the user's `function` on rows that have none."""
     mean_of_terms = _as_mean_of_terms(function)
@@ -76,7 +84,7 @@ def with_row_weights(
             return _by_weight(own, returned, targets)
         main = main_output(returned)
         with full_precision(main.device.type):
-            return _by_term(mean_of_terms, main, outputs.targets(main, targets.labels), targets.weights)
+            return _by_term(mean_of_terms, main, math.targets(main, targets.labels), targets.weights)
 
     return loss
 

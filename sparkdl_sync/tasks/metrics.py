@@ -1,4 +1,4 @@
-"""The built-in metrics that need a whole split. Rows may have weights.
+"""The built-in metrics that are no means over rows. Rows may have weights.
 
 With two classes, each is about the second. With more, or with several labels for a row, it is the mean over classes.
 """
@@ -8,9 +8,30 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Floats = NDArray[np.float64]
+# Multiples of this add up without rounding, and so to the same for any number of workers.
+_LEAST_WEIGHT = 2.0**-24
+
+
+def count_classes(labels: Tensor, predictions: Tensor, weights: Tensor, classes: int) -> Tensor:
+    """Give the `ClassCounts` of rows that have one class each, as the rows of one tensor."""
+    weights = _coarse(weights)
+    indices = torch.cat([labels, predictions + classes, labels + 2 * classes])
+    amounts = torch.cat([weights, weights, weights * (labels == predictions)])
+    return weights.new_zeros(3 * classes).index_add_(0, indices, amounts).view(3, classes)
+
+
+def count_flags(labels: Tensor, predictions: Tensor, weights: Tensor) -> Tensor:
+    """Do the same for rows that have a flag for each class."""
+    return (torch.stack([labels, predictions, labels & predictions]) * _coarse(weights)[:, None]).sum(1)
+
+
+def _coarse(weights: Tensor) -> Tensor:
+    return (weights.double() / _LEAST_WEIGHT).round_() * _LEAST_WEIGHT
 
 
 class ClassCounts(NamedTuple):
@@ -19,22 +40,6 @@ class ClassCounts(NamedTuple):
     labelled: Floats
     predicted: Floats
     right: Floats
-
-    @classmethod
-    def of_classes(
-        cls, labels: NDArray[np.int64], predictions: NDArray[np.int64], weights: Floats, classes: int
-    ) -> ClassCounts:
-        """Count rows that have one class each."""
-        return cls(
-            np.bincount(labels, weights, classes).astype(float),
-            np.bincount(predictions, weights, classes).astype(float),
-            np.bincount(labels, weights * (labels == predictions), classes).astype(float),
-        )
-
-    @classmethod
-    def of_flags(cls, labels: NDArray[np.bool_], predictions: NDArray[np.bool_], weights: Floats) -> ClassCounts:
-        """Count rows that have a flag for each class."""
-        return cls(*((flags * weights[:, None]).sum(0) for flags in (labels, predictions, labels & predictions)))
 
     def scores(self, *, is_binary: bool) -> dict[str, float]:
         """Give the precision, the recall and F1. A class that neither occurs nor is predicted does not count."""

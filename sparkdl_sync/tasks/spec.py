@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from sparkdl_sync.columns.classes import ClassColumn, TagsColumn
-from sparkdl_sync.columns.number_label import NumberLabel
+from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config import metric_names
 from sparkdl_sync.dataset.manifest import Manifest
-from sparkdl_sync.formats.model_card import LossUse, ModelCall, OutputKind, StepUse
+from sparkdl_sync.formats.model_card import LossUse, ModelCall, StepUse
+from sparkdl_sync.formats.outputs import Outputs
 
 if TYPE_CHECKING:
     from torch import nn
@@ -48,17 +48,14 @@ class TaskSpec:
     """Describes a task in values that the driver can send to its workers."""
 
     schema: Schema
-    classes: Sequence[str] = ()  # of the outputs
-    class_names: Sequence[str] | None = None
+    outputs: Outputs
     class_rows: Sequence[int] = ()
     validates_one_class: bool = False  # AUC is then no number
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # vocabularies, tokenizers and the like
     own: OwnParts | None = None
     has_members: bool = False  # whether the model, in training, gives members x rows x outputs
 
-    # For a user's own parts, the driver's trial finds these out.
-    output_kind: OutputKind = "classes"
-    gives_probabilities: bool = False  # whether a binary classifier ends in a sigmoid
+    # For a user's own parts, the driver's trial finds these out, and the outputs.
     loss_use: LossUse = field(default_factory=LossUse)
     call: ModelCall = field(default_factory=ModelCall)
     step_use: StepUse = field(default_factory=StepUse)
@@ -72,27 +69,19 @@ class TaskSpec:
     @classmethod
     def of(cls, manifest: Manifest, own: OwnParts | None = None) -> TaskSpec:
         """Take the facts of a dataset."""
+        spec = cls.for_schema(manifest.schema, own)
         has_one_class = type(manifest.schema.label) is ClassColumn
         return replace(
-            cls.for_schema(manifest.schema, own),
-            class_names=manifest.class_names,
+            spec,
+            outputs=spec.outputs.changed(class_names=tuple(manifest.class_names or ()) or None),
             class_rows=manifest.splits["train"].class_rows if has_one_class else (),
             validates_one_class=has_one_class and sum(map(bool, manifest.splits["val"].class_rows)) == 1,
         )
 
     @classmethod
     def for_schema(cls, schema: Schema, own: OwnParts | None = None) -> TaskSpec:
-        """Let the label decide what a recipe's model predicts. For a user's own, the trial does."""
-        spec = cls(schema, schema.classes, own=own)
-        label = schema.label
-        if own is None and isinstance(label, TagsColumn):
-            return replace(spec, output_kind="labels")
-        if own or not isinstance(label, NumberLabel):
-            return spec
-        if not label.is_flags:
-            return replace(spec, output_kind="regression")
-        classes = list(map(str, range(label.width)))
-        return replace(spec, output_kind="distribution" if label.is_one_hot else "labels", classes=classes)
+        """Let the label decide what the model predicts."""
+        return cls(schema, Outputs.for_label(schema.label), own=own)
 
     @classmethod
     def for_images(cls, classes: Iterable[object], **fields: Any) -> TaskSpec:
@@ -105,10 +94,9 @@ class TaskSpec:
         return self.schema.label is not None
 
     @property
-    def name_of_input(self) -> str:
-        """What a step's batch calls the inputs, where they are one tensor."""
-        (first, *others) = self.schema.features
-        return "features" if others or len(first.sources) > 1 else first.name
+    def classes(self) -> tuple[str, ...]:
+        """Those of the outputs or else, as for a step whose outputs are unexplained, those of the label."""
+        return self.outputs.classes or self.schema.classes
 
     @property
     def has_own_loss(self) -> bool:
@@ -128,9 +116,9 @@ class TaskSpec:
     @property
     def usual_metrics(self) -> list[str]:
         """The metrics, besides the loss, that are measured without being asked for."""
-        if self.output_kind in ("regression", "unexplained"):
-            return list(metric_names.OF_NUMBERS) if self.output_kind == "regression" else []
-        if self.output_kind == "classes" and self.schema.is_one_image and not self.own:
+        if self.outputs.are_numbers or not self.outputs.are_explained:
+            return list(metric_names.OF_NUMBERS) if self.outputs.are_numbers else []
+        if self.outputs.predict_index and self.schema.is_one_image and not self.own:
             return ["top1", "top5"]
         is_tabular = self.schema.layout == "table" and not self.own
         has_auc = is_tabular and len(self.classes) == 2 and not self.validates_one_class
@@ -139,6 +127,6 @@ class TaskSpec:
     @property
     def possible_metrics(self) -> list[str]:
         """All the metrics that can be measured."""
-        on_request = metric_names.OF_CLASSES if self.classes and self.output_kind != "unexplained" else ()
+        on_request = metric_names.OF_CLASSES if self.outputs.classes else ()
         own = [*self.own.metrics, *self.step_use.validated] if self.own else []
         return list(dict.fromkeys(["loss", "count", *self.usual_metrics, *on_request, *own]))

@@ -28,7 +28,7 @@ def train(job: TrainingJob, worker: Worker) -> dict[str, float]:
     if worker.is_first:
         with worker.heartbeat.checkpointing():
             worker.send(WriteRequest())
-            if content := review(job.dataset, job.manifest, job.spec, evaluation.kept, state.progress.step):
+            if content := review(job.dataset, job.manifest, job.spec.outputs, evaluation, state.progress.step):
                 job.run.review_file.write_json(content)
             if not config.require.unmet(state.progress.metrics):
                 weights = exported_weights(state.weights())

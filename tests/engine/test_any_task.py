@@ -26,7 +26,7 @@ from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.loop import Trainer
 from sparkdl_sync.engine.start import start_alike
 from sparkdl_sync.engine.state import TrainState
-from sparkdl_sync.engine.task import Loss, Measurement, Metric, Objective, Task
+from sparkdl_sync.engine.task import Loss, Measurement, Metric, Metrics, Step, Task
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.schedule.draws import stream_seed
 from sparkdl_sync.storage import Location, locate
@@ -73,24 +73,29 @@ class Tokens(Encoder):
         return {"tokens": padded(rows)}
 
 
-class Tagging(Objective):
+class Tagging(Step):
     """The loss is a mean over tokens, of which a micro-batch has any number."""
 
     weighs_rows = True
-    means = ("loss", "right")
-    goal = (Metric("right", higher_is_better=True),)
 
-    def loss(self, outputs, batch):
-        tags, lengths = outputs
+    def __call__(self, model, batch):
+        return self.validate(model, batch)[1]
+
+    def validate(self, model, batch):
+        tags, lengths = model(**batch.inputs)
         tokens = batch.targets["tokens"]
         real = tokens > 0
         total = functional.cross_entropy(tags[real], tokens[real] % 2, reduction="sum")
-        return Loss(total + 0.1 * (lengths - real.sum(1)).square().sum(), real.sum())
+        return tags, Loss(total + 0.1 * (lengths - real.sum(1)).square().sum(), real.sum())
+
+
+class RightTags(Metrics):
+    means = ("right",)
 
     def measure(self, outputs, batch):
         tokens = batch.targets["tokens"]
-        right = (outputs[0].argmax(2) == tokens % 2)[tokens > 0]
-        return Measurement({"loss": self.loss(outputs, batch)[:2], "right": (right.sum(), len(right))})
+        right = (outputs.argmax(2) == tokens % 2)[tokens > 0]
+        return Measurement({"right": (right.sum(), len(right))})
 
 
 def adam(model):
@@ -107,7 +112,8 @@ class TaggingJob(Job):
 
     def execute(self, placement, send):
         config = resolve("custom", {"exact": True, "micro_batch": 3, "lr.base": 0.05, "epochs": 3} | self.settings)
-        task = Task(lambda: Tagger(self.dropout), adam, Loader(Sequences(), Tokens()), Tagging())
+        goal = [Metric("right", higher_is_better=True)]
+        task = Task(lambda: Tagger(self.dropout), adam, Loader(Sequences(), Tokens()), Tagging(), RightTags(), goal)
         checkpoints = Checkpoints(self.folder / self.run_name)
         with in_gang(config, placement, send, Heartbeat()) as worker:
             state = TrainState(config, task, worker.processor)

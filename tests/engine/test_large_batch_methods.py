@@ -15,7 +15,7 @@ from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.optim import built_in
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
-from sparkdl_sync.engine.task import Loss, Objective, Task
+from sparkdl_sync.engine.task import Loss, Step, Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -81,19 +81,18 @@ def test_mixup_and_smoothing_give_the_cross_entropy_of_mixed_soft_labels():
     assert (np.mean(shares), np.var(shares)) == pytest.approx((0.5, 1 / (4 * (2 * 0.4 + 1))), rel=0.1)
 
 
-class Distance(Objective):
+class Distance(Step):
     """The loss is half the squared distance to a sample, so a sample's gradient is the weights less the sample."""
 
-    def loss(self, outputs, batch):
-        return Loss((outputs - batch.inputs).square().sum() / 2)
+    def __call__(self, model, batch):
+        return Loss((torch.cat(list(model)) - batch.inputs).square().sum() / 2)
 
 
 MEAN = Task(
     make_model=lambda: nn.ParameterList([torch.zeros(60), torch.zeros(40)]),
     make_optimizer=lambda model: torch.optim.SGD(model.parameters()),
     loader=Loader(),
-    objective=Distance(),
-    forward=lambda model, inputs: torch.cat(list(model)),
+    step=Distance(),
     is_static=True,
 )
 

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
 
-from sparkdl_sync.tasks.metrics import ClassCounts, auc
+from sparkdl_sync.tasks.metrics import ClassCounts, auc, count_classes, count_flags
 
 CASES = {"seed": st.integers(0, 2**32 - 1), "rows": st.integers(4, 40), "classes": st.integers(2, 4)}
 
@@ -25,7 +26,8 @@ def test_rows_of_one_class(seed, rows, classes):
     random = np.random.default_rng(seed)
     labels, predictions = random.integers(classes, size=(2, rows))
     weights = random.uniform(0.1, 3, rows)
-    ours = ClassCounts.of_classes(labels, predictions, weights, classes).scores(is_binary=classes == 2)
+    counts = count_classes(*map(torch.tensor, (labels, predictions, weights)), classes)
+    ours = ClassCounts(*counts.numpy()).scores(is_binary=classes == 2)
     assert ours == scores_by_sklearn(labels, predictions, weights, "binary" if classes == 2 else "macro")
 
 
@@ -35,7 +37,8 @@ def test_rows_of_several_labels(seed, rows, classes):
     labels, predictions = random.random((2, rows, classes)) < 0.5
     assume(labels.any(0).all() and not labels.all(0).any())
     weights = random.uniform(0.1, 3, rows)
-    ours = ClassCounts.of_flags(labels, predictions, weights).scores(is_binary=False)
+    counts = count_flags(*map(torch.tensor, (labels, predictions, weights)))
+    ours = ClassCounts(*counts.numpy()).scores(is_binary=False)
     assert ours == scores_by_sklearn(labels, predictions, weights, "macro")
     tied = random.integers(5, size=labels.shape) / 4
     assert auc(tied, labels, weights, is_binary=False) == pytest.approx(

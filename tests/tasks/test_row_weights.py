@@ -10,8 +10,10 @@ from torch.nn import functional
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.dataset.loader import Weighted
 from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.task import call_model
 from sparkdl_sync.formats.model_card import LossUse
-from sparkdl_sync.recipes.custom.objective import build_objective
+from sparkdl_sync.formats.outputs import Outputs
+from sparkdl_sync.recipes.custom.objective import build_step
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 
 DRAWN = torch.Generator().manual_seed(0)
@@ -50,10 +52,10 @@ def test_weights_give_the_loss_and_the_gradient_of_repeated_rows(loss, kind, lab
     shape = (6, 3, 2, 2) if kind == "positions" else (6, 3)
     outputs = torch.rand(shape, generator=torch.Generator().manual_seed(1), requires_grad=True)
     use = LossUse(weighs_rows=not labels.is_floating_point())
-    spec = TaskSpec.for_images("abc", own=OwnParts(nn.Identity(), loss), output_kind=kind, loss_use=use)
-    objective = build_objective(resolve("custom", {}), spec, torch.device("cpu"))
+    spec = TaskSpec.for_images("abc", own=OwnParts(nn.Identity(), loss), outputs=Outputs(kind=kind), loss_use=use)
+    step = build_step(resolve("custom", {}), spec, torch.device("cpu"), call_model)
     parts = [
-        objective.loss(outputs[rows], Batch(None, Weighted(labels[rows], WEIGHTS[rows].float()), len(rows), 0))
+        step(nn.Identity(), Batch(outputs[rows], Weighted(labels[rows], WEIGHTS[rows].float()), len(rows), 0))
         for rows in torch.arange(6).split(4)
     ]
     ours = sum(part.total for part in parts) / sum(part.weight for part in parts)

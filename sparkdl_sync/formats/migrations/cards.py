@@ -1,4 +1,4 @@
-"""A model's card. Before version 3 its columns were a part of its preprocessing."""
+"""A model's card. Before version 3 its columns were a part of its preprocessing, and its outputs several fields."""
 
 from __future__ import annotations
 
@@ -28,9 +28,20 @@ def _with_schema(card: Content) -> Content:
     if described["table"] and not card["named_labels"]:
         classes = ()  # Its outputs may be classes, but its label is a number.
     image = {"exif_orientation": preprocessing.get("exif_orientation", True)}
+    schema = schema_of(described, classes, image, has_ids=False)
+    label = schema["label"] or {}
+    outputs = {
+        "kind": card["outputs"],
+        "are_probabilities": card.get("probabilities_out", False),
+        "classes": card["classes"],
+        "class_names": card.get("class_names"),
+        "means": label.get("means"),
+        "deviations": label.get("deviations"),
+    }
     return card | {
         "format_version": VERSION,
         "kind": _KIND_BY_LIBRARY.get(card["library"], "images"),
         "architecture": CUSTOM if card["library"] == CUSTOM else card["architecture"],
-        "schema": schema_of(described, classes, image, has_ids=False),
+        "schema": schema,
+        "outputs": outputs,
     }

@@ -11,7 +11,7 @@ from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss
 from sparkdl_sync.formats.model_card import LossUse
 from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
-from sparkdl_sync.tasks.outputs import Outputs, main_output
+from sparkdl_sync.tasks.outputs import OutputMath, main_output
 from sparkdl_sync.torch_private import map_tensors
 
 
@@ -28,14 +28,14 @@ def in_float32(returned: Any) -> Any:
 class OwnLoss:
     """Turns a function that gives a batch's mean into one that gives its sum, and what that is divided by."""
 
-    def __init__(self, function: Callable[..., Any], outputs: Outputs, use: LossUse) -> None:
+    def __init__(self, function: Callable[..., Any], math: OutputMath, use: LossUse) -> None:
         self._function = function
-        self._outputs = outputs
+        self._math = math
         self._use = use
 
     def __call__(self, returned: Any, labels: Tensor) -> Loss:
         main = main_output(returned)
-        targets = self._outputs.targets(main, labels)
+        targets = self._math.targets(main, labels)
         given = in_float32(returned) if self._use.takes_all_outputs else main
         # CUDA's autocast refuses BCELoss, and would round the products in any other.
         with full_precision(main.device.type):

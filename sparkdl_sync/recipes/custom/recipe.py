@@ -111,7 +111,7 @@ class CustomRecipe(Recipe):
         if has_step:
             rows = count(training.manifest.splits["val"].rows, spec.schema.unit)
             yield f"The step gets micro-batches of {training.config.micro_batch}, and is validated on {rows}."
-        if not has_step or spec.output_kind != "unexplained":
+        if not has_step or spec.outputs.are_explained:
             yield from super().remarks(training)
 
     @contextlib.contextmanager
@@ -148,7 +148,6 @@ class CustomRecipe(Recipe):
 
     def task(self, config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
         from sparkdl_sync.engine.dropout import dropouts
-        from sparkdl_sync.recipes.custom.step import left_to_the_step
 
         parts = _parts(spec)
         task = super().task(config, spec, device, label_map)
@@ -157,7 +156,6 @@ class CustomRecipe(Recipe):
         return replace(
             task,
             make_optimizer=lambda model: parts.optimizer_for(model) or task.make_optimizer(model),
-            forward=left_to_the_step if parts.step else task.forward,
             micro_batches_in_a_pass=max(1, spec.merged_rows // config.micro_batch) if may_merge else 1,
             kept_in_eval=parts.kept_in_eval,
             derived_buffers=spec.derived_buffers,

@@ -1,11 +1,11 @@
-"""The objective of a user's step, which applies the model to a batch itself and returns the loss."""
+"""Adapts a user's step, which applies the model to a batch itself and returns the loss."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,20 +15,19 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from sparkdl_sync.columns.schema import LABEL
-from sparkdl_sync.config import metric_names
 from sparkdl_sync.console import some
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
-from sparkdl_sync.engine.task import Loss, Measurement, Metric, Objective
+from sparkdl_sync.engine.task import Loss, Step
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.forward import apply_model, spare_batch_norms
 from sparkdl_sync.recipes.custom.held_tensors import on_device
-from sparkdl_sync.recipes.custom.lightning import LightningStep
+from sparkdl_sync.recipes.custom.lightning import LightningStep, lightning_warnings
 from sparkdl_sync.recipes.custom.loss import in_float32
 from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
 from sparkdl_sync.tasks.outputs import in_own_type
 from sparkdl_sync.tasks.spec import TaskSpec
-from sparkdl_sync.tasks.supervised import Supervised
+from sparkdl_sync.torch_private import map_tensors
 
 
 class StepResult(NamedTuple):
@@ -38,79 +37,74 @@ class StepResult(NamedTuple):
     values: dict[str, Tensor]
 
 
-def left_to_the_step(model: nn.Module, inputs: Any) -> nn.Module:
-    """Stand in for a task's forward pass. The objective then gets the model in place of its outputs."""
-    return model
+class OwnStep(Step):
+    """Calls a user's step with a dict, and turns the means that it returns into sums."""
 
-
-class StepObjective(Objective):
-    """Measures what the step returns. If the model's outputs predict the label, `supervised` adds its metrics."""
-
-    def __init__(
-        self,
-        spec: TaskSpec,
-        device: torch.device,
-        supervised: Supervised | None,
-        best: str | None,
-    ) -> None:
-        assert spec.own is not None
-        assert spec.own.step is not None
+    def __init__(self, spec: TaskSpec, step: Callable[..., Any]) -> None:
         self._spec = spec
-        self._step = on_device(spec.own.step, device)
-        self._supervised = supervised
+        self._step = step
         self.weighs_rows = spec.step_use.targets_in_a_row is not None
         self.logged = spec.step_use.trained
-        self.means = list(dict.fromkeys(["loss", *spec.step_use.validated, *(supervised.means if supervised else ())]))
-        self.goal = [Metric(best, metric_names.higher_is_better(best)) if best else Metric("loss")]
-        if supervised:
-            self.kept = supervised.kept
-            self.summaries = [name for name in supervised.summaries if name not in self.means]
+        self.validated = spec.step_use.validated
 
-    def loss(self, outputs: nn.Module, batch: Batch) -> Loss:
-        spare_batch_norms(outputs, batch.size)
-        (total, weight, _), values = self._summed(outputs, batch, training=True)
-        pairs = [torch.stack(pair) for pair in _sums(values, self.logged, batch.size, total).values()]
-        return Loss(total, weight, torch.stack(pairs) if pairs else None)
+    def __call__(self, model: nn.Module, batch: Batch) -> Loss:
+        spare_batch_norms(model, batch.size)
+        return self._summed(model, batch, training=True)
 
-    def measure(self, outputs: nn.Module, batch: Batch) -> Measurement:
-        measured = Measurement({})
-        if self._supervised:  # It goes first, because the step may change its batch in place.
-            returned = apply_model(self._spec.call, outputs, batch.inputs)
-            measured = self._supervised.measure(returned, replace(batch, targets=batch.targets.clone()))
-        (total, weight, _), values = self._summed(outputs, batch, training=False)
-        means = dict(measured.means) | _sums(values, self._spec.step_use.validated, batch.size, total)
-        return Measurement(means | {"loss": (total, batch.size if weight is None else weight)}, measured.kept)
-
-    def derive(self, means: Mapping[str, float]) -> Mapping[str, float]:
-        return self._supervised.derive(means) if self._supervised else {}
-
-    def summarise(self, kept: Mapping[str, Tensor]) -> Mapping[str, Tensor | float]:
-        return self._supervised.summarise(kept) if self._supervised else {}
+    def validate(self, model: nn.Module, batch: Batch) -> tuple[Any, Loss]:
+        """The step may change its batch in place. So it goes after the model, and gets a copy of the labels."""
+        returned = apply_model(self._spec.call, model, batch.inputs) if self._spec.outputs.are_explained else None
+        copied = replace(batch, targets=map_tensors(Tensor.clone, batch.targets))
+        return returned, self._summed(model, copied, training=False)
 
     def argument(self, batch: Batch) -> Any:
         """Give a finished batch in the form that the step takes."""
-        labels = in_own_type(batch.targets) if self._spec.has_label else None
-        is_named = isinstance(batch.inputs, Mapping)
-        if isinstance(self._step, LightningStep) and not is_named:
-            return batch.inputs if labels is None else (batch.inputs, labels)
-        named = dict(batch.inputs) if is_named else {self._spec.name_of_input: batch.inputs}
-        return named if labels is None else named | {LABEL: labels}
+        (first, *others) = self._spec.schema.features
+        name = "features" if others or len(first.sources) > 1 else first.name
+        named = dict(batch.inputs) if isinstance(batch.inputs, Mapping) else {name: batch.inputs}
+        return named | {LABEL: in_own_type(batch.targets, self._spec.outputs)} if self._spec.has_label else named
 
-    def call(self, model: nn.Module, batch: Batch, *, training: bool) -> StepResult:
+    def result(self, model: nn.Module, batch: Batch, *, training: bool) -> StepResult:
         """Run the step on a finished batch."""
         with _BceInFloat32() if torch.is_autocast_enabled("cuda") else contextlib.nullcontext():
-            if isinstance(self._step, LightningStep):
-                return _read(self._step(model, self.argument(batch), batch.number, training=training))
-            return _read(self._step(model, self.argument(batch)))
+            return _read(self._returned(model, batch, training=training))
 
-    def _summed(self, model: nn.Module, batch: Batch, *, training: bool) -> tuple[Loss, dict[str, Tensor]]:
+    def warnings(self, model: nn.Module) -> Iterable[str]:
+        """Name what its author would not expect."""
+        return ()
+
+    def _returned(self, model: nn.Module, batch: Batch, *, training: bool) -> Any:
+        return self._step(model, self.argument(batch))
+
+    def _summed(self, model: nn.Module, batch: Batch, *, training: bool) -> Loss:
         unit = self._spec.step_use.targets_in_a_row
         means = WeightedMeans()
         with means if unit else contextlib.nullcontext():
-            loss, values = self.call(model, batch, training=training)
+            loss, values = self.result(model, batch, training=training)
+        logs = _logs(values, self.logged if training else self.validated, batch.size, loss)
         if unit and means.divisor is not None and means.weight is not None:
-            return Loss(loss * means.divisor / unit, means.weight / unit), values
-        return Loss(loss * batch.size), values
+            return Loss(loss * means.divisor / unit, means.weight / unit, logs)
+        return Loss(loss * batch.size, None, logs)
+
+
+class _OfLightning(OwnStep):
+    """Without a dict of features, a LightningModule gets what a DataLoader would give: a tensor, or a pair."""
+
+    def argument(self, batch: Batch) -> Any:
+        named = super().argument(batch)
+        if isinstance(batch.inputs, Mapping):
+            return named
+        return (batch.inputs, named[LABEL]) if self._spec.has_label else batch.inputs
+
+    def warnings(self, model: nn.Module) -> Iterable[str]:
+        return lightning_warnings(model)
+
+    def _returned(self, model: nn.Module, batch: Batch, *, training: bool) -> Any:
+        return self._step(model, self.argument(batch), batch.number, training=training)
+
+
+def own_step(spec: TaskSpec, step: Callable[..., Any], device: torch.device) -> OwnStep:
+    return (_OfLightning if isinstance(step, LightningStep) else OwnStep)(spec, on_device(step, device))
 
 
 class _BceInFloat32(TorchFunctionMode):
@@ -125,12 +119,13 @@ class _BceInFloat32(TorchFunctionMode):
             return function(*in_float32(args), **in_float32(kwargs or {}))
 
 
-def _sums(values: dict[str, Tensor], names: Sequence[str], rows: int, like: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+def _logs(values: dict[str, Tensor], names: Sequence[str], rows: int, like: Tensor) -> Tensor | None:
     """Give each value's sum over the rows, and their number. Both are 0 for a value that this batch lacks."""
     if unknown := [name for name in values if name not in names]:
         warnings.warn(f"{some(unknown)} is not logged, because the step did not give it in its trial.", stacklevel=1)
     zero = like.new_zeros(())
-    return {name: (values[name].to(zero) * rows, zero + rows) if name in values else (zero, zero) for name in names}
+    pairs = [(values[name].to(zero) * rows, zero + rows) if name in values else (zero, zero) for name in names]
+    return torch.stack([torch.stack(pair) for pair in pairs]) if pairs else None
 
 
 def _read(returned: Any) -> StepResult:

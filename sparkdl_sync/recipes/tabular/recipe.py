@@ -36,8 +36,7 @@ class TabularRecipe(Recipe):
     def make_model(self, architecture: Architecture, spec: TaskSpec) -> nn.Module:
         from sparkdl_sync.recipes.tabular.tabm import TabM
 
-        is_softmax = spec.output_kind in ("classes", "distribution")
-        return TabM.for_table(spec.schema, spec.output_count, is_softmax=is_softmax)
+        return TabM.for_table(spec.schema, spec.output_count, is_softmax=spec.outputs.take_softmax)
 
     def task(self, config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
         return super().task(config, replace(spec, has_members=True), device, label_map)

@@ -137,7 +137,7 @@ def _add_outputs(model: onnx.ModelProto, card: ModelCard) -> list[str]:
     graph.node.append(helper.make_node("Identity", [graph.output[0].name], [name]))
     graph.output[0].name = name
     graph.output[0].type.tensor_type.shape.dim[0].dim_param = "rows"
-    if not card.classes or card.outputs == "labels":
+    if not card.outputs.choose_class:
         return [name]
     classes = class_values(card).to_numpy(zero_copy_only=False)
     graph.initializer.append(onnx.numpy_helper.from_array(classes, f"{_INNER}/classes"))
@@ -153,7 +153,7 @@ def _describe(model: onnx.ModelProto, exported: Exported) -> None:
     model.producer_version = __version__
     schema = exported.card.inputs
     texts = [feature for feature in schema.features if isinstance(feature, TextColumn)]
-    described = {"classes": json.dumps(exported.card.classes)}
+    described = {"classes": json.dumps(exported.card.outputs.classes)}
     described["columns"] = json.dumps(schema.sources)
     described["vocabularies"] = json.dumps(exported.card.carried_columns(schema))
     for text in texts:

@@ -14,7 +14,7 @@ from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.dataset.loader import InputEncoder
 from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.serving.export import build_model, loading_of, spec_of
-from sparkdl_sync.tasks.outputs import main_output
+from sparkdl_sync.tasks.outputs import main_output, math_of
 
 
 class Graph(nn.Module):
@@ -27,7 +27,7 @@ class Graph(nn.Module):
         loading = loading_of(exported, cpu)
         self._schema = schema = exported.card.inputs
         self._loader = InputEncoder(schema, spec.call, loading)
-        self._outputs = exported.recipe.outputs(spec, cpu)
+        self._math = math_of(exported.card.outputs)
         self._forward = exported.recipe.traced_forward(spec)
         self._transform = None if schema.image else loading.transforms.evaluation
         self.model = build_model(exported)
@@ -51,4 +51,4 @@ class Graph(nn.Module):
         inputs = self._loader.arranged([each.trace(*islice(remaining, len(each.ports))) for each in self._inputs])
         if self._transform:
             inputs = self._transform(inputs)
-        return self._outputs.predict(main_output(self._forward(self.model, inputs)))
+        return self._math.predict(main_output(self._forward(self.model, inputs)))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,6 @@ import torch
 import transformers
 
 from sparkdl_sync.columns.column import Cells
-from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.columns.text import TextColumn
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import quiet_transformers, required
@@ -20,15 +17,8 @@ from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.serving.export import build_model, spec_of
 from sparkdl_sync.serving.portable.checking import Written, checked_difference
 from sparkdl_sync.serving.predictor import Predictor
-from sparkdl_sync.tasks.outputs import main_output
+from sparkdl_sync.tasks.outputs import main_output, math_of
 from sparkdl_sync.tasks.spec import TaskSpec
-
-_PROBLEMS = {
-    "classes": "single_label_classification",
-    "distribution": "single_label_classification",
-    "labels": "multi_label_classification",
-    "regression": "regression",
-}
 
 
 @torch.no_grad()
@@ -42,9 +32,7 @@ def write(exported: Exported, cells: Cells, folder: Path) -> Written:
         remarks.append("The adapters are merged into the weights.")
     if not isinstance(model, transformers.PreTrainedModel) or not hasattr(transformers, type(model).__name__):
         raise UsageError(f"{type(model).__name__} is not one of the models of transformers. Export as onnx or mlflow.")
-    _name_classes(model, exported.card.classes)
-    if not exported.objects:  # A user's own model keeps its config.
-        _describe_outputs(model, spec)
+    _describe_outputs(model, spec)
     text = next((feature for feature in exported.card.inputs.features if isinstance(feature, TextColumn)), None)
     predictor = Predictor(exported, torch.device("cpu"))
     inputs = predictor.inputs(cells)
@@ -60,28 +48,29 @@ def write(exported: Exported, cells: Cells, folder: Path) -> Written:
         remarks.append("Your transform is not in it. Apply it first.")
         inputs = predictor.inputs(cells)
     # The label's scale is in the weights now.
-    outputs = exported.recipe.outputs(replace(spec, schema=exported.card.inputs), torch.device("cpu"))
-    values = outputs.predict(main_output(exported.recipe.forward(spec)(loaded, inputs)))
+    math = math_of(spec.outputs.changed(means=None, deviations=None))
+    values = math.predict(main_output(exported.recipe.forward(spec)(loaded, inputs)))
     return Written(checked_difference(values, predictor.values(cells)), remarks)
 
 
-def _name_classes(model: Any, classes: Sequence[str]) -> None:
+def _describe_outputs(model: Any, spec: TaskSpec) -> None:
+    """Name the classes, and make a regression give the label's own units."""
+    outputs = spec.outputs
+    classes = outputs.classes
     if classes and len(classes) == model.config.num_labels:
         model.config.id2label = dict(enumerate(classes))
         model.config.label2id = {name: index for index, name in enumerate(classes)}
-
-
-def _describe_outputs(model: Any, spec: TaskSpec) -> None:
-    """Name the kind of problem, and make a regression give the label's own units."""
-    model.config.problem_type = _PROBLEMS[spec.output_kind]
-    label = spec.schema.label
-    if isinstance(label, NumberLabel) and label.means and label.deviations:
+    if spec.own:
+        return
+    of_classes = "multi_label_classification" if outputs.are_flags else "single_label_classification"
+    model.config.problem_type = "regression" if outputs.are_numbers else of_classes
+    if outputs.means and outputs.deviations:
         head = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
         if head.bias is None:
             raise UsageError("This model's last layer has no bias to hold the label's mean. Export as onnx or mlflow.")
-        deviations = torch.tensor(label.deviations)
+        deviations = torch.tensor(outputs.deviations)
         head.weight.mul_(deviations[:, None])
-        head.bias.mul_(deviations).add_(torch.tensor(label.means))
+        head.bias.mul_(deviations).add_(torch.tensor(outputs.means))
 
 
 def _tokenizer(file: bytes, config: Any) -> Any:

@@ -14,7 +14,7 @@ from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
-from sparkdl_sync.engine.task import Loss, Objective, Task
+from sparkdl_sync.engine.task import Loss, Step, Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.recipes.custom.modes import given_in_eval
 from sparkdl_sync.schedule.steps import Geometry
@@ -72,9 +72,9 @@ class RandomModel(nn.Module):
         return block(hidden) if form == "plain" else checkpoint(block, hidden, use_reentrant=form == "reentrant")
 
 
-class SquaredError(Objective):
-    def loss(self, outputs, batch):
-        return Loss((outputs - batch.targets).square().mean(1).sum())
+class SquaredError(Step):
+    def __call__(self, model, batch):
+        return Loss((model(batch.inputs) - batch.targets).square().mean(1).sum())
 
 
 def sgd(model):

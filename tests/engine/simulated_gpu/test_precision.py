@@ -21,6 +21,7 @@ from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine import device
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.compression import PowerSgd
+from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
@@ -77,7 +78,9 @@ def fake_gpu(monkeypatch):
 def table_task(processor, **parts):
     weights = torch.ones(2, 1, device=processor.device)
     model = Applying(lambda x: torch.mm(x, weights).sigmoid())
-    spec = TaskSpec(TABLE, "01", own=OwnParts(model, **parts), output_kind="binary", gives_probabilities=True)
+    spec = TaskSpec(
+        TABLE, Outputs(kind="binary", are_probabilities=True, classes=("0", "1")), own=OwnParts(model, **parts)
+    )
     return build_task(resolve("custom", {}), spec, processor.device), model
 
 
@@ -91,12 +94,12 @@ def test_bce_on_probabilities_trains_and_validates_in_mixed_precision(fake_gpu, 
     )
     with fake_gpu.autocast():
         assert task.loss(model, batch).total.dtype == torch.float32
-        task.objective.summarise(task.measure(model, batch).kept)
+        task.metrics.summarise(task.measure(model, batch).kept)
     assert [(t.device.type, t.dtype) for t in seen] == 2 * [("cuda", torch.bfloat16)] + 2 * [("cpu", torch.float32)]
 
 
 def step_task(processor, step):
-    spec = TaskSpec(TABLE, "01", own=OwnParts(nn.Identity(), step=step), output_kind="unexplained")
+    spec = TaskSpec(TABLE, Outputs(), own=OwnParts(nn.Identity(), step=step))
     return build_task(resolve("custom", {}), spec, processor.device)
 
 

@@ -1,17 +1,17 @@
 """Several labels for a row, one-hot labels, and outputs of any shape."""
 
+import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import f1_score
 from torch import nn
 
-from sparkdl_sync.serving.scoring import Scorer
 from tests.tables import write_table
 
 
 def scored(run, features):
-    scores = Scorer(run._exported, torch.device("cpu")).score(features.tolist())
-    return torch.tensor([score.values for score in scores])
+    table = run.transform(pd.DataFrame({"x": features.tolist()}))
+    return torch.tensor(list(map(list, table["probability" if "probability" in table else "prediction"]))).float()
 
 
 def test_several_labels_get_a_probability_each(fit, rows, tmp_path):
@@ -56,5 +56,4 @@ def test_an_embedding_gets_whole_numbers_as_integers(fit, tmp_path):
     model = nn.Sequential(nn.Embedding(9, 2), nn.Flatten(), nn.Linear(8, 2))
     run = fit(model, data=write_table(tmp_path / "ids", ids.float(), ids[:, 0] % 2))
     torch.testing.assert_close(scored(run, ids), run.model(ids).softmax(1))
-    (fraction,) = Scorer(run._exported, torch.device("cpu")).score([[1, 2, 3, 4.5]])
-    assert fraction.error == "a feature is not a whole number"
+    assert run.transform(pd.DataFrame({"x": [[1, 2, 3, 4.5]]})).error[0] == "a feature is not a whole number"

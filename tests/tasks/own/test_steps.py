@@ -3,10 +3,10 @@
 import copy
 
 import lightning
+import pandas as pd
 import pytest
 import torch
 import torchmetrics
-from sparkdl_sync.serving.scoring import Scorer
 from torch import nn
 from torch.nn import functional
 
@@ -117,10 +117,8 @@ def test_segmentation_takes_the_mean_over_the_pixels_that_count_in_the_whole_ste
     run = assert_like_the_plain_loop(fit, model, expected, data=data, step=segment, **OWN_OPTIMIZER)
     assert run.metrics["val_loss"] == pytest.approx(segment(run.model, {"picture": PICTURES, "mask": MASKS}).item())
     # Scoring needs no mask.
-    (score,) = Scorer(run._exported, torch.device("cpu")).score(
-        [{"picture": PICTURES[0].flatten().tolist(), "_problem": None}]
-    )
-    assert score.values == pytest.approx(run.model(PICTURES[:1]).flatten().tolist())
+    (values,) = run.transform(pd.DataFrame({"picture": PICTURES[:1].tolist()})).prediction
+    assert list(values) == pytest.approx(run.model(PICTURES[:1]).flatten().tolist())
 
 
 class Classifier(lightning.LightningModule):
@@ -185,8 +183,8 @@ class OfPairs(lightning.LightningModule):
 
 def test_a_lightning_module_gets_pairs_without_a_dict_and_its_logits_become_probabilities(fit, rows):
     run = fit(OfPairs())
-    (score,) = Scorer(run._exported, torch.device("cpu")).score(rows[0][:1].tolist())
-    assert score.values[1] == pytest.approx(run.model(rows[0][:1]).sigmoid().item())
+    (probabilities,) = run.transform(pd.DataFrame({"x": rows[0][:1].tolist()})).probability
+    assert probabilities[1] == pytest.approx(run.model(rows[0][:1]).sigmoid().item())
 
 
 def test_a_run_that_began_with_a_lightning_modules_forward_goes_on_so(fit, tmp_path, capsys):

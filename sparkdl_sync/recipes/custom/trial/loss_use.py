@@ -15,7 +15,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.formats.model_card import LossUse
 from sparkdl_sync.recipes.custom.loss import OwnLoss
 from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
-from sparkdl_sync.tasks.outputs import main_output, outputs_of
+from sparkdl_sync.tasks.outputs import main_output, math_of
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.torch_private import map_tensors, tensors_in
 
@@ -68,7 +68,7 @@ def loss_warnings(config: RunConfig, spec: TaskSpec, returned: Any, labels: Tens
     if getattr(function, "reduction", "") == "sum":
         yield "The loss sums over its rows, and the sum is divided by batch_size. Scale lr to make up for that."
     elif function is not None and config.batch_size > config.micro_batch:
-        loss = OwnLoss(function, outputs_of(spec.output_kind), spec.loss_use)
+        loss = OwnLoss(function, math_of(spec.outputs), spec.loss_use)
         if not _adds_up(loss, returned if spec.loss_use.takes_all_outputs else main_output(returned), labels):
             yield (
                 f"The loss is not a mean over its rows, so its values on micro-batches of {config.micro_batch} are "

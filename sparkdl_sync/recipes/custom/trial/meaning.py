@@ -8,32 +8,33 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import nn
 
 from sparkdl_sync.columns.classes import TagsColumn
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats.model_card import OutputKind
+from sparkdl_sync.formats.outputs import OutputKind, Outputs, numbered
 from sparkdl_sync.tasks.spec import TaskSpec
 
 # These take probabilities, where the others take logits.
-PROBABILITY_LOSSES = ("BCELoss", "binary_cross_entropy")
+_PROBABILITY_LOSSES = ("BCELoss", "binary_cross_entropy")
 
 
-def with_meaning(spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored: int | None) -> TaskSpec:
-    """Fill in a spec's kind of output and its classes. `shape` is that of one row's outputs."""
+def outputs_of(spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored: int | None) -> Outputs:
+    """Say what a model gives. `shape` is that of one row's outputs."""
+    found = spec.outputs.changed(are_probabilities=loss in _PROBABILITY_LOSSES)
     width = math.prod(shape)
     label = spec.schema.label
     if not isinstance(label, NumberLabel):
+        classes = spec.schema.classes
         has_tags = isinstance(label, TagsColumn)
-        if len(shape) > 1 or len(spec.classes) != (width if has_tags else max(width, 2)):
+        if len(shape) > 1 or len(classes) != (width if has_tags else max(width, 2)):
             outputs = " x ".join(map(str, shape or [1]))
             raise UsageError(
-                f"The model has {outputs} outputs, and the data has {len(spec.classes)} classes. Give it as many."
+                f"The model has {outputs} outputs, and the data has {len(classes)} classes. Give it as many."
             )
-        return replace(spec, output_kind="labels" if has_tags else _kind_of_class(width))
+        return found.changed(kind="labels" if has_tags else _kind_of_class(width), classes=classes)
 
     # With a list of features and no loss, a label as wide as the outputs has always been a regression.
     goes_by_label = spec.schema.layout != "joined"
@@ -45,7 +46,7 @@ def with_meaning(spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored
             raise
         kind = "unexplained"
     has_classes = kind in ("classes", "binary", "distribution") or (kind == "labels" and len(shape) == 1)
-    return replace(spec, output_kind=kind, classes=list(map(str, range(max(width, 2)))) if has_classes else ())
+    return found.changed(kind=kind, classes=numbered(max(width, 2)) if has_classes else ())
 
 
 def _kind_of_class(width: int) -> OutputKind:

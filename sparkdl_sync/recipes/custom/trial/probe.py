@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,13 +21,12 @@ from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
 from sparkdl_sync.engine.randomness import seed_generators
-from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.loss import in_float32
 from sparkdl_sync.recipes.custom.recipe import CustomRecipe
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks.outputs import outputs_of
+from sparkdl_sync.tasks.outputs import math_of
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.tasks.supervised import metric_value
 
@@ -34,17 +34,18 @@ from sparkdl_sync.tasks.supervised import metric_value
 _FEW_ROWS = 4
 _MANY_ROWS = 64
 _SEED = 0
-# Every worker holds the outputs of a whole validation, for a user's metrics.
+# One worker holds the outputs of a whole validation, for a user's metrics.
 MOST_OUTPUT_BYTES = 2**30
 
 
-class Probe:
+class Probe(ABC):
     """Holds the first rows of the training split, and the task as far as it is understood."""
 
     def __init__(self, config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manifest) -> None:
-        self._config = config
+        self.config = config
         self.spec = spec
-        self._built: tuple[TaskSpec, Task] | None = None
+        self.task = CustomRecipe().task(config, spec, torch.device("cpu"))
+        self.val_rows = manifest.splits["val"].rows
         split = manifest.splits["train"]
         reader = SplitReader(dataset, manifest, "train", self.task.loader.columns)
         self.rows = min(_MANY_ROWS, split.group_rows[0])
@@ -56,11 +57,18 @@ class Probe:
         assert self.spec.own is not None
         return self.spec.own
 
-    @property
-    def task(self) -> Task:
-        if self._built is None or self._built[0] is not self.spec:
-            self._built = (self.spec, CustomRecipe().task(self._config, self.spec, torch.device("cpu")))
-        return self._built[1]
+    def note(self, **found: Any) -> None:
+        """Put what was found out into the spec."""
+        self.spec = replace(self.spec, **found)
+        self.task = CustomRecipe().task(self.config, self.spec, torch.device("cpu"))
+
+    @abstractmethod
+    def first_pass(self) -> None:
+        """Apply the user's own model, so that its lazy layers take their shapes and draw their weights."""
+
+    @abstractmethod
+    def examine(self) -> Iterator[str]:
+        """Find out, on copies, how the parts are to be called and what the model gives. Yield any warnings."""
 
     def model(self, *, training: bool) -> nn.Module:
         """Give the model in the mode that a worker would."""
@@ -95,7 +103,7 @@ class Probe:
 
     def many_labels(self) -> Tensor:
         """Give labels in sorted order. They hold every class, since a metric such as AUC needs that."""
-        if self.spec.output_kind not in ("classes", "binary"):
+        if not self.spec.outputs.predict_index:
             stored = self.labels(self.some(range(self.rows)))
             return stored[stored.reshape(len(stored), -1)[:, 0].argsort()]
         classes = len(self.spec.classes)
@@ -103,18 +111,18 @@ class Probe:
         return torch.arange(count) * classes // count
 
 
-def try_metrics(probe: Probe, outputs: Tensor, val_rows: int) -> Iterator[str]:
+def try_metrics(probe: Probe, outputs: Tensor) -> Iterator[str]:
     """Call a user's metrics, and warn if the validation split is too large for them."""
     labels = probe.many_labels()
     repeated = outputs[torch.arange(len(labels)) % len(outputs)]
-    targets = outputs_of(probe.spec.output_kind).targets(repeated, labels)
+    targets = math_of(probe.spec.outputs).targets(repeated, labels)
     for name, metric in probe.parts.metrics.items():
         attempt(f"The metric {name} fails", functools.partial(metric_value, metric, repeated, targets))
-    if probe.parts.metrics and val_rows * (repeated[0].nbytes + targets[0].nbytes) > MOST_OUTPUT_BYTES:
-        probe.spec = replace(probe.spec, whole_metrics=False)
+    if probe.parts.metrics and probe.val_rows * (repeated[0].nbytes + targets[0].nbytes) > MOST_OUTPUT_BYTES:
+        probe.note(whole_metrics=False)
         yield (
-            f"The outputs for {val_rows:,} validation rows would take over 1 GB, so your metrics are averaged over "
-            "micro-batches. That is wrong for one such as AUC, which needs a smaller validation split."
+            f"The outputs for {probe.val_rows:,} validation rows would take over 1 GB, so your metrics are averaged "
+            "over micro-batches. That is wrong for one such as AUC, which needs a smaller validation split."
         )
 
 
@@ -133,9 +141,11 @@ def validation_warnings(probe: Probe) -> Iterator[str]:
             "Give a val_transform that draws none."
         )
         return
+    if probe.parts.step:  # Its model may have no forward method.
+        return
     seed_generators(_SEED + 1)
     with unchanged_buffers(probe.parts.model):
-        probe.task.forward(probe.parts.model.eval(), inputs)
+        CustomRecipe().forward(probe.spec)(probe.parts.model.eval(), inputs)
     drawn = _next_draws()
     seed_generators(_SEED + 1)
     if drawn != _next_draws():

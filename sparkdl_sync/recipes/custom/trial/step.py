@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -15,23 +14,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from sparkdl_sync.columns.schema import LABEL
-from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.engine.buffer_slots import unchanged_buffers
-from sparkdl_sync.engine.randomness import kept_randomness
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import LossUse, StepUse
-from sparkdl_sync.recipes.custom import forward, lightning
-from sparkdl_sync.recipes.custom.signature import scoring_code
-from sparkdl_sync.recipes.custom.step import StepObjective, StepResult
-from sparkdl_sync.recipes.custom.trial.derived_buffers import derived_buffers
-from sparkdl_sync.recipes.custom.trial.meaning import PROBABILITY_LOSSES, with_meaning
-from sparkdl_sync.recipes.custom.trial.optimizer import optimizer_warnings
-from sparkdl_sync.recipes.custom.trial.probe import Probe, alignment_warnings, attempt, try_metrics, validation_warnings
-from sparkdl_sync.recipes.custom.trial.state import state_warnings
-from sparkdl_sync.storage import Location
+from sparkdl_sync.recipes.custom import forward
+from sparkdl_sync.recipes.custom.step import OwnStep, StepResult
+from sparkdl_sync.recipes.custom.trial.meaning import outputs_of
+from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt, try_metrics
 from sparkdl_sync.tasks.outputs import main_output
-from sparkdl_sync.tasks.spec import TaskSpec
 
 _OF_CLASSES = (functional.cross_entropy, functional.nll_loss)
 _KNOWN_LOSSES = (
@@ -72,54 +62,43 @@ class _LossCalls(TorchFunctionMode):
         return value
 
 
-def tried_step(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manifest) -> TaskSpec:
-    """Complete the spec of a run with a step, as `tried` does for a loss."""
-    parts = spec.own
-    assert parts is not None
-    schema = spec.schema
-    spec = replace(spec, call=forward.masks_for_step(schema))
-    if schema.label and schema.layout == "named" and any(each.name == LABEL for each in schema.features):
-        raise UsageError('The step gets the label as batch["label"], and a feature has that name too. Rename it.')
-    probe = Probe(config, replace(spec, output_kind="unexplained"), dataset, manifest)
-    with kept_randomness():
-        # Lazy layers take their shapes, and draw their weights, here. All else is tried on a copy.
-        if any(map(torch.nn.parameter.is_lazy, parts.model.parameters())):
-            with torch.no_grad():
-                _take_step(probe, training=False)
-        probe.spec = replace(probe.spec, own=replace(parts, model=copy.deepcopy(parts.model)))
-        trained, _ = _take_step(probe, training=True)
+class StepProbe(Probe):
+    @property
+    def _step(self) -> OwnStep:
+        assert isinstance(self.task.step, OwnStep)
+        return self.task.step
+
+    def first_pass(self) -> None:
+        schema = self.spec.schema
+        if schema.label and schema.layout == "named" and any(each.name == LABEL for each in schema.features):
+            raise UsageError('The step gets the label as batch["label"], and a feature has that name too. Rename it.')
+        unexplained = self.spec.outputs.changed(kind="unexplained", classes=())
+        self.note(call=forward.masks_for_step(schema), outputs=unexplained)
+        if any(map(torch.nn.parameter.is_lazy, self.parts.model.parameters())):
+            self._take_step(training=False)
+
+    def examine(self) -> Iterator[str]:
+        with torch.enable_grad():
+            trained, _ = self._take_step(training=True)
         if not trained.loss.requires_grad:
             raise UsageError(
                 "The step's loss does not depend on a parameter that is trained. "
                 "Look for a detach(), an item() or a no_grad() in it."
             )
-        with torch.no_grad():
-            validated, calls = _take_step(probe, training=False)
-            use = StepUse(tuple(trained.values), tuple(validated.values), _targets_in_a_row(validated, calls, probe))
-            probe.spec = replace(probe.spec, step_use=use)
-            warnings = [
-                *_try_forward(probe, calls, manifest.splits["val"].rows),
-                *validation_warnings(probe),
-                *attempt("The step fails", lambda: list(_state_warnings(probe))),
-                *optimizer_warnings(parts),
-                *alignment_warnings(config, probe.spec),
-                *(lightning.lightning_warnings(parts.model) if isinstance(parts.step, lightning.LightningStep) else ()),
-            ]
-        if config.ema:
-            probe.spec = replace(probe.spec, derived_buffers=derived_buffers(probe))
-    code = scoring_code(parts.model, parts.scoring_transform)
-    return replace(probe.spec, own=parts, warnings=tuple(warnings), code=code)
+        validated, calls = self._take_step(training=False)
+        in_a_row = _targets_in_a_row(validated, calls, self)
+        self.note(step_use=StepUse(tuple(trained.values), tuple(validated.values), in_a_row))
+        yield from _try_forward(self, calls)
+        yield from self._step.warnings(self.parts.model)
 
-
-def _take_step(probe: Probe, *, training: bool) -> tuple[StepResult, list[_Call]]:
-    objective = probe.task.objective
-    assert isinstance(objective, StepObjective)
-    batch = attempt("The transform fails", lambda: probe.task.finish(probe.batch(training=training), training=training))
-    model = probe.model(training=training)
-    what = f"The step fails in {'training' if training else 'validation'}, on {_described(objective.argument(batch))}"
-    with unchanged_buffers(model), _LossCalls() as watch:
-        forward.spare_batch_norms(model, batch.size)
-        return attempt(what, lambda: objective.call(model, batch, training=training)), watch.calls
+    def _take_step(self, *, training: bool) -> tuple[StepResult, list[_Call]]:
+        batch = attempt("The transform fails", lambda: self.finished(training=training))
+        model = self.model(training=training)
+        given = _described(self._step.argument(batch))
+        what = f"The step fails in {'training' if training else 'validation'}, on {given}"
+        with unchanged_buffers(model), _LossCalls() as watch:
+            forward.spare_batch_norms(model, batch.size)
+            return attempt(what, lambda: self._step.result(model, batch, training=training)), watch.calls
 
 
 def _described(given: Any) -> str:
@@ -146,25 +125,24 @@ def _targets_in_a_row(result: StepResult, calls: list[_Call], probe: Probe) -> f
     return 2.0 ** round(math.log2(targets.numel() / probe.count))  # A power of two divides without rounding.
 
 
-def _try_forward(probe: Probe, calls: list[_Call], val_rows: int) -> Iterator[str]:
+def _try_forward(probe: Probe, calls: list[_Call]) -> Iterator[str]:
     """Find out how the model scores rows by itself, and what its outputs mean."""
     inputs = probe.inputs(training=False)
     if isinstance(inputs, Mapping):
-        call = forward.with_part_of_batch(probe.parts.model, probe.spec.call, list(inputs))
-        probe.spec = replace(probe.spec, call=call)
+        probe.note(call=forward.with_part_of_batch(probe.parts.model, probe.spec.call, list(inputs)))
     try:
         outputs = main_output(probe.returned(training=False))
         if outputs.ndim == 0 or len(outputs) != probe.count:
             raise ValueError(f"it gives the shape {tuple(outputs.shape)} for {probe.count} rows")
     except Exception as error:  # Whatever fails, the step can still train the model.
         fault = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        probe.spec = replace(probe.spec, call=replace(probe.spec.call, fault=fault))
+        probe.note(call=replace(probe.spec.call, fault=fault))
         yield f"The model's forward method does not work on the features, so the run cannot score rows ({fault})."
     else:
         if probe.spec.has_label:
-            probe.spec = _with_meaning(probe, outputs, calls)
-    if probe.spec.output_kind != "unexplained":
-        yield from try_metrics(probe, outputs, val_rows)
+            _note_meaning(probe, outputs, calls)
+    if probe.spec.outputs.are_explained:
+        yield from try_metrics(probe, outputs)
     elif probe.parts.metrics:
         raise UsageError(
             "metrics= compares the model's outputs with a label, and here they do not predict one. "
@@ -172,7 +150,7 @@ def _try_forward(probe: Probe, calls: list[_Call], val_rows: int) -> Iterator[st
         )
 
 
-def _with_meaning(probe: Probe, outputs: Tensor, calls: list[_Call]) -> TaskSpec:
+def _note_meaning(probe: Probe, outputs: Tensor, calls: list[_Call]) -> None:
     """Take the outputs for predictions if they suit a label of names, or if a known loss compares them with it."""
     labels = probe.finished(training=False).targets
     compared = (
@@ -180,13 +158,12 @@ def _with_meaning(probe: Probe, outputs: Tensor, calls: list[_Call]) -> TaskSpec
     )
     call = next(compared, None)
     if call is None and not probe.spec.classes:
-        return probe.spec
+        return
     name = call.function.__name__ if call else None
     ignored = call.options.get("ignore_index") if call else None
     with contextlib.suppress(UsageError):
-        meant = with_meaning(probe.spec, outputs.shape[1:], name, ignored)
-        return replace(meant, loss_use=LossUse(ignored_label=ignored), gives_probabilities=name in PROBABILITY_LOSSES)
-    return probe.spec
+        meant = outputs_of(probe.spec, outputs.shape[1:], name, ignored)
+        probe.note(outputs=meant, loss_use=LossUse(ignored_label=ignored))
 
 
 def _hold_the_same(one: Tensor, other: Tensor) -> bool:
@@ -195,8 +172,3 @@ def _hold_the_same(one: Tensor, other: Tensor) -> bool:
         return False
     forms = [other, other.log_softmax(1)] if other.is_floating_point() and other.ndim > 1 else [other]
     return any(torch.allclose(one.flatten().float(), form.flatten().float(), atol=1e-6) for form in forms)
-
-
-def _state_warnings(probe: Probe) -> Iterator[str]:
-    model = probe.model(training=True)
-    yield from state_warnings(probe.parts, lambda: probe.task.loss(model, probe.batch(training=True)).total)

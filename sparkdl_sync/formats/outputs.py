@@ -1,0 +1,86 @@
+"""What a model gives. It is decided once, and metrics, scoring and every export read it from here."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+import pyarrow as pa
+
+from sparkdl_sync.columns.classes import ClassColumn, TagsColumn
+from sparkdl_sync.columns.column import Column
+from sparkdl_sync.columns.number_label import NumberLabel
+from sparkdl_sync.record import Record
+
+# `tasks/outputs.py` describes each kind, and has its arithmetic.
+OutputKind = Literal["classes", "binary", "distribution", "labels", "positions", "regression", "unexplained"]
+
+
+class Outputs(Record):
+    kind: OutputKind = "unexplained"
+    are_probabilities: bool = False  # or else they are logits or values
+    classes: tuple[str, ...] = ()  # in their order
+    class_names: tuple[str, ...] | None = None  # readable ones, if the classes are not
+    # A regression that has these gives each number less its mean, over its deviation.
+    means: tuple[float, ...] | None = None
+    deviations: tuple[float, ...] | None = None
+
+    @classmethod
+    def for_label(cls, label: Column | None) -> Self:
+        """Give the outputs with which a recipe's model predicts a label."""
+        if isinstance(label, ClassColumn):
+            return cls(kind="labels" if isinstance(label, TagsColumn) else "classes", classes=label.classes)
+        if not isinstance(label, NumberLabel):
+            return cls()
+        if not label.is_flags:
+            return cls(kind="regression", means=label.means, deviations=label.deviations)
+        return cls(kind="distribution" if label.is_one_hot else "labels", classes=numbered(label.width))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What the classes are called in a report."""
+        return self.classes and (self.class_names or self.classes)
+
+    @property
+    def are_explained(self) -> bool:
+        """Whether it is known how they predict the label."""
+        return self.kind != "unexplained"
+
+    @property
+    def are_numbers(self) -> bool:
+        return self.kind == "regression"
+
+    @property
+    def are_flags(self) -> bool:
+        """Whether each says by itself if a row has some label."""
+        return self.kind == "labels"
+
+    @property
+    def take_softmax(self) -> bool:
+        """Whether a row has one logit for each class."""
+        return self.kind in ("classes", "distribution")
+
+    @property
+    def choose_class(self) -> bool:
+        """Whether each row is given one class."""
+        return self.take_softmax or self.kind == "binary"
+
+    @property
+    def predict_index(self) -> bool:
+        """Whether a row's label is the index of its class."""
+        return self.kind in ("classes", "binary")
+
+    def prediction_type(self, label: Column | None) -> pa.DataType:
+        """A prediction has the type that the label had, as far as it can."""
+        if self.are_flags:
+            return pa.list_(pa.string() if isinstance(label, ClassColumn) else pa.float64())
+        if self.choose_class and isinstance(label, ClassColumn):
+            return pa.bool_() if label.type == "boolean" else pa.type_for_alias(label.type)
+        if self.choose_class:
+            is_truth = isinstance(label, NumberLabel) and label.own_type == "bool" and not label.shape
+            return pa.bool_() if is_truth and len(self.classes) == 2 else pa.float64()
+        return pa.float64() if self.are_numbers and label and label.width == 1 else pa.list_(pa.float64())
+
+
+def numbered(classes: int) -> tuple[str, ...]:
+    """Name classes by their indices."""
+    return tuple(map(str, range(classes)))

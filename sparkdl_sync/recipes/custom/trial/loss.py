@@ -1,0 +1,91 @@
+"""Tries a user's model with a loss of its outputs, which is the user's own or the usual one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from sparkdl_sync.columns.number import NumberColumn
+from sparkdl_sync.console import some
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.model_card import ModelCall
+from sparkdl_sync.recipes.custom import forward
+from sparkdl_sync.recipes.custom.loss import name_of
+from sparkdl_sync.recipes.custom.trial.loss_use import ignored_label, loss_use, loss_warnings
+from sparkdl_sync.recipes.custom.trial.meaning import outputs_of
+from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt, try_metrics
+from sparkdl_sync.tasks.outputs import main_output, math_of
+from sparkdl_sync.tasks.spec import TaskSpec
+
+
+class LossProbe(Probe):
+    def first_pass(self) -> None:
+        parts = self.parts
+        self.note(call=forward.call_for(parts.model, self.spec.schema, has_transform=parts.transform is not None))
+        self._evaluated = attempt(f"The model fails on {_given(self.spec)}", lambda: _first_outputs(self))
+
+    def examine(self) -> Iterator[str]:
+        trained = attempt("Training fails", lambda: self.returned(training=True))
+        _understand(self, self._evaluated, trained)
+        self.note(input_shape=tuple(getattr(self.inputs(training=True), "shape", ())[1:]))
+        yield from try_metrics(self, main_output(self._evaluated))
+        model = self.parts.model
+        if hasattr(model, "training_step") and hasattr(model, "configure_optimizers"):
+            yield (
+                f"Only the forward method of {type(model).__name__} is used, and not Lightning's training_step, "
+                "validation_step or configure_optimizers. Those train a LightningModule in a new run, without loss=."
+            )
+        yield from loss_warnings(self.config, self.spec, trained, self.many_labels())
+        yield from forward.padding_warnings(self.spec.schema, self.spec.call)
+
+
+def _given(spec: TaskSpec) -> str:
+    """Describe what a model is given."""
+    schema = spec.schema
+    if schema.is_one_image:
+        return "images"
+    if schema.layout == "joined":
+        sources = [source for feature in schema.features for source in feature.sources]
+        return f"{sum(feature.width for feature in schema.features)} features ({some(sources, 20)})"
+    described = []
+    for feature in schema.features:
+        shape = " x ".join(["rows", *("steps" if length is None else str(length) for length in feature.shape)])
+        kind = feature.type if isinstance(feature, NumberColumn) else "int64" if feature.kind == "category" else None
+        described.append(f"{feature.name} ({kind}, {shape})" if kind else feature.name)
+    return some(described, 20)
+
+
+def _first_outputs(probe: Probe) -> Any:
+    """Apply the model. If it fails on whole numbers as float32 and has embeddings, it gets them as int64."""
+    try:
+        return probe.returned(training=False)
+    except RuntimeError as as_floats:
+        schema = probe.spec.schema
+        if schema.layout != "joined" or probe.parts.transform or not forward.has_embeddings(probe.parts.model):
+            raise
+        if not all(isinstance(feature, NumberColumn) and feature.is_whole for feature in schema.features):
+            raise UsageError(
+                f"The model fails on float32 ({as_floats}), and its features have fractions, so they cannot be ids. "
+                "Give a dict of features, in which each column keeps its type."
+            ) from as_floats
+        probe.note(call=ModelCall(takes_integers=True))
+        try:
+            return probe.returned(training=False)
+        except RuntimeError:
+            raise as_floats from None
+
+
+def _understand(probe: Probe, evaluated: Any, trained: Any) -> None:
+    """Find out what is learnt, and how the loss is called."""
+    outputs = main_output(evaluated)
+    if outputs.ndim == 0 or len(outputs) != probe.count:
+        raise UsageError(
+            f"The model gives the shape {tuple(outputs.shape)} for {probe.count} rows. Give each row its outputs."
+        )
+    loss = probe.parts.loss
+    ignored = ignored_label(loss, trained)
+    meant = outputs_of(probe.spec, outputs.shape[1:], None if loss is None else name_of(loss), ignored)
+    batch = probe.batch(training=False)
+    targets = math_of(meant).targets(outputs, probe.labels(batch))
+    probe.note(outputs=meant, loss_use=loss_use(loss, [evaluated, trained], targets, ignored))
+    attempt("The loss fails in validation", lambda: probe.task.measure(probe.parts.model.eval(), batch))
