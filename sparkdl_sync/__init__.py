@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sparkdl_sync.api.results import Run, load
     from sparkdl_sync.columns.category import Category
     from sparkdl_sync.columns.image import Image
+    from sparkdl_sync.columns.mask import Mask
     from sparkdl_sync.columns.text import Text
     from sparkdl_sync.estimator import Estimator, Model
     from sparkdl_sync.images.decode import decode_image
@@ -29,6 +30,7 @@ __all__ = [
     "Dataset",
     "Estimator",
     "Image",
+    "Mask",
     "Model",
     "Pretrained",
     "RequirementError",
@@ -53,6 +55,7 @@ _HOMES = {
     "Dataset": "api.datasets",
     "Estimator": "estimator",
     "Image": "columns.image",
+    "Mask": "columns.mask",
     "Model": "estimator",
     "Pretrained": "api.pretrained_models",
     "Run": "api.results",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sparkdl_sync.api import own_model
 from sparkdl_sync.api.results import Run
 from sparkdl_sync.columns.declared import Source
-from sparkdl_sync.columns.kinds import checked
+from sparkdl_sync.columns.kinds import checked, checked_label
 from sparkdl_sync.config.resolve import given_settings, resolve
 from sparkdl_sync.config.schema import CUSTOM, flatten
 from sparkdl_sync.console import say
@@ -40,7 +40,7 @@ def fit(
     min_workers: int | None = None,
     master: str | None = None,
     features: str | Sequence[str] | Mapping[str, Source] | None = None,
-    label: str | None = None,
+    label: Source | None = None,
     weight: str | None = None,
     val_data: PathLike | DataFrame | None = None,
     loss: Callable[..., Any] | None = None,
@@ -64,7 +64,7 @@ def fit(
         master: A Spark master, used if no Spark is running. By default Spark runs embedded.
         features: The column of images; or numeric, array and vector columns, which are joined into one tensor;
             or a dict that gives each argument of `forward` a column, a `Category`, a `Text` or an `Image`.
-        label: The label's column.
+        label: The label's column, by its name or declared as a feature is.
         weight: The column of the rows' weights, in the loss and the built-in metrics.
         val_data: A table to validate on. By default a tenth of `data` is held out.
         loss: A function of (outputs, labels) that gives the batch's mean. By default cross-entropy or squared error.
@@ -114,7 +114,7 @@ def fit(
         )
     chosen += [name for name, value in (("features=", features), ("label=", label), ("weight=", weight)) if value]
     with contextlib.ExitStack() as stack:
-        given_data = GivenData(data, val_data, _listed(features), label, weight)
+        given_data = GivenData(data, val_data, _listed(features), checked_label(label), weight)
         if callable(recipe):
             given_data = given_data._replace(needs=own_model.needs_of(parts, has_step=step is not None))
         config, dataset = resolve_data(config, given_data, folder, stack, master, workers)

@@ -48,6 +48,8 @@ class Column(Record, abc.ABC):
     of_spelling: ClassVar[frozenset[str]] = frozenset()
     # Whether a cell may name a file, so that a small table can still be much work.
     reads_files: ClassVar[bool] = False
+    # Whether it has a class for each pixel of an image. It is then stored as a grey PNG of 16 bits.
+    is_map: ClassVar[bool] = False
 
     kind: str
     name: str
@@ -77,6 +79,19 @@ class Column(Record, abc.ABC):
     def width(self) -> int:
         """The number of values in a row or, if rows differ in length, in one of their steps."""
         return math.prod(length or 1 for length in self.shape)
+
+    @property
+    def ignored(self) -> int | None:
+        """The value of a label that the default loss and the metrics leave out."""
+        return None
+
+    def beside(self, features: Sequence[Column]) -> Self:
+        """Complete a rule that depends on the features of its schema."""
+        return self
+
+    def for_classes(self, classes: int) -> Self:
+        """Give a map's rule for a model with so many classes, or refuse the values that it has beyond them."""
+        return self
 
     def with_sources(self, sources: Sequence[str]) -> Self:
         """Give the same rule for other columns."""

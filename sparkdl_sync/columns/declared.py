@@ -18,6 +18,7 @@ class Declared(abc.ABC):
     """Names a column of the user's table, and its kind."""
 
     needs_profile: ClassVar[bool] = False  # or else the column's type is all that `described` is told
+    can_be_label: ClassVar[bool] = False
 
     column: str
 
@@ -34,7 +35,7 @@ Source = str | Declared
 
 
 def column_of(source: Source) -> str:
-    """Name the column that a feature comes from."""
+    """Name the column that a feature or a label comes from."""
     return source if isinstance(source, str) else source.column
 
 

@@ -54,7 +54,7 @@ class ImageColumn(Column):
         problems: Problems = {}
         for row, cell in enumerate(self._cells(cells)):
             try:
-                contents.append(self._content(cell))
+                contents.append(self.content(cell))
             except UnreadableImageError as error:
                 contents.append(b"")
                 problems[row] = str(error)
@@ -71,7 +71,8 @@ class ImageColumn(Column):
         self.require(holds_images(given.type) or arrays.is_text(given.type), given.type, "images or paths")
         return list(given.to_pylist())
 
-    def _content(self, cell: Any) -> bytes:
+    def content(self, cell: Any) -> bytes:
+        """Give the bytes that a cell holds or names. It raises UnreadableImageError."""
         content, path = image_in(cell)
         if content is not None:
             return content
@@ -102,7 +103,7 @@ class ImageColumn(Column):
         for row, cell in enumerate(self._cells(cells)):
             path = cell.strip() if isinstance(cell, str) else None
             try:
-                content = self._content(cell)
+                content = self.content(cell)
                 side = self.check(content)
             except UnreadableImageError as error:
                 content, side = b"", 0
@@ -112,7 +113,7 @@ class ImageColumn(Column):
         return Reading(pa.array(staged, _STAGED), problems)
 
     def unstaged(self, values: pa.Array) -> Rows:
-        contents = list(map(self._content, values.to_pylist()))
+        contents = list(map(self.content, values.to_pylist()))
         for content, cell in zip(contents, values, strict=True):
             if cell["path"].is_valid and hashing.of_bytes(content) >> 1 != cell["hash"].as_py():
                 raise UsageError(f"{cell['path']} changed while it was being read. Repeat the command.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, SerializeAsAny
 
 # Importing a module registers its kinds.
-from sparkdl_sync.columns import category, classes, image, number, number_label, packed, sparse, text, time  # noqa: F401
+from sparkdl_sync.columns import category, classes, image, mask, number, number_label, packed, sparse, text, time  # noqa: F401
 from sparkdl_sync.columns.column import KINDS, Column
 from sparkdl_sync.columns.declared import DECLARATIONS, Source
 from sparkdl_sync.errors import UsageError
@@ -34,18 +34,30 @@ def to_plain(features: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def checked_label(label: Any) -> Source | None:
+    """Check a label, which may have come from `to_plain`."""
+    source = _declared(label)
+    if source is None or isinstance(source, str) or getattr(source, "can_be_label", False):
+        return source
+    kinds = [f"sds.{name}" for name, kind in DECLARATIONS.items() if kind.can_be_label]
+    raise UsageError(f"The label is {source!r}. Give {' or '.join(['the name of a column', *kinds])}.")
+
+
+def _declared(given: Any) -> Source | None:
+    if isinstance(given, Mapping) and given.get("kind") in DECLARATIONS:
+        return DECLARATIONS[given["kind"]](**{key: value for key, value in given.items() if key != "kind"})
+    return given  # type: ignore[no-any-return]
+
+
 def checked(features: Mapping[str, Any]) -> dict[str, Source]:
     """Check a dict of features, which may have come from `to_plain`."""
     if not features:
         raise UsageError('features is empty. Name at least one, as in features={"x": "price"}.')
     sources = {}
     for name, given in features.items():
-        source = given
-        if isinstance(given, Mapping) and given.get("kind") in DECLARATIONS:
-            source = DECLARATIONS[given["kind"]](**{key: value for key, value in given.items() if key != "kind"})
+        source = _declared(given)
         if not isinstance(name, str) or not isinstance(source, Source):
-            raise UsageError(
-                f"The feature {name!r} is {source!r}. Give a column's name, or sds.Category, sds.Text or sds.Image."
-            )
+            kinds = " or ".join(f"sds.{kind}" for kind in sorted(DECLARATIONS))
+            raise UsageError(f"The feature {name!r} is {source!r}. Give a column's name, or {kinds}.")
         sources[name] = source
     return sources

@@ -66,6 +66,11 @@ class Schema(Record):
         """The first feature that is an image."""
         return next((feature for feature in self.features if isinstance(feature, ImageColumn)), None)
 
+    def maps(self, size: tuple[int, int]) -> list[Column]:
+        """Give the columns that may describe the pixels of an image, which the model gets at this size."""
+        pixels = (size[0] * size[1],)
+        return [each for each in self.columns if self.image and (each.is_map or each.shape[1:] or each.shape == pixels)]
+
     @property
     def is_one_image(self) -> bool:
         """Whether the model takes an image and nothing else, as the image recipes do."""

@@ -6,7 +6,7 @@ from __future__ import annotations
 OF_CLASSES = ("auc", "f1", "precision", "recall")
 # A regression always has these.
 OF_NUMBERS = ("mae", "mse", "rmse")
-BUILT_IN = (*OF_CLASSES, *OF_NUMBERS)
+BUILT_IN = (*OF_CLASSES, *OF_NUMBERS, "miou")
 KNOWN = ("train_loss", *(f"val_{name}" for name in ("loss", "count", "top1", "top5", *BUILT_IN)))
 
 _WORDS_FOR_ERRORS = {"loss", "logloss", "error", "err", "distance", "perplexity", "nll", "mape", "rmsle", *OF_NUMBERS}

@@ -53,6 +53,8 @@ def common_metadata(split: Split, schema: Schema) -> bytes:
         if isinstance(column, ImageColumn):
             shape = (None, None) if column.is_grey else (None, None, 3)
             fields.append(_Field(field.name, "uint8", shape, is_image=True))
+        elif column and column.is_map:
+            fields.append(_Field(field.name, "uint16", (None, None), is_image=True))
         else:
             # Petastorm converts each value to its numpy type, and only `object_` takes a null id.
             numpy_type = "object_" if isinstance(column, CategoryColumn) else _NUMPY_TYPES[str(kind)]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from sparkdl_sync.columns.declared import Declared
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say
@@ -88,7 +89,7 @@ def _for_dataset(config: RunConfig, given: GivenData, dataset: Location, run: Ru
 def _are_images_with_classes(config: RunConfig, given: GivenData, executors: GetExecutors) -> bool:
     """Tell whether the data is a source of `prepare`, which skips unreadable images and keeps a source's own splits."""
     data = config.data
-    has_more = given.weight or data.weight_column or data.label_separator
+    has_more = given.weight or data.weight_column or data.label_separator or isinstance(given.label, Declared)
     if isinstance(given.features, Mapping) or has_more:
         return False
     features = list(given.features or ())
@@ -130,6 +131,8 @@ def _writing(run: RunFolder) -> contextlib.AbstractContextManager[None]:
 def _with_image_columns(config: RunConfig, given: GivenData) -> RunConfig:
     if isinstance(given.features, Mapping):
         raise UsageError("A dict of features is for a table, and the data is a prepared dataset.")
+    if isinstance(given.label, Declared):
+        raise UsageError(f"sds.{type(given.label).__name__} is for a table, and the data is a prepared dataset.")
     if given.val_data is not None:
         raise UsageError("val_data is for tables. For images, use a val folder or a column called split.")
     if given.features:

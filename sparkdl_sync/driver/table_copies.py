@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from sparkdl_sync.columns.column import Column
-from sparkdl_sync.columns.declared import Source, column_of
+from sparkdl_sync.columns.declared import Declared, Source, column_of
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
@@ -37,7 +37,7 @@ class GivenData(NamedTuple):
     data: Any
     val_data: Any = None
     features: Sequence[str] | Mapping[str, Source] | None = None
-    label: str | None = None
+    label: Source | None = None
     weight: str | None = None
     needs: ModelNeeds = ModelNeeds()
 
@@ -52,7 +52,7 @@ def copy_table(
 ) -> Location:
     """Write a dataset in `folder`, and give its place. `begun_on` is the copy that the run has trained on so far."""
     features = given.features or config.data.features
-    named_label = given.label or config.data.label_column
+    named_label = column_of(given.label) if given.label else config.data.label_column
     named = list(map(column_of, features.values() if isinstance(features, Mapping) else features))
     known = [named_label] if named_label else ["label", *named]
     table = given_tables.open_table(given.data, known, executors)
@@ -62,7 +62,8 @@ def copy_table(
     weight = table.field(named_weight).name if named_weight else None
     recipe = recipe_of(config)
     skips_unlabelled = not (recipe.needs_labels or config.data.label_separator)
-    selection = Selection(table, val_table, features, label, weight, given.needs, skips_unlabelled)
+    declared = given.label if isinstance(given.label, Declared) else None
+    selection = Selection(table, val_table, features, label, weight, given.needs, skips_unlabelled, declared)
     schema, files = decide_schema(recipe, config, selection, folder)
     scattered = functools.partial(given_tables.with_paths_scattered, schema=schema, executors=executors)
     both = (scattered(table), val_table and scattered(val_table))

@@ -64,7 +64,7 @@ def plan_training(
         from sparkdl_sync.dataset.foreign import require_mixed
 
         require_mixed(dataset, manifest)
-    config = completed_config(recipe, config, manifest)
+    config = completed_config(recipe, config, manifest, folder.config() if identity.has_begun(folder) else None)
     geometry = Geometry.of(config, manifest.splits["train"].rows)
     check_workers(config, geometry.lanes, workers, min_workers)
     require_files(root, manifest)
@@ -97,9 +97,11 @@ def memory_need(
     return memory_mb
 
 
-def completed_config(recipe: Recipe, config: RunConfig, manifest: Manifest) -> RunConfig:
-    """Fill in the settings that follow from others, or from the data."""
+def completed_config(recipe: Recipe, config: RunConfig, manifest: Manifest, begun: RunConfig | None = None) -> RunConfig:
+    """Fill in the settings that follow from others, or from the data. `begun` has those of a run that goes on."""
     completed = {"lanes": config.lane_count} | recipe.completed(config, manifest.schema)
+    if manifest.schema.maps(config.image.shape):
+        completed |= _whole_image_settings(config, begun)
     if config.min_steps:
         steps_per_epoch = Geometry.of(config, manifest.splits["train"].rows).steps_per_epoch
         needed = min(_MOST_EPOCHS, ceil_div(config.min_steps, steps_per_epoch))
@@ -107,6 +109,13 @@ def completed_config(recipe: Recipe, config: RunConfig, manifest: Manifest) -> R
     for name, path in (("init_from", config.init_from), ("finetune.weights", config.finetune.weights)):
         completed[name] = path and str(locate(path))
     return validate(flatten(config.model_dump()) | completed)
+
+
+def _whole_image_settings(config: RunConfig, begun: RunConfig | None) -> dict[str, object]:
+    """Show every pixel, and leave it in its place. A run that began with centre crops keeps to them."""
+    whole = {"augment": False, "centre_crop": (config.image.crop_fraction or 1) < 1}
+    usual = begun.image.model_dump(include=set(whole)) if begun and begun.image.centre_crop else whole
+    return {f"image.{key}": value for key, value in usual.items() if key not in config.image.model_fields_set}
 
 
 def definition_of(recipe: Recipe, config: RunConfig, parts: OwnParts | None) -> Definition:

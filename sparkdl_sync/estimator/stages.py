@@ -61,6 +61,8 @@ class _Stage(HasFeaturesCol, HasInputCols, HasPredictionCol, HasProbabilityCol, 
                 )
         if isinstance(params.get("features"), Mapping):
             params["features"] = kinds.to_plain(params["features"])
+        if params.get("label") is not None:
+            params |= kinds.to_plain({"label": params["label"]})
         return self._set(**{name: value for name, value in params.items() if value is not None})
 
     def write(self) -> Writer:
@@ -96,6 +98,7 @@ class Estimator(_Stage, HasLabelCol, HasWeightCol, ml.Estimator[Model]):
 
     model = _param("model", "a recipe's name, a module, or a function that makes one")
     features = _param("features", "as the dict of features of fit, in place of featuresCol or inputCols")
+    label = _param("label", "as the label of fit, in place of labelCol")
     loss = _param("loss", "a function of outputs and labels")
     step = _param("step", "a function of the model and a batch, in place of loss")
     optimizer = _param("optimizer", "sgd, adamw, or a function from parameters to an optimizer")
@@ -124,7 +127,7 @@ class Estimator(_Stage, HasLabelCol, HasWeightCol, ml.Estimator[Model]):
         folder = runs / f"{self.uid}-{uuid.uuid4().hex[:8]}"
         options = dict(self._given("settings") or {})
         options |= {keyword: self._given(name) for name, keyword in _FIT_KEYWORDS.items() if self.isDefined(name)}
-        label = self.getLabelCol() if self.isSet("labelCol") else None
+        label = self.getLabelCol() if self.isSet("labelCol") else self._given("label")
         inputs = self._given("features") or self._inputs()
         weight = options.pop("weightCol", None)
         options["weight"] = self._given("weightCol") or weight or options.get("weight")

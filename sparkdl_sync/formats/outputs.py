@@ -20,6 +20,9 @@ class Outputs(Record):
     are_probabilities: bool = False  # or else they are logits or values
     classes: tuple[str, ...] = ()  # in their order
     class_names: tuple[str, ...] | None = None  # readable ones, if the classes are not
+    position_classes: int = 0  # how many there are, for a class at each position
+    has_one_channel: bool = False  # whether a position has one output, for the second of two classes
+    ignored: int | None = None  # the label of the positions that do not count
     # A regression that has these gives each number less its mean, over its deviation.
     means: tuple[float, ...] | None = None
     deviations: tuple[float, ...] | None = None
@@ -53,6 +56,11 @@ class Outputs(Record):
     def are_flags(self) -> bool:
         """Whether each says by itself if a row has some label."""
         return self.kind == "labels"
+
+    @property
+    def are_positions(self) -> bool:
+        """Whether each pixel or step is given a class."""
+        return self.kind == "positions"
 
     @property
     def take_softmax(self) -> bool:

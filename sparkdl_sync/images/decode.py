@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -36,23 +37,24 @@ class Picture:
 
     def __init__(self, raw: bytes, *, upright: bool = True) -> None:
         self._raw = raw
-        self._upright = upright
         self._pixels: Pixels | None = None
         stored = _plain_jpeg_size(raw)
         if stored is None:
-            self._pixels = _decode_array(raw) if arrays.is_array(raw) else _decode_with_pillow(raw, upright)
+            pixels, orientation = as_stored(raw)
+            self.orientation = orientation if upright else 1
+            self._pixels = turned(pixels, self.orientation)
             self.height, self.width = self._pixels.shape[:2]
             return
         _require_size(*stored)
         self._stored = stored
-        self._orientation = _jpeg_orientation(raw) if upright else 1
-        is_sideways = self._orientation >= 5
+        self.orientation = _jpeg_orientation(raw) if upright else 1
+        is_sideways = self.orientation >= 5
         self.height, self.width = stored[::-1] if is_sideways else stored
 
     @property
     def is_plain_jpeg(self) -> bool:
         """Whether any JPEG decoder gives the upright pixels."""
-        return self._pixels is None and self._orientation == 1 and jpeg.huffman_frame(self._raw) is not None
+        return self._pixels is None and self.orientation == 1 and jpeg.huffman_frame(self._raw) is not None
 
     def check(self) -> None:
         """Read all of the image, making as few pixels as can be. It raises UnreadableImageError."""
@@ -79,8 +81,8 @@ class Picture:
             pixels = simplejpeg.decode_jpeg(self._raw, "RGB", min_height=height, min_width=width)
         except ValueError:
             # libjpeg-turbo stops at mere warnings, which many real files cause.
-            return _decode_with_pillow(self._raw, self._upright)
-        return _upright(pixels, self._orientation)
+            pixels, _ = as_stored(self._raw)
+        return turned(pixels, self.orientation)
 
 
 def decode_image(raw_bytes: bytes, *, exif_orientation: bool = True) -> Pixels:
@@ -106,21 +108,17 @@ def _require_size(height: int, width: int) -> None:
         raise UnreadableImageError(f"{width} x {height} pixels is past the limit of {MAX_PIXELS:,}")
 
 
-def _decode_array(raw: bytes) -> Pixels:
-    try:
-        return arrays.pixels(raw)
-    except Exception as error:  # numpy and zipfile raise many types on damaged files.
-        raise UnreadableImageError(str(error) or type(error).__name__) from None
-
-
-def _decode_with_pillow(raw: bytes, upright: bool) -> Pixels:
+def as_stored(raw: bytes, *, as_rgb: bool = True) -> tuple[NDArray[Any], int]:
+    """Decode without turning, and give the EXIF orientation. Without `as_rgb`, a palette gives its indices."""
     if not raw:
         raise UnreadableImageError("the file is empty")
     try:
+        if arrays.is_array(raw):
+            return (arrays.pixels if as_rgb else arrays.load)(raw), 1
         with Image.open(io.BytesIO(raw), formats=_FORMATS) as image:
             _require_size(image.height, image.width)
             image.load()
-            return _upright(_rgb(image), _orientation(image) if upright else 1)
+            return _rgb(image) if as_rgb else np.asarray(image), _orientation(image)
     except UnidentifiedImageError:
         is_jpeg = raw.startswith(b"\xff\xd8")
         reason = "a damaged or unsupported kind of JPEG" if is_jpeg else "not an image in a supported format"
@@ -129,7 +127,7 @@ def _decode_with_pillow(raw: bytes, upright: bool) -> Pixels:
         raise UnreadableImageError(f"its size is past the limit of {MAX_PIXELS:,} pixels") from None
     except (UnreadableImageError, MemoryError):
         raise
-    except Exception as error:  # Pillow's decoders raise many types on damaged files.
+    except Exception as error:  # Pillow's decoders, numpy and zipfile raise many types on damaged files.
         raise UnreadableImageError(str(error) or type(error).__name__) from None
 
 
@@ -162,7 +160,8 @@ def _orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def _upright(pixels: Pixels, orientation: int) -> Pixels:
+def turned(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """Turn and mirror stored pixels as an EXIF orientation says."""
     if orientation >= 5:
         pixels = pixels.swapaxes(0, 1)
     if orientation in (2, 3, 6, 7):

@@ -10,7 +10,7 @@ from sparkdl_sync.columns.declared import Declared, Source, column_of
 from sparkdl_sync.columns.number import NumberColumn
 from sparkdl_sync.columns.number_label import WeightColumn
 from sparkdl_sync.columns.profile import Profile
-from sparkdl_sync.columns.schema import WEIGHT, Layout, Schema, names_of
+from sparkdl_sync.columns.schema import WEIGHT, Layout, Schema, names_of, names_of_label
 from sparkdl_sync.columns.sparse import SparseColumn
 from sparkdl_sync.columns.text import Text
 from sparkdl_sync.columns.traits import Trait
@@ -40,11 +40,12 @@ def decide_schema(
 ) -> tuple[Schema, dict[str, bytes]]:
     """Give the schema, and the encoding files that do not follow from the rows. `folder` keeps what is fetched."""
     layout, features, profiles, sources = recipe.features(config, selection)
+    features = [feature.beside(features) for feature in features]
     label = None
     weight = None
     if selection.label:
-        label = recipe.label(config, selection.label, profiles[selection.label])
         _require_apart(selection.label, features)
+        label = _label(recipe, config, selection, profiles).beside(features)
     if selection.weight:
         spelling = profiles[selection.weight].number_spelling()
         weight = WeightColumn(name=WEIGHT, source=selection.weight, stored=WEIGHT, spelling=spelling)
@@ -61,6 +62,17 @@ def decide_schema(
             feature = feature.changed(given_type=str(profiles[feature.source].type))
         completed.append(feature)
     return Schema(layout=layout, features=tuple(completed), label=label, weight=weight), files
+
+
+def _label(recipe: Recipe, config: RunConfig, selection: Selection, profiles: Mapping[str, Profile]) -> Column:
+    source = str(selection.label)
+    declared = selection.declared_label
+    if declared is None:
+        return recipe.label(config, source, profiles[source])
+    if not recipe.takes_declared_label:
+        raise UsageError(f"No built-in recipe predicts an sds.{type(declared).__name__}. Give a model of your own.")
+    profile = profiles.get(source) or Profile(selection.table.field(source).type)
+    return declared.described(names_of_label(source), len(selection.sources), profile)
 
 
 def named_features(selection: Selection, layout: Layout, sources: Mapping[str, Source]) -> Features:

@@ -90,6 +90,7 @@ class Recipe:
     reads_images = False  # whether images with one class each are taken as a source of `prepare`
     copies_images = False  # whether a run prepares a copy of such a source, where it is not Parquet
     needs_labels = False  # whether a row without a label is refused, and not left out
+    takes_declared_label = False  # such as an `sds.Mask`
     can_be_planned = True  # whether `plan` can time it
     keeps_float32 = True  # with precision=auto; bfloat16 keeps under three digits of a raw number, so 2019 is 2016
     channels_last = False  # It is quicker for images, and `.view()` fails on it.
@@ -172,6 +173,8 @@ class Recipe:
         if label is None or spec.schema.is_image_classes:
             return
         what = "a number" if label.width == 1 else f"{label.width:,} numbers"
+        if spec.outputs.are_positions:
+            what = "a class at each position"
         if spec.classes:
             how_many = "any" if spec.outputs.are_flags else "one"
             what = f"{how_many} of {count(len(spec.classes), 'class', 'classes')} ({some(spec.classes)})"

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparkdl_sync.columns.declared import Source
+from sparkdl_sync.columns.declared import Declared, Source
 from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.sources.survey import survey
 from sparkdl_sync.sources.table import Table
@@ -30,6 +30,7 @@ class Selection:
     weight: str | None
     needs: ModelNeeds
     skips_unlabelled: bool  # whether the rows without a label are left out
+    declared_label: Declared | None = None
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -43,5 +44,6 @@ class Selection:
 
     def survey(self, names: Sequence[str]) -> dict[str, Profile]:
         """Profile some columns, and the label and the weight with them. Each call is a pass over the table."""
-        surveyed = [*names, *filter(None, [self.label, self.weight])]
-        return survey(self.table, self.val_table, surveyed, self.label if self.skips_unlabelled else None)
+        label = None if self.declared_label and not self.declared_label.needs_profile else self.label
+        surveyed = [*names, *filter(None, [label, self.weight])]
+        return survey(self.table, self.val_table, surveyed, label if self.skips_unlabelled else None)

@@ -23,6 +23,8 @@ def task_spec(
     schema = manifest.schema
     if not recipe.takes(schema):
         raise UsageError(f"{dataset} was not made for {recipe.description}. Give the data that it was made from.")
+    if (config.mixup or config.cutmix) and schema.label and schema.label.is_map:
+        raise UsageError(f"mixup and cutmix do not blend {schema.label.source} with its images. Leave them out.")
     if config.cutmix and not (schema.is_one_image and schema.weight is None):
         raise UsageError("cutmix cuts images, and takes neither other features nor weights.")
     if config.mixup and (schema.weight or not (schema.layout == "joined" or schema.is_one_image)):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkdl_sync.dataset.loader import Targets, Weighted
+from sparkdl_sync.dataset.loader import Targets, Weighted, labels_of
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss, Step
@@ -63,6 +63,11 @@ def usual_loss(math: OutputMath) -> LossFunction:
     """Give the loss that goes with a kind of output."""
 
     def loss(returned: Any, targets: Targets) -> Loss:
+        if math.outputs.ignored is not None:
+            labels = labels_of(targets)
+            weights = targets.weights if isinstance(targets, Weighted) else 1
+            counted = (labels != math.outputs.ignored).flatten(1).float().mean(1)
+            return Loss((math.row_losses(main_output(returned), labels) * weights).sum(), (counted * weights).sum())
         if not isinstance(targets, Weighted):
             return Loss(math.summed_loss(main_output(returned), targets))
         of_rows = math.row_losses(main_output(returned), targets.labels)

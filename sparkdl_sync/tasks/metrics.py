@@ -48,6 +48,11 @@ class ClassCounts(NamedTuple):
         shares = {name: self.right / np.where(total > 0, total, 1) for name, total in totals.items()}
         return {name: float(share[counted].mean()) if len(counted) else 0.0 for name, share in shares.items()}
 
+    def mean_iou(self) -> float:
+        """Give the mean intersection over union of the classes that occur or are predicted."""
+        union = self.labelled + self.predicted - self.right
+        return float(np.mean(self.right[union > 0] / union[union > 0])) if union.any() else 0.0
+
 
 def roc_curve(scores: Floats, is_positive: NDArray[np.bool_], weights: Floats) -> tuple[Floats, Floats] | None:
     """Give the false and the true positive rate at each threshold, or None if only one kind of row occurs."""

@@ -17,6 +17,7 @@ from sparkdl_sync.formats.outputs import OutputKind, Outputs
 
 # In a measurement, this is the label of a row that the loss ignores.
 IGNORED = -1
+_NOT_A_CLASS = -100  # torch's own default for ignore_index
 
 
 def main_output(returned: Any) -> Tensor:
@@ -149,22 +150,30 @@ class Binary(Labels):
 
 
 class Positions(OutputMath):
-    """Logits of N x classes x ..., for a class at each pixel or each step of a sequence."""
+    """Logits of N x classes x ..., for a class at each pixel or step. A single channel is for the second of two."""
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if labels.numel() == outputs.numel():
+            return super().targets(outputs, labels)
         return labels.long().reshape(len(outputs), *outputs.shape[2:])
 
     def truth(self, labels: Tensor, ignored: int | None = None) -> Tensor:
-        return _marked(_flat(labels).long(), ignored)
+        return _marked(_marked(_flat(labels).long(), self.outputs.ignored), ignored)
 
     def losses(self, outputs: Tensor, labels: Tensor, reduction: str = "none") -> Tensor:
-        return functional.cross_entropy(outputs, self.targets(outputs, labels), reduction=reduction)
+        logits = self._logits(outputs)
+        ignored = _NOT_A_CLASS if self.outputs.ignored is None else self.outputs.ignored
+        return functional.cross_entropy(logits, self.targets(logits, labels), ignore_index=ignored, reduction=reduction)
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return outputs.argmax(1).flatten(1).float()
+        return self._logits(outputs).argmax(1).flatten(1).float()
 
-    def measure(self, outputs: Tensor, truth: Tensor, names: Collection[str]) -> dict[str, Tensor]:
-        return {"top1": (self.predict(outputs) == truth).sum(1).double() / (truth != IGNORED).sum(1).clamp(min=1)}
+    def _logits(self, outputs: Tensor) -> Tensor:
+        if not self.outputs.has_one_channel:
+            return outputs
+        second = outputs.logit(1e-7) if self.outputs.are_probabilities else outputs
+        second = second.reshape(second.shape[0], 1, -1)
+        return torch.cat([torch.zeros_like(second), second], 1)
 
 
 @dataclass

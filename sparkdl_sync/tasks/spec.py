@@ -118,6 +118,8 @@ class TaskSpec:
         """The metrics, besides the loss, that are measured without being asked for."""
         if self.outputs.are_numbers or not self.outputs.are_explained:
             return list(metric_names.OF_NUMBERS) if self.outputs.are_numbers else []
+        if self.outputs.are_positions:
+            return ["top1", "miou"] if self.outputs.position_classes else ["top1"]
         if self.outputs.predict_index and self.schema.is_one_image and not self.own:
             return ["top1", "top5"]
         is_tabular = self.schema.layout == "table" and not self.own

@@ -23,6 +23,7 @@ from sparkdl_sync.tasks.spec import TaskSpec
 # first label, its prediction and its weight. The weight of an ignored row is 0.
 SAMPLE = "sample"
 _MEANS = ("top1", "top5", "mae", "mse")
+_Means = dict[str, tuple[Tensor, Tensor | int]]
 
 
 class LabelMetrics(Metrics):
@@ -40,7 +41,7 @@ class LabelMetrics(Metrics):
         self._has_auc = "auc" in self._built_in and bool(outputs.classes)
 
         self.means = [*(name for name in _MEANS if name in spec.usual_metrics), *self._batch_metrics]
-        self.count_shape = (3, len(outputs.classes))
+        self.count_shape = (3, len(outputs.classes) or outputs.position_classes)
         self.sampled = [SAMPLE] if outputs.choose_class or outputs.are_numbers else []
         self.summaries = [*(["auc"] if self._has_auc else []), *self._whole_metrics]
         self.kept = ["weights"] if self.summaries else []
@@ -54,7 +55,7 @@ class LabelMetrics(Metrics):
         truth = self._math.truth(labels, self._spec.loss_use.ignored_label)
         weights = batch.targets.weights if isinstance(batch.targets, Weighted) else main.new_ones(batch.size)
         counted = weights * (truth != IGNORED) if self._outputs.choose_class else weights
-        means: dict[str, tuple[Tensor, Tensor | int]] = {
+        means: _Means = {
             name: ((values.double() * counted).sum(), counted.double().sum())
             for name, values in self._math.measure(main, truth, self.means).items()
         }
@@ -68,13 +69,25 @@ class LabelMetrics(Metrics):
             best = predicted.max(1)
             kept[SAMPLE] = torch.stack([truth, best.indices, best.values, counted], 1)
             counts = metrics.count_classes(truth.clamp(min=0), best.indices, counted, len(self._outputs.classes))
+        elif self._outputs.are_positions:
+            counts = self._count_positions(truth, predicted.long(), weights, means)
         elif self._outputs.classes:
             counts = metrics.count_flags(truth > 0.5, predicted > 0.5, weights)
         elif self._outputs.are_numbers:
             kept[SAMPLE] = torch.stack([truth[:, 0], predicted[:, 0], weights], 1)
         return Measurement(means, counts, kept)
 
+    def _count_positions(self, truth: Tensor, predicted: Tensor, weights: Tensor, means: _Means) -> Tensor | None:
+        """Pool the positions of all rows, for the accuracy too."""
+        counted = weights.double()[:, None] * (truth != IGNORED)
+        means.setdefault("top1", ((counted * (predicted == truth)).sum(), counted.sum()))
+        classes = self._outputs.position_classes
+        flat = (truth.clamp(min=0).flatten(), predicted.flatten(), counted.flatten())
+        return metrics.count_classes(*flat, classes) if classes else None
+
     def derive(self, means: Mapping[str, float], counts: Tensor) -> dict[str, float]:
+        if self._outputs.are_positions and "miou" in self._built_in:
+            return {"miou": metrics.ClassCounts(*counts.numpy()).mean_iou()}
         if self._outputs.classes and set(self._built_in) & set(metric_names.OF_CLASSES):
             scores = metrics.ClassCounts(*counts.numpy()).scores(is_binary=self._is_binary)
             return {name: scores[name] for name in self._built_in if name in scores}

@@ -30,7 +30,9 @@ def build_step(
     """Adapt a user's step, a user's loss or the usual loss."""
     if spec.own and spec.own.step:
         return own_step(spec, spec.own.step, device)
-    step = LossStep(forward, *_losses(config, spec, device), spec.loss_use.weighs_rows or spec.has_weights)
+    ignores_positions = spec.outputs.ignored is not None and not spec.has_own_loss
+    weighs_rows = spec.loss_use.weighs_rows or spec.has_weights or ignores_positions
+    step = LossStep(forward, *_losses(config, spec, device), weighs_rows)
     if config.cutmix:
         return CutMix(step, config.cutmix, config.mixup)
     return Mixup(step, config.mixup) if config.mixup else step

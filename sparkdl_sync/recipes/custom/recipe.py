@@ -53,6 +53,7 @@ class CustomRecipe(Recipe):
     reads_images = True
     copies_images = True
     needs_labels = True
+    takes_declared_label = True
     can_be_planned = False
 
     def idle_settings(self, config: RunConfig, spec: TaskSpec) -> Reasons:

@@ -84,8 +84,8 @@ def _understand(probe: Probe, evaluated: Any, trained: Any) -> None:
         )
     loss = probe.parts.loss
     ignored = ignored_label(loss, trained)
-    meant = outputs_of(probe.spec, outputs.shape[1:], None if loss is None else name_of(loss), ignored)
+    probe.note_outputs(outputs.shape[1:], None if loss is None else name_of(loss), ignored)
     batch = probe.batch(training=False)
-    targets = math_of(meant).targets(outputs, probe.labels(batch))
-    probe.note(outputs=meant, loss_use=loss_use(loss, [evaluated, trained], targets, ignored))
+    targets = math_of(probe.spec.outputs).targets(outputs, probe.labels(batch))
+    probe.note(loss_use=loss_use(loss, [evaluated, trained], targets, ignored))
     attempt("The loss fails in validation", lambda: probe.task.measure(probe.parts.model.eval(), batch))

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from sparkdl_sync.columns.classes import TagsColumn
+from sparkdl_sync.columns.column import Column
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.outputs import OutputKind, Outputs, numbered
@@ -21,11 +22,17 @@ from sparkdl_sync.tasks.spec import TaskSpec
 _PROBABILITY_LOSSES = ("BCELoss", "binary_cross_entropy")
 
 
-def outputs_of(spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored: int | None) -> Outputs:
-    """Say what a model gives. `shape` is that of one row's outputs."""
+def outputs_of(
+    spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored: int | None, size: tuple[int, int]
+) -> Outputs:
+    """Say what a model gives. `shape` is that of one row's outputs, and `size` that of an image."""
     found = spec.outputs.changed(are_probabilities=loss in _PROBABILITY_LOSSES)
     width = math.prod(shape)
     label = spec.schema.label
+    if label and label.is_map:
+        _require_map(label, shape, size)
+        _require_ignored(label, loss, ignored)
+        return _of_positions(found.changed(ignored=label.ignored), shape[0] if len(shape) == 3 else 1)
     if not isinstance(label, NumberLabel):
         classes = spec.schema.classes
         has_tags = isinstance(label, TagsColumn)
@@ -45,8 +52,32 @@ def outputs_of(spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored: 
         if not (goes_by_label and loss) or hasattr(nn, loss) or hasattr(nn.functional, loss):
             raise
         kind = "unexplained"
+    if kind == "positions":
+        return _of_positions(found, shape[0])
     has_classes = kind in ("classes", "binary", "distribution") or (kind == "labels" and len(shape) == 1)
     return found.changed(kind=kind, classes=numbered(max(width, 2)) if has_classes else ())
+
+
+def _of_positions(found: Outputs, channels: int) -> Outputs:
+    return found.changed(kind="positions", classes=(), position_classes=max(2, channels), has_one_channel=channels == 1)
+
+
+def _require_map(label: Column, shape: Sequence[int], size: tuple[int, int]) -> None:
+    if tuple(shape[-2:]) != size or len(shape) > 3:
+        raise UsageError(
+            f"The model gives {' x '.join(map(str, shape or [1]))} outputs for a row, and {label.source} needs "
+            f"classes x {size[0]} x {size[1]}. Resize them to the input's size, as with functional.interpolate."
+        )
+
+
+def _require_ignored(label: Column, loss: str | None, ignored: int | None) -> None:
+    """Refuse a loss that is known to take the label's ignored value for a class."""
+    is_known = ignored is not None or bool(loss and (hasattr(nn, loss) or hasattr(nn.functional, loss)))
+    if is_known and label.ignored not in (None, ignored):
+        raise UsageError(
+            f"The loss does not leave out the value {label.ignored} of {label.source}. "
+            f"Give it ignore_index={label.ignored}, or leave loss= out."
+        )
 
 
 def _kind_of_class(width: int) -> OutputKind:

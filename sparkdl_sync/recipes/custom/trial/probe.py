@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.loss import in_float32
 from sparkdl_sync.recipes.custom.recipe import CustomRecipe
+from sparkdl_sync.recipes.custom.trial.meaning import outputs_of
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.outputs import math_of
@@ -61,6 +62,14 @@ class Probe(ABC):
         """Put what was found out into the spec."""
         self.spec = replace(self.spec, **found)
         self.task = CustomRecipe().task(self.config, self.spec, torch.device("cpu"))
+
+    def note_outputs(self, shape: Sequence[int], loss: str | None, ignored: int | None) -> None:
+        """Note what the model gives, from the shape of one row's outputs."""
+        outputs = outputs_of(self.spec, shape, loss, ignored, self.config.image.shape)
+        schema = self.spec.schema
+        if schema.label and outputs.are_positions:
+            schema = schema.changed(label=schema.label.for_classes(outputs.position_classes))
+        self.note(outputs=outputs, schema=schema)
 
     @abstractmethod
     def first_pass(self) -> None:
@@ -157,13 +166,12 @@ def validation_warnings(probe: Probe) -> Iterator[str]:
 
 def alignment_warnings(config: RunConfig, spec: TaskSpec) -> Iterator[str]:
     """Warn if images are moved while a map of their pixels is not."""
-    schema = spec.schema
-    if not schema.image or not config.image.augment or (spec.own and spec.own.transform):
+    if not config.image.augment or (spec.own and spec.own.transform):
         return
-    if maps := [each.source for each in schema.columns if len(each.shape) > 1]:
+    if maps := [each.source for each in spec.schema.maps(config.image.shape) if not each.is_map]:
         yield (
             f"The images are cropped, shifted and flipped at random, and {some(maps)} is not. If it describes their "
-            "pixels, set image.augment=false and image.crop_fraction=1."
+            "pixels, declare it with sds.Mask, or set image.augment=false."
         )
 
 

@@ -157,13 +157,14 @@ def _note_meaning(probe: Probe, outputs: Tensor, calls: list[_Call]) -> None:
         call for call in calls if _hold_the_same(call.outputs, outputs) and _hold_the_same(call.targets, labels)
     )
     call = next(compared, None)
-    if call is None and not probe.spec.classes:
+    label = probe.spec.schema.label
+    if call is None and not probe.spec.classes and not (label and label.is_map):
         return
     name = call.function.__name__ if call else None
     ignored = call.options.get("ignore_index") if call else None
     with contextlib.suppress(UsageError):
-        meant = outputs_of(probe.spec, outputs.shape[1:], name, ignored)
-        probe.note(outputs=meant, loss_use=LossUse(ignored_label=ignored))
+        probe.note_outputs(outputs.shape[1:], name, ignored)
+        probe.note(loss_use=LossUse(ignored_label=ignored))
 
 
 def _hold_the_same(one: Tensor, other: Tensor) -> bool:
