@@ -1,11 +1,12 @@
 import os
 
+import cloudpickle
 import pytest
 from hypothesis import settings
 
 from deploy.environments import other_python
 from sparkdl_sync.schedule import shards
-from tests import images, support
+from tests import images, inline, support, tables
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -54,6 +55,27 @@ def exact_settings():
 def exact_run(dataset, exact_settings, tmp_path_factory):
     """One worker's undisturbed run, with augmentation and batch norm, that others must equal."""
     return support.train_locally(dataset, tmp_path_factory.mktemp("exact"), 1, **exact_settings)
+
+
+@pytest.fixture
+def quick_gangs(monkeypatch, request):
+    """`fit` runs one worker in this process and forks several, which spares each gang seconds."""
+
+    def for_training(wanted):
+        return inline.in_this_process(wanted) if wanted.workers in (None, 1) else support.plain_processes(wanted)
+
+    monkeypatch.setattr("sparkdl_sync.api.fitting.on_spark", lambda master: for_training)
+    monkeypatch.setattr("sparkdl_sync.driver.gangs.on_spark", lambda master: support.plain_processes)
+    # A worker cannot import a test's module, so its classes travel by value.
+    cloudpickle.register_pickle_by_value(request.module)
+    yield
+    cloudpickle.unregister_pickle_by_value(request.module)
+
+
+@pytest.fixture
+def without_spark(quick_gangs, monkeypatch):
+    """Fail a test that asks for Spark, even where another has left a session running."""
+    monkeypatch.setattr("sparkdl_sync.cluster.spark.executors.Executors.session", lambda _: tables.no_spark())
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from sparkdl_sync.api import fitting, own_model
@@ -12,7 +13,7 @@ from sparkdl_sync.driver.training import train
 from sparkdl_sync.recipes.custom.columns import ModelNeeds
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
-from tests.support import plain_processes
+from tests.support import plain_processes, stored_rows
 
 FOR_A_STEP = ModelNeeds(usual_label="unused")
 
@@ -49,6 +50,11 @@ def write_named_table(folder, label=None, **columns):
     if label is None:
         return write_frame(folder, _frame_of(**columns), features=features, needs=FOR_A_STEP)
     return write_frame(folder, _frame_of(**columns, y=label), features=features, label="y")
+
+
+def numbers_in(dataset, split):
+    """Give each stored row of a table of numbers as its features, followed by its label."""
+    return [tuple(np.hstack(list(row.values())).tolist()) for row in stored_rows(dataset, split)]
 
 
 def fit_locally(model, table, run, parts=None, workers=1, gangs=plain_processes, **settings):

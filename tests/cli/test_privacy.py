@@ -13,7 +13,7 @@ import pytest
 
 from sparkdl_sync.cluster.spark.executors import Executors
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.driver import given_tables, planning
+from sparkdl_sync.driver import planning
 from sparkdl_sync.storage import locate
 from tests import inline
 from tests.driver.test_own_copies import dataset_for
@@ -116,16 +116,13 @@ def test_a_copy_of_rows_is_private_even_in_a_run_that_is_open(tmp_path, photos, 
     assert (mode(tmp_path / "run"), mode(copy.parent), ever_open) == (0o777, 0o700, set())
 
 
-def test_plans_copy_of_a_table_is_private(tmp_path, monkeypatch, ever_open):
-    def write_typed(*arguments):
-        (arguments[-1] / "typed" / "part.parquet").write(b"rows")
-        return arguments[-1] / "typed"
-
+def test_plans_copy_of_a_table_is_private(tmp_path, tmp_path_factory, monkeypatch, ever_open):
+    table = tmp_path_factory.mktemp("table") / "rows.csv"
+    table.write_text("size,label\n" + "".join(f"{n / 7},{n % 2}\n" for n in range(100)))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(given_tables, "open_table", lambda *_: None)
-    monkeypatch.setattr(given_tables, "write_typed", write_typed)
-    with planning.dataset_to_time(resolve("tabular", {}), locate(tmp_path / "rows.csv"), None, 1) as copy:
+    with planning.dataset_to_time(resolve("tabular", {}), locate(table), None, 1) as copy:
         assert locate(tmp_path).contains(copy)
+        assert (copy / "train").list()
     assert (ever_open, os.listdir(tmp_path)) == (set(), [])
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -24,6 +25,7 @@ from tests.tables import write_table
 
 IMAGES = [encoded(pixels(number), "BMP") for number in range(20)]
 LABELS = [0, 1] * 10
+UNCOMPRESSED = {"compression": "none"}
 
 
 def plain_parquet(folder, *, swapped=False):
@@ -38,8 +40,11 @@ def prepared_images(folder, *, swapped=False):
 
 
 def table_of_numbers(folder, *, swapped=False):
+    """It is not compressed, so that swapping leaves the files' sizes as they were."""
     labels = torch.tensor(LABELS[::-1] if swapped else LABELS)
-    return write_table(folder.with_name("copies"), torch.arange(20.0)[:, None], labels).rename(folder)
+    writer = pq.ParquetWriter
+    with mock.patch.object(pq, "ParquetWriter", lambda *given, **options: writer(*given, **options | UNCOMPRESSED)):
+        return write_table(folder.with_name("copies"), torch.arange(20.0)[:, None], labels).rename(folder)
 
 
 def as_first_released(write):

@@ -30,7 +30,8 @@ def test_the_same_images_in_every_layout_get_the_same_labels(layout, tmp_path):
 @pytest.mark.parametrize(("layout", "upright"), [("official", False), ("kaggle", False), ("tiny", True)])
 def test_imagenets_classes_are_its_ids_and_keep_their_readable_names(layout, upright, tmp_path):
     manifest = manifest_of(write_dataset(saved(tmp_path / "source", LAYOUTS[layout]()[0]), tmp_path / "data"))
-    assert (manifest["classes"], manifest["class_names"], manifest["exif_orientation"]) == (CLASSES, NAMES, upright)
+    (image,) = manifest["schema"]["features"]
+    assert (manifest["classes"], manifest["class_names"], image["exif_orientation"]) == (CLASSES, NAMES, upright)
 
 
 @pytest.mark.parametrize("form", ["devkit", "kaggle"])

@@ -1,13 +1,8 @@
 import sys
 
-import cloudpickle
 import pytest
-from pyspark import cloudpickle as sparks_cloudpickle
+from pyspark import cloudpickle
 from pyspark.sql import SparkSession
-
-from sparkdl_sync.api import fitting
-from sparkdl_sync.driver import gangs
-from tests.support import plain_processes
 
 
 @pytest.fixture(scope="session")
@@ -25,13 +20,8 @@ def spark():
 
 
 @pytest.fixture
-def quick_gangs(monkeypatch, request):
-    """Spark still reads and scores, but the workers are forked, which spares each gang seconds."""
-    monkeypatch.setattr(fitting, "on_spark", lambda master: plain_processes)
-    monkeypatch.setattr(gangs, "on_spark", lambda master: plain_processes)
-    # Neither workers nor executors can import a test's module, so its classes travel by value.
-    for pickler in (cloudpickle, sparks_cloudpickle):
-        pickler.register_pickle_by_value(request.module)
+def quick_gangs(quick_gangs, request):
+    """Spark still reads and scores. It pickles with its own copy of cloudpickle, which has its own register."""
+    cloudpickle.register_pickle_by_value(request.module)
     yield
-    for pickler in (cloudpickle, sparks_cloudpickle):
-        pickler.unregister_pickle_by_value(request.module)
+    cloudpickle.unregister_pickle_by_value(request.module)

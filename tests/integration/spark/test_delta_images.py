@@ -4,18 +4,18 @@ import pyarrow.parquet as pq
 import pytest
 from pyspark.sql import functions as f
 
-from sparkdl_sync.driver import prediction
+from sparkdl_sync.driver import prediction, scored_tables
 from sparkdl_sync.storage import locate
 from tests.table_logs import overwritten_delta_table
 
 
 @pytest.mark.usefixtures("spark")
 def test_predict_scores_only_the_current_rows_of_a_partitioned_table(exact_run, tmp_path, monkeypatch):
-    def echo_the_image(frame, *_, **__):
+    def echo_the_image(frame, *_):
         """Stand in for the model, which each task would take seconds to import."""
         return frame.withColumns({"prediction": f.col("image").cast("string"), "error": f.lit(None).cast("string")})
 
-    monkeypatch.setattr(prediction, "transform", echo_the_image)
+    monkeypatch.setattr(scored_tables, "scored_on_spark", echo_the_image)
     old = {"image": [b"a", b"b", b"c"], "label": ["ant", "bee", "cat"]}
     current = {"image": [b"d", b"e"], "label": ["ant", "bee"]}
     table = overwritten_delta_table(tmp_path / "table", old, current, partition_by="label")

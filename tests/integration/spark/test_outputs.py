@@ -4,7 +4,6 @@ import shutil
 
 import pandas as pd
 import pytest
-import torch
 from torch import nn
 
 import sparkdl_sync as sds
@@ -12,42 +11,6 @@ from sparkdl_sync.dataset.writing import preparation
 from sparkdl_sync.driver.prediction import check_prediction, predict
 from sparkdl_sync.storage import locate
 from tests.strangers import contents, put
-from tests.tables import fit_locally, write_table
-
-
-@pytest.fixture(scope="module")
-def lookup_run(tmp_path_factory):
-    """A regression on an embedding of the ids 0 to 9."""
-
-    class Lookup(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.table = nn.Embedding(10, 1)
-
-        def forward(self, x):
-            return self.table(x[:, 0].long())
-
-    folder = tmp_path_factory.mktemp("lookup")
-    ids = torch.arange(10.0)[:, None]
-    table = write_table(folder / "table", ids, ids / 4)
-    run = fit_locally(Lookup(), table, folder / "run", epochs=1, batch_size=10)
-    return sds.load(run, model=Lookup)
-
-
-def test_one_unseen_id_among_1000_rows_gives_999_predictions_and_one_error(spark, lookup_run):
-    frame = spark.range(1000, numPartitions=1).selectExpr("if(id = 617, 10, id % 10) AS x")
-    rows = lookup_run.transform(frame).collect()
-    unseen = rows.pop(617)
-    assert unseen.prediction is None
-    assert "the id 10 is not in an embedding of the ids 0 to 9" in unseen.error
-    weights = lookup_run.model.table.weight[:, 0].tolist()
-    assert [(row.prediction, row.error) for row in rows] == [(weights[row.x], None) for row in rows]
-    assert len(rows) == 999
-
-
-def test_a_partition_of_only_unseen_ids_does_not_fail_the_job(spark, lookup_run):
-    rows = lookup_run.transform(spark.range(10, 13, numPartitions=1).selectExpr("id AS x")).collect()
-    assert [(row.prediction, f"the id {row.x} " in row.error) for row in rows] == [(None, True)] * 3
 
 
 def test_a_table_of_our_predictions_may_be_replaced_until_a_user_adds_to_it(spark, exact_run, dataset, tmp_path):

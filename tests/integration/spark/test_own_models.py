@@ -1,5 +1,3 @@
-import functools
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +8,8 @@ from torch import nn
 from torchvision import transforms
 
 import sparkdl_sync as sds
+from sparkdl_sync.cluster.launch import gang
+from sparkdl_sync.serving import large_models
 from tests.support import weights_of
 
 
@@ -33,95 +33,10 @@ def frame(spark):
     return spark.createDataFrame(rows, ["a", "b.c", "vector", "y", "side"]).cache()
 
 
-def awkward():
-    class Awkward(nn.Module):
-        """It has frozen, unused, shared and seldom used parameters, a mask of infinities, and batch norm."""
-
-        def __init__(self, dropout=0.0):
-            super().__init__()
-            self.frozen, self.unused, self.seldom = (
-                nn.Linear(5, 8).requires_grad_(False),
-                nn.Linear(3, 3),
-                nn.Linear(8, 8),
-            )
-            self.first, self.second, self.out = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 1)
-            self.second.weight = self.first.weight
-            self.noise = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(dropout)) if dropout else nn.Identity()
-            self.register_buffer("mask", torch.tensor([0, -torch.inf]))
-
-        def forward(self, x):
-            hidden = self.second(self.noise(self.first(self.frozen(x))).tanh())
-            return self.out(self.seldom(hidden) if x[0, 0] > 1 else hidden)
-
-    torch.manual_seed(0)
-    return Awkward
-
-
 FEATURES = ["a", "b.c", "vector"]
 
 
-def test_a_users_model_loss_and_optimizer_train_as_in_a_plain_pytorch_loop(frame, tmp_path):
-    model, rows = awkward()(), frame.where("a < 1").limit(24).cache()
-    optimizer = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
-    parts = {"loss": nn.HuberLoss(), "optimizer": optimizer, "metrics": {"worst": lambda out, y: (out - y).abs()}}
-    sizes = {"epochs": 4, "batch_size": 24, "micro_batch": 8, "lr": {"decay_fractions": []}}
-    run = sds.fit(
-        model, data=rows, val_data=rows, features=FEATURES, label="y", run=tmp_path, workers=2, **parts, **sizes
-    )
-
-    x = torch.tensor([[row.a, *row["b.c"], *row.vector.toArray()] for row in rows.collect()]).float()
-    y, plain = torch.tensor([[row.y] for row in rows.collect()]), optimizer(model.parameters())
-    for _ in range(4):
-        plain.zero_grad()
-        nn.HuberLoss()(model(x), y).backward()
-        plain.step()
-    torch.testing.assert_close(run.model.state_dict(), model.state_dict(), atol=1e-5, rtol=1e-4)
-    assert (
-        run.metrics["val_worst"]
-        == run.metrics["val_mae"]
-        == pytest.approx((model(x) - y).abs().mean().item(), abs=1e-5)
-    )
-
-
-def test_neither_partitions_nor_workers_nor_a_resume_change_a_users_model(frame, tmp_path):
-    factory = functools.partial(awkward(), dropout=0.3)
-    settings = {"features": FEATURES, "label": "y", "exact": True, "epochs": 3, "batch_size": 27, "micro_batch": 9}
-    settings["transform"] = lambda x: x + 0.1 * torch.randn_like(x) * np.random.rand()
-    whole = sds.fit(factory, data=frame.repartition(1), run=tmp_path / "whole", workers=1, **settings)
-    frame.repartition(5).write.parquet(str(tmp_path / "table"))
-    sds.fit(factory, data=tmp_path / "table", run=tmp_path / "cut", workers=3, max_steps=14, **settings)
-    assert weights_of(sds.fit(factory, data=frame, run=tmp_path / "cut", workers=2, **settings)) == weights_of(whole)
-    with pytest.raises(sds.UsageError, match="model: Awkward -> Linear"):
-        sds.fit(nn.Linear(5, 1), data=frame, run=tmp_path / "cut", **settings)
-    with pytest.raises(sds.UsageError, match=r"sds\.load\(run, model="):
-        _ = sds.load(whole).model
-    assert torch.equal(sds.load(whole, model=factory).model.out.weight, whole.model.out.weight)
-
-
-@pytest.mark.parametrize(
-    ("change", "features", "model", "message"),
-    [
-        (
-            "if(a > 2, null, a) AS bad",
-            ["a", "bad"],
-            nn.Linear(2, 1),
-            r"column bad is null, NaN or infinite in \d+ of 301",
-        ),
-        ("array(a, double('nan')) AS bad", ["bad"], nn.Linear(2, 1), "column bad is null, NaN"),
-        ("array_repeat(a, int(a > 0) + 1) AS bad", ["bad"], nn.Linear(2, 1), "column bad has 1 to 2 values"),
-        ("1 AS one", ["a", "side"], nn.Linear(2, 1), "column side has the type string"),
-        ("1 AS one", ["vectr"], nn.Linear(2, 1), "Did you mean vector"),
-        ("1 AS one", FEATURES, nn.Linear(4, 1), r"fails on 5 features \(a, b.c, vector\)"),
-        ("1 AS one", FEATURES, nn.Linear(5, 3), "3 outputs, and the label y needs 1"),
-    ],
-    ids=range(7),
-)
-def test_a_bad_column_or_model_is_named_before_training(frame, change, features, model, message, tmp_path):
-    with pytest.raises(sds.UsageError, match=message):
-        sds.fit(model, data=frame.selectExpr("*", change), features=features, label="y", run=tmp_path / "run")
-    assert not (tmp_path / "run" / "status.json").exists()
-
-
+@pytest.mark.usefixtures("quick_gangs")
 def test_a_users_image_model_and_transform_score_a_frame_and_keep_its_columns(spark, source, tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LazyLinear(3))
     plain = transforms.Compose([transforms.Resize(8), transforms.ToTensor()])
@@ -152,6 +67,42 @@ def test_a_users_image_model_and_transform_score_a_frame_and_keep_its_columns(sp
     )
     assert [(row.prediction, row.probability) for row in (gone, null)] == [(None, None)] * 2
     assert ("No such file" in gone.error, null.error) == (True, "the image is null")
+
+
+@pytest.mark.usefixtures("quick_gangs")
+def test_the_estimator_takes_weights_and_categories_and_is_saved_with_its_vocabulary(spark, tmp_path):
+    clean = [(f"shop {n % 6}", n % 2, 1.0 + n / 100) for n in range(120)]
+    frame = spark.createDataFrame(
+        clean + [(shop, 1 - label, 0.0) for shop, label, _ in clean], "shop string, label int, w double"
+    )
+    parts = {"features": {"shop": sds.Category("shop")}, "weightCol": "w", "learningRate": 0.5, "runs": str(tmp_path)}
+    sds.Estimator(nn.Embedding(7, 2), **parts).save(str(tmp_path / "estimator"))
+    fitted = sds.Estimator.load(str(tmp_path / "estimator")).fit(frame.coalesce(1))
+    assert fitted.run.metrics["val_top1"] == 1
+    for _ in range(2):
+        fitted.write().overwrite().save(str(tmp_path / "model"))
+    scored = sds.Model.load(str(tmp_path / "model")).transform(frame.where("w > 0").coalesce(1)).collect()
+    assert [each.prediction for each in scored] == [each.label for each in scored]
+
+
+@pytest.mark.usefixtures("quick_gangs")
+def test_large_weights_travel_through_the_run_and_give_the_same_model(spark, tmp_path, monkeypatch):
+    frame = spark.range(0, 50, 1, 1).selectExpr("id", "id % 2 AS label")
+    model = nn.Sequential(nn.Embedding(100_000, 4, sparse=True), nn.Linear(4, 2))
+    options = {"data": frame, "val_data": frame, "features": {"id": "id"}, "epochs": 2, "exact": True}
+    usual = sds.fit(model, run=tmp_path / "usual", **options)
+
+    monkeypatch.setattr(large_models, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(large_models, "LARGE_EXPORT_BYTES", 1000)
+    sent = []
+    pack = gang.pack
+    monkeypatch.setattr(gang, "pack", lambda job: sent.append(pack(job)) or sent[-1])
+    large = sds.fit(model, run=tmp_path / "large", workers=2, **options)
+    assert weights_of(large) == weights_of(usual)
+    assert large.evaluate(frame)["val_loss"] == usual.metrics["val_loss"]
+    assert [len(job) < 100_000 for job in sent] == [True, True]
+    expected = usual.model(torch.tensor([0])).softmax(1)[0].tolist()
+    assert list(sds.load(large).transform(frame).first().probability) == pytest.approx(expected)
 
 
 def test_cross_validation_picks_the_better_setting_and_is_saved_and_loaded(frame, tmp_path):

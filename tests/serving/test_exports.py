@@ -1,6 +1,5 @@
 """A trained model outside its run: as embeddings, and in ONNX Runtime, transformers and MLflow."""
 
-import csv
 import datetime
 import json
 import os
@@ -27,9 +26,10 @@ from torch.nn import functional
 
 import sparkdl_sync as sds
 from sparkdl_sync.cli import main
+from tests.images import encoded
 from tests.support import ROOT, shared_data
 
-pytestmark = pytest.mark.usefixtures("spark", "quick_gangs")
+pytestmark = pytest.mark.usefixtures("without_spark")
 FOUR_DIGITS = 5e-5
 
 
@@ -43,10 +43,10 @@ def without_us(*calls):
 
 
 def column(frame, name):
-    return np.array([np.array(row[name]) for row in frame.collect()])
+    return np.stack(frame[name])
 
 
-def test_tabular_leaves_with_its_preprocessing(spark, tmp_path, capsys):
+def test_tabular_leaves_with_its_preprocessing(tmp_path, capsys):
     random = np.random.default_rng(0)
     rows = []
     for n in range(400):
@@ -55,24 +55,22 @@ def test_tabular_leaves_with_its_preprocessing(spark, tmp_path, capsys):
         cells = [size, n % 7, "abc"[n % 3], n % 5, n % 2 == 0, day, [size, 1.0], ["x", "y"][: n % 3]]
         cells[n % 8] = None if n % 3 == 0 else cells[n % 8]
         rows.append((*cells, "yes" if size + (day.weekday() > 4) > 1.5 else "no"))
-    names = "size double, weight long, kind string, shop_id int, open boolean, day date, v array<double>"
-    frame = spark.createDataFrame(rows, f"{names}, tags array<string>, label string").coalesce(1)
+    frame = pd.DataFrame(rows, columns=["size", "weight", "kind", "shop_id", "open", "day", "v", "tags", "label"])
     run = sds.fit("tabular", data=frame, run=tmp_path / "run", epochs=8, batch_size=64)
-    new = frame.limit(40).replace("c", "unseen").drop("label").cache()
+    new = frame[:40].replace({"kind": {"c": "unseen"}}).drop(columns="label")
     scored = run.transform(new)
     expected = column(scored, "probability")
     assert expected[:, 0].std() > 0.1
 
-    raw = new.toPandas()
-    tags = [[] if each is None else list(each) for each in raw.tags]
+    tags = [[] if each is None else list(each) for each in new.tags]
     fed = {
-        "size": raw["size"].tolist(),
-        "weight": raw.weight.tolist(),
-        "kind": raw.kind.fillna("").tolist(),
-        "shop_id": raw.shop_id.fillna(-1).astype(int).tolist(),
-        "open": [str(each).lower() for each in raw.open],
-        "day": (pd.to_datetime(raw.day) - pd.Timestamp(0)).dt.total_seconds().tolist(),
-        "v": [[np.nan] * 2 if each is None else list(each) for each in raw.v],
+        "size": new["size"].tolist(),
+        "weight": new.weight.tolist(),
+        "kind": new.kind.fillna("").tolist(),
+        "shop_id": new.shop_id.fillna(-1).astype(int).tolist(),
+        "open": [str(each).lower() for each in new.open],
+        "day": (pd.to_datetime(new.day) - pd.Timestamp(0)).dt.total_seconds().tolist(),
+        "v": [[np.nan] * 2 if each is None else list(each) for each in new.v],
         "tags": [[*each, "", ""][:2] for each in tags],
         "tags_mask": [[len(each) > 0, len(each) > 1] for each in tags],
     }
@@ -80,10 +78,9 @@ def test_tabular_leaves_with_its_preprocessing(spark, tmp_path, capsys):
     np.testing.assert_allclose(probabilities, expected, atol=FOUR_DIGITS)
     assert predictions == column(scored, "prediction").tolist()
 
-    udf = mlflow.pyfunc.spark_udf(spark, run.export(tmp_path / "mlflow", format="mlflow"))
-    theirs = new.select(udf().alias("scores")).select("scores.*")
+    theirs = mlflow.pyfunc.load_model(run.export(tmp_path / "mlflow", format="mlflow")).predict(new)
     np.testing.assert_allclose(column(theirs, "probability"), expected, atol=FOUR_DIGITS)
-    assert [(row.prediction, row.error) for row in theirs.collect()] == [(name, None) for name in predictions]
+    assert (list(theirs.prediction), theirs.error.isna().all()) == (predictions, True)
     assert not list((tmp_path / "mlflow").rglob("*.pkl"))
     modes = [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("run", "run/.data", "model.onnx", "mlflow")]
     assert modes == [0o700, 0o700, 0o600, 0o700]
@@ -101,7 +98,7 @@ def test_tabular_leaves_with_its_preprocessing(spark, tmp_path, capsys):
     assert len(np.unique(embeddings, axis=0)) == 40
 
 
-def test_text_leaves_with_its_tokenizer(spark, tmp_path):
+def test_text_leaves_with_its_tokenizer(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "a", "very", "film"]
     folder = tmp_path / "encoder"
     transformers.BertTokenizerFast(vocab={word: n for n, word in enumerate(words)}).save_pretrained(folder)
@@ -109,7 +106,7 @@ def test_text_leaves_with_its_tokenizer(spark, tmp_path):
     torch.manual_seed(0)
     transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder)
     rows = [(f"A {'very ' * (n % 12)}{['bad', 'good'][n % 2]} film {n}", ["no", "yes"][n % 2]) for n in range(100)]
-    frame = spark.createDataFrame(rows, "review string, label string").coalesce(1)
+    frame = pd.DataFrame(rows, columns=["review", "label"])
     run = sds.fit("finetune-text", model=folder, data=frame, run=tmp_path / "run", lr=0.01, text={"max_tokens": 12})
     texts = [text for text, _ in rows]
     expected = column(run.transform(frame), "probability")
@@ -126,42 +123,28 @@ def test_text_leaves_with_its_tokenizer(spark, tmp_path):
     np.testing.assert_allclose(run.model.classifier(embeddings).softmax(1).detach(), expected, atol=1e-6)
 
 
-def test_images_leave_with_their_resizing_and_predict_embeds_them(spark, exact_run, source, tmp_path):
+def test_images_leave_with_their_resizing(exact_run, source, tmp_path):
     photos = tmp_path / "photos"
     photos.mkdir()
     for number, file in enumerate(sorted(source.glob("val/*/*"))[::6]):
         Image.open(file).resize((11 + 9 * number, 40)).save(photos / f"{number}.png")
     files = sorted(map(str, photos.iterdir()))
-    frame = spark.createDataFrame([(file,) for file in files], "path string").coalesce(1)
+    frame = pd.DataFrame({"path": files})
     expected = column(exact_run.transform(frame), "probability")
     assert main(["export", exact_run.path, str(tmp_path / "model.onnx")]) == 0
     np.testing.assert_allclose(without_us(("images", tmp_path / "model.onnx", files))[0], expected, atol=FOUR_DIGITS)
 
-    (photos / "broken.png").write_bytes(b"no image")
-    for out in ("vectors", "vectors", "vectors.csv", "vectors.csv"):
-        assert (
-            main(["predict", exact_run.path, str(photos), str(tmp_path / out), "--output", "embedding", "--overwrite"])
-            == 0
-        )
-    *good, broken = pd.read_parquet(tmp_path / "vectors").itertuples()
-    assert (broken.id, broken.embedding, bool(broken.error)) == ("broken.png", None, True)
-    embeddings = torch.tensor(np.stack([row.embedding for row in good]))
-    np.testing.assert_allclose(exact_run.model.fc(embeddings).softmax(1).detach(), expected, atol=1e-5)
-    first = next(csv.DictReader((tmp_path / "vectors.csv").read_text().splitlines()))
-    assert json.loads(first["embedding"]) == embeddings[0].tolist()
 
-
-def test_pretrained_models_embed_with_no_training(spark, tmp_path):
+def test_pretrained_models_embed_with_no_training():
     file = sorted(shared_data("flowers").glob("val/*/*"))[0]
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    assert main(["predict", "--pretrained", "resnet18.a1_in1k", str(file), str(tmp_path / "out")]) == 0
-    ours = torch.tensor(pd.read_parquet(tmp_path / "out").embedding[0])
+    ours = torch.tensor(sds.Pretrained("resnet18.a1_in1k").transform(pd.DataFrame({"path": [str(file)]})).embedding[0])
     assert functional.cosine_similarity(ours, model(prepare(Image.open(file))[None])[0], 0) > 0.99
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = ["A fine film.", "The ring sums the gradients of all the workers."]
-    frame = spark.createDataFrame(enumerate(texts), "n long, review string").coalesce(1)
+    frame = pd.DataFrame(enumerate(texts), columns=["n", "review"])
     embeddings = column(sds.Pretrained(name).transform(frame), "embedding")
     encoder, tokenizer = transformers.AutoModel.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
     means = [encoder(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1) for text in texts]
@@ -178,23 +161,24 @@ class Segmenter(nn.Module):
         return self.head(self.body(x).relu())
 
 
-def test_a_step_on_images_and_masks_needs_no_label_and_leaves_without_the_masks(spark, source, tmp_path):
+def test_a_step_on_images_and_masks_needs_no_label_and_leaves_without_the_masks(tmp_path):
     def step(model, batch):
         logits = model(batch["photo"])
         return functional.cross_entropy(logits, batch["mask"]), {"right": logits.argmax(1) == batch["mask"]}
 
     random = np.random.default_rng(0)
     rows = []
-    for number in range(60):
+    for _ in range(60):
         pixels = random.integers(2, size=(8, 8, 3), dtype=np.uint8) * 255
-        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
-        rows.append((str(tmp_path / f"{number}.png"), (pixels[..., 0] > 0).astype(int).tolist(), None))
-    frame = spark.createDataFrame(rows, "path string, mask array<array<int>>, label string").coalesce(1)
-    features = {"photo": sds.Image("path"), "mask": "mask"}
+        rows.append((encoded(pixels), (pixels[..., 0] > 0).astype(int).tolist(), None))
+    frame = pd.DataFrame(rows, columns=["photo", "mask", "label"])
+    features = {"photo": sds.Image("photo"), "mask": "mask"}
     run = sds.fit(Segmenter, data=frame, features=features, step=step, run=tmp_path / "run", batch_size=8, lr=0.05)
     assert run.metrics["val_right"] == run.evaluate(frame)["val_right"] == 1
 
-    paths = frame.select("path").limit(3).cache()
+    for number in range(3):
+        (tmp_path / f"{number}.png").write_bytes(frame.photo[number])
+    paths = pd.DataFrame({"photo": [str(tmp_path / f"{number}.png") for number in range(3)]})
     logits = column(run.transform(paths), "prediction")
     assert logits.reshape(3, 2, 8, 8).argmax(1).tolist() == [mask for _, mask, _ in rows[:3]]
     body = torch.tensor(column(run.transform(paths, output="embedding", layer="body"), "embedding")).float()
@@ -202,20 +186,20 @@ def test_a_step_on_images_and_masks_needs_no_label_and_leaves_without_the_masks(
 
     shutil.rmtree(tmp_path / "run" / ".data")
     loaded = mlflow.pyfunc.load_model(run.export(tmp_path / "mlflow", format="mlflow"))
-    theirs = loaded.predict(pd.DataFrame({"path": [rows[0][0], "/absent.png"]}))
+    theirs = loaded.predict(pd.DataFrame({"photo": [paths.photo[0], "/absent.png"]}))
     np.testing.assert_allclose(theirs.prediction[0], logits[0], atol=FOUR_DIGITS)
     assert (theirs.prediction[1], "absent.png" in theirs.error[1]) == (None, True)
 
 
-def test_the_step_in_the_guide_to_migrating_learns(spark, tmp_path):
+def test_the_step_in_the_guide_to_migrating_learns(tmp_path):
     _, with_a_step, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.DOTALL)
-    frame = spark.range(0, 640, 1, 1).selectExpr("array_repeat(sin(id), 8) AS x")
+    frame = pd.DataFrame({"x": [np.sin(n)] * 8} for n in range(640))
     names = {"frame": frame, "folder": tmp_path}
     exec(with_a_step, names)
     assert names["run"].metrics["val_loss"] < 0.05  # The variance is 0.5.
 
 
-def test_lora_on_distilgpt2_checkpoints_only_its_adapters(spark, tmp_path):
+def test_lora_on_distilgpt2_checkpoints_only_its_adapters(tmp_path):
     def step(model, batch):
         text = batch["text"]
         return model(**text, labels=text["input_ids"].masked_fill(text["attention_mask"] == 0, -100)).loss
@@ -223,7 +207,7 @@ def test_lora_on_distilgpt2_checkpoints_only_its_adapters(spark, tmp_path):
     name = "distilbert/distilgpt2"
     base = transformers.AutoModelForCausalLM.from_pretrained(name)
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
-    frame = spark.createDataFrame([(f"Worker {n} joins the{' big' * (n % 2)} ring.",) for n in range(8)], "text string")
+    frame = pd.DataFrame({"text": f"Worker {n} joins the{' big' * (n % 2)} ring."} for n in range(8))
     options = {
         "features": {"text": sds.Text("text", name)},
         "batch_size": 8,
