@@ -18,9 +18,8 @@ from sparkdl_sync.driver.training import train
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.sources import layouts
-from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import given
-from sparkdl_sync.sources.layouts.found import Hints
+from sparkdl_sync.sources.layouts.labels import Hints
 from sparkdl_sync.storage import PathLike, locate
 from sparkdl_sync.worker.jobs import Job
 
@@ -44,10 +43,9 @@ def in_this_process(title: str, unit: str, function: Callable[[Any], Any], items
 def write_dataset(source: PathLike, dataset: Path, mapper: Any = in_this_process, **options: Any) -> Path:
     """Take the steps of `prepare`. `mapper` does the executors' work."""
     hints = Hints(**{name: options.pop(name) for name in asdict(Hints()) if name in options})
-    root, files = given.resolve(locate(source))
     with staging.staged(locate(dataset), overwrite=True) as stage:
-        tree = Tree(root, stage.work, mapper)
-        found = layouts.detect(tree, files, hints)
+        tree = given.list_source(locate(source), stage.work, mapper)
+        found = layouts.detect(tree, hints)
         preparation.write_dataset(tree, found, stage, preparation.Options(**options), mapper)
     return dataset
 

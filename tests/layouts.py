@@ -13,9 +13,8 @@ import pyarrow.parquet as pq
 import scipy.io
 
 from sparkdl_sync.sources import layouts
-from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import given
-from sparkdl_sync.sources.layouts.found import Hints
+from sparkdl_sync.sources.layouts.labels import Hints
 from sparkdl_sync.storage import locate
 from tests.images import encoded, pixels
 from tests.support import in_this_process
@@ -37,9 +36,8 @@ def rows(split):
 
 
 def found_in(source, **hints):
-    root, files = given.resolve(locate(source))
     with tempfile.TemporaryDirectory() as work:
-        return layouts.detect(Tree(root, locate(work), in_this_process), files, Hints(**hints))
+        return layouts.detect(given.list_source(locate(source), locate(work), in_this_process), Hints(**hints))
 
 
 def saved(folder, files):

@@ -66,7 +66,7 @@ def prepare(
     """
     from sparkdl_sync.dataset.writing.preparation import Options
     from sparkdl_sync.driver import preparation
-    from sparkdl_sync.sources.layouts.found import Hints
+    from sparkdl_sync.sources.layouts.labels import Hints
     from sparkdl_sync.sources.table import is_spark_frame
 
     options = Options(seed, val_fraction, max_skipped, max_side, exif_orientation)

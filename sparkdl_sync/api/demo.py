@@ -10,8 +10,8 @@ from sparkdl_sync.api.results import Run
 from sparkdl_sync.cluster.launch.hardware import host_gpus
 from sparkdl_sync.cluster.spark.session import spark_context
 from sparkdl_sync.console import say
-from sparkdl_sync.dataset.own_files import is_own_dataset
 from sparkdl_sync.dataset.writing import staging
+from sparkdl_sync.dataset.writing.staging import is_own_dataset
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.storage import Location
 

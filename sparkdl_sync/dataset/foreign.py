@@ -23,11 +23,10 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.decode import Picture, UnreadableImageError
 from sparkdl_sync.schedule import mixing, order, shards
 from sparkdl_sync.sources import image_columns, table_formats
-from sparkdl_sync.sources.index import walk
 from sparkdl_sync.sources.index.file import File
-from sparkdl_sync.sources.index.tree import Listing
+from sparkdl_sync.sources.index.tree import Folder, Listing, walk
 from sparkdl_sync.sources.layouts import parquet
-from sparkdl_sync.sources.layouts.found import Hints, class_order, distinct, split_in, split_of_row
+from sparkdl_sync.sources.layouts.labels import Hints, class_order, split_in, split_of_row, usual_spellings
 from sparkdl_sync.storage import Location
 
 _OPTIONS = ("data.image_column=NAME", "data.label_column=NAME")
@@ -37,13 +36,16 @@ _SAMPLED_BYTES = 2**16
 _MOST_WITHOUT_PARQUET = 2000
 
 
-class _Group(NamedTuple):
+class _LabelledGroup(NamedTuple):
     file: File
     bytes: int
     labels: list[str | None]
     splits: list[str | None]  # None for a row that is not used
     sha256: str | None  # of its whole file, in a small dataset
     sample: str | None  # a digest of some of its images' bytes, in a large one
+
+    def labels_of(self, split: str) -> list[str | None]:
+        return [label for label, name in zip(self.labels, self.splits, strict=True) if name == split]
 
 
 def describe(dataset: Location, image_column: str | None, label_column: str | None) -> tuple[Location, Manifest] | None:
@@ -57,8 +59,11 @@ def describe(dataset: Location, image_column: str | None, label_column: str | No
     with ThreadPoolExecutor(16) as pool:
         by_file = pool.map(lambda file: _groups(tree.root, file, columns, hash_whole=is_small), files)
         groups = [group for some in by_file for group in some]
+    respelt = usual_spellings(Counter(label for group in groups for label in group.labels if label is not None))
+    for group in groups if respelt else ():
+        group.labels[:] = [label and respelt.get(label, label) for label in group.labels]
     _complete_splits(groups, dataset)
-    classes = class_order({label for g in groups for label in g.labels if label is not None}, distinct(names), dataset)
+    classes = class_order({label for group in groups for label in group.labels if label is not None}, names, dataset)
     labels = {label: index for index, label in enumerate(classes)}
     present = [name for name in ("train", "val", "test") if any(name in group.splits for group in groups)]
     splits = {name: _split(name, groups, labels, tree.root) for name in present}
@@ -73,7 +78,10 @@ def describe(dataset: Location, image_column: str | None, label_column: str | No
         schema=Schema.of_images(list(classes.values()), {"sides": spread_of(sides)}),
         source=f"Parquet that is read where it lies, with images in {columns.image} and labels in {columns.label}",
         foreign=Foreign(
-            image_column=columns.image, label_column=columns.label, labels=labels, clumping=_clumping(groups)
+            image_column=columns.image,
+            label_column=columns.label,
+            labels=labels | {label: labels[usual] for label, usual in respelt.items()},
+            clumping=mixing.clumping([Counter(group.labels_of("train")) for group in groups]),
         ),
         splits=splits,
     )
@@ -113,13 +121,13 @@ def list_on_driver(dataset: Location) -> Listing:
     info = dataset.info()
     if info is not None and not info.is_dir:
         tree = Listing(dataset.parent)
-        tree.files = [File(dataset.name, info.size, info.modified)]
-        tree.is_chosen_files = True
+        tree.chosen = [File(dataset.name, info.size, info.modified)]
+        tree.files += tree.chosen
         return tree
     # A folder of images is told at once, without listing them all.
     tree = Listing(dataset)
     seen = 0
-    for file in walk.walk(dataset, walk.Folder("")):
+    for file in walk(dataset, Folder("")):
         tree.files.append(file)
         if not table_formats.is_log(file.path):
             seen += 1
@@ -128,10 +136,12 @@ def list_on_driver(dataset: Location) -> Listing:
     return tree
 
 
-def _groups(root: Location, file: File, columns: image_columns.ImageColumns, *, hash_whole: bool) -> list[_Group]:
+def _groups(
+    root: Location, file: File, columns: image_columns.ImageColumns, *, hash_whole: bool
+) -> list[_LabelledGroup]:
     groups = []
     with file.home(root).open() as stream, parquet.readable(file):
-        sha256 = integrity.sha256_of(stream) if hash_whole else None
+        sha256 = file.home(root).sha256() if hash_whole else None
         stored = pq.ParquetFile(stream)
         image_columns.require_column(columns.image, stored.schema_arrow.names, file.path)
         small = [name for name in (columns.label, columns.split) if name in stored.schema_arrow.names]
@@ -143,7 +153,7 @@ def _groups(root: Location, file: File, columns: image_columns.ImageColumns, *, 
             usual = split_in(file.path, columns.label) or "train"
             splits = [None if label is None else name or usual for label, name in zip(labels, named, strict=True)]
             sample = None if hash_whole else _sample(stream, metadata, columns.image)
-            groups.append(_Group(file, metadata.total_byte_size, labels, splits, sha256, sample))
+            groups.append(_LabelledGroup(file, metadata.total_byte_size, labels, splits, sha256, sample))
     return groups
 
 
@@ -164,7 +174,7 @@ def _values(table: pa.Table, file: File, column: str | None, meaning: Callable[[
     return [meaning(parquet.partition_values(file).get(column or ""))] * table.num_rows
 
 
-def _complete_splits(groups: Sequence[_Group], dataset: Location) -> None:
+def _complete_splits(groups: Sequence[_LabelledGroup], dataset: Location) -> None:
     """Make sure that there is a validation split: the test split, or failing that a part of each class."""
     present = {name for group in groups for name in group.splits}
     if "train" not in present:
@@ -184,12 +194,12 @@ def _complete_splits(groups: Sequence[_Group], dataset: Location) -> None:
         group.splits[i] = "val" if is_held else source
 
 
-def _split(name: str, groups: Sequence[_Group], labels: dict[str, int], root: Location) -> Split:
+def _split(name: str, groups: Sequence[_LabelledGroup], labels: dict[str, int], root: Location) -> Split:
     files: dict[File, list[RowGroup]] = {}
     counts: Counter[str | None] = Counter()
     for group in groups:
         mask = np.array([split == name for split in group.splits], bool)
-        counts.update(label for label, own in zip(group.labels, mask, strict=True) if own)
+        counts.update(group.labels_of(name))
         taken = None if mask.all() else base64.b64encode(np.packbits(mask).tobytes()).decode()
         size = group.bytes * int(mask.sum()) // max(1, len(mask))
         files.setdefault(group.file, []).append(RowGroup(rows=int(mask.sum()), bytes=size, taken=taken))
@@ -201,18 +211,12 @@ def _split(name: str, groups: Sequence[_Group], labels: dict[str, int], root: Lo
             sha256=checksums[file],
             stamp=integrity.stamp(root, file.stamp),
             uri=file.container or None,
-            row_groups=tuple(g.model_copy(update={"number": n}) for n, g in enumerate(own) if g.rows),
+            row_groups=tuple(g.model_copy(update={"number": n}) for n, g in enumerate(row_groups) if g.rows),
         )
-        for file, own in files.items()
-        if any(group.rows for group in own)
+        for file, row_groups in files.items()
+        if any(group.rows for group in row_groups)
     ]
     return Split(rows=counts.total(), class_rows=tuple(counts[label] for label in labels), files=tuple(kept))
-
-
-def _clumping(groups: Sequence[_Group]) -> float:
-    return mixing.clumping(
-        [Counter(label for label, name in zip(g.labels, g.splits, strict=True) if name == "train") for g in groups]
-    )
 
 
 def _sides(root: Location, file: File, columns: image_columns.ImageColumns, dataset: Location) -> list[int]:

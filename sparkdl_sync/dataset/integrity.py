@@ -6,10 +6,11 @@ its size and its time of change. If only the time differs, the file's checksum d
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
+
+import pyarrow as pa
 
 from sparkdl_sync.dataset.manifest import DataFile, Manifest, read_manifest
 from sparkdl_sync.errors import SparkdlError, UsageError
@@ -20,7 +21,10 @@ DIGEST_KEY = b"sparkdl_sync.rows_digest"
 # A dataset up to this size is cheap enough to hash whole.
 SMALL_BYTES = 64 * 2**20
 _MOST_READS = 3
-_CHUNK_BYTES = 2**23
+# Parquet's pages have checksums too. Petastorm's pyarrow, 14, has no options for them, and goes without.
+_HAS_PAGE_CHECKSUMS = int(pa.__version__.partition(".")[0]) >= 15
+WRITE_CHECKSUMS = {"write_page_checksum": True} if _HAS_PAGE_CHECKSUMS else {}
+VERIFY_CHECKSUMS = {"page_checksum_verification": True} if _HAS_PAGE_CHECKSUMS else {}
 
 
 def stamp(store: Location, modified: float) -> float:
@@ -28,14 +32,6 @@ def stamp(store: Location, modified: float) -> float:
     if store.scheme in ("s3", "s3a"):
         return modified // 10**9
     return float(modified)  # A manifest holds a float, which has too few digits for a count of nanoseconds.
-
-
-def sha256_of(stream: BinaryIO) -> str:
-    """Hash the rest of a stream."""
-    digest = hashlib.sha256()
-    while chunk := stream.read(_CHUNK_BYTES):
-        digest.update(chunk)
-    return digest.hexdigest()
 
 
 def stamped(dataset: Location, manifest: Manifest) -> Manifest:
@@ -47,8 +43,8 @@ def stamped(dataset: Location, manifest: Manifest) -> Manifest:
     splits = {}
     for name, split in manifest.splits.items():
         stamps = {entry.name: stamp(dataset, entry.modified) for entry in (dataset / name).list()}
-        own = tuple(file.model_copy(update={"stamp": stamps.get(file.name)}) for file in split.files)
-        splits[name] = split.model_copy(update={"files": own})
+        dated = tuple(file.model_copy(update={"stamp": stamps.get(file.name)}) for file in split.files)
+        splits[name] = split.model_copy(update={"files": dated})
     if read_manifest(dataset) != manifest:
         raise UsageError(f"{dataset} was replaced while it was being opened. Repeat the command.")
     return replace(manifest, splits=splits)
@@ -100,9 +96,8 @@ def _verified_state(place: Location, file: DataFile) -> tuple[int, float]:
     if file.rows_digest or modified == file.stamp:
         return size, modified
     if file.sha256:
-        with place.open() as stream:
-            if sha256_of(stream) != file.sha256:
-                raise _changed(place)
+        if place.sha256() != file.sha256:
+            raise _changed(place)
     elif file.stamp is not None:
         raise SparkdlError(
             f"{place} has changed since this command opened the dataset: it was written again, and has no checksum "

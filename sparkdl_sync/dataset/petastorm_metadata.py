@@ -9,10 +9,8 @@ from __future__ import annotations
 import io
 import json
 import pickle
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparkdl_sync.columns import arrays
@@ -35,51 +33,39 @@ class _Opcodes(bytes):
     """A value that is already pickled."""
 
 
-class _Field(NamedTuple):
-    name: str
-    numpy_type: str
-    shape: tuple[int | None, ...] = ()
-    is_image: bool = False
-    is_nullable: bool = False
-
-
 def common_metadata(split: Split, schema: Schema) -> bytes:
     """Give the file's content for a split."""
     by_name = {column.stored: column for column in schema.columns}
-    fields = []
+    # Petastorm's decoder goes by each image's own header, whatever codec is named.
+    codec = _instance("petastorm.codecs", "CompressedImageCodec", {"_image_codec": ".jpeg", "_quality": 95})
+    fields = {}
     for field in schema.arrow_schema():
         column = by_name.get(field.name)
         depth, kind = arrays.nesting(field.type)
         if isinstance(column, ImageColumn):
             shape = (None, None) if column.is_grey else (None, None, 3)
-            fields.append(_Field(field.name, "uint8", shape, is_image=True))
+            fields[field.name] = _field(field.name, "uint8", shape, codec, False)
         elif column and column.is_map:
-            fields.append(_Field(field.name, "uint16", (None, None), is_image=True))
+            fields[field.name] = _field(field.name, "uint16", (None, None), codec, False)
         else:
             # Petastorm converts each value to its numpy type, and only `object_` takes a null id.
             numpy_type = "object_" if isinstance(column, CategoryColumn) else _NUMPY_TYPES[str(kind)]
-            fields.append(_Field(field.name, numpy_type, (None,) * depth, is_nullable=field.nullable))
-    return _metadata(split, schema.arrow_schema(), _unischema("Images" if schema.has_ids else "Rows", fields))
-
-
-def _metadata(split: Split, schema: pa.Schema, unischema: bytes) -> bytes:
+            fields[field.name] = _field(field.name, numpy_type, (None,) * depth, None, field.nullable)
     counts = {file.name: len(file.row_groups) for file in split.files}
     keys = {
-        b"dataset-toolkit.unischema.v1": unischema,
+        b"dataset-toolkit.unischema.v1": _unischema("Images" if schema.has_ids else "Rows", fields),
         b"dataset-toolkit.num_row_groups_per_file.v1": json.dumps(counts).encode(),
     }
     buffer = io.BytesIO()
-    pq.write_metadata(schema.with_metadata(keys), buffer)
+    pq.write_metadata(schema.arrow_schema().with_metadata(keys), buffer)
     return buffer.getvalue()
 
 
-def _unischema(title: str, described: Sequence[_Field]) -> bytes:
-    # Petastorm's decoder goes by each image's own header, whatever codec is named.
-    codec = _instance("petastorm.codecs", "CompressedImageCodec", {"_image_codec": ".jpeg", "_quality": 95})
-    fields = {}
-    for name, kind, shape, is_image, is_nullable in described:
-        arguments = (name, _name("numpy", kind), shape, codec if is_image else None, is_nullable)
-        fields[name] = _call("petastorm.unischema", "UnischemaField", *arguments)
+def _field(name: str, numpy_type: str, shape: tuple[int | None, ...], codec: object, is_nullable: bool) -> _Opcodes:
+    return _call("petastorm.unischema", "UnischemaField", name, _name("numpy", numpy_type), shape, codec, is_nullable)
+
+
+def _unischema(title: str, fields: Mapping[str, _Opcodes]) -> bytes:
     ordered = _call("collections", "OrderedDict", tuple(fields.items()))
     schema = _instance("petastorm.unischema", "Unischema", {"_name": title, "_fields": ordered, **fields})
     return pickle.PROTO + b"\x02" + schema + pickle.STOP

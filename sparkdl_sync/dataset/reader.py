@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.encoder import Rows
-from sparkdl_sync.dataset import integrity, page_checksums
+from sparkdl_sync.dataset import integrity
 from sparkdl_sync.dataset.disk_cache import DiskCache, spilled
 from sparkdl_sync.dataset.foreign import canonical
 from sparkdl_sync.dataset.manifest import DataFile, Manifest
@@ -138,7 +138,7 @@ class SplitReader:
 
     def _read_row_group(self, place: Location, stored: DataFile, index: int) -> pa.Table:
         with place.open() as file:
-            parquet = pq.ParquetFile(file, **page_checksums.VERIFY)
+            parquet = pq.ParquetFile(file, **integrity.VERIFY_CHECKSUMS)
             integrity.require_digest(place, stored, parquet.metadata.metadata)
             columns = self._columns
             if self._foreign:

@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +27,6 @@ from sparkdl_sync.storage.replacing import Output, OwnPaths, head, json_with, pu
 FORMAT_VERSION = 1
 # In a folder, this lists the files that we wrote.
 _MARKER = "sparkdl-sync.json"
-_CHUNK_BYTES = 2**23
 # An ONNX file names its producer right after its version.
 _ONNX_HEAD_BYTES = 32
 
@@ -124,22 +123,17 @@ def _put(made: Path, facts: dict[str, Any], place: Location) -> None:
     partial = place.parent / f".{place.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         if made.is_file():
-            partial.write(_chunks(made), private=True)
+            partial.write(locate(made).chunks(), private=True)
         else:
             partial.make_private_folder()
             files = [path for path in sorted(made.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
             names = [path.relative_to(made).as_posix() for path in files]
             for path, name in zip(files, names, strict=True):
-                (partial / name).write(_chunks(path))
+                (partial / name).write(locate(path).chunks())
             (partial / _MARKER).write_json({"format_version": FORMAT_VERSION, **facts, "files": names})
         put_in_place(partial, place)
     finally:
         partial.remove()
-
-
-def _chunks(source: Path) -> Iterator[bytes]:
-    with source.open("rb") as file:
-        yield from iter(functools.partial(file.read, _CHUNK_BYTES), b"")
 
 
 def _own_paths(folder: Location) -> OwnPaths | None:

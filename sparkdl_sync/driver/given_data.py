@@ -22,7 +22,7 @@ from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.sources.layouts import parquet
-from sparkdl_sync.sources.layouts.found import Hints
+from sparkdl_sync.sources.layouts.labels import Hints
 from sparkdl_sync.sources.survey import survey
 from sparkdl_sync.storage import Location, locate
 
@@ -61,6 +61,7 @@ def _for_images(
             frame = given_tables.frame_of(given_tables.open_table(given.data, (), executors), executors)
             return with_columns, own_copies.copy_frame(frame, hints, run)
     assert not isinstance(given.features, Mapping)
+    assert not isinstance(given.label, Declared)
     copy = own_copies.place_of_copy(place, given.features, given.label, run)
     if not place.exists():  # It may be a brace pattern.
         if is_dataset(copy):

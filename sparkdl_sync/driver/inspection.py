@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from typing import Any
 from sparkdl_sync.columns.image import ImageColumn
 from sparkdl_sync.columns.schema import names_of
 from sparkdl_sync.console import Progress, count, some
-from sparkdl_sync.dataset.manifest import SKIPPED, DataFile, Manifest, require_files
+from sparkdl_sync.dataset.manifest import SKIPPED, Manifest, require_files
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location
 
@@ -54,8 +53,8 @@ def verify(dataset: Location, manifest: Manifest) -> int:
     damaged = []
     done = 0
     with ThreadPoolExecutor(4) as pool, Progress("Verifying", sum(f.size for _, f in files) // 10**6, "MB") as progress:
-        for (place, file), is_whole in zip(files, pool.map(_is_whole, files), strict=True):
-            if not is_whole:
+        for (place, file), sha256 in zip(files, pool.map(lambda pair: pair[0].sha256(), files), strict=True):
+            if sha256 != file.sha256:
                 damaged.append(str(place))
             done += file.size
             progress.update(done // 10**6)
@@ -65,12 +64,3 @@ def verify(dataset: Location, manifest: Manifest) -> int:
             "Copy or prepare the dataset again."
         )
     return len(files)
-
-
-def _is_whole(pair: tuple[Location, DataFile]) -> bool:
-    place, file = pair
-    digest = hashlib.sha256()
-    with place.open() as stream:
-        while chunk := stream.read(2**23):
-            digest.update(chunk)
-    return digest.hexdigest() == file.sha256

@@ -18,7 +18,7 @@ from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.sources.index.tree import Mapper
-from sparkdl_sync.sources.layouts.found import Hints
+from sparkdl_sync.sources.layouts.labels import Hints
 from sparkdl_sync.storage import Location, locate
 
 if TYPE_CHECKING:

@@ -70,7 +70,7 @@ def check_prediction(
         source = source / "val"
         inputs.append(source)
     else:
-        inputs += given.places_read(source, *given.resolve(source))
+        inputs += given.places_read(source)
     table = source if given_tables.format_of(source) else None
     # Among images, predictions do no harm. Within a table, they would be read as a part of it.
     if table and table.contains(out):

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from sparkdl_sync.console import count, say
-from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.dataset.manifest import Manifest, is_dataset
 from sparkdl_sync.dataset.writing import staging
 from sparkdl_sync.dataset.writing.preparation import Options, write_dataset
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.sources import layouts
-from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import given
-from sparkdl_sync.sources.layouts.found import Hints
+from sparkdl_sync.sources.layouts.labels import Hints
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.replacing import require_outside
 
@@ -41,7 +40,7 @@ def prepare(
     overwrite: bool = False,
 ) -> Manifest:
     """Write a source of images as a dataset, and give its manifest."""
-    root, named_files = check_prepare(source, target, options, hints, writer, overwrite=overwrite)
+    root = check_prepare(source, target, options, hints, writer, overwrite=overwrite)
 
     from sparkdl_sync.cluster.spark import dataframes
     from sparkdl_sync.cluster.spark.executors import Executors
@@ -50,8 +49,8 @@ def prepare(
         if isinstance(source, Location):
             say(f"Reading {source}.")
             executors = Executors(stack, master, [stage.work.parent, root])
-            tree = Tree(root, stage.work, executors.map)
-            found = layouts.detect(tree, named_files, hints)
+            tree = given.list_source(source, stage.work, executors.map)
+            found = layouts.detect(tree, hints)
         else:
             executors = Executors(stack, master, [stage.work.parent])
             tree = Tree(root, stage.work, executors.map)
@@ -65,8 +64,8 @@ def prepare(
 
 def check_prepare(
     source: Location | DataFrame, target: Location, options: Options, hints: Hints, writer: str, *, overwrite: bool
-) -> tuple[Location, list[File]]:
-    """Make every check that starts no Spark job. Give the source's folder, and the files in it that were named."""
+) -> Location:
+    """Make every check that starts no Spark job, and give the source's folder."""
     _check_options(options)
     if hints.layout is not None:
         _require_choice("layout", hints.layout, list(layouts.LAYOUTS))
@@ -77,19 +76,20 @@ def check_prepare(
     if hints.image_root and not image_root.is_dir():
         raise UsageError(f"--image-root {image_root} is not a folder.{image_root.suggestion()}")
     if isinstance(source, Location):
-        root, named_files = given.resolve(source)
+        root, _ = given.resolve(source)
+        if source.is_dir() and is_dataset(source):
+            raise UsageError(f"{source} is already a dataset. Train on it with --data.")
         # Inside the source, a dataset could be taken for a class the next time.
         require_outside(target, source)
-        inputs = given.places_read(source, root, named_files)
+        inputs = given.places_read(source)
     else:
         root = image_root
-        named_files = []
         inputs = _folders_read_by(source) if target.exists() else []
     if hints.image_root:
         inputs.append(image_root)
     staging.require_free(target, overwrite=overwrite, inputs=inputs)
     target.require_writable()
-    return root, named_files
+    return root
 
 
 def require_petastorm() -> None:

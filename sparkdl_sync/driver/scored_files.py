@@ -19,9 +19,8 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import Exported, ModelCard
 from sparkdl_sync.sources import layouts
 from sparkdl_sync.sources.index.file import File, Unreadable, read_files
-from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import given
-from sparkdl_sync.storage import Location
+from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.text import storable
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 _FILES_IN_A_TASK = 2048
 # Several of the model's batches, so that a GPU has one while the next is decoded.
 _FILES_AT_ONCE = 256
-_CHUNK_BYTES = 2**23
 
 
 def write_for_files(
@@ -39,29 +37,23 @@ def write_for_files(
 ) -> Counts:
     """Write a row for each image, by path. Embeddings in Parquet make a folder, and all else one file."""
     work = out.parent
-    images = _images_in(source, work, executors)
+    tree = given.list_source(source, work, executors.map)
+    layouts.open_archives(tree)
+    images = sorted(tree.images())
+    if not images:
+        raise UsageError(f"{source} has no images. Give images, a folder or an archive of them, or Parquet.")
     is_folder = model.card.embedding is not None and not is_csv
     size = min(max(64, len(images) // 16), _FILES_IN_A_TASK)
     starts = range(0, len(images), size)
     job = uuid.uuid4()
     parts = [(out if is_folder else work / "scored") / f"part-{n:07d}-{job}-c000.parquet" for n in range(len(starts))]
     shares = [(part, images[start : start + size]) for part, start in zip(parts, starts, strict=True)]
-    write = functools.partial(_write_part, model, given.resolve(source)[0])
+    write = functools.partial(_write_part, model, tree.root)
     counts = executors.map("Scoring", "images", write, shares, lambda share: len(share[1]))
     if not is_folder:
         schema = schema_for_files(is_embedding=model.card.embedding is not None)
         executors.map("Writing", "files", functools.partial(_join, parts, schema, is_csv=is_csv), [out], lambda _: 1)
     return Counts.total(counts)
-
-
-def _images_in(source: Location, work: Location, executors: Executors) -> list[File]:
-    root, files = given.resolve(source)
-    tree = Tree(root, work, executors.map)
-    layouts.index(tree, files)
-    images = sorted(tree.images())
-    if not images:
-        raise UsageError(f"{source} has no images. Give images, a folder or an archive of them, or Parquet.")
-    return images
 
 
 def _write_part(model: Exported | InStorage, root: Location, share: tuple[Location, Sequence[File]]) -> Counts:
@@ -119,9 +111,8 @@ def _join(parts: Sequence[Location], schema: pa.Schema, out: Location, *, is_csv
     if is_csv:
         out.write(as_csv(schema, batches_in(parts)))
         return
-    with tempfile.TemporaryFile() as file:
-        with pq.ParquetWriter(file, schema) as writer:
+    with tempfile.NamedTemporaryFile() as file:
+        with pq.ParquetWriter(file.name, schema) as writer:
             for batch in batches_in(parts):
                 writer.write_batch(batch)
-        file.seek(0)
-        out.write(iter(functools.partial(file.read, _CHUNK_BYTES), b""))
+        out.write(locate(file.name).chunks())

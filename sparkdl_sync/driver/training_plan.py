@@ -97,7 +97,9 @@ def memory_need(
     return memory_mb
 
 
-def completed_config(recipe: Recipe, config: RunConfig, manifest: Manifest, begun: RunConfig | None = None) -> RunConfig:
+def completed_config(
+    recipe: Recipe, config: RunConfig, manifest: Manifest, begun: RunConfig | None = None
+) -> RunConfig:
     """Fill in the settings that follow from others, or from the data. `begun` has those of a run that goes on."""
     completed = {"lanes": config.lane_count} | recipe.completed(config, manifest.schema)
     if manifest.schema.maps(config.image.shape):

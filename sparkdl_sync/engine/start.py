@@ -19,7 +19,7 @@ def start_alike(state: TrainState, checkpoint: Checkpoint | None, worker: Worker
             frozen = _broadcast(checkpoint.frozen.read() if worker.is_first else b"", worker)
             state.model.load_state_dict(frozen, strict=False)
             state.frozen_digest = checkpoint.frozen.sha256
-        state.restore(_broadcast(checkpoint.read() if worker.is_first else b"", worker), checkpoint.values)
+        state.restore(_broadcast(checkpoint.tensors.read() if worker.is_first else b"", worker), checkpoint.values)
     else:
         state.start_from(_broadcast(safetensors.torch.save(state.model_tensors()) if worker.is_first else b"", worker))
 

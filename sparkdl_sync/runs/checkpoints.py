@@ -27,13 +27,7 @@ class Tensors:
 
     def is_whole(self) -> bool:
         """Tell whether the file is there and undamaged."""
-        if not self.file.exists():
-            return False
-        digest = hashlib.sha256()
-        with self.file.open() as stream:
-            while chunk := stream.read(2**23):
-                digest.update(chunk)
-        return digest.hexdigest() == self.sha256
+        return self.file.exists() and self.file.sha256() == self.sha256
 
     def read(self) -> bytes:
         """Read a file that was found whole."""
@@ -46,18 +40,13 @@ class Tensors:
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    tensors: Location
+    tensors: Tensors
     values: dict[str, Any]
-    sha256: str
     frozen: Tensors | None = None  # the parameters that all of a run's checkpoints share
 
     @property
     def growth(self) -> list[list[int]]:
         return list(self.values["growth"])
-
-    def read(self) -> bytes:
-        """Read the checkpoint's tensors."""
-        return Tensors(self.tensors, self.sha256).read()
 
 
 @dataclass(frozen=True)
@@ -124,13 +113,13 @@ class Checkpoints:
 
     def _verified(self, step: int) -> Checkpoint | None:
         marker = self._marker(step)
-        tensors = self._file(step, "safetensors")
-        if marker is None or not Tensors(tensors, marker["sha256"]).is_whole():
+        if marker is None:
             return None
+        tensors = Tensors(self._file(step, "safetensors"), marker["sha256"])
         frozen = self._frozen(marker["frozen"]) if "frozen" in marker else None
-        if frozen and not frozen.is_whole():
+        if not tensors.is_whole() or (frozen and not frozen.is_whole()):
             return None
-        return Checkpoint(step, tensors, markers.values_of(marker, tensors), marker["sha256"], frozen)
+        return Checkpoint(step, tensors, markers.values_of(marker, tensors.file), frozen)
 
     def _frozen(self, digest: str) -> Tensors:
         return Tensors(self.folder / f"frozen-{digest[:16]}.safetensors", digest)

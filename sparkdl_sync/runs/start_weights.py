@@ -10,8 +10,6 @@ from sparkdl_sync.formats import model_files
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 
-_CHUNK_BYTES = 2**23
-
 
 @dataclass(frozen=True)
 class StartWeights:
@@ -38,18 +36,10 @@ def checksums(config: RunConfig) -> dict[str, str | None]:
         if file and file.is_dir():
             file = model_folder(file) / model_files.WEIGHTS
         if file and file.exists():
-            digests[f"the weights in {setting}"] = f"#{_sha256(file)[:16]}"
+            digests[f"the weights in {setting}"] = f"#{file.sha256()[:16]}"
     return digests
 
 
 def model_folder(place: Location) -> Location:
     """Give the model's folder, of a run or of that folder itself."""
     return place if model_files.has_model(place) else place / "model"
-
-
-def _sha256(file: Location) -> str:
-    digest = hashlib.sha256()
-    with file.open() as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -63,7 +63,7 @@ def identify(tree: Listing) -> TableFormat | None:
             raise UsageError(f"An archive in {tree.root} holds {kind.name}. Unpack it, and give the table's folder.")
         raise _refusal(kind, table, f"{tree.root} holds {kind.name}, {table}" if path else f"{table} is {kind.name}")
     # Whoever names single files, which are listed without their folder, has chosen the rows.
-    if not tree.is_chosen_files:
+    if not tree.chosen:
         for table, kind in _tables_around(tree.root):
             raise _refusal(kind, table, f"{tree.root} is part of {kind.name}, {table}")
     return None

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import io
 import json
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, BinaryIO
@@ -25,6 +27,8 @@ from sparkdl_sync.storage.retries import is_retrying, with_retries
 
 SCHEMES = ("file", "hdfs", "viewfs", "webhdfs", "s3", "s3a", "gs")
 _SUPPORTED = ", ".join(SCHEMES)
+# Each read of a remote file waits for a round trip.
+_CHUNK_BYTES = 2**23
 _SAME_STORE = {"s3a": "s3", "webhdfs": "hdfs"}
 PathLike = str | os.PathLike[str]
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)", re.DOTALL)
@@ -101,6 +105,18 @@ class Location:
     def _read(self) -> bytes:
         with self._open() as file:
             return file.read()
+
+    def chunks(self) -> Iterator[bytes]:
+        """Read this file a piece at a time."""
+        with self.open() as file:
+            yield from iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+
+    def sha256(self) -> str:
+        """Hash this file. `hashlib.file_digest` would read it in pieces that are too small for a remote store."""
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def write(self, content: Content, *, exclusive: bool = False, private: bool = False) -> None:
         """Make this file appear whole or not at all. With `exclusive`, an existing one raises FileExistsError.

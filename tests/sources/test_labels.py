@@ -7,8 +7,7 @@ import pytest
 
 from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.sources.layouts.found import split_in
-from sparkdl_sync.sources.layouts.labels import usual_spellings
+from sparkdl_sync.sources.layouts.labels import split_in, usual_spellings
 from sparkdl_sync.storage import locate
 from tests import layouts
 from tests.layouts import found_in, parquet, saved

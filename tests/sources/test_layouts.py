@@ -8,7 +8,7 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import imagenet, index
-from sparkdl_sync.sources.layouts.found import Hints
+from sparkdl_sync.sources.layouts.labels import Hints
 from sparkdl_sync.storage import locate
 from tests import layouts
 from tests.layouts import CLASSES, LABELS, LAYOUTS, NAMES, found_in, saved, tar, under

@@ -54,7 +54,7 @@ def _run(arguments: Namespace) -> None:
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.dataset.writing.preparation import Options
     from sparkdl_sync.driver.preparation import check_prepare
-    from sparkdl_sync.sources.layouts.found import Hints
+    from sparkdl_sync.sources.layouts.labels import Hints
 
     check_prepare(
         locate(arguments.source),

@@ -16,7 +16,7 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.sources.index.spool import Spool
 from sparkdl_sync.sources.layouts import parquet
-from sparkdl_sync.sources.layouts.found import Found, Hints, by_split, numbered
+from sparkdl_sync.sources.layouts.labels import Hints, Labelled, by_split, numbered
 from sparkdl_sync.storage import Location
 
 
@@ -26,7 +26,7 @@ def columns_of(frame: DataFrame, hints: Hints, options: tuple[str, str]) -> imag
     return image_columns.choose_columns(schema, "the DataFrame", hints.image_column, hints.label_column, options)
 
 
-def recognise(frame: DataFrame, hints: Hints, root: Location, work: Location) -> Found:
+def recognise(frame: DataFrame, hints: Hints, root: Location, work: Location) -> Labelled:
     """Compute a DataFrame once, keeping its images in `work`. `root` is where its relative paths start."""
     columns = columns_of(frame, hints, ("image_column=", "label_column="))
     chosen = frame.select(*map(column, columns.names()))
@@ -37,7 +37,7 @@ def recognise(frame: DataFrame, hints: Hints, root: Location, work: Location) ->
     files = (file for row in folders for file in Spool(work / row.folder).recorded())
     description = f"a DataFrame, with images in {columns.image} and labels in {columns.label}"
     splits = by_split((file.split, file) for file in files)
-    return numbered(Found(description, splits), {})
+    return numbered(Labelled(description, splits), {})
 
 
 def _spool(

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from sparkdl_sync.columns.image import spread_of
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset.manifest import Manifest, Split
-from sparkdl_sync.dataset.writing.images import HASH_DIGITS, Shard, Written
+from sparkdl_sync.dataset.writing.images import HASH_DIGITS, Shard, WrittenShard
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.encode import Storing
 from sparkdl_sync.schedule import draws, shards
 from sparkdl_sync.sources.index.file import File
-from sparkdl_sync.sources.layouts.found import Found
+from sparkdl_sync.sources.layouts.labels import Labelled
 from sparkdl_sync.storage import Location
 from sparkdl_sync.text import storable
 
@@ -62,7 +62,7 @@ def write_plan(plan: Location, splits: Splits, classes: Sequence[str], storing: 
     return planned
 
 
-def duplicates(splits: Splits, written: Sequence[Written]) -> list[tuple[str, str]]:
+def duplicates(splits: Splits, written: Sequence[WrittenShard]) -> list[tuple[str, str]]:
     """List each validation image whose bytes are also a training image's, with that one."""
 
     def hashed(split: str) -> Iterator[tuple[str, str]]:
@@ -85,19 +85,24 @@ def allowed_skips(images: int, max_skipped: float | None) -> int:
 
 
 def build_manifest(
-    written: Sequence[Written], found: Found, classes: Sequence[str], storing: Storing, seed: int, duplicates: int
+    written: Sequence[WrittenShard],
+    found: Labelled,
+    classes: Sequence[str],
+    storing: Storing,
+    seed: int,
+    duplicates: int,
 ) -> Manifest:
     """Describe the dataset that the shards make."""
     splits = {}
     for name in dict.fromkeys(["train", "val", *(shard.split for shard in written)]):
-        own = [shard for shard in written if shard.split == name]
-        counts = _total([shard.class_rows for shard in own])
+        of_split = [shard for shard in written if shard.split == name]
+        counts = Counter(label for shard in of_split for label in shard.class_rows.elements())
         if not counts:
             raise UsageError(f"The {name} split would be empty. Give each class at least two readable images.")
         splits[name] = Split(
             rows=counts.total(),
             class_rows=tuple(counts[label] for label in range(len(classes))),
-            files=tuple(shard.file for shard in own if shard.file),
+            files=tuple(shard.file for shard in of_split if shard.file),
         )
     names = tuple(map(storable, classes))
     # Row groups count because the data order depends on them.
@@ -107,10 +112,10 @@ def build_manifest(
         {name: split.group_rows for name, split in splits.items()},
         [storing.exif_orientation, storing.max_side],
     ]
-    sides = _total([shard.sides for shard in written if shard.split == "train"])
+    sides = (side for shard in written if shard.split == "train" for side in shard.sides.elements())
     readable = tuple(found.names.get(name, storable(name)) for name in classes)
     image = {
-        "sides": spread_of(sides.elements()),
+        "sides": spread_of(sides),
         "exif_orientation": storing.exif_orientation,
         "max_side": storing.max_side,
         "is_grey": storing.keep_grey,
@@ -125,10 +130,3 @@ def build_manifest(
         skipped=sum(len(shard.skipped) for shard in written),
         splits=splits,
     )
-
-
-def _total(counters: Sequence[Counter[int]]) -> Counter[int]:
-    total: Counter[int] = Counter()
-    for counter in counters:
-        total.update(counter)
-    return total

@@ -9,14 +9,10 @@ from sparkdl_sync.columns.spelling import loose
 from sparkdl_sync.console import say, some
 
 
-def say_respelt(respelt: Mapping[str, str]) -> None:
-    """Name the labels that were taken for another spelling of a class."""
+def warn_of_spellings(classes: Sequence[str], respelt: Mapping[str, str]) -> None:
+    """Name the labels that were taken for a class, and the classes that stay apart though they are almost alike."""
     if pairs := [f"'{label}' as '{usual}'" for label, usual in sorted(respelt.items())]:
         say(f"Labels that differ only in case or spaces are one class. Read {some(pairs)}.")
-
-
-def warn_of_spellings(classes: Sequence[str]) -> None:
-    """Name the classes that differ only in case, spaces, a final stop or the width of their letters."""
     spellings: dict[str, str] = {}
     alike = []
     for name in classes:

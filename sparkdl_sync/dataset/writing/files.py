@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.schema import LABEL
-from sparkdl_sync.dataset import integrity, page_checksums
+from sparkdl_sync.dataset import integrity
 from sparkdl_sync.dataset.manifest import DataFile, RowGroup
 from sparkdl_sync.schedule import shards
 from sparkdl_sync.storage import Location
@@ -43,7 +43,7 @@ def write_file(
             use_dictionary=False,
             write_statistics=[LABEL],
             write_batch_size=min(max(1, _PAGE_BYTES * len(sizes) // sum(sizes)), _MOST_ROWS_IN_A_PAGE),
-            **page_checksums.WRITE,
+            **integrity.WRITE_CHECKSUMS,
         ) as writer:
             for run in runs:
                 rows = row_group(run)

@@ -37,7 +37,7 @@ class Shard:
     key: str  # of all that decides its content
 
 
-class Written(BaseModel):
+class WrittenShard(BaseModel):
     """What the driver learns of a shard. It holds no image bytes."""
 
     key: str
@@ -52,7 +52,7 @@ class Written(BaseModel):
 
 
 @dataclass(frozen=True)
-class Writer:
+class ShardWriter:
     """Writes shards. A file depends on its shard alone, so a task that Spark runs twice writes it twice, alike."""
 
     root: Location
@@ -60,7 +60,7 @@ class Writer:
     dataset: Location
     storing: encode.Storing
 
-    def __call__(self, shard: Shard) -> Written:
+    def __call__(self, shard: Shard) -> WrittenShard:
         self._receipt(shard).remove()
         with self.plan.open() as plan:
             plan.seek(shard.offset)
@@ -71,10 +71,10 @@ class Writer:
         self._receipt(shard).write(written.model_dump_json().encode())
         return written
 
-    def earlier(self, shard: Shard) -> Written | None:
+    def earlier(self, shard: Shard) -> WrittenShard | None:
         """Give what an interrupted `prepare` wrote for the same shard, if it can be kept."""
         try:
-            written = Written.model_validate_json(self._receipt(shard).read())
+            written = WrittenShard.model_validate_json(self._receipt(shard).read())
         except (FileNotFoundError, ValidationError):
             return None
         info = (self.dataset / shard.split / shard.name).info()
@@ -85,8 +85,8 @@ class Writer:
     def _receipt(self, shard: Shard) -> Location:
         return self.plan.parent / "written" / f"{shard.split}-{shard.name}.json"
 
-    def _rows(self, shard: Shard, files: Sequence[File]) -> tuple[Written, list[tuple[str, bytes, int]]]:
-        written = Written(key=shard.key, split=shard.split)
+    def _rows(self, shard: Shard, files: Sequence[File]) -> tuple[WrittenShard, list[tuple[str, bytes, int]]]:
+        written = WrittenShard(key=shard.key, split=shard.split)
         hashes = ["-" * HASH_DIGITS] * len(files)
         rows: dict[int, tuple[str, bytes, int]] = {}
         for index, raw in read_files(files, self.root):

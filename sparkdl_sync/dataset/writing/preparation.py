@@ -15,20 +15,19 @@ from sparkdl_sync.console import count, say, some
 from sparkdl_sync.dataset.manifest import DUPLICATES, SKIPPED, Manifest
 from sparkdl_sync.dataset.petastorm_metadata import common_metadata
 from sparkdl_sync.dataset.writing import assemble, class_warnings
-from sparkdl_sync.dataset.writing.images import Shard, Writer, Written, is_mostly_grey
+from sparkdl_sync.dataset.writing.images import Shard, ShardWriter, WrittenShard, is_mostly_grey
 from sparkdl_sync.dataset.writing.staging import Stage
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.encode import Storing
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Mapper, Tree
-from sparkdl_sync.sources.layouts.found import Found
+from sparkdl_sync.sources.layouts.labels import Labelled
 from sparkdl_sync.storage import Location
 
 _GREY_SAMPLE = 31
 _EXAMPLES = 10
-ImageShape = tuple[int | None, ...]
 # Given a split's folder and its images' shape, a block after which the folder has Petastorm's metadata.
-Materializer = Callable[[Location, ImageShape], AbstractContextManager[object]]
+Materializer = Callable[[Location, tuple[int | None, ...]], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,12 @@ class Options:
 
 
 def write_dataset(
-    tree: Tree, found: Found, stage: Stage, options: Options, mapper: Mapper, materializer: Materializer | None = None
+    tree: Tree,
+    found: Labelled,
+    stage: Stage,
+    options: Options,
+    mapper: Mapper,
+    materializer: Materializer | None = None,
 ) -> Manifest:
     """Write the images that were found as a dataset in the stage, and say what was left out or looks wrong."""
     classes = found.classes or sorted(found.labels())
@@ -53,7 +57,7 @@ def write_dataset(
     (is_grey,) = mapper("Sampling", "parts", functools.partial(is_mostly_grey, tree.root), sample, lambda _: 1)
     upright = found.exif_orientation if options.exif_orientation is None else options.exif_orientation
     storing = Storing(upright, options.max_side, is_grey)
-    writer = Writer(tree.root, stage.work / "plan", stage.dataset, storing)
+    writer = ShardWriter(tree.root, stage.work / "plan", stage.dataset, storing)
     shape = (None, None) if is_grey else (None, None, 3)
     with contextlib.ExitStack() as blocks:
         if materializer:
@@ -74,7 +78,7 @@ def write_dataset(
     return manifest
 
 
-def _final_splits(found: Found, options: Options) -> dict[str, list[File]]:
+def _final_splits(found: Labelled, options: Options) -> dict[str, list[File]]:
     """Shuffle each split, and make sure that one validates."""
     splits = {name: assemble.shuffled(files, options.seed) for name, files in found.splits.items()}
     if not splits.get("val") and "test" in splits:
@@ -86,7 +90,7 @@ def _final_splits(found: Found, options: Options) -> dict[str, list[File]]:
     return {name: splits[name] for name in ("train", "val", "test") if name in splits}
 
 
-def _write(planned: Sequence[Shard], writer: Writer, mapper: Mapper) -> list[Written]:
+def _write(planned: Sequence[Shard], writer: ShardWriter, mapper: Mapper) -> list[WrittenShard]:
     with ThreadPoolExecutor(16) as pool:
         written = dict(zip(planned, pool.map(writer.earlier, planned), strict=True))
     left = [shard for shard in planned if written[shard] is None]
@@ -97,7 +101,7 @@ def _write(planned: Sequence[Shard], writer: Writer, mapper: Mapper) -> list[Wri
     return [shard for shard in written.values() if shard is not None]
 
 
-def _skipped(written: Sequence[Written], images: int, max_skipped: float | None) -> list[tuple[str, str]]:
+def _skipped(written: Sequence[WrittenShard], images: int, max_skipped: float | None) -> list[tuple[str, str]]:
     skipped = sorted(pair for shard in written for pair in shard.skipped)
     if len(skipped) > (allowed := assemble.allowed_skips(images, max_skipped)):
         raise UsageError(
@@ -124,18 +128,15 @@ def _write_lines(file: Location, records: Iterable[dict[str, str]]) -> None:
         file.write(text.encode())
 
 
-def _report_source(tree: Tree, found: Found, classes: Sequence[str]) -> None:
-    sizes = ", ".join(
-        f"{len(files):,} {name}"
-        for name, files in sorted(found.splits.items(), key=lambda pair: pair[0] != "train")
-        if files
-    )
+def _report_source(tree: Tree, found: Labelled, classes: Sequence[str]) -> None:
+    train_first = sorted(found.splits.items(), key=lambda pair: pair[0] != "train")
+    sizes = ", ".join(f"{len(files):,} {name}" for name, files in train_first if files)
     say(f"Found {found.description}: {sizes or 'no'} images in {count(len(classes), 'class', 'classes')}.")
     if not found.splits.get("train"):
         raise UsageError("The source has no labelled training images. Give one that includes its training split.")
     if len(classes) > MAX_CLASSES:
         raise UsageError(f"There are {len(classes):,} classes, and the limit is {MAX_CLASSES:,}. Check --label-column.")
-    used = tree.consulted.union(file.path for files in found.splits.values() for file in files)
+    used = tree.consulted.union(file.path for file in found.files())
     unused = [file for file in tree.files if file.path not in used and not file.path.endswith("/")]
     if images := [file.path for file in unused if file.is_image]:
         say(f"Left out {count(len(images), 'image')} with no label: {some(images)}.")
@@ -143,14 +144,13 @@ def _report_source(tree: Tree, found: Found, classes: Sequence[str]) -> None:
         say(f"Left out {count(len(others), 'other file')}: {some(others)}.")
     if found.empty:
         say(f"Warning: {count(len(found.empty), 'class folder is', 'class folders are')} empty: {some(found.empty)}.")
-    class_warnings.say_respelt(found.respelt)
-    class_warnings.warn_of_spellings(classes)
+    class_warnings.warn_of_spellings(classes, found.respelt)
     class_warnings.warn_of_combinations(classes)
 
 
 def _report_rows(
     manifest: Manifest,
-    written: Sequence[Written],
+    written: Sequence[WrittenShard],
     skipped: Sequence[tuple[str, str]],
     duplicates: Sequence[tuple[str, str]],
 ) -> None:

@@ -37,14 +37,16 @@ class Spool:
 
     def copy(self, path: str, stream: BinaryIO, size: int) -> File:
         """Keep the next `size` bytes of a stream, however many."""
-        return self.add(path, _exactly(stream, size)) if size <= _SPOOL_BYTES else self.copy_whole(path, stream, size)
+        return (
+            self.add(path, read_exactly(stream, size)) if size <= _SPOOL_BYTES else self.copy_whole(path, stream, size)
+        )
 
     def copy_whole(self, path: str, stream: BinaryIO, size: int) -> File:
         """Keep the next `size` bytes of a stream in a file of their own, which can be read at once."""
         if self._pending:
             self._write_and_advance(bytes(self._pending))
         file = File(path, size, 0, self._uri, 0)
-        self._write_and_advance(_exactly(stream, min(_CHUNK, size - done)) for done in range(0, size, _CHUNK))
+        self._write_and_advance(read_exactly(stream, min(_CHUNK, size - done)) for done in range(0, size, _CHUNK))
         return file
 
     def record(self, files: Iterable[File]) -> None:
@@ -89,7 +91,8 @@ def decode(line: bytes) -> list[File]:
     ]
 
 
-def _exactly(stream: BinaryIO, size: int) -> bytes:
+def read_exactly(stream: BinaryIO, size: int) -> bytes:
+    """Read so many bytes, or raise EOFError."""
     content = stream.read(size)
     if len(content) < size:
         raise EOFError("it ends early")

@@ -10,11 +10,11 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, Protocol, TypeVar
+from typing import BinaryIO, NamedTuple, Protocol, TypeVar
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.sources.index import archives, walk
-from sparkdl_sync.sources.index.file import WHOLE, File, opened
+from sparkdl_sync.sources.index import archives
+from sparkdl_sync.sources.index.file import WHOLE, File, is_hidden, opened
 from sparkdl_sync.sources.index.spool import Spool
 from sparkdl_sync.storage import Location
 from sparkdl_sync.text import decode_text
@@ -26,6 +26,7 @@ Opener = Callable[[File, BinaryIO, Spool], Iterator[File]]
 MAX_TEXT_BYTES = 2**30
 # The driver lists a level of folders itself if it has fewer than this.
 _FEW_FOLDERS = 32
+MAX_DEPTH = 32
 
 
 class Mapper(Protocol):
@@ -44,7 +45,7 @@ class Listing:
         self.files: list[File] = []
         self.consulted: set[str] = set()  # the files that were of use, and so are not reported as left out
         self.archives: set[str] = set()  # the folders that are really archives
-        self.is_chosen_files = False  # whether the source named some files of the root, and not all of it
+        self.chosen: list[File] = []  # the files that the source names, where it is not all of the root
 
     def images(self) -> list[File]:
         """Give the files that are named like images."""
@@ -83,14 +84,14 @@ class Tree(Listing):
 
     def walk(self) -> None:
         """List every file under the root."""
-        level = [walk.Folder("")]
+        level = [Folder("")]
         while 0 < len(level) < _FEW_FOLDERS:
-            listings = [walk.list_folder(self.root, folder) for folder in level]
+            listings = [list_folder(self.root, folder) for folder in level]
             self.files += [file for files, _ in listings for file in files]
             level = [folder for _, folders in listings for folder in folders]
         # A few folders to a task, because each task leaves a file.
         shares = [level[start::256] for start in range(min(256, len(level)))]
-        tasks = [(self._work / uuid.uuid4().hex, functools.partial(_walk, self.root, share)) for share in shares]
+        tasks = [(self._work / uuid.uuid4().hex, functools.partial(_walk_all, self.root, share)) for share in shares]
         self.files += [file for files in self._run("Listing", tasks) for file in files]
 
     def look_up(self, places: Sequence[Location]) -> dict[Location, File]:
@@ -125,9 +126,9 @@ class Tree(Listing):
             self.archives.add(folder)
             prefix = f"{folder}/" if folder else ""
             # train.zip usually holds a folder called train, which is not repeated.
-            own = f"{posixpath.basename(folder)}/"
-            if all(member.path.startswith(own) for member in members):
-                prefix = prefix.removesuffix(own)
+            top = f"{posixpath.basename(folder)}/"
+            if all(member.path.startswith(top) for member in members):
+                prefix = prefix.removesuffix(top)
             # A tar that was added to can hold a name twice, and the last counts.
             latest = {member.path: member for member in members}
             self.files += [member._replace(path=prefix + path) for path, member in latest.items()]
@@ -148,9 +149,9 @@ def _record(task: tuple[Location, Callable[[Spool], Iterable[File]]]) -> None:
         spool.record(find_files(spool))
 
 
-def _walk(root: Location, folders: Sequence[walk.Folder], _: Any) -> Iterator[File]:
+def _walk_all(root: Location, folders: Sequence[Folder], _: Spool) -> Iterator[File]:
     for folder in folders:
-        yield from walk.walk(root, folder)
+        yield from walk(root, folder)
 
 
 def _open(root: Location, file: File, opener: Opener, spool: Spool) -> Iterator[File]:
@@ -160,3 +161,44 @@ def _open(root: Location, file: File, opener: Opener, spool: Spool) -> Iterator[
         elif file.offset == WHOLE:
             file = file._replace(container=str(file.home(root)))
         yield from opener(file, stack.enter_context(opened(file, root)), spool)
+
+
+class Folder(NamedTuple):
+    """A folder to list, and the real paths of those above it."""
+
+    path: str  # empty, or ending in a slash
+    above: tuple[str, ...] = ()  # without symbolic links
+
+
+def list_folder(root: Location, folder: Folder) -> tuple[list[File], list[Folder]]:
+    """Give a folder's files and its subfolders, without the hidden ones."""
+    place = root / folder.path.rstrip("/") if folder.path else root
+    real = f"{place.resolved().path.rstrip('/')}/"
+    if any(ancestor.startswith(real) for ancestor in folder.above):
+        return [], []  # A symbolic link that leads back up.
+    if len(folder.above) > MAX_DEPTH:
+        raise UsageError(f"{place} is nested more than {MAX_DEPTH} folders deep. Move its images up.")
+    files = [File(folder.path, 0)] if folder.path else []
+    folders = []
+    for info in place.list():
+        if is_hidden(info.name) or info.name == "lost+found":
+            continue
+        if info.is_dir:
+            folders.append(Folder(f"{folder.path}{info.name}/", (*folder.above, real)))
+        else:
+            files.append(File(folder.path + info.name, info.size, info.modified))
+    return files, folders
+
+
+def walk(root: Location, folder: Folder) -> Iterator[File]:
+    """Yield every file within a folder, at any depth."""
+    # Folders that link to one another many times over would otherwise take for ever.
+    seen = set()
+    waiting = [folder]
+    while waiting:
+        folder = waiting.pop()
+        if (real := (root / folder.path).resolved()) not in seen:
+            seen.add(real)
+            files, folders = list_folder(root, folder)
+            waiting += reversed(folders)
+            yield from files

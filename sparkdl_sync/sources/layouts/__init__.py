@@ -10,10 +10,10 @@ from sparkdl_sync.sources.index import archives
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import cifar, folders, idx, imagenet, lists, parquet, tiny_imagenet, webdataset
-from sparkdl_sync.sources.layouts.found import SPLIT_NAMES, Found, Hints
+from sparkdl_sync.sources.layouts.labels import SPLIT_NAMES, Hints, Labelled
 
 # The first that recognises a source reads it, so the more particular come first.
-LAYOUTS: dict[str, Callable[[Tree, Hints], Found | None]] = {
+LAYOUTS: dict[str, Callable[[Tree, Hints], Labelled | None]] = {
     "webdataset": webdataset.recognise,
     "tiny-imagenet": tiny_imagenet.recognise,
     "imagenet": imagenet.recognise,
@@ -23,48 +23,36 @@ LAYOUTS: dict[str, Callable[[Tree, Hints], Found | None]] = {
     "list": lists.recognise,
     "folders": folders.recognise,
 }
+_ANY_LAYOUT = "a known layout: it has no class folders, and no labels"
 _EXPECTED = (
     "Give class folders (CLASS/IMAGE or train/CLASS/IMAGE), a zip or tar of them, a list of paths and labels, "
     "ImageNet's download, Parquet, WebDataset shards, or CIFAR's or IDX files."
 )
 
 
-def index(tree: Tree, given: Sequence[File]) -> None:
-    """Find a source's files and open its archives, without looking for labels."""
-    tree.files += given
-    if not given:
-        tree.walk()
-    _open_archives(tree, alone=len(given) == 1)
-
-
-def detect(tree: Tree, given: Sequence[File], hints: Hints) -> Found:
-    """Tell a source's layout, and find its images. `given` are the files that it names, or none for all the root."""
-    if given:
-        tree.files += given
-        tree.is_chosen_files = True
+def detect(tree: Tree, hints: Hints) -> Labelled:
+    """Tell the layout of a source that has been listed, and find its images."""
+    chosen = tree.chosen
+    if chosen:
         # Only the names of classes are taken from beside them.
         beside = [info for info in tree.root.list() if info.name in ("classes.txt", "synset_words.txt", "synsets.txt")]
-        tree.files += [File(info.name, info.size, info.modified) for info in beside if info.name != given[0].path]
+        tree.files += [File(info.name, info.size, info.modified) for info in beside if info.name != chosen[0].path]
+    if len(chosen) == 1 and chosen[0].path.lower().endswith(lists.EXTENSIONS):
+        found = lists.recognise(tree, hints, chosen[0])
     else:
-        tree.walk()
-    if len(given) == 1 and given[0].path.lower().endswith(lists.EXTENSIONS):
-        found = lists.recognise(tree, hints, given[0])
-    else:
-        _open_archives(tree, alone=len(given) == 1)
+        open_archives(tree)
         found = _recognise(tree, hints)
     if found is None:
-        where = tree.root / given[0].path if given else tree.root
+        where = tree.root / chosen[0].path if chosen else tree.root
         seen = ", ".join(sorted(file.path for file in tree.files)[:4]) or "nothing"
         if len(tree.files) > 4:
             seen += ", …"
-        kind = "a known layout: it has no class folders, and no labels"
-        if hints.layout:
-            kind = f"the layout {hints.layout}"
+        kind = f"the layout {hints.layout}" if hints.layout else _ANY_LAYOUT
         raise UsageError(f"{where} does not have {kind}. It holds {seen}\n{_EXPECTED}")
     return found
 
 
-def _recognise(tree: Tree, hints: Hints) -> Found | None:
+def _recognise(tree: Tree, hints: Hints) -> Labelled | None:
     if hints.layout:
         return LAYOUTS[hints.layout](tree, hints)
     for name, recognise in LAYOUTS.items():
@@ -74,7 +62,7 @@ def _recognise(tree: Tree, hints: Hints) -> Found | None:
     return None
 
 
-def _list_or_folders(tree: Tree, hints: Hints) -> Found | None:
+def _list_or_folders(tree: Tree, hints: Hints) -> Labelled | None:
     """Choose between a list and class folders. It may repeat them, pick from them, overrule them, or be no list."""
     try:
         foldered = folders.recognise(tree, hints)
@@ -87,12 +75,12 @@ def _list_or_folders(tree: Tree, hints: Hints) -> Found | None:
     except UsageError as error:
         raise UsageError(f"{error} If the folders are the classes, add --layout folders instead.") from None
     # Captions, sizes and checksums are mostly different from one another, and classes are not.
-    if listed is None or len(listed.labels()) > max(20, sum(map(len, listed.splits.values())) / 2):
+    if listed is None or len(listed.labels()) > max(20, len(listed.files()) / 2):
         return foldered
-    own = {file.path: file.label for files in foldered.splits.values() for file in files}
-    pairs = {(own.get(file.path), file.label) for files in listed.splits.values() for file in files if not file.fault}
+    by_folder = {file.path: file.label for file in foldered.files()}
+    pairs = {(by_folder.get(file.path), file.label) for file in listed.files() if not file.fault}
     if len(pairs) == len({pair[0] for pair in pairs}) == len({pair[1] for pair in pairs}):
-        whole = sum(map(len, listed.splits.values())) == len(own)
+        whole = len(listed.files()) == len(by_folder)
         if whole or len(listed.splits) > 1:
             return foldered if whole and listed.splits.keys() <= foldered.splits.keys() else listed
     raise UsageError(
@@ -101,7 +89,7 @@ def _list_or_folders(tree: Tree, hints: Hints) -> Found | None:
     )
 
 
-def _open_archives(tree: Tree, *, alone: bool) -> None:
+def open_archives(tree: Tree) -> None:
     """Open archives, unless they are strays among unpacked images or have been unpacked beside themselves."""
     for depth in range(archives.MAX_NESTING + 1):
         packed = [file for file in tree.files if archives.is_archive(file) and not imagenet.is_other_task(file)]
@@ -119,7 +107,7 @@ def _open_archives(tree: Tree, *, alone: bool) -> None:
             return
         if depth == archives.MAX_NESTING:
             raise UsageError(f"{chosen[0].path} is in archives more than {depth} deep, which is the limit. Unpack it.")
-        tree.unpack(chosen, (lambda _: "") if alone and not depth else imagenet.folder_of)
+        tree.unpack(chosen, (lambda _: "") if len(tree.chosen) == 1 and not depth else imagenet.folder_of)
 
 
 def _is_part(archive: File) -> bool:

@@ -14,12 +14,12 @@ from sparkdl_sync.images.encode import png
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.spool import Spool
 from sparkdl_sync.sources.index.tree import Tree
-from sparkdl_sync.sources.layouts.found import Found, Hints, by_split, numbered_by_file, split_in
+from sparkdl_sync.sources.layouts.labels import Hints, Labelled, by_split, numbered_by_file, split_in
 
 _PIXEL_BYTES = 3 * 32 * 32
 
 
-def recognise(tree: Tree, hints: Hints) -> Found | None:
+def recognise(tree: Tree, hints: Hints) -> Labelled | None:
     """Find the images of CIFAR's binary files, if the source has them."""
     binary = sorted(file for file in tree.files if file.path.endswith(".bin"))
     ten = [file for file in binary if re.fullmatch(r"(data_batch_\d+|test_batch)\.bin", file.name)]
@@ -44,7 +44,7 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     files = ten or hundred
     contents = zip(files, tree.open_all(files, opener), strict=True)
     splits = by_split((split_in(file.name), image) for file, images in contents for image in images)
-    return numbered_by_file(Found(description, splits), tree, names_file)
+    return numbered_by_file(Labelled(description, splits), tree, names_file)
 
 
 def _records(label_bytes: int, chosen: int, file: File, stream: BinaryIO, spool: Spool) -> Iterator[File]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 import unicodedata
 from collections import defaultdict
@@ -10,18 +11,17 @@ from collections.abc import Mapping, Sequence
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
-from sparkdl_sync.sources.layouts.found import (
+from sparkdl_sync.sources.layouts.labels import (
     SPLIT_NAMES,
     WORDNET_ID,
-    Found,
     Hints,
+    Labelled,
     split_in,
     with_usual_spellings,
-    wrapper,
 )
 
 
-def recognise(tree: Tree, hints: Hints) -> Found | None:
+def recognise(tree: Tree, hints: Hints) -> Labelled | None:
     """Label images by their folders, if they are in any."""
     images = [file for file in tree.images() if "/" in file.path]
     if not images:
@@ -33,18 +33,18 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     if not splits:
         if hints.layout is None:
             _refuse_shards(tree, top, sorted(under))
-        found = Found(f"class folders{inside}", {"train": _labelled(under)}, empty=_empty(tree, top, under))
+        found = Labelled(f"class folders{inside}", {"train": _labelled(under)}, empty=_empty(tree, top, under))
         return with_usual_spellings(found)
     classes = {split: _grouped(under[name], f"{top}{name}/") for split, name in splits.items()}
     empty = [folder for split, name in splits.items() for folder in _empty(tree, f"{top}{name}/", classes[split])]
     description = f"class folders{inside} under {', '.join(f'{name}/' for name in splits.values())}"
-    found = Found(description, {split: _labelled(groups) for split, groups in classes.items()}, empty=empty)
+    found = Labelled(description, {split: _labelled(groups) for split, groups in classes.items()}, empty=empty)
     return with_usual_spellings(found)
 
 
 def _top(images: Sequence[File]) -> str:
     """Find where the class or split folders are: below any folders that only wrap them."""
-    parts = wrapper([file.path for file in images]).split("/")[:-1]
+    parts = posixpath.commonprefix([file.path for file in images]).split("/")[:-1]
     for depth, part in enumerate(parts):
         if part.lower() in SPLIT_NAMES:
             return "".join(f"{name}/" for name in parts[:depth])

@@ -11,6 +11,7 @@ from braceexpand import braceexpand
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
+from sparkdl_sync.sources.index.tree import Mapper, Tree
 from sparkdl_sync.storage import Info, Location
 
 MAX_PATTERN_FILES = 1_000_000
@@ -25,13 +26,23 @@ def resolve(source: Location) -> tuple[Location, list[File]]:
         return _expanded(source)
     if not info.is_dir:
         return source.parent, [File(source.name, info.size, info.modified)]
-    if (source / "_manifest.json").exists():
-        raise UsageError(f"{source} is already a dataset. Train on it with --data.")
     return source, []
 
 
-def places_read(source: Location, root: Location, files: list[File]) -> list[Location]:
+def list_source(source: Location, work: Location, mapper: Mapper) -> Tree:
+    """List the files that a source names, or all that are in its folder."""
+    root, files = resolve(source)
+    tree = Tree(root, work, mapper)
+    tree.chosen = files
+    tree.files += files
+    if not files:
+        tree.walk()
+    return tree
+
+
+def places_read(source: Location) -> list[Location]:
     """Give a source, and the files that it names if it is a pattern."""
+    root, files = resolve(source)
     return [source, *(root / file.path for file in files)]
 
 

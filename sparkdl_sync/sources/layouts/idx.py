@@ -17,16 +17,16 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.encode import png
 from sparkdl_sync.sources.index.archives import require_no_bomb
 from sparkdl_sync.sources.index.file import File
-from sparkdl_sync.sources.index.spool import Spool
+from sparkdl_sync.sources.index.spool import Spool, read_exactly
 from sparkdl_sync.sources.index.tree import Tree
-from sparkdl_sync.sources.layouts.found import SPLIT_NAMES, Found, Hints, numbered_by_file
+from sparkdl_sync.sources.layouts.labels import SPLIT_NAMES, Hints, Labelled, numbered_by_file
 
 MAX_IMAGES = 20_000_000
 MAX_SIDE = 4096
 _IMAGES = re.compile(r"(?:.*[-_/])?(train|t10k|test|val|valid|validation)[-_]images[-._]idx3[-_]ubyte(\.gz)?", re.I)
 
 
-def recognise(tree: Tree, hints: Hints) -> Found | None:
+def recognise(tree: Tree, hints: Hints) -> Labelled | None:
     """Find the images and labels of IDX files, if the source has them."""
     related = {file.path: file for file in tree.files if "idx" in file.path.lower()}
     images: dict[str, File] = {}
@@ -47,7 +47,7 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
         if len(found) != len(labels[split]):
             raise UsageError(f"{file.path} has {len(found):,} images, but there are {len(labels[split]):,} labels.")
         splits[split] = [image._replace(label=str(label)) for image, label in zip(found, labels[split], strict=True)]
-    return numbered_by_file(Found("IDX files", splits), tree)
+    return numbered_by_file(Labelled("IDX files", splits), tree)
 
 
 def _labels(tree: Tree, images: File, related: dict[str, File]) -> bytes:
@@ -56,14 +56,14 @@ def _labels(tree: Tree, images: File, related: dict[str, File]) -> bytes:
     if file is None:
         raise UsageError(f"{images.path} has no labels beside it. Add {plain} or {plain}.gz.")
     with _open(file, io.BytesIO(tree.read(file, 2 * MAX_IMAGES)), dimensions=1) as (stream, (count,)):
-        return _read_exactly(stream, count)
+        return read_exactly(stream, count)
 
 
 def _images(file: File, stored: BinaryIO, spool: Spool) -> Iterator[File]:
     with _open(file, stored, dimensions=3) as (stream, (count, height, width)):
         require_no_bomb(file, count * height * width)
         for number in range(count):
-            pixels = np.frombuffer(_read_exactly(stream, height * width), np.uint8).reshape(height, width)
+            pixels = np.frombuffer(read_exactly(stream, height * width), np.uint8).reshape(height, width)
             yield spool.add(f"{file.path}#{number}", png(pixels))
         stream.read(1)  # gzip checks its checksum on reaching the end.
 
@@ -75,7 +75,7 @@ def _open(file: File, stored: BinaryIO, dimensions: int) -> Iterator[tuple[Binar
         zipped = stored.read(2) == b"\x1f\x8b"
         stored.seek(0)
         stream = cast(BinaryIO, gzip.GzipFile(fileobj=stored)) if zipped else stored
-        magic, *sizes = struct.unpack(f">{1 + dimensions}I", _read_exactly(stream, 4 + 4 * dimensions))
+        magic, *sizes = struct.unpack(f">{1 + dimensions}I", read_exactly(stream, 4 + 4 * dimensions))
         if magic != 0x800 + dimensions:
             raise UsageError(f"{file.path} is not an IDX file of bytes in {dimensions} dimensions.")
         if not 0 < sizes[0] <= MAX_IMAGES or not all(0 < side <= MAX_SIDE for side in sizes[1:]):
@@ -86,10 +86,3 @@ def _open(file: File, stored: BinaryIO, dimensions: int) -> Iterator[tuple[Binar
         yield stream, tuple(sizes)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise UsageError(f"{file.path} is cut short or damaged. Download it again.") from None
-
-
-def _read_exactly(stream: BinaryIO, count: int) -> bytes:
-    data = stream.read(count)
-    if len(data) < count:
-        raise EOFError
-    return data

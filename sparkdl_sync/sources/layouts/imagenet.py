@@ -10,7 +10,7 @@ from sparkdl_sync.sources.index import archives
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import devkit, kaggle
-from sparkdl_sync.sources.layouts.found import SPLIT_NAMES, WORDNET_ID, Found, Hints
+from sparkdl_sync.sources.layouts.labels import SPLIT_NAMES, WORDNET_ID, Hints, Labelled
 
 _VALIDATION = re.compile(r"ILSVRC2012_val_(\d{8})\.", re.IGNORECASE)
 _CLASS_FOLDER = re.compile(r"(?:^|/)(n\d{8})/")
@@ -35,7 +35,7 @@ def folder_of(archive: File) -> str:
     return posixpath.join(parent, _FOLDERS.get(name, name))
 
 
-def recognise(tree: Tree, hints: Hints) -> Found | None:
+def recognise(tree: Tree, hints: Hints) -> Labelled | None:
     """Find ImageNet's images and labels, if the source is ImageNet."""
     # By name, so that an image that is there both packed and unpacked counts once.
     train: dict[tuple[str, str], File] = {}
@@ -75,7 +75,7 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     description = "ImageNet" + (f", with validation labels from {source.NAME}" if unlabelled else "")
     splits = {"train": list(train.values()), "val": list(val.values())}
     # Published results and pretrained models take the pixels as they are stored.
-    return Found(description, splits, names=kaggle.names(tree) or devkit.names(tree), exif_orientation=False)
+    return Labelled(description, splits, names=kaggle.names(tree) or devkit.names(tree), exif_orientation=False)
 
 
 def _has_class_folders(tree: Tree) -> bool:

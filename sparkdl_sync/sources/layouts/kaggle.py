@@ -6,7 +6,7 @@ import re
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.tree import Tree
-from sparkdl_sync.sources.layouts.found import WORDNET_ID
+from sparkdl_sync.sources.layouts.labels import WORDNET_ID
 
 NAME = "LOC_val_solution.csv"
 

@@ -13,13 +13,13 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.csv_text import split_lines, split_rows
 from sparkdl_sync.sources.image_columns import LABEL_COLUMNS, PATH_COLUMNS, plain_name, require_column
 from sparkdl_sync.sources.index.file import IMAGE_EXTENSIONS
-from sparkdl_sync.sources.layouts.found import Hints, split_of_row
+from sparkdl_sync.sources.layouts.labels import Hints, split_of_row
 
 _SAMPLE_ROWS = 200
 _CAFFE = re.compile(rf"\s*(.*?(?:{'|'.join(map(re.escape, IMAGE_EXTENSIONS))}))\"?\s+(.*)", re.IGNORECASE)
 
 
-class Row(NamedTuple):
+class ListedImage(NamedTuple):
     """One image of a list."""
 
     path: str
@@ -56,7 +56,7 @@ def first_paths(text: str, form: ListFormat, count: int) -> list[str]:
     return [path.replace("\\", "/") for row in rows if (path := _cell(row, form.path_column))]
 
 
-def rows_of(text: str, form: ListFormat, hints: Hints, name: str) -> list[Row]:
+def rows_of(text: str, form: ListFormat, hints: Hints, name: str) -> list[ListedImage]:
     """Read a whole list. `name` is what errors call it."""
     keys = list(map(plain_name, form.header))
     _, label = label_column(form, hints, name)
@@ -69,7 +69,7 @@ def rows_of(text: str, form: ListFormat, hints: Hints, name: str) -> list[Row]:
             if re.search("[\r\n]", path + _cell(cells, label)):
                 raise UsageError(f"{name} has a line break inside the row of '{path[:80]}'. Is a quote left open?")
             own_split = split_of_row(_cell(cells, split) or None)
-            rows.append(Row(path.replace("\\", "/"), _label(_cell(cells, label)), own_split))
+            rows.append(ListedImage(path.replace("\\", "/"), _label(_cell(cells, label)), own_split))
     # A spreadsheet may save 7 as 7.0, and a person may pad it.
     if all(row.label is None or re.fullmatch(r"[-+]?[0-9]{1,18}([.,]0*)?", row.label) for row in rows):
         rows = [row._replace(label=row.label and str(int(re.split("[.,]", row.label)[0]))) for row in rows]

@@ -13,8 +13,8 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import list_text
-from sparkdl_sync.sources.layouts.found import SPLIT_NAMES, Found, Hints, by_split, numbered_by_file, split_in
-from sparkdl_sync.sources.layouts.list_text import Row
+from sparkdl_sync.sources.layouts.labels import SPLIT_NAMES, Hints, Labelled, by_split, numbered_by_file, split_in
+from sparkdl_sync.sources.layouts.list_text import ListedImage
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.text import decode_text
 
@@ -26,11 +26,11 @@ _SAMPLED_BYTES = 2**17
 _SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif")
 
 
-def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | None:
+def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Labelled | None:
     """Find the images that a source's lists name, if it has any. `given` is the list, where the user named one."""
     texts = [f for f in tree.files if f.path.lower().endswith(EXTENSIONS) and not _NO_LABELS.search(f.name)]
     texts.sort(key=lambda file: (file.path.count("/"), split_in(file.name) is None, file.path))
-    finder = _Finder(tree, hints)
+    finder = _ImageFinder(tree, hints)
     lists = {}
     titles = set()
     for file in [given] if given else texts[:_MOST_TRIED]:
@@ -41,7 +41,7 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | No
                 raise
             continue  # A file that is not text is no list.
         form = list_text.format_of(start, hints)
-        if form is None or not (given or finder.has_images(file, list_text.first_paths(start, form, _PROBED_ROWS))):
+        if form is None or not (given or finder.placing(file, list_text.first_paths(start, form, _PROBED_ROWS))):
             continue
         rows = list_text.rows_of(tree.text(file), form, hints, file.path)
         if any(row.label for row in rows):
@@ -68,7 +68,7 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Found | No
     noun = "lists" if len(lists) > 1 else "list"
     description = f"the {noun} {', '.join(file.path for file in lists)}"
     description += f", with labels in the column {' and '.join(sorted(titles))}"
-    return numbered_by_file(Found(description, by_split(images)), tree)
+    return numbered_by_file(Labelled(description, by_split(images)), tree)
 
 
 def _start_of(tree: Tree, file: File) -> str:
@@ -80,26 +80,25 @@ def _start_of(tree: Tree, file: File) -> str:
     return decode_text(start, file.path)
 
 
-class _Finder:
+class _ImageFinder:
     """Finds the images that a list names. Their paths may start at the list's folder, or at one within it."""
 
     def __init__(self, tree: Tree, hints: Hints) -> None:
         self._tree = tree
         self._hints = hints
-        self._known: dict[str, File] | None = None
 
-    def has_images(self, file: File, paths: Sequence[str]) -> bool:
-        """Tell whether any of a list's paths leads to an image."""
-        return self._placing(file, paths) is not None
+    @functools.cached_property
+    def _images(self) -> dict[str, File]:
+        return {_composed(file.path): file for file in self._tree.images()}
 
-    def find(self, file: File, rows: Sequence[Row]) -> list[tuple[Row, File]]:
+    def find(self, file: File, rows: Sequence[ListedImage]) -> list[tuple[ListedImage, File]]:
         """Pair each distinct row of a list with its image."""
-        seen: dict[tuple[str, str | None], Row] = {}
+        seen: dict[tuple[str, str | None], ListedImage] = {}
         for row in rows:
             if (first := seen.setdefault((row.path, row.split), row)).label != row.label:
                 raise UsageError(f"{file.path} labels {row.path} as both {first.label} and {row.label}. Keep one.")
         rows = list(seen.values())
-        place = self._placing(file, [row.path for row in rows[:: ceil_div(len(rows), _PROBED_ROWS)]])
+        place = self.placing(file, [row.path for row in rows[:: ceil_div(len(rows), _PROBED_ROWS)]])
         if place is None:
             raise UsageError(
                 f"The images in {file.path}, such as {rows[0].path}, are not in its folder or in one within it. "
@@ -112,7 +111,7 @@ class _Finder:
             (row, found.get(p, absent)._replace(path=p, label=row.label)) for row, p in zip(rows, paths, strict=True)
         ]
 
-    def _placing(self, file: File, paths: Sequence[str]) -> Callable[[str], str] | None:
+    def placing(self, file: File, paths: Sequence[str]) -> Callable[[str], str] | None:
         """Find where a list's paths start and what extension they lack. Give the function that completes one."""
         folder = posixpath.dirname(file.path)
         if self._hints.image_root:
@@ -140,7 +139,7 @@ class _Finder:
     def _folders_within(self, folder: str) -> list[str]:
         """List the folders of images within a folder, to two levels, as in images/train."""
         top = f"{folder}/" if folder else ""
-        names = {posixpath.dirname(path) for path in self._images()}
+        names = {posixpath.dirname(path) for path in self._images}
         names = {
             top + "/".join(n.removeprefix(top).split("/")[:depth])
             for n in names
@@ -152,13 +151,8 @@ class _Finder:
             names |= {f"{name}/{split}" for name in names for split in ("train", "val") if name not in SPLIT_NAMES}
         return sorted(names - {top})
 
-    def _images(self) -> dict[str, File]:
-        if self._known is None:
-            self._known = {_composed(file.path): file for file in self._tree.images()}
-        return self._known
-
     def _exists(self, path: str) -> bool:
-        if _composed(path) in self._images():
+        if _composed(path) in self._images:
             return True
         try:
             return not self._is_listed(path) and self._place(path).exists()
@@ -166,12 +160,12 @@ class _Finder:
             return False
 
     def _is_listed(self, path: str) -> bool:
-        return bool(self._images()) and not _is_absolute(path) and not path.startswith("../")
+        return bool(self._images) and not _is_absolute(path) and not path.startswith("../")
 
     def _look_up(self, paths: Sequence[str]) -> dict[str, File]:
         found = {}
         for path in paths:
-            if file := self._images().get(_composed(path)):
+            if file := self._images.get(_composed(path)):
                 found[path] = file._replace(container=str(file.home(self._tree.root)))
         places = {path: self._place(path) for path in paths if path not in found and not self._is_listed(path)}
         files = self._tree.look_up(list(places.values()))

@@ -20,9 +20,9 @@ from sparkdl_sync.sources.index.archives import require_no_bomb
 from sparkdl_sync.sources.index.file import WHOLE, File, opened
 from sparkdl_sync.sources.index.spool import Spool
 from sparkdl_sync.sources.index.tree import Listing, Tree
-from sparkdl_sync.sources.layouts.found import (
-    Found,
+from sparkdl_sync.sources.layouts.labels import (
     Hints,
+    Labelled,
     by_split,
     numbered,
     numbered_by_file,
@@ -36,7 +36,7 @@ _ROW_OVERHEAD_BYTES = 100
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def recognise(tree: Tree, hints: Hints) -> Found | None:
+def recognise(tree: Tree, hints: Hints) -> Labelled | None:
     """Find the images and labels in a source's Parquet, if it has any."""
     if not data_files(tree) or _is_about_images_beside_it(tree, hints):
         return None
@@ -47,7 +47,7 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
     tree.consulted.update(file.path for file in data_files(tree))
     contents = zip(files, tree.open_all(files, functools.partial(_rows, columns, tree.root)), strict=True)
     splits = by_split((row.split or split_in(file.path, columns.label), row) for file, rows in contents for row in rows)
-    found = Found(f"Parquet, with images in {columns.image} and labels in {columns.label}", splits)
+    found = Labelled(f"Parquet, with images in {columns.image} and labels in {columns.label}", splits)
     return numbered(found, names, files[0].path) if names else numbered_by_file(found, tree)
 
 
@@ -106,7 +106,7 @@ def describe(
     versions = sorted({"/".join(p for p in parts if "=" not in p and not split_in(p)) for parts in folders})
     if len(versions) > 1:
         raise UsageError(f"{tree.root} has Parquet in both ./{versions[0]} and ./{versions[1]}. Give one of them.")
-    schema = read_schema(tree, files, table_schema)
+    schema = _read_schema(tree, files, table_schema)
     coded: Sequence[str] = ()
     if hints.image_column is None and (metadata := tree.named("_common_metadata")):
         content = tree.read(metadata[0], petastorm_schema.MAX_BYTES)
@@ -115,7 +115,7 @@ def describe(
     return columns, image_columns.class_names(schema, columns.label)
 
 
-def read_schema(tree: Listing, files: Sequence[File], table_schema: pa.Schema | None) -> pa.Schema:
+def _read_schema(tree: Listing, files: Sequence[File], table_schema: pa.Schema | None) -> pa.Schema:
     """Give the columns of the first training file, and those that only its folders or the table's log name."""
     first = next((file for file in files if split_in(file.path) in (None, "train")), files[0])
     with opened(first, tree.root) as stream, readable(first):

@@ -7,12 +7,12 @@ import re
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.tree import Tree
 from sparkdl_sync.sources.layouts import kaggle
-from sparkdl_sync.sources.layouts.found import Found, Hints
+from sparkdl_sync.sources.layouts.labels import Hints, Labelled
 
 _ANNOTATIONS = "val/val_annotations.txt"
 
 
-def recognise(tree: Tree, hints: Hints) -> Found | None:
+def recognise(tree: Tree, hints: Hints) -> Labelled | None:
     """Find Tiny ImageNet's images and labels, if the source has its annotations."""
     annotations = next((file for file in tree.named("val_annotations.txt") if file.path.endswith(_ANNOTATIONS)), None)
     if annotations is None:
@@ -30,4 +30,4 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
             if file.name not in labels:
                 raise UsageError(f"{annotations.path} has no label for {file.path}. Download it again.")
             val.append(file._replace(label=labels[file.name]))
-    return Found("Tiny ImageNet", {"train": train, "val": val}, names=kaggle.names(tree))
+    return Labelled("Tiny ImageNet", {"train": train, "val": val}, names=kaggle.names(tree))

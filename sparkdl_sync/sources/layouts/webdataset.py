@@ -8,10 +8,10 @@ from collections import Counter
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
-from sparkdl_sync.sources.layouts.found import Found, Hints, by_split, numbered_by_file, split_in
+from sparkdl_sync.sources.layouts.labels import Hints, Labelled, by_split, numbered_by_file, split_in
 
 
-def recognise(tree: Tree, hints: Hints) -> Found | None:
+def recognise(tree: Tree, hints: Hints) -> Labelled | None:
     """Pair the images in shards with their labels, if they have any."""
     # Where a sample has both, .cls comes last and counts.
     marks = sorted(
@@ -36,7 +36,7 @@ def recognise(tree: Tree, hints: Hints) -> Found | None:
         return shards.get(path)
 
     splits = by_split((split_of(file.path), file._replace(label=labels.get(_key(file)))) for file in images)
-    return numbered_by_file(Found("WebDataset shards", splits), tree)
+    return numbered_by_file(Labelled("WebDataset shards", splits), tree)
 
 
 def _key(file: File) -> str:

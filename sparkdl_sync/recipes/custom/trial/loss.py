@@ -12,7 +12,6 @@ from sparkdl_sync.formats.model_card import ModelCall
 from sparkdl_sync.recipes.custom import forward
 from sparkdl_sync.recipes.custom.loss import name_of
 from sparkdl_sync.recipes.custom.trial.loss_use import ignored_label, loss_use, loss_warnings
-from sparkdl_sync.recipes.custom.trial.meaning import outputs_of
 from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt, try_metrics
 from sparkdl_sync.tasks.outputs import main_output, math_of
 from sparkdl_sync.tasks.spec import TaskSpec

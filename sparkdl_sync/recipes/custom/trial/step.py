@@ -19,7 +19,6 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import LossUse, StepUse
 from sparkdl_sync.recipes.custom import forward
 from sparkdl_sync.recipes.custom.step import OwnStep, StepResult
-from sparkdl_sync.recipes.custom.trial.meaning import outputs_of
 from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt, try_metrics
 from sparkdl_sync.tasks.outputs import main_output
 
