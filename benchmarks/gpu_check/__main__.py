@@ -30,7 +30,6 @@ _MEASUREMENT_SECONDS = 45
 _CPU_FACTOR = 3
 # The other sides show where the time goes, and are measured as far as the time allows.
 _MAIN_SIDES = ("ours", "baseline", "synthetic")
-_AIMS = "The aims are 1.2 for ours / baseline, and 0.95 for ours / synthetic."
 _VERSIONS = """
 import json, os, pandas, pytest, timm, torch, torchvision, xdist, hypothesis, pytest_timeout
 import sparkdl_sync.cluster.launch.gang, sparkdl_sync.worker.entries
@@ -140,7 +139,8 @@ def _summary(result: dict[str, Any]) -> list[str]:
             lines.append("  To give the tests all of the time, add --only tests, or ONLY=tests with make.")
     if benchmark := result.get("benchmark"):
         lines += table(benchmark)
-        lines.append(_AIMS if result["device"] == "cuda" else "These are a CPU's figures, at a smaller size.")
+        if result["device"] != "cuda":
+            lines.append("These are a CPU's figures, at a smaller size.")
     return lines
 
 

@@ -61,7 +61,7 @@ def on_gpu(folder: Path) -> Iterator[Contest]:
     if not hardware.host_gpus():
         raise SystemExit("This benchmark needs an NVIDIA GPU, and nvidia-smi shows none.")
     recipe = resolve(RECIPE, {})
-    yield _contest(folder, Size("cuda", recipe.batch_size, recipe.image.size or 224, 1000, timed_steps=2))
+    yield _contest(folder, Size("cuda", recipe.batch_size, recipe.image.shape[0], 1000, timed_steps=2))
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ def train(job: TrainingJob, worker: Worker) -> dict[str, float]:
     start_alike(state, job.checkpoint, worker)
     evaluation = Trainer(config, task, state, feeds, job.run.checkpoints, worker).run()
     if worker.is_first and config.keeps_best:
-        goal = task.objective.goal[0].name
+        goal = task.goal[0].name
         worker.notify(f"The best weights by val_{goal} are those of step {state.progress.step:,}.")
 
     if worker.is_first:

@@ -260,7 +260,7 @@ def test_the_exports_see_the_whole_image(tmp_path):
     import mlflow.pyfunc
     import onnxruntime
 
-    frame, masks = scenes(scale=3)
+    frame, _ = scenes(scale=3)
     run = fit(net(), frame, tmp_path / "run", epochs=8, lr=0.5)
     photo = COLOURS[VALUES].repeat(2, 0).repeat(5, 1)
     session = onnxruntime.InferenceSession(run.export(tmp_path / "model.onnx"))

@@ -106,7 +106,7 @@ def describe(
     versions = sorted({"/".join(p for p in parts if "=" not in p and not split_in(p)) for parts in folders})
     if len(versions) > 1:
         raise UsageError(f"{tree.root} has Parquet in both ./{versions[0]} and ./{versions[1]}. Give one of them.")
-    schema = _read_schema(tree, files, table_schema)
+    schema = read_schema(tree, files, table_schema)
     coded: Sequence[str] = ()
     if hints.image_column is None and (metadata := tree.named("_common_metadata")):
         content = tree.read(metadata[0], petastorm_schema.MAX_BYTES)
@@ -115,7 +115,7 @@ def describe(
     return columns, image_columns.class_names(schema, columns.label)
 
 
-def _read_schema(tree: Listing, files: Sequence[File], table_schema: pa.Schema | None) -> pa.Schema:
+def read_schema(tree: Listing, files: Sequence[File], table_schema: pa.Schema | None) -> pa.Schema:
     """Give the columns of the first training file, and those that only its folders or the table's log name."""
     first = next((file for file in files if split_in(file.path) in (None, "train")), files[0])
     with opened(first, tree.root) as stream, readable(first):
