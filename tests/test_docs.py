@@ -65,6 +65,14 @@ def test_every_public_name_is_documented():
     assert missing_from("python.md", sds.__all__) == []
 
 
+def test_the_examples_of_extending_are_lines_of_code_that_is_tested():
+    files = [ROOT / "sparkdl_sync/columns/mask.py", *(ROOT / "tests/recipes/ratings").glob("recipe.*")]
+    real = {line for file in files for line in file.read_text().splitlines()}
+    examples = re.findall(r"```(?:python|yaml)\n(.*?)```", (DOCS / "extending.md").read_text(), re.DOTALL)
+    assert examples
+    assert [line for line in "".join(examples).splitlines() if line not in real and line.strip() != "..."] == []
+
+
 def test_every_command_is_documented():
     usage = subprocess.check_output([sys.executable, "-m", "sparkdl_sync", "--help"], cwd=ROOT, text=True)
     commands = re.findall(r"^ {4}([a-z][\w-]*)", usage, flags=re.MULTILINE)
