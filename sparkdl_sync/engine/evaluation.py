@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.engine.comm import exact
 from sparkdl_sync.engine.comm.collective import sum_together
 from sparkdl_sync.engine.feed import Batches

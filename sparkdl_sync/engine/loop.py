@@ -12,9 +12,9 @@ import torch
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.engine.averaging import derive_again
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.checkpointing import CheckpointWriter
-from sparkdl_sync.engine.derived_buffers import derive_again
 from sparkdl_sync.engine.evaluation import Evaluation, evaluate
 from sparkdl_sync.engine.feed import Feeds
 from sparkdl_sync.engine.hogwild import HogwildStepper

@@ -12,10 +12,10 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine import nests
 from sparkdl_sync.engine.averaging import Averaged
 from sparkdl_sync.engine.best import Best
+from sparkdl_sync.engine.buffers import find_unbounded
 from sparkdl_sync.engine.compiling import compile_by_block
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.frozen import ChangingWeights
-from sparkdl_sync.engine.irregular_buffers import find_unbounded
 from sparkdl_sync.engine.optim.optimizer_state import OptimizerState
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.schedule import draws

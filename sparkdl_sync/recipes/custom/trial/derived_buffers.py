@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt
 from sparkdl_sync.recipes.custom.trial.state import is_torchs
 

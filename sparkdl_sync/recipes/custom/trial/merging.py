@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sparkdl_sync.engine.autograd_graph import reached_once
 from sparkdl_sync.engine.batch import Batch, Part
-from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.engine.dropout import dropouts
 from sparkdl_sync.engine.optim.built_in import BATCH_NORMS
 from sparkdl_sync.engine.optim.lazy_rows import sparse_tables

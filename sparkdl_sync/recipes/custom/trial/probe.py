@@ -19,7 +19,7 @@ from sparkdl_sync.dataset.loader import labels_of
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.engine.batch import Batch
-from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.loss import in_float32

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.console import some
-from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.tasks.spec import OwnParts
 
 _DEPENDS = "The result will depend on the number of workers and on resumes."

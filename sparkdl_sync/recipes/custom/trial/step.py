@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from sparkdl_sync.columns.schema import LABEL
-from sparkdl_sync.engine.buffer_slots import unchanged_buffers
+from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import LossUse, StepUse
 from sparkdl_sync.recipes.custom import forward
