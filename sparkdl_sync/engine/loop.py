@@ -17,9 +17,8 @@ from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.checkpointing import CheckpointWriter
 from sparkdl_sync.engine.evaluation import Evaluation, evaluate
 from sparkdl_sync.engine.feed import Feeds
-from sparkdl_sync.engine.hogwild import HogwildStepper
 from sparkdl_sync.engine.journal import Journal
-from sparkdl_sync.engine.local_sgd import LocalStepper
+from sparkdl_sync.engine.local_sgd import HogwildStepper, LocalStepper
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Task
