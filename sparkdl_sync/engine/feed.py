@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sparkdl_sync.columns.encoder import Rows
@@ -19,7 +23,6 @@ from sparkdl_sync.dataset.loading.processes.client import Ring
 from sparkdl_sync.dataset.loading.processes.messages import Source
 from sparkdl_sync.dataset.manifest import Manifest, Split
 from sparkdl_sync.dataset.reader import SplitReader, stored_bytes
-from sparkdl_sync.engine import transfer
 from sparkdl_sync.engine.batch import Batch, Part
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.task import Task
@@ -29,6 +32,8 @@ from sparkdl_sync.storage import Location, retries
 
 _MB = 2**20
 _ROWS_LOADED_AT_ONCE = 4096
+# CUDA must never keep an address pinned that has been unmapped, so these last as long as the process.
+_pinned: list[NDArray[np.uint8]] = []
 
 
 class Batches(Protocol):
@@ -65,7 +70,7 @@ class Feed:
         self._seed = config.seed
         self._processor = processor
         self._budget = config.loader.prefetch_mb * _MB
-        self._transfer = transfer.Transfer() if processor.is_cuda else None
+        self._transfer = Transfer() if processor.is_cuda else None
         open_reader = functools.partial(
             SplitReader,
             dataset,
@@ -81,7 +86,7 @@ class Feed:
         if processes and decoding:
             slots = loading.ring_slots(config.loader, math.prod(decoding.shape), processes.count)
             self._ring = processes.open_ring(Source(open_reader, decoding, self._budget, retries.limit()), slots)
-            if processor.is_cuda and not transfer.pin(self._ring.slots):
+            if processor.is_cuda and not _pin(self._ring.slots):
                 say("CUDA would not pin the loader's shared memory, so each batch is copied once more.")
         else:
             self._reader = open_reader()
@@ -97,7 +102,10 @@ class Feed:
         """Yield the batches of an order. Whoever needs one after taking the next must copy it."""
         if self._transfer:
             self._transfer.finish()  # The last pass may still be copying from the ring.
-        on_host = self._from_processes(self._ring, order) if self._ring else self._from_threads(order)
+        if self._ring:
+            on_host = self._from_processes(self._ring, order)
+        else:
+            on_host = self._directly(order) if self._is_direct else self._from_threads(order)
         with contextlib.closing(on_host):
             yield from map(self._transfer.to_device, on_host) if self._transfer else on_host
 
@@ -106,13 +114,10 @@ class Feed:
             yield self._batch(planned, torch.from_numpy(decoded), rows)
 
     def _from_threads(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
-        if self._is_direct:
-            yield from self._directly(order)
-            return
         with contextlib.closing(Prefetcher(self._jobs(order), self._processor.loader_threads, self._budget)) as made:
             yield from made
 
-    def _directly(self, order: Iterable[MicroBatch]) -> Iterator[Batch]:
+    def _directly(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
         """Load a run of batches at a time, while the loader's code is in the processor's cache.
 
         The runs go by rows, so that the workers load in the same steps and do not wait for one another in turn.
@@ -156,3 +161,41 @@ def dataset_feeds(dataset: Location, manifest: Manifest, task: Task, config: Run
         Feed(dataset, manifest, "train", task, config, processor, training=True),
         Feed(dataset, manifest, "val", task, config, processor, training=False),
     )
+
+
+class Transfer:
+    """Moves batches to a GPU on a stream of its own, while it computes on the batch before.
+
+    When `to_device` returns, all but the last BATCHES_IN_TRANSIT have arrived.
+    """
+
+    def __init__(self) -> None:
+        self._copies = torch.cuda.Stream()
+        self._arrivals: deque[torch.cuda.Event] = deque()
+
+    def to_device(self, batch: Batch) -> Batch:
+        """Start to copy a batch, and make the computing stream wait for it."""
+        computing = torch.cuda.current_stream()
+        with torch.cuda.stream(self._copies):
+            moved = batch.map(lambda tensor: tensor.cuda(non_blocking=True))
+        computing.wait_stream(self._copies)
+        for tensor in moved.tensors():
+            tensor.record_stream(computing)
+        # A blocking event lets the host sleep, which leaves its core to a decoder.
+        self._arrivals.append(computing.record_event(torch.cuda.Event(blocking=True)))
+        if len(self._arrivals) > loading.BATCHES_IN_TRANSIT:
+            self._arrivals.popleft().synchronize()
+        return moved
+
+    def finish(self) -> None:
+        """Wait until no copy still reads the host's memory."""
+        self._copies.synchronize()
+
+
+def _pin(memory: NDArray[np.uint8]) -> bool:
+    """Let the GPU copy straight from this memory, and say whether CUDA agreed."""
+    # CUDA keeps a failure as the thread's last error, which would fail that thread's next kernel.
+    with ThreadPoolExecutor(1) as thread:
+        status = thread.submit(torch.cuda.cudart().cudaHostRegister, memory.ctypes.data, memory.nbytes, 0).result()
+    _pinned.append(memory)
+    return int(status) == 0

@@ -1,23 +1,26 @@
-"""All that a checkpoint holds: the run's progress, and the state dict of each stateful part."""
+"""All that a checkpoint holds, and how every worker comes to start from the same state."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple, Protocol
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine import nests
 from sparkdl_sync.engine.averaging import Averaged
-from sparkdl_sync.engine.best import Best
 from sparkdl_sync.engine.buffers import find_unbounded
 from sparkdl_sync.engine.compiling import compile_by_block
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.frozen import ChangingWeights
 from sparkdl_sync.engine.optim.optimizer_state import OptimizerState
 from sparkdl_sync.engine.task import Task
+from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.runs.checkpoints import Checkpoint
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.noise import NoiseScale
 
@@ -162,3 +165,63 @@ class _Tensors(dict[str, Tensor]):
 def _under(part: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     prefix = f"{part}/"
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+@dataclass
+class Best:
+    """The weights that have validated best, and the number of validations since.
+
+    It is part of every checkpoint, so the result does not depend on which older ones still exist.
+    """
+
+    step: int = 0
+    score: list[float] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    validations_since: int = 0
+
+    def is_beaten_by(self, score: list[float]) -> bool:
+        """Tell whether a score is a gain. One that is not a number never is."""
+        return not math.isnan(score[0]) and score > self.score
+
+    def offer(self, step: int, score: list[float], metrics: dict[str, float], model: ChangingWeights) -> None:
+        """Take note of a validation, and copy the weights if it is the best so far."""
+        if not self.is_beaten_by(score):
+            self.validations_since += 1
+            return
+        self.step = step
+        self.score = score
+        self.metrics = metrics
+        self.weights = {name: nests.snapshot(tensor) for name, tensor in model.state_dict().items()}
+        self.validations_since = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give all the fields."""
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the fields that `state_dict` gave."""
+        vars(self).update(state)
+
+
+def start_alike(state: TrainState, checkpoint: Checkpoint | None, worker: Worker) -> None:
+    """Restore the checkpoint on every worker, or else give them rank 0's model. Only rank 0 reads storage."""
+    worker.heartbeat.reach_exchange()
+    if checkpoint:
+        if checkpoint.frozen:
+            frozen = _broadcast(checkpoint.frozen.read() if worker.is_first else b"", worker)
+            state.model.load_state_dict(frozen, strict=False)
+            state.frozen_digest = checkpoint.frozen.sha256
+        state.restore(_broadcast(checkpoint.tensors.read() if worker.is_first else b"", worker), checkpoint.values)
+    else:
+        state.start_from(_broadcast(safetensors.torch.save(state.model_tensors()) if worker.is_first else b"", worker))
+
+
+def _broadcast(data: bytes, worker: Worker) -> dict[str, Tensor]:
+    """Give every worker the tensors that rank 0 has serialised."""
+    device = worker.processor.device
+    size = torch.tensor([len(data)], device=device)
+    worker.collective.broadcast(size, "state size")
+    buffer = torch.frombuffer(bytearray(data or int(size)), dtype=torch.uint8).to(device)
+    worker.collective.broadcast(buffer, "state")
+    return safetensors.torch.load(buffer.cpu().numpy().tobytes())

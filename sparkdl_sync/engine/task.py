@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.engine.batch import Batch
-from sparkdl_sync.engine.dropout import dropping_by_part
-from sparkdl_sync.engine.randomness import seed_generators
+from sparkdl_sync.engine.randomness import dropping_by_part, seed_generators
 
 
 class Loss(NamedTuple):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from sparkdl_sync.engine.loop import Trainer
-from sparkdl_sync.engine.start import start_alike
-from sparkdl_sync.engine.state import TrainState
+from sparkdl_sync.engine.state import TrainState, start_alike
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.runs.messages import WriteRequest
 from sparkdl_sync.serving.export import export_model

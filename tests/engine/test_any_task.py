@@ -24,8 +24,7 @@ from sparkdl_sync.dataset.manifest import DataFile, Manifest, RowGroup, Split
 from sparkdl_sync.engine.feed import dataset_feeds
 from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.loop import Trainer
-from sparkdl_sync.engine.start import start_alike
-from sparkdl_sync.engine.state import TrainState
+from sparkdl_sync.engine.state import TrainState, start_alike
 from sparkdl_sync.engine.task import Loss, Measurement, Metric, Metrics, Step, Task
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.schedule.draws import stream_seed

@@ -148,7 +148,7 @@ class CustomRecipe(Recipe):
         return Loading(device, spec.files, image, Transforms(parts.transform, parts.scoring_transform))
 
     def task(self, config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
-        from sparkdl_sync.engine.dropout import dropouts
+        from sparkdl_sync.engine.randomness import dropouts
 
         parts = _parts(spec)
         task = super().task(config, spec, device, label_map)
