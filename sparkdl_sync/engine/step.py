@@ -15,13 +15,13 @@ from sparkdl_sync.engine.comm.buckets import GradientBuckets
 from sparkdl_sync.engine.comm.collective import Collective
 from sparkdl_sync.engine.comm.compression import Compressor, Float16, PowerSgd
 from sparkdl_sync.engine.comm.sparse_rows import SparseGradients, TouchedRows
+from sparkdl_sync.engine.heartbeat import Stopwatch
 from sparkdl_sync.engine.journal import Outcome
 from sparkdl_sync.engine.micro_batch import EagerPass, extra_sizes
 from sparkdl_sync.engine.optim import lazy_rows
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.replay import Replayer
 from sparkdl_sync.engine.state import TrainState
-from sparkdl_sync.engine.stopwatch import Stopwatch
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.schedule import draws
