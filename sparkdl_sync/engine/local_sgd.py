@@ -13,7 +13,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.buckets import aligned
 from sparkdl_sync.engine.comm.collective import Alone, sum_together
-from sparkdl_sync.engine.comm.three_phase import ThreePhase
+from sparkdl_sync.engine.comm.neighbours import ThreePhase
 from sparkdl_sync.engine.journal import Outcome
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.engine.autograd_graph import reached_once
 from sparkdl_sync.engine.comm import exact as exact_sums
-from sparkdl_sync.engine.comm.background import Background
-from sparkdl_sync.engine.comm.collective import Collective, Pending
+from sparkdl_sync.engine.comm.collective import Background, Collective, Pending
 from sparkdl_sync.engine.comm.compression import Bucket, Compressor
 from sparkdl_sync.errors import SparkdlError
 

@@ -1,7 +1,10 @@
-"""The operations that training needs from a back end."""
+"""The operations that training needs from a back end, and ways to wait for them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -66,3 +69,39 @@ def sum_together(tensors: list[Tensor], collective: Collective, name: str) -> No
         collective.start_sum(packed, name).wait()
         for tensor, total in zip(tensors, packed.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view(tensor.shape))
+
+
+@dataclass(frozen=True)
+class _Running:
+    future: Future[None]
+    stream: torch.cuda.Stream | None
+
+    def wait(self) -> None:
+        self.future.result()
+        if self.stream is not None:
+            torch.cuda.current_stream().wait_stream(self.stream)
+
+
+class Background:
+    """Runs exchanges of several stages beside the backward pass, in the order that they were started.
+
+    It has one thread, and on a GPU a stream of its own.
+    """
+
+    def __init__(self, *, cuda: bool = False) -> None:
+        self._thread = ThreadPoolExecutor(1, "exchange")
+        self._stream = torch.cuda.Stream() if cuda else None
+
+    def start(self, work: Callable[[], None]) -> Pending:
+        """Start some work after what the current stream has queued."""
+        stream = self._stream
+        if stream is None:
+            return _Running(self._thread.submit(work), None)
+        ready = torch.cuda.current_stream().record_event()
+
+        def on_stream() -> None:
+            stream.wait_event(ready)
+            with torch.cuda.stream(stream):
+                work()
+
+        return _Running(self._thread.submit(on_stream), stream)

@@ -6,9 +6,8 @@ import importlib.util
 from collections.abc import Callable, Sequence
 
 from sparkdl_sync.engine.comm.collective import Collective, Ring
-from sparkdl_sync.engine.comm.neighbours import meet
+from sparkdl_sync.engine.comm.neighbours import ThreePhase, meet
 from sparkdl_sync.engine.comm.placement import Placement
-from sparkdl_sync.engine.comm.three_phase import ThreePhase
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.traffic import ALLOW_UNENCRYPTED, Protection
 

@@ -8,6 +8,7 @@ so the loss of a peer is an error at once.
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
 import secrets
@@ -15,6 +16,7 @@ import socket
 import struct
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +25,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.engine.comm.collective import Background, Pending, Ring
 from sparkdl_sync.engine.comm.placement import Placement
 
 # A tensor that is not in shared memory passes through it in pieces of this size.
@@ -173,3 +176,46 @@ def _shared_memory(rank: int, links: list[socket.socket], size: int) -> mmap.mma
         return mmap.mmap(descriptor, size)
     finally:
         os.close(descriptor)
+
+
+class ThreePhase:
+    """Sums within each host, then over a ring of the hosts' first workers, and shares the result back."""
+
+    def __init__(self, ring: Ring, neighbours: Neighbours) -> None:
+        self.name = ring.name
+        self.rank = ring.rank
+        self.size = ring.size
+        self._ring = ring
+        self.neighbours = neighbours
+        self._background = Background()
+        self._put_off: deque[Tensor] = deque()
+
+    def zeros(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.neighbours.zeros(length, dtype)
+
+    def start_sum(self, tensor: Tensor, name: str) -> Pending:
+        if self.neighbours.size < self.size:
+            return self._background.start(functools.partial(self._across_hosts, tensor, name))
+        # Within one host the cores do all the work, so starting early would gain nothing.
+        self._put_off.append(tensor)
+        return self
+
+    def wait(self) -> None:
+        while self._put_off:
+            self.neighbours.sum(self._put_off.popleft(), for_all=True)
+
+    def broadcast(self, tensor: Tensor, name: str) -> None:
+        self._ring.broadcast(tensor, name)
+
+    def close(self) -> None:
+        self._ring.close()
+        self.neighbours.close()
+
+    def _across_hosts(self, tensor: Tensor, name: str) -> None:
+        neighbours = self.neighbours
+        if neighbours.size > 1:
+            neighbours.sum(tensor, for_all=False)
+        if neighbours.rank == 0:
+            self._ring.start_leaders_sum(tensor, name).wait()
+        if neighbours.size > 1:
+            neighbours.share(tensor)

@@ -9,8 +9,8 @@ import torch
 import torchvision
 
 from sparkdl_sync.engine.comm import horovod_ring
-from sparkdl_sync.engine.comm.background import Background
 from sparkdl_sync.engine.comm.certificates import Certificate
+from sparkdl_sync.engine.comm.collective import Background
 from sparkdl_sync.engine.comm.compression import Bucket, Float16, PowerSgd
 from sparkdl_sync.engine.comm.placement import Placement, Rendezvous
 from sparkdl_sync.images import device_decoding
