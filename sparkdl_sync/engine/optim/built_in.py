@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from sparkdl_sync.config.schema import RunConfig
-from sparkdl_sync.engine.optim.adamw import AdamW
 from sparkdl_sync.engine.optim.layerwise import Lamb, Lars
 from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
-from sparkdl_sync.engine.optim.muon import Muon
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+# Muon's quintic, which lifts small singular values quickly and leaves all of them near 1.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_EPSILON = 1e-7
 
 
 def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | Lamb | AdamW:
@@ -54,8 +59,8 @@ def _inner_matrices(model: nn.Module) -> set[Tensor]:
     return {layer.weight for layer in layers[:-1]}
 
 
-class Sgd(LightOptimizer):
-    """Takes torch's own fused update."""
+class _Fused(LightOptimizer, ABC):
+    """Takes one of torch's own fused updates."""
 
     # GradScaler then sets `grad_scale` and `found_inf` for the kernel, where it would wait to read them.
     _step_supports_amp_scaling = True
@@ -63,21 +68,88 @@ class Sgd(LightOptimizer):
     @torch.no_grad()
     def step(self) -> None:
         for group in self.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            for parameter in parameters:
-                if not self.state[parameter]:
-                    self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-            sgd(
-                parameters,
-                [parameter.grad for parameter in parameters],
-                [self.state[parameter]["momentum_buffer"] for parameter in parameters],
-                fused=True,
-                grad_scale=getattr(self, "grad_scale", None),
-                found_inf=getattr(self, "found_inf", None),
-                weight_decay=group["weight_decay"],
-                momentum=group["momentum"],
-                lr=group["lr"],
-                dampening=0,
-                nesterov=group["nesterov"],
-                maximize=False,
-            )
+            self._update(group, [parameter for parameter in group["params"] if parameter.grad is not None])
+
+    @abstractmethod
+    def _update(self, group: dict[str, Any], parameters: list[Any]) -> None: ...
+
+
+class Sgd(_Fused):
+    def _update(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        sgd(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            list(self._moments(parameters, "momentum_buffer")),
+            fused=True,
+            grad_scale=getattr(self, "grad_scale", None),
+            found_inf=getattr(self, "found_inf", None),
+            weight_decay=group["weight_decay"],
+            momentum=group["momentum"],
+            lr=group["lr"],
+            dampening=0,
+            nesterov=group["nesterov"],
+            maximize=False,
+        )
+
+
+class AdamW(_Fused):
+    """It has torch's defaults, and torch's names for the state."""
+
+    def _update(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state["step"] = parameter.new_zeros(())
+                state["exp_avg"] = torch.zeros_like(parameter)
+                state["exp_avg_sq"] = torch.zeros_like(parameter)
+        adamw(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=True,
+            grad_scale=getattr(self, "grad_scale", None),
+            found_inf=getattr(self, "found_inf", None),
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )
+
+
+class Muon(AdamW):
+    """Momentum that is made nearly orthogonal, for filters and matrices (Jordan et al., 2024).
+
+    A group that has a `momentum` takes Muon's step, and any other AdamW's.
+    """
+
+    _step_supports_amp_scaling = False
+
+    def _update(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        if "momentum" not in group:
+            super()._update(group, parameters)
+            return
+        for weights, velocity in zip(parameters, self._moments(parameters, "momentum_buffer"), strict=True):
+            velocity.mul_(group["momentum"]).add_(weights.grad)
+            direction = weights.grad.add(velocity, alpha=group["momentum"]) if group["nesterov"] else velocity
+            update = orthogonalised(direction.flatten(1))
+            rows, columns = update.shape
+            weights.mul_(1 - group["lr"] * group["weight_decay"])
+            weights.sub_(update.reshape(weights.shape), alpha=group["lr"] * math.sqrt(max(1, rows / columns)))
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """Bring a matrix's singular values near 1, by Newton-Schulz iterations."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    linear, cubic, quintic = _COEFFICIENTS
+    current: Tensor = matrix / (torch.linalg.matrix_norm(matrix) + _EPSILON)
+    for _ in range(_ITERATIONS):
+        gram = current @ current.T
+        current = torch.addmm(current, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), current, beta=linear)
+    return current

@@ -11,19 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparkdl_sync import torch_private
 from sparkdl_sync.engine.optim.light_optimizer import LightOptimizer
-from sparkdl_sync.torch_private import (
-    foreach_add,
-    foreach_add_,
-    foreach_addcmul_,
-    foreach_div,
-    foreach_div_,
-    foreach_lerp_,
-    foreach_mul_,
-    foreach_sqrt_,
-    foreach_sub_,
-    norms,
-)
+from sparkdl_sync.torch_private import norms
 
 _BETAS = (0.9, 0.999)
 _EPSILON = 1e-6
@@ -38,12 +28,6 @@ class _Layerwise(LightOptimizer):
                 if weights:
                     yield group, weights, is_scaled
 
-    def _moments(self, weights: list[Tensor], name: str) -> list[Tensor]:
-        for tensor in weights:
-            if name not in self.state[tensor]:
-                self.state[tensor][name] = torch.zeros_like(tensor)
-        return [self.state[tensor][name] for tensor in weights]
-
 
 class Lars(_Layerwise):
     """Algorithm 1 of You et al., arXiv 1708.03888."""
@@ -53,14 +37,14 @@ class Lars(_Layerwise):
         for group, weights, is_scaled in self._alike():
             gradients = [tensor.grad for tensor in weights]
             decay = group["weight_decay"]
-            updates = list(foreach_add(gradients, weights, alpha=decay))
+            updates = list(torch_private.foreach_add(gradients, weights, alpha=decay))
             if is_scaled:
                 sizes = norms(weights)
-                foreach_mul_(updates, _ratios(group["trust"] * sizes, norms(gradients) + decay * sizes))
+                torch_private.foreach_mul_(updates, _ratios(group["trust"] * sizes, norms(gradients) + decay * sizes))
             velocities = self._moments(weights, "momentum_buffer")
-            foreach_mul_(velocities, group["momentum"])
-            foreach_add_(velocities, updates, alpha=group["lr"])
-            foreach_sub_(weights, velocities)
+            torch_private.foreach_mul_(velocities, group["momentum"])
+            torch_private.foreach_add_(velocities, updates, alpha=group["lr"])
+            torch_private.foreach_sub_(weights, velocities)
 
 
 class Lamb(_Layerwise):
@@ -70,27 +54,27 @@ class Lamb(_Layerwise):
     def step(self) -> None:
         for group, weights, is_scaled in self._alike():
             updates = self._adam_directions(weights)
-            foreach_add_(updates, weights, alpha=group["weight_decay"])
+            torch_private.foreach_add_(updates, weights, alpha=group["weight_decay"])
             if is_scaled:
-                foreach_mul_(updates, _ratios(norms(weights), norms(updates)))
-            foreach_sub_(weights, updates, alpha=group["lr"])
+                torch_private.foreach_mul_(updates, _ratios(norms(weights), norms(updates)))
+            torch_private.foreach_sub_(weights, updates, alpha=group["lr"])
 
     def _adam_directions(self, weights: list[Any]) -> list[Tensor]:
         """Bring the moments up to date, and give each corrected mean over the root of the corrected square."""
         gradients = [tensor.grad for tensor in weights]
         means = self._moments(weights, "exp_avg")
         squares = self._moments(weights, "exp_avg_sq")
-        foreach_lerp_(means, gradients, 1 - _BETAS[0])
-        foreach_mul_(squares, _BETAS[1])
-        foreach_addcmul_(squares, gradients, gradients, 1 - _BETAS[1])
+        torch_private.foreach_lerp_(means, gradients, 1 - _BETAS[0])
+        torch_private.foreach_mul_(squares, _BETAS[1])
+        torch_private.foreach_addcmul_(squares, gradients, gradients, 1 - _BETAS[1])
         for tensor in weights:
             self.state[tensor]["step"] = self.state[tensor].get("step", 0) + 1
         steps = [self.state[tensor]["step"] for tensor in weights]
-        directions = list(foreach_div(means, [1 - _BETAS[0] ** step for step in steps]))
-        roots = foreach_div(squares, [1 - _BETAS[1] ** step for step in steps])
-        foreach_sqrt_(roots)
-        foreach_add_(roots, _EPSILON)
-        foreach_div_(directions, roots)
+        directions = list(torch_private.foreach_div(means, [1 - _BETAS[0] ** step for step in steps]))
+        roots = torch_private.foreach_div(squares, [1 - _BETAS[1] ** step for step in steps])
+        torch_private.foreach_sqrt_(roots)
+        torch_private.foreach_add_(roots, _EPSILON)
+        torch_private.foreach_div_(directions, roots)
         return directions
 
 

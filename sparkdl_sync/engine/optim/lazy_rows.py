@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from sparkdl_sync.engine.comm.sparse_rows import TouchedRows
-from sparkdl_sync.engine.optim.adamw import AdamW
-from sparkdl_sync.engine.optim.built_in import Sgd
-from sparkdl_sync.engine.optim.muon import Muon
+from sparkdl_sync.engine.optim.built_in import AdamW, Muon, Sgd
 
 # These update each weight from its own gradient and its own moments, which start at zero or are made at once.
 _ELEMENTWISE = (

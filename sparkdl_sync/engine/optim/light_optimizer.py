@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -35,3 +36,10 @@ class LightOptimizer:
             for parameter, index in zip(group["params"], saved["params"], strict=True):
                 for key, value in state_dict["state"].get(index, {}).items():
                     self.state[parameter][key] = value.to(parameter.device) if isinstance(value, Tensor) else value
+
+    def _moments(self, weights: list[Tensor], name: str) -> list[Tensor]:
+        """Give one part of each parameter's state, which starts at zero."""
+        for tensor in weights:
+            if name not in self.state[tensor]:
+                self.state[tensor][name] = torch.zeros_like(tensor)
+        return [self.state[tensor][name] for tensor in weights]
