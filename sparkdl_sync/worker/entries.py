@@ -19,15 +19,17 @@ from sparkdl_sync.engine.comm.join import join, meet_sites_demand, protection_of
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.engine.heartbeat import Heartbeat
+from sparkdl_sync.engine.loop import Trainer
+from sparkdl_sync.engine.state import TrainState, start_alike
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.images.decode import UnreadableImageError
 from sparkdl_sync.recipes.recipe import Recipe
-from sparkdl_sync.runs.messages import Notice, Send, TrafficKnown, WorkerJoined
+from sparkdl_sync.runs.messages import Notice, Send, TrafficKnown, WorkerJoined, WriteRequest
 from sparkdl_sync.serving import large_models
-from sparkdl_sync.serving.export import build_model
+from sparkdl_sync.serving.export import build_model, export_model
+from sparkdl_sync.serving.review import review
 from sparkdl_sync.storage.retries import retrying
-from sparkdl_sync.worker import training
 from sparkdl_sync.worker.jobs import DoctorJob, EvaluationJob, FunctionJob, TrainingJob
 
 
@@ -40,11 +42,35 @@ def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, float
         retrying(job.config.recovery.storage_seconds, functools.partial(_notify, send)),
     ):
         try:
-            metrics = training.train(job, worker)
+            metrics = _train(job, worker)
         except OSError as error:
             raise job.run.explain(error) from error
         send(heartbeat.beat())
         return metrics
+
+
+def _train(job: TrainingJob, worker: Worker) -> dict[str, float]:
+    """Train to the end, export the model if it meets the requirements, and give its metrics."""
+    config = job.config
+    task, feeds, exported_weights = job.recipe.set_up(job, worker)
+    state = TrainState(config, task, worker.processor)
+    if worker.is_first and not job.checkpoint:
+        job.recipe.initialise(state.model, job, worker)
+    start_alike(state, job.checkpoint, worker)
+    validation = Trainer(config, task, state, feeds, job.run.checkpoints, worker).run()
+    if worker.is_first and config.keeps_best:
+        goal = task.goal[0].name
+        worker.notify(f"The best weights by val_{goal} are those of step {state.progress.step:,}.")
+
+    if worker.is_first:
+        with worker.heartbeat.checkpointing():
+            worker.send(WriteRequest())
+            if content := review(job.dataset, job.manifest, job.spec.outputs, validation, state.progress.step):
+                job.run.review_file.write_json(content)
+            if not config.require.unmet(state.progress.metrics):
+                weights = exported_weights(state.weights())
+                export_model(job.run.model, job.recipe, config, job.spec, weights, state.progress)
+    return state.progress.metrics
 
 
 def evaluate(job: EvaluationJob, placement: Placement, send: Send) -> dict[str, float]:
