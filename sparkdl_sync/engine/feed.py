@@ -20,7 +20,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
 from sparkdl_sync.dataset.loading.prefetch import Prefetcher
 from sparkdl_sync.dataset.loading.processes.client import Ring
-from sparkdl_sync.dataset.loading.processes.messages import Source
+from sparkdl_sync.dataset.loading.processes.server import Source
 from sparkdl_sync.dataset.manifest import Manifest, Split
 from sparkdl_sync.dataset.reader import SplitReader, stored_bytes
 from sparkdl_sync.engine.batch import Batch, Part

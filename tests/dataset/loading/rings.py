@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from sparkdl_sync.columns.encoder import Decoding
-from sparkdl_sync.dataset.loading.processes.messages import Source
+from sparkdl_sync.dataset.loading.processes.server import Source
 from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.images.decode import decode_image

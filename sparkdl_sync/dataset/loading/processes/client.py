@@ -21,8 +21,7 @@ import numpy as np
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.dataset.loading.processes import server
-from sparkdl_sync.dataset.loading.processes.decoders import lost
-from sparkdl_sync.dataset.loading.processes.messages import AWAITED, Request, Source
+from sparkdl_sync.dataset.loading.processes.server import AWAITED, Request, Source, lost
 from sparkdl_sync.images.decode import Pixels
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import retries
