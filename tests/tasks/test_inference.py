@@ -3,7 +3,7 @@ import timm
 import torch
 from torch import nn
 
-from sparkdl_sync.recipes.images.inference import with_batch_norms_folded
+from sparkdl_sync.recipes.images.models import with_batch_norms_folded
 
 
 class Branching(nn.Sequential):

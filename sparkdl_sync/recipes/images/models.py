@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+
 import torch
 from torch import nn
 
@@ -55,3 +58,22 @@ def _initialise(model: nn.Module) -> None:
         last = getattr(module, "bn3", None) or getattr(module, "bn2", None)
         if last is not None:
             nn.init.zeros_(last.weight)
+
+
+@torch.no_grad()
+def with_batch_norms_folded(model: nn.Module, size: tuple[int, int]) -> nn.Module:
+    """Fold each batch norm into the convolution before it, which is quicker and changes only the rounding.
+
+    A model that cannot be traced rightly stays as it is.
+    """
+    from torch.fx.experimental.optimization import fuse
+
+    model = channels_last(model)
+    values = torch.linspace(-2, 2, math.prod(size) * 3, device=next(model.parameters()).device)
+    example = values.view(1, *size, 3).permute(0, 3, 1, 2)
+    expected = model(example)
+    with contextlib.suppress(Exception):  # Tracing fails in many ways.
+        folded = channels_last(fuse(model))
+        if (folded(example) - expected).norm() <= 1e-3 * expected.norm():
+            return folded
+    return model

@@ -113,7 +113,7 @@ class ImageRecipe(Recipe):
         return {name: (importlib.resources.files(__package__) / name).read_bytes()} if name else {}
 
     def for_scoring(self, model: nn.Module, card: ModelCard) -> nn.Module:
-        from sparkdl_sync.recipes.images.inference import with_batch_norms_folded
+        from sparkdl_sync.recipes.images.models import with_batch_norms_folded
 
         if card.embedding and card.embedding.layer:  # Folding drops named layers.
             return model
@@ -159,8 +159,7 @@ class LastLayerRecipe(FinetuneRecipe):
         return f"the last layer of {config.model}"
 
     def set_up(self, training: Training, worker: Worker) -> Setup:
-        from sparkdl_sync.recipes.images.features import FeatureExtractor
-        from sparkdl_sync.recipes.images.last_layer import LastLayer
+        from sparkdl_sync.recipes.images.last_layer import FeatureExtractor, LastLayer
 
         assert training.start_weights is not None
         config = training.config
