@@ -25,8 +25,9 @@ def passes(config: RunConfig, step: Step, share: Sequence[int], most: int) -> li
 
     To measure the noise, the step's first micro-batch has a pass of its own. It stands for all the others.
     """
-    alone = 1 if measures_noise(config, step) and step.micro_batches[0] in share else 0
-    return [share[:1]] * alone + [share[start : start + most] for start in range(alone, len(share), most)]
+    if measures_noise(config, step) and step.micro_batches[0] in share:
+        return [share[:1], *passes(config, step, share[1:], most)]
+    return [share[start : start + most] for start in range(0, len(share), most)]
 
 
 def merged(parts: Sequence[MicroBatch]) -> MicroBatch:

@@ -25,16 +25,14 @@ class RankInfo:
 def assign_ranks(hosts: Sequence[str]) -> list[RankInfo]:
     """Give each task its ranks, from each task's host. Horovod needs a host's ranks to be consecutive."""
     sizes = Counter(hosts)
-    by_rank = sorted(range(len(hosts)), key=lambda task: (hosts.index(hosts[task]), task))
+    firsts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    leaders = tuple(firsts.values())
     placed: Counter[str] = Counter()
-    crossed: Counter[int] = Counter()
-    result = {}
-    leaders = tuple(accumulate(sizes.values(), initial=0))[:-1]
-    for rank, task in enumerate(by_rank):
-        host = hosts[task]
+    ranks = []
+    for host in hosts:
         local = placed[host]
-        cross_size = len([size for size in sizes.values() if size > local])
-        result[task] = RankInfo(host, rank, len(hosts), local, sizes[host], crossed[local], cross_size, leaders)
         placed[host] += 1
-        crossed[local] += 1
-    return [result[task] for task in range(len(hosts))]
+        rank = firsts[host] + local
+        crossed = [other for other, size in sizes.items() if size > local]
+        ranks.append(RankInfo(host, rank, len(hosts), local, sizes[host], crossed.index(host), len(crossed), leaders))
+    return ranks
