@@ -112,7 +112,7 @@ class Trainer:
 
     def _share(self, micro_batches: range) -> list[int]:
         collective = self._worker.collective
-        return list(self._geometry.share(micro_batches, collective.rank, collective.size))
+        return self._geometry.share(micro_batches, collective.rank, collective.size)
 
     def _passes(self, step: Step) -> list[Sequence[int]]:
         return passes(self._config, step, self._share(step.micro_batches), self._task.micro_batches_in_a_pass)

@@ -144,7 +144,7 @@ class Stepper:
         return [summed * (len(step.micro_batches) ** 2 / len(self._measured(step))) / scale, whole / scale]
 
     def _gather(self, requests: Tensor) -> None:
-        if self._compressor and self._compressor.keeps_errors:
+        if isinstance(self._compressor, PowerSgd):
             self.is_gathered = bool(requests)
             started = time.monotonic()
             if self.is_gathered:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -26,22 +25,10 @@ class Bucket:
     extras: Tensor  # the end of `whole`, which is never compressed
 
 
-class Compressor(Protocol):
-    units: float  # to 1, in an exact run's gradients
-    keeps_errors: bool
-
-    def sum(self, bucket: Bucket) -> None:
-        """Leave the same approximate sum with every worker."""
-
-    def gather_errors(self) -> None:
-        """Give rank 0 all that a checkpoint needs. Every worker calls this."""
-
-
 class Float16:
     """Sums in half precision. The workers first agree on the largest scale at which no sum can overflow."""
 
-    units = exact_sums.UNITS
-    keeps_errors = False
+    units = exact_sums.UNITS  # to 1, in an exact run's gradients
 
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
@@ -55,9 +42,6 @@ class Float16:
         self._collective.start_sum(halves, bucket.name).wait()
         gradients.copy_(halves).div_(scale)
 
-    def gather_errors(self) -> None:
-        """Nothing is kept between steps."""
-
 
 class PowerSgd:
     """Low-rank gradients with error feedback and a warm start (Vogels et al., arXiv 1905.13727).
@@ -67,7 +51,6 @@ class PowerSgd:
     """
 
     units = exact_sums.UNITS / _FACTOR_UNITS
-    keeps_errors = True
 
     def __init__(
         self, collective: Collective, carried: dict[str, Tensor], rank: int, seed: int, *, exact: bool
@@ -96,6 +79,7 @@ class PowerSgd:
             kept.copy_(torch.where(right.any(), self._orthonormal(right), kept))
 
     def gather_errors(self) -> None:
+        """Give rank 0 all that a checkpoint needs. Every worker calls this."""
         errors = [self._carried[name] for name in sorted(self._carried) if name.endswith("/error")]
         sum_together(errors, self._collective, "errors")
         self._leave_errors_to_rank_0()
@@ -126,3 +110,7 @@ class PowerSgd:
         for name, tensor in self._carried.items():
             if self._collective.rank and name.endswith("/error"):
                 tensor.zero_()
+
+
+# Its `sum` leaves the same approximate sum of a bucket with every worker.
+Compressor = Float16 | PowerSgd

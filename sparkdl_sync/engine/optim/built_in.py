@@ -79,7 +79,7 @@ class Sgd(_Fused):
         sgd(
             parameters,
             [parameter.grad for parameter in parameters],
-            list(self._moments(parameters, "momentum_buffer")),
+            self._moments(parameters, "momentum_buffer"),
             fused=True,
             grad_scale=getattr(self, "grad_scale", None),
             found_inf=getattr(self, "found_inf", None),

@@ -60,7 +60,8 @@ def exchanged(steps, workers, *, method="powersgd", exact=False, carried=None):
             assert buckets.extras.item() == pytest.approx(1.0001 * len(step), rel=1e-6)
             sums.append({name: parameter.grad.clone() for name, parameter in parameters.items()})
         sent = collective.bytes / len(steps)
-        compressor.gather_errors()
+        if method == "powersgd":
+            compressor.gather_errors()
         return sums, state, sent
 
     with ThreadPoolExecutor(workers) as pool:
