@@ -21,7 +21,7 @@ from sparkdl_sync.dataset import integrity
 from sparkdl_sync.dataset.manifest import DataFile, Foreign, Manifest, RowGroup, Split
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.decode import Picture, UnreadableImageError
-from sparkdl_sync.schedule import mixing, order, shards
+from sparkdl_sync.schedule import order, shards
 from sparkdl_sync.sources import image_columns, table_formats
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Folder, Listing, walk
@@ -34,6 +34,8 @@ _VAL_FRACTION = 0.1
 _SAMPLED_IMAGES = 16
 _SAMPLED_BYTES = 2**16
 _MOST_WITHOUT_PARQUET = 2000
+# Rows that clump more than this are sorted by class.
+MOST_CLUMPING = 1.3
 
 
 class _LabelledGroup(NamedTuple):
@@ -81,7 +83,7 @@ def describe(dataset: Location, image_column: str | None, label_column: str | No
             image_column=columns.image,
             label_column=columns.label,
             labels=labels | {label: labels[usual] for label, usual in respelt.items()},
-            clumping=mixing.clumping([Counter(group.labels_of("train")) for group in groups]),
+            clumping=clumping([Counter(group.labels_of("train")) for group in groups]),
         ),
         splits=splits,
     )
@@ -90,7 +92,7 @@ def describe(dataset: Location, image_column: str | None, label_column: str | No
 
 def require_mixed(dataset: Location, manifest: Manifest) -> None:
     """Refuse rows that are grouped by class. Training shuffles only a few row groups at a time, unless they are few."""
-    clumped = manifest.foreign is not None and manifest.foreign.clumping > mixing.MOST_CLUMPING
+    clumped = manifest.foreign is not None and manifest.foreign.clumping > MOST_CLUMPING
     if clumped and not order.shuffled_whole(manifest.splits["train"].group_bytes):
         raise UsageError(
             f"The rows of {dataset} are sorted or grouped by class, and it is too large to shuffle in memory, so "
@@ -232,3 +234,23 @@ def _sides(root: Location, file: File, columns: image_columns.ImageColumns, data
         raise UsageError(
             f"An image in the column {columns.image} of {dataset} is unreadable: {error}. {fix}."
         ) from None
+
+
+def clumping(groups: Sequence[Counter[str | None]]) -> float:
+    """Measure how much likelier a row is to share its class with another of its row group than with any other.
+
+    Shuffled rows give about 1, however unbalanced the classes are. Sorted ones give up to the number of classes.
+    """
+    overall: Counter[str | None] = Counter()
+    for group in groups:
+        overall.update(group)
+    everything = overall.total()
+    lifts = 0.0
+    rows = 0
+    for group in groups:
+        if (size := group.total()) > 1:
+            for label, count in group.items():
+                if overall[label] > 1:
+                    lifts += count * (count - 1) / (size - 1) * (everything - 1) / (overall[label] - 1)
+                    rows += count
+    return lifts / rows if rows else 1.0
