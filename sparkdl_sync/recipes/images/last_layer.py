@@ -26,6 +26,7 @@ from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.images.models import head_of
+from sparkdl_sync.recipes.recipe import Training
 from sparkdl_sync.runs.messages import ComputingFeatures
 from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.schedule import draws
@@ -34,7 +35,7 @@ from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.adoption import adopt
 from sparkdl_sync.torch_private import map_tensors, tensors_in
 
-MAX_BYTES = 2**30
+_MAX_FEATURE_BYTES = 2**30
 _REPORT_SECONDS = 0.5
 
 
@@ -127,12 +128,10 @@ class _FeatureFeed:
 class FeatureExtractor:
     """Computes each image's features. `task` is that of the whole model, and `model` has its pretrained weights."""
 
-    def __init__(
-        self, config: RunConfig, dataset: Location, manifest: Manifest, task: Task, model: Any, worker: Worker
-    ) -> None:
-        self._config = config
-        self._dataset = dataset
-        self._manifest = manifest
+    def __init__(self, training: Training, task: Task, model: Any, worker: Worker) -> None:
+        self._config = training.config
+        self._dataset = training.dataset
+        self._manifest = training.manifest
         self._task = task
         self._model = model
         self._worker = worker
@@ -169,7 +168,7 @@ class FeatureExtractor:
         split = self._manifest.splits[name]
         views = 2 if mirrored else 1
         width = self._model.get_classifier().in_features
-        if split.rows * views * width * 4 > MAX_BYTES:
+        if split.rows * views * width * 4 > _MAX_FEATURE_BYTES:
             raise UsageError(f"The features of {split.rows:,} images would take over 1 GB. Set finetune.mode=full.")
         features = torch.zeros(split.rows, views, width, device=processor.device)
         targets = [

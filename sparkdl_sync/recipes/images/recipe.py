@@ -166,7 +166,7 @@ class LastLayerRecipe(FinetuneRecipe):
         device = worker.processor.device
         task = self.task(config, training.spec, device)
         layer = LastLayer(config, task, training.start_weights, training.spec.classes)
-        extractor = FeatureExtractor(config, training.dataset, training.manifest, task, layer.model, worker)
+        extractor = FeatureExtractor(training, task, layer.model, worker)
         features = extractor.features(training.run.data, training.start_weights.file)
         return Setup(*layer.on_features(features, training.manifest, device), layer.whole_weights)
 
