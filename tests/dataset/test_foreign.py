@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 import sparkdl_sync as sds
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import Data
+from sparkdl_sync.dataset import foreign
 from sparkdl_sync.dataset.foreign import require_mixed
 from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.schedule import mixing, order
+from sparkdl_sync.schedule import order
 from sparkdl_sync.storage import locate
 from tests import inline, layouts
 from tests.images import encoded, pixels
@@ -74,6 +75,6 @@ def test_sorted_rows_are_told_from_shuffled_ones_however_unbalanced(class_sizes,
     labels = np.repeat(np.arange(len(class_sizes)), class_sizes)
 
     def clumping(rows):
-        return mixing.clumping([Counter(rows[i : i + group_rows].tolist()) for i in range(0, len(rows), group_rows)])
+        return foreign.clumping([Counter(rows[i : i + group_rows].tolist()) for i in range(0, len(rows), group_rows)])
 
-    assert clumping(np.random.default_rng(0).permutation(labels)) < mixing.MOST_CLUMPING < clumping(labels)
+    assert clumping(np.random.default_rng(0).permutation(labels)) < foreign.MOST_CLUMPING < clumping(labels)

@@ -37,7 +37,7 @@ class LightOptimizer:
                 for key, value in state_dict["state"].get(index, {}).items():
                     self.state[parameter][key] = value.to(parameter.device) if isinstance(value, Tensor) else value
 
-    def _moments(self, weights: list[Tensor], name: str) -> list[Tensor]:
+    def _moments(self, weights: list[Tensor], name: str) -> list[Any]:
         """Give one part of each parameter's state, which starts at zero."""
         for tensor in weights:
             if name not in self.state[tensor]:
