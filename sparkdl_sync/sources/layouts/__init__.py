@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index import archives
