@@ -66,7 +66,7 @@ def fit(
             or a dict that gives each argument of `forward` a column, a `Category`, a `Text` or an `Image`.
         label: The label's column, by its name or declared as a feature is.
         weight: The column of the rows' weights, in the loss and the built-in metrics.
-        val_data: A table to validate on. By default a tenth of `data` is held out.
+        val_data: A table to validate on. By default a tenth of `data` is held out, up to about a million rows.
         loss: A function of (outputs, labels) that gives the batch's mean. By default cross-entropy or squared error.
         step: In place of `loss`, a function of (model, batch) that gives the batch's mean loss, or a dict of `loss`
             and other values to log. The batch is a dict by feature. A LightningModule brings its own step.

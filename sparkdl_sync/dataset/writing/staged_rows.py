@@ -30,6 +30,8 @@ IS_VAL = "is_val"
 _PROBLEM = "problem"
 _UNLABELLED = ""
 HELD_OUT_OF = 10
+# More would cost each evaluation time and memory, and make no metric surer.
+MOST_HELD_OUT = 1_000_000
 SPLITS = ("train", "val")
 _PROBLEMS_KEPT = 100
 
@@ -102,6 +104,17 @@ def row_bytes(schema: Schema, rows: pa.RecordBatch) -> NDArray[np.int64]:
 def usable(rows: Partitions) -> Partitions:
     """Leave out the rows that have no label."""
     return rows.map(lambda batches: (batch.filter(batch[_PROBLEM].is_null()) for batch in batches), rows.schema)
+
+
+def with_fewer_held_out(rows: Partitions, share: float) -> Partitions:
+    """Let only a share of the held-out rows validate, and the others train."""
+
+    def narrowed(batch: pa.RecordBatch) -> pa.RecordBatch:
+        is_val = arrays.flags(batch[IS_VAL]) & (splitmix(orders_of(batch), 2) / 2.0**64 < share)
+        columns = [pa.array(is_val) if name == IS_VAL else batch[name] for name in batch.schema.names]
+        return pa.RecordBatch.from_arrays(columns, batch.schema.names)
+
+    return rows.map(lambda batches: map(narrowed, batches), rows.schema)
 
 
 def census(schema: Schema, rows: Partitions) -> Census:

@@ -68,6 +68,9 @@ def write_for_training(
         if total and (spread := repeats.spread(rows, total, hold_out=val_table is None)):
             rows = stack.enter_context(spread.cached())
             counted = staged_rows.census(schema, rows)
+        if val_table is None and counted.rows["val"] > staged_rows.MOST_HELD_OUT:
+            rows = staged_rows.with_fewer_held_out(rows, staged_rows.MOST_HELD_OUT / counted.rows["val"])
+            counted = staged_rows.census(schema, rows)
         if not all(counted.rows[split] for split in SPLITS):
             raise UsageError(f"The data has {total} rows, too few to train and validate on. Give more, or val_data.")
         schema, files = statistics.fitted(schema, rows, counted.rows["train"])
