@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import PathLike, locate
 
 if TYPE_CHECKING:
@@ -67,11 +68,13 @@ def prepare(
     from sparkdl_sync.dataset.writing.preparation import Options
     from sparkdl_sync.driver import preparation
     from sparkdl_sync.sources.layouts.labels import Hints
-    from sparkdl_sync.sources.table import is_spark_frame
+    from sparkdl_sync.sources.table import is_pandas_frame, is_spark_frame
 
     options = Options(seed, val_fraction, max_skipped, max_side, exif_orientation)
     hints = Hints(layout, image_column, label_column, None if image_root is None else os.fspath(image_root))
     target = locate(dataset)
+    if is_pandas_frame(source):
+        raise UsageError("prepare takes a Spark DataFrame. Use spark.createDataFrame(frame), or give fit the frame.")
     images = source if is_spark_frame(source) else locate(cast(PathLike, source))
     manifest = preparation.prepare(images, target, options, hints, writer, master, overwrite=overwrite)
     return Dataset(

@@ -70,6 +70,10 @@ class NumberColumn(Column):
             return "float32" if profile[Trait.DECIMALS] or profile.has_fractions else "int64"
         return "int64" if pa.types.is_integer(element) else "float32"
 
+    def spelt_as(self, profiles: Mapping[str, Profile]) -> Self:
+        """Check the rule for reading text against a table that is to be scored."""
+        return self.changed(spelling=profiles[self.source].checked_numbers(self.spelling))
+
     def fields(self) -> list[pa.Field]:
         element = pa.type_for_alias(self.type)
         return [pa.field(self.stored, pa.list_(element) if self.shape else element)]

@@ -47,6 +47,8 @@ class NumberSpelling(Record):
     has_percent: bool = False
     has_truths: bool = False  # whether true and false are 1 and 0
     missing: tuple[str, ...] = ()  # the column's own words for no value
+    is_known: bool = True  # or else each table that is scored must show it
+    is_doubted: bool = False  # because the table that is scored has the other mark
 
     def number(self, text: str) -> float | None:
         """Read one cell, or raise UnreadableCellError."""
@@ -60,7 +62,8 @@ class NumberSpelling(Record):
             raise UnreadableCellError("is not a number")
         if "%" in word and not self.has_percent:
             raise UnreadableCellError("is a percentage, where training had none")
-        if len(set(values.values())) > 1 and OTHER_MARK[self.decimal_mark] in word and not self.has_groups:
+        is_settled = not self.is_doubted and (self.has_groups or OTHER_MARK[self.decimal_mark] not in word)
+        if len(set(values.values())) > 1 and not is_settled:
             raise UnreadableCellError(f"may be {values['.']:g} or {values[',']:g}")
         return values.get(self.decimal_mark, values.get(OTHER_MARK[self.decimal_mark]))
 
@@ -86,7 +89,8 @@ def read_numbers(cells: pa.Array, spelling: NumberSpelling) -> tuple[NDArray[np.
     """Read numbers or their text. What is missing, not finite or unreadable becomes NaN."""
     problems: Problems = {}
     if arrays.is_text(cells.type):
-        is_plain = pc.match_substring_regex(cells, PLAIN if spelling.decimal_mark == "." else PLAIN_WHOLE)
+        has_points = spelling.decimal_mark == "." and not spelling.is_doubted
+        is_plain = pc.match_substring_regex(cells, PLAIN if has_points else PLAIN_WHOLE)
         others, problems = arrays.read_distinct(pc.if_else(is_plain, None, cells), spelling.number, pa.float64())
         cells = pc.coalesce(pc.if_else(is_plain, cells, None).cast(pa.float64()), others)
     elif pa.types.is_decimal(cells.type):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from sparkdl_sync.columns.column import Cells, Reading
 from sparkdl_sync.columns.encoder import Loading, OnnxInput, Port, Rows
 from sparkdl_sync.columns.number import NumberColumn
 from sparkdl_sync.columns.number_text import NumberSpelling
+from sparkdl_sync.columns.profile import Profile
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,6 +51,10 @@ class PackedColumn(NumberColumn):
 
     def with_sources(self, sources: Sequence[str]) -> Self:
         return self.changed(source=sources[0], members=tuple(sources), widths=None)
+
+    def spelt_as(self, profiles: Mapping[str, Profile]) -> Self:
+        rules = {source: self.spellings.get(source, self.spelling) for source in self.members if source in profiles}
+        return self.changed(spellings={source: profiles[source].checked_numbers(own) for source, own in rules.items()})
 
     def read(self, cells: Cells) -> Reading:
         blocks = []

@@ -78,6 +78,7 @@ class Profile:
     lengths: tuple[tuple[int, int] | None, ...] = ()  # the least and the greatest, at each level of its lists
     variety: Variety = Variety()
     usual_mark: Mark = "."  # the decimal mark of the table's other columns
+    is_mark_shown: bool = False  # whether some cell shows that, or only a CSV file's delimiter suggests it
     is_declared: bool = True  # whether someone chose its type. A CSV file has only text.
 
     def __getitem__(self, trait: Trait) -> int:
@@ -138,6 +139,19 @@ class Profile:
         return TimeSpelling(
             first="day" if self[Trait.DAY_FIRST] > self[Trait.MONTH_FIRST] else "month", missing=missing
         )
+
+    def checked_numbers(self, rule: NumberSpelling) -> NumberSpelling:
+        """Give a model's rule for these cells. If they contradict it, it settles none that has two readings."""
+        if not rule.is_known:
+            return self.number_spelling().changed(has_truths=rule.has_truths)
+        return rule.changed(is_doubted=self.is_mark_shown and self.decimal_mark != rule.decimal_mark)
+
+    def checked_dates(self, rule: TimeSpelling) -> TimeSpelling:
+        """Do the same for the order of day and month."""
+        first = self.time_spelling().first
+        if not rule.is_known:
+            return TimeSpelling(first=first)
+        return rule if first in (None, rule.first) else rule.changed(first=None)
 
 
 def profile_of(cells: pa.Array) -> tuple[Profile, Sketch]:

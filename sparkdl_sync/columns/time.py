@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.column import Cells, Reading, explained
 from sparkdl_sync.columns.encoder import Encoder, Loading, Rows
 from sparkdl_sync.columns.number import NumberColumn, RankEncoder
+from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.columns.time_text import SECONDS_IN_A_DAY, TimeSpelling, read_seconds
 
 if TYPE_CHECKING:
@@ -31,6 +33,9 @@ class TimeColumn(NumberColumn):
     kind: str = "time"
     is_ranked: bool = True
     dates: TimeSpelling = TimeSpelling()
+
+    def spelt_as(self, profiles: Mapping[str, Profile]) -> Self:
+        return self.changed(dates=profiles[self.source].checked_dates(self.dates))
 
     def read(self, cells: Cells) -> Reading:
         given = cells[self.source]

@@ -53,6 +53,7 @@ class TimeSpelling(Record):
 
     first: First | None = None  # in a date such as 06/09/2024, if training had such
     missing: tuple[str, ...] = ()  # the column's own words for no value
+    is_known: bool = True  # or else each table that is scored must show it
 
     def seconds(self, text: str) -> float | None:
         """Read one cell, or raise UnreadableCellError."""

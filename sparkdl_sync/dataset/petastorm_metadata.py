@@ -20,6 +20,7 @@ from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset.manifest import Split
 
 _NUMPY_TYPES = {
+    "binary": "bytes_",
     "bool": "bool_",
     "int32": "int32",
     "int64": "int64",

@@ -31,20 +31,21 @@ from sparkdl_sync.runs.messages import Evaluating, Message
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.sources.remarks import count_remarks, say_remarks
+from sparkdl_sync.sources.survey import checked_against
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import EvaluationJob
 
 
-def check_evaluation(run: Location, data: Location, split: str, workers: int | None, device: str) -> Request:
+def check_evaluation(run: Location, data: Location | str, split: str, workers: int | None, device: str) -> Request:
     """Make the checks that need no Spark, and give the gang to ask for."""
     folder = RunFolder(run)
     config = _config(folder, workers, device)
     card = model_card.read_card(folder.model)
     if _is_table(card, data):
-        given_tables.require_table(data)
+        given_tables.check_table(data)
         return _request(config, workers, config.lane_count)
-    _, manifest = _opened(folder, card, data, split)
+    _, manifest = _opened(folder, card, locate(data), split)
     return _request(config, workers, ceil_div(manifest.splits[split].rows, config.micro_batch))
 
 
@@ -107,15 +108,17 @@ def _config(folder: RunFolder, workers: int | None, device: str) -> RunConfig:
 
 
 def _is_table(card: ModelCard, data: Any) -> bool:
-    return given_tables.is_frame(data) or not (card.schema.is_image_classes or is_dataset(locate(data)))
+    if given_tables.is_frame(data) or given_tables.may_be_in_catalog(data):
+        return True
+    return not (card.schema.is_image_classes or is_dataset(locate(data)))
 
 
 def _write_table(
     recipe: Recipe, config: RunConfig, spec: TaskSpec, data: Any, executors: GetExecutors, dataset: Location
 ) -> None:
     """Write a table as a dataset with the model's own schema."""
-    schema = spec.schema
-    table = given_tables.open_table(data, schema.sources, executors)
+    table = given_tables.open_table(data, spec.schema.sources, executors)
+    schema = checked_against(spec.schema, table)
     label = schema.label
     if schema.is_image_classes and label and not schema.features[0].given_type:
         named = (config.data.image_column, config.data.label_column)

@@ -61,6 +61,17 @@ def may_be_in_catalog(data: object) -> bool:
     return bool(is_name) and not locate(str(data)).exists()
 
 
+def locate_table(given: str) -> Location | str:
+    """Give the place that a command names. A database's table, such as `sales.orders`, stays a name."""
+    return given if "." in given and may_be_in_catalog(given) else locate(given)
+
+
+def check_table(table: Location | str) -> None:
+    """Refuse a path that holds no table. Only Spark can look a name up."""
+    if isinstance(table, Location):
+        require_table(table)
+
+
 def format_of(location: Location) -> TableFormat | None:
     """Tell which kind of table a file or a folder is, if any."""
     if not location.exists():
@@ -93,7 +104,9 @@ def open_table(data: Any, known_columns: Sequence[str], executors: GetExecutors,
         return from_pandas(data)
     if is_spark_frame(data):
         return table_of(data)
-    if may_be_in_catalog(data) and executors().session().catalog.tableExists(data):
+    if may_be_in_catalog(data):
+        if not executors().session().catalog.tableExists(data):
+            raise UsageError(f"There is no table at {locate(data)}, or in Spark's catalog.{locate(data).suggestion()}")
         return table_of(executors().session().table(data))
     location = locate(data)
     kind = require_table(location)

@@ -27,7 +27,8 @@ from sparkdl_sync.formats.model_card import Embedding, Exported
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.sources.layouts import given
 from sparkdl_sync.sources.remarks import count_remarks, say_remarks
-from sparkdl_sync.storage import Location
+from sparkdl_sync.sources.survey import checked_against
+from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.replacing import discard, put_in_place, remove_own, require_outside, require_replaceable
 
 if TYPE_CHECKING:
@@ -58,22 +59,22 @@ def with_output(exported: Exported, output: str, layer: str | None) -> Exported:
 
 
 def check_prediction(
-    run: Location | UntrainedModel, source: Location, out: Location, *, overwrite: bool
-) -> Location | None:
+    run: Location | UntrainedModel, source: Location | str, out: Location, *, overwrite: bool
+) -> Location | str | None:
     """Make every check that needs no Spark, and give the table to score. Image files give None."""
     inputs = []
     if isinstance(run, Location):
         RunFolder(run).require_started()
         model_card.read_card(RunFolder(run).model)
         inputs.append(run)
-    if is_dataset(source):
+    if isinstance(source, Location) and is_dataset(source):
         source = source / "val"
         inputs.append(source)
-    else:
+    elif isinstance(source, Location):
         inputs += given.places_read(source)
-    table = source if given_tables.format_of(source) else None
+    table = source if isinstance(source, str) or given_tables.format_of(source) else None
     # Among images, predictions do no harm. Within a table, they would be read as a part of it.
-    if table and table.contains(out):
+    if isinstance(table, Location) and table.contains(out):
         require_outside(out, table)
     place = require_replaceable(out, PREDICTIONS, inputs=inputs, overwrite=overwrite)
     require_replaceable(_work_folder(place), WORK, inputs=inputs)
@@ -83,7 +84,7 @@ def check_prediction(
 
 def predict(
     run: Location | UntrainedModel,
-    source: Location,
+    source: Location | str,
     out: Location,
     master: str | None,
     *,
@@ -118,10 +119,10 @@ def predict(
             assert exported.key  # Computed once here, and not in every task.
             # Executors that see a local output see a local run too.
             model = for_executors(exported, folder if folder and (out.is_local or not folder.is_local) else None)
-            counts = write_for_files(executors, source, model, work / "out", is_csv=is_csv)
+            counts = write_for_files(executors, locate(source), model, work / "out", is_csv=is_csv)
         else:
             rows = given_tables.open_table(table, named or card.inputs.sources, lambda: executors, keep_notes=True)
-            inputs = scored_tables.inputs_in(rows, exported, named)
+            inputs = checked_against(scored_tables.inputs_in(rows, exported, named), rows)
             frame = given_tables.frame_of(rows, lambda: executors)
             values_as = "floats" if card.embedding else "highest"
             scored = scored_tables.scored_on_spark(frame, rows, exported, inputs, NAMES, folder, values_as)

@@ -16,6 +16,7 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import Exported, ModelCard
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.sources.remarks import count_remarks, say_remarks
+from sparkdl_sync.sources.survey import checked_against
 from sparkdl_sync.sources.table import Binding, Table, from_pandas, is_pandas_frame, is_spark_frame
 from sparkdl_sync.storage import Location
 
@@ -117,7 +118,7 @@ def _scored_here(
     from sparkdl_sync.serving.predictor import predictor
 
     table = from_pandas(frame)
-    inputs = inputs_in(table, exported, named)
+    inputs = checked_against(inputs_in(table, exported, named), table)
     added = added_names(table, exported.card, names)
     with kept_randomness():
         results = predictor(exported, "cpu", torch.get_num_threads())(table.cells(inputs), inputs).to_pandas()

@@ -84,10 +84,16 @@ def fetch_weights(plan: TrainingPlan) -> None:
 
 
 def request_for_table(
-    config: RunConfig, table: Location, run: Location, workers: int | None, min_workers: int | None, *, fetch: bool
+    config: RunConfig,
+    table: Location | str,
+    run: Location,
+    workers: int | None,
+    min_workers: int | None,
+    *,
+    fetch: bool,
 ) -> Request:
     """Check, without Spark, a training on a table that is yet to be read. With `fetch`, the run gets its model."""
-    given_tables.require_table(table)
+    given_tables.check_table(table)
     folder = RunFolder(run)
     folder.require_usable()
     check_workers(config, config.lane_count, workers, min_workers)

@@ -102,7 +102,8 @@ def completed_config(
 ) -> RunConfig:
     """Fill in the settings that follow from others, or from the data. `begun` has those of a run that goes on."""
     completed = {"lanes": config.lane_count} | recipe.completed(config, manifest.schema)
-    if manifest.schema.maps(config.image.shape):
+    sized = config.image.model_copy(update={"size": completed.get("image.size", config.image.size)})
+    if manifest.schema.maps(sized.shape):
         completed |= _whole_image_settings(config, begun)
     if config.min_steps:
         steps_per_epoch = Geometry.of(config, manifest.splits["train"].rows).steps_per_epoch

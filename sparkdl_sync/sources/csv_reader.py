@@ -66,7 +66,7 @@ def _parts(files: Sequence[Location], known_columns: Sequence[str], map_: Map) -
     parts = []
     for file, header in zip(scanned, headers, strict=True):
         if header is not None:
-            spans = cut_between_rows(file, header.delimiter, map_)
+            spans = cut_between_rows(file, header, map_)
             parts.append([Piece(span, file.encoding, header) for span in spans])
             _refuse_other_columns(parts[0][0], parts[-1][0])
     return parts

@@ -10,6 +10,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources.csv_header import Header
 from sparkdl_sync.sources.csv_text import Span, is_gzip, split_lines, split_rows
 from sparkdl_sync.storage import Location
 from sparkdl_sync.text import can_decode, choose_encoding, possible_encodings
@@ -59,13 +60,13 @@ def scan_files(files: Sequence[Location], span_bytes: int, map_: Map) -> list[Sc
     return [_scanned_file(file, starts[number][0], scans[number]) for number, file in enumerate(files)]
 
 
-def cut_between_rows(scanned: ScannedFile, delimiter: str, map_: Map) -> list[Span]:
+def cut_between_rows(scanned: ScannedFile, header: Header, map_: Map) -> list[Span]:
     """Give spans that cover the file and each start with a row."""
     scans = scanned.scans
     if len(scans) == 1:
         return [Span(scanned.file)]
     quoted = [scan.span for scan in scans if scan.has_quote]
-    followed = dict(zip(quoted, map_(partial(_follow_quotes, delimiter), quoted), strict=True)) if quoted else {}
+    followed = dict(zip(quoted, map_(partial(_follow_quotes, header), quoted), strict=True)) if quoted else {}
     without_quotes = (_Quotes((0, 0), False), _Quotes(None, True))
     starts = []
     line = 1
@@ -115,7 +116,7 @@ def _next_line_start(file: Location, offset: int, size: int) -> int:
     return offset - 1 + len(next(split_lines(texts, file)))
 
 
-def _follow_quotes(delimiter: str, span: Span) -> tuple[_Quotes, _Quotes]:
+def _follow_quotes(header: Header, span: Span) -> tuple[_Quotes, _Quotes]:
     """Read a span as if it started outside a quoted cell, and as if it started inside one."""
     # In Latin-1 a character is a byte, and quotes, delimiters and line ends are what they are in the true encoding.
     lines = list(span.lines("latin_1"))
@@ -125,7 +126,9 @@ def _follow_quotes(delimiter: str, span: Span) -> tuple[_Quotes, _Quotes]:
     def row_starts(opening: str) -> tuple[int | None, bool]:
         # A line after the span starts a row exactly if the span ends outside quotes.
         extended = chain([opening + lines[0]], lines[1:], [""])
-        starts = (line for line, _ in split_rows(extended, delimiter, span.file, first_line=0, strict=False))
+        spaced = header.has_spaced_rows
+        rows = split_rows(extended, header.delimiter, span.file, first_line=0, strict=False, spaced=spaced)
+        starts = (line for line, _ in rows)
         first_two = list(islice(starts, 2))
         last = deque(chain(first_two, starts), maxlen=1)[0]
         return first_two[1] if len(first_two) > 1 else None, last != len(lines)

@@ -76,11 +76,14 @@ def split_lines(texts: Iterable[str], name: object) -> Iterator[str]:
 
 
 def split_rows(
-    lines: Iterable[str], delimiter: str, name: object, *, first_line: int = 1, strict: bool = True
+    lines: Iterable[str], delimiter: str, name: object, *, first_line: int = 1, strict: bool = True, spaced: bool = True
 ) -> Iterator[Row]:
-    """Yield every row. An empty line has no cells. Only `strict` refuses faulty quotes."""
+    """Yield every row. An empty line has no cells. Only `strict` refuses faulty quotes.
+
+    If the text is `spaced`, the spaces before a cell are no part of it.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * _MAX_LINE_CHARACTERS))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=strict)
     line = first_line
     try:
         for cells in reader:

@@ -10,12 +10,14 @@ import pyarrow as pa
 
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.classes import ClassColumn
+from sparkdl_sync.columns.column import Column
+from sparkdl_sync.columns.number import NumberColumn
 from sparkdl_sync.columns.number_text import Mark
 from sparkdl_sync.columns.profile import Profile, Sketch, profile_of
-from sparkdl_sync.columns.schema import names_of_label
+from sparkdl_sync.columns.schema import Schema, names_of_label
 from sparkdl_sync.columns.traits import Trait
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.sources.partitions import Batches
+from sparkdl_sync.sources.partitions import Batches, InMemory
 from sparkdl_sync.sources.table import Table
 
 _Sketched = list[tuple[Profile, Sketch]]
@@ -39,7 +41,25 @@ def survey(
     points, commas = (sum(profile[trait] for profile in profiles.values()) for trait in (Trait.POINT, Trait.COMMA))
     has_commas = commas > points if commas or points else table.decimal_mark == ","
     mark: Mark = "," if has_commas else "."
-    return {name: replace(profile, usual_mark=mark, is_declared=table.has_types) for name, profile in profiles.items()}
+    return {
+        name: replace(profile, usual_mark=mark, is_mark_shown=bool(commas or points), is_declared=table.has_types)
+        for name, profile in profiles.items()
+    }
+
+
+def checked_against(schema: Schema, table: Table) -> Schema:
+    """Check a model's rules for numbers and dates against the texts of a table that it is to read."""
+    of_numbers = [source for column in schema.columns if isinstance(column, NumberColumn) for source in column.sources]
+    texts = [name for name in of_numbers if table.has(name) and arrays.is_text(table.field(name).type)]
+    if isinstance(table.partitions, InMemory) and not table.partitions.table:
+        return schema
+    profiles = survey(table, None, texts)
+
+    def checked(column: Column) -> Column:
+        is_text = not profiles.keys().isdisjoint(column.sources)
+        return column.spelt_as(profiles) if isinstance(column, NumberColumn) and is_text else column
+
+    return schema.with_columns(list(map(checked, schema.columns)))
 
 
 def _profiles(table: Table, names: list[str], labelled_by: str | None) -> list[Profile]:

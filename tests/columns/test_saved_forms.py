@@ -114,9 +114,25 @@ def test_a_saved_form_is_scored_as_the_clean_table_or_the_row_says_why_not(form,
     is_refused = rows.error.notna().to_numpy()
     assert is_refused.any() == (form in ("German", "American"))
     assert rows.error.dropna().str.contains("which may (be|have)").all()
-    # The model has learnt that a point is the decimal mark, and no cell alone can show otherwise.
-    is_sound = ~is_refused & ~(rows.visits.fillna("").str.contains(r"\.\d{3}").to_numpy())
-    np.testing.assert_allclose(rows.prediction[is_sound], expected[is_sound], rtol=1e-6)
+    np.testing.assert_allclose(rows.prediction[~is_refused], expected[~is_refused], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("trained_on", "given"), [("German", "American"), ("American", "German")])
+def test_a_file_that_contradicts_the_models_rule_has_no_cell_misread(trained_on, given, table, expected, tmp_path):
+    run = routes.trained(written(tmp_path / "train.csv", FORMS[trained_on](table)), tmp_path / "run")
+    rows = scored(run, written(tmp_path / "new.csv", FORMS[given](table))).sort_values("id")
+    is_scored = rows.error.isna().to_numpy()
+    assert is_scored.any()
+    np.testing.assert_allclose(rows.prediction[is_scored], expected[is_scored], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "cells"),
+    [("id,y\n  7,a\n8,  b\n", [["  7", "8"], ["a", "  b"]]), ('id,y\n7, "a, b"\n8, c\n', [["7", "8"], ["a, b", "c"]])],
+)
+def test_spaces_before_a_cell_are_kept_unless_the_file_spaces_its_cells(text, cells, tmp_path):
+    table = given_tables.open_table(written(tmp_path / "table.csv", text), ["y"], no_spark, keep_notes=True)
+    assert list(table.partitions.table.to_pydict().values()) == cells
 
 
 def test_a_row_scores_as_it_does_alone_and_keeps_its_cells(table, run, expected):

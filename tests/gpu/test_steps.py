@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tests.data.images.test_device_decoding import check_crops
 from torch import nn
 
 from benchmarks.speed.made_up_photos import photograph
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.images.augment import Box
 from sparkdl_sync.images.device_decoding import Crop, Crops
+from tests.codecs.test_device_decoding import check_crops
 from tests.engine.simulated_gpu.pretend import Watching
 from tests.row_steps import weighted_steps
 from tests.steps import Applying, Steps, with_layer

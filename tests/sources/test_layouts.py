@@ -7,7 +7,7 @@ from PIL import Image
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Tree
-from sparkdl_sync.sources.layouts import imagenet, index
+from sparkdl_sync.sources.layouts import imagenet, open_archives
 from sparkdl_sync.sources.layouts.labels import Hints
 from sparkdl_sync.storage import locate
 from tests import layouts
@@ -45,7 +45,8 @@ def test_all_of_imagenets_validation_labels_are_right(form, tmp_path):
     else:
         files = {name: (meta / name).read_bytes() for name in ("LOC_val_solution.csv", "LOC_synset_mapping.txt")}
     tree = Tree(locate(saved(tmp_path / "source", files)), locate(tmp_path / "work"), in_this_process)
-    index(tree, [])
+    tree.walk()
+    open_archives(tree)
     # Labels follow from the images' names alone, so the images need only be listed.
     tree.files += [File(f"val/ILSVRC2012_val_{n:08d}.JPEG", 1) for n in range(1, 50_001)]
     tree.files.append(File("train/n01440764/1.JPEG", 1))

@@ -12,9 +12,7 @@ def _add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument(
-        "--data", required=True, metavar="DATASET", help="a dataset from prepare, or a table in Parquet or CSV"
-    )
+    parser.add_argument("--data", required=True, metavar="DATASET", help="a dataset from prepare, or a table")
     parser.add_argument("--split", default="val", help="the split to measure (default: val)")
     options.add_workers(parser)
     options.add_device(parser)
@@ -23,10 +21,11 @@ def _add_options(parser: ArgumentParser) -> None:
 def _run(arguments: Namespace) -> None:
     from sparkdl_sync.driver.evaluation import evaluate
     from sparkdl_sync.driver.gangs import on_spark
+    from sparkdl_sync.driver.given_tables import locate_table
     from sparkdl_sync.report.terminal import metrics_line
 
     run = locate(arguments.run)
-    dataset = locate(arguments.data)
+    dataset = locate_table(arguments.data)
     master = arguments.master
     metrics = evaluate(
         run, dataset, arguments.split, arguments.workers, on_spark(master), arguments.device, master=master
@@ -36,9 +35,10 @@ def _run(arguments: Namespace) -> None:
 
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.driver.evaluation import check_evaluation
+    from sparkdl_sync.driver.given_tables import locate_table
 
     run = locate(arguments.run)
-    dataset = locate(arguments.data)
+    dataset = locate_table(arguments.data)
     request = check_evaluation(run, dataset, arguments.split, arguments.workers, arguments.device)
     return one_gang(arguments, request)
 

@@ -20,7 +20,7 @@ def _add_options(parser: ArgumentParser) -> None:
     options.add_json(parser)
     add = parser.add_argument
     add("run", metavar="RUN", help="a run, or with --pretrained a model's name")
-    add("source", metavar="SOURCE", help="an image, a folder or an archive of them, Parquet or CSV")
+    add("source", metavar="SOURCE", help="an image, a folder or an archive of them, or a table")
     add("out", metavar="OUT", help="Parquet, or CSV if it ends in .csv")
     add("--output", choices=["prediction", "embedding"], help="what to give for each row (default: prediction)")
     add("--layer", metavar="NAME", help="the module whose output is the embedding (default: the last layer's input)")
@@ -49,7 +49,8 @@ def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     return Needs()
 
 
-def _places(arguments: Namespace) -> tuple[Location | UntrainedModel, Location, Location]:
+def _places(arguments: Namespace) -> tuple[Location | UntrainedModel, Location | str, Location]:
+    from sparkdl_sync.driver.given_tables import locate_table
     from sparkdl_sync.driver.prediction import UntrainedModel
 
     if arguments.pretrained and (arguments.output == "prediction" or arguments.layer):
@@ -57,7 +58,7 @@ def _places(arguments: Namespace) -> tuple[Location | UntrainedModel, Location, 
     if arguments.column and not arguments.pretrained:
         raise UsageError("--column is for --pretrained. A run reads the columns that it was trained on.")
     model = UntrainedModel(arguments.run, arguments.column) if arguments.pretrained else locate(arguments.run)
-    return model, locate(arguments.source), locate(arguments.out)
+    return model, locate_table(arguments.source), locate(arguments.out)
 
 
 COMMAND = Command("predict", "score or embed images or rows", _add_options, _run, _needs, ("source", "out"))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sparkdl_sync.cluster.yarn.spark_submit import Program
 
 _TASKS_WITHOUT_GANG = 8
+_TABLES = ("data", "val_data", "source")  # These may be names in Spark's catalog.
 
 
 def _add_options(parser: ArgumentParser) -> None:
@@ -98,6 +99,7 @@ def _script(options: Namespace) -> tuple[Program, Needs]:
 def _restated_command(options: Namespace) -> tuple[Program, Needs]:
     """Check the submitted command, and restate it so that it means the same on another host."""
     from sparkdl_sync.cluster.yarn.spark_submit import Program
+    from sparkdl_sync.driver.given_tables import locate_table
 
     arguments = _parse_submitted(options.words)
     command = arguments.command
@@ -105,7 +107,7 @@ def _restated_command(options: Namespace) -> tuple[Program, Needs]:
         raise UsageError("submit always runs on YARN. Leave --master out.")
     for name in command.paths:
         if path := getattr(arguments, name):
-            setattr(arguments, name, str(locate(path)))
+            setattr(arguments, name, str(locate_table(path) if name in _TABLES else locate(path)))
     if "workers" in arguments and arguments.workers is None:
         arguments.workers = options.workers
     needs = command.needs(arguments, options.dry_run)

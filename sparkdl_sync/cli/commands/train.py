@@ -25,7 +25,7 @@ def _add_options(parser: ArgumentParser) -> None:
         "--data",
         required=True,
         metavar="DATASET",
-        help="a dataset from prepare, Parquet or CSV; for finetune, images too",
+        help="a dataset from prepare, or a table; for finetune, images too",
     )
     add("--val-data", metavar="TABLE", help="the rows to validate on (default: a tenth of a table is held out)")
     add("--run", required=True, metavar="RUN", help="the folder for the status, checkpoints and model")
@@ -66,14 +66,15 @@ def _run(arguments: Namespace) -> None:
 
 def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.config.resolve import parse_pairs, resolve
+    from sparkdl_sync.driver.given_tables import locate_table
     from sparkdl_sync.driver.table_copies import is_read_as_table
     from sparkdl_sync.driver.training import fetch_weights, request_for_table
     from sparkdl_sync.driver.training_plan import plan_training
 
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))
-    data = locate(arguments.data)
+    data = locate_table(arguments.data)
     run = locate(arguments.run)
-    if is_read_as_table(config, data):
+    if isinstance(data, str) or is_read_as_table(config, data):
         request = request_for_table(config, data, run, arguments.workers, arguments.min_workers, fetch=not dry_run)
         return one_gang(arguments, request)
     plan = plan_training(config, data, run, arguments.workers, arguments.min_workers)

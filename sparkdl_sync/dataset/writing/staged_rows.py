@@ -133,9 +133,10 @@ def require_usable(schema: Schema, counted: Census) -> None:
         rows = counted.problems[problem]
         others = counted.unusable - unlabelled - rows
         raise UsageError(
-            f"The column {problem} in {rows:,} of {counted.rows.total() + counted.unusable:,} rows"
+            f"The column {problem}{',' if ', which ' in problem else ''} "
+            f"in {rows:,} of {counted.rows.total() + counted.unusable:,} rows"
             + (f", and {count(others, 'other row')} cannot be used either" if others else "")
-            + ". Drop or mend those, as with dropna() or fillna()."
+            + ". Drop or mend those rows."
         )
     if unlabelled and schema.label:
         say(f"Left out {count(unlabelled, 'row')} with no {schema.label.source}.")

@@ -9,6 +9,8 @@ from sparkdl_sync.formats.migrations.versions import Content
 
 # Names were matched as they were written, and no word stood for a null.
 _AS_WRITTEN = {"match": "exact", "null_words": ()}
+# How a CSV file wrote its numbers and dates was not stored.
+_UNKNOWN = {"spelling": {"is_known": False}}
 _ARROW_NAMES = {"boolean": "bool", "binary": "binary", "string": "string", "double": "double", "float": "float"}
 
 
@@ -28,7 +30,7 @@ def schema_of(described: Content, classes: Sequence[str], image: Content, *, has
         feature = {"kind": "packed", "name": names[0], "source": names[0], "stored": "features", "members": names}
         return {
             "layout": "joined",
-            "features": [feature | {"type": "float32", "shape": [table["width"]]}],
+            "features": [feature | _UNKNOWN | {"type": "float32", "shape": [table["width"]]}],
             "label": of_images["label"] | {"source": table["label"]} if classes else _label_of_table(table),
         }
     return of_images
@@ -41,7 +43,9 @@ def _feature(old: Content, image: Content) -> Content:
         return new | {"type": old["type"], "min_count": old["min_count"]} | _AS_WRITTEN
     if old["kind"] in ("numbers", "time"):
         new |= {"type": old["type"], "is_ranked": old["type"] == "float64", "quantiles": old.get("quantiles")}
-        new |= {"spelling": {"has_truths": old["type"] == "bool"}}
+        new |= {"spelling": {"is_known": False, "has_truths": old["type"] == "bool"}}
+    if old["kind"] == "time":
+        new |= {"dates": {"is_known": False}}
     if members := old.get("packed"):
         return new | {"kind": "packed", "members": members, "widths": [1] * len(members)}
     if old["kind"] == "numbers":
@@ -54,7 +58,8 @@ def _label(old: Content, classes: Sequence[str]) -> Content:
     if old["kind"] == "numbers":
         same = {key: old.get(key) for key in ("shape", "is_whole", "is_one_hot", "range", "means", "deviations")}
         own_type = "int64" if old["is_integer"] else "float32"
-        return new | same | {"kind": "number label", "own_type": own_type, "is_scaled": bool(old.get("means"))}
+        new |= same | _UNKNOWN
+        return new | {"kind": "number label", "own_type": own_type, "is_scaled": bool(old.get("means"))}
     new |= {"kind": old["kind"], "classes": classes, "separator": old.get("separator")} | _AS_WRITTEN
     return new if old["has_names"] else new | {"type": "double", "match": "number"}
 

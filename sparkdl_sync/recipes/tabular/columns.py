@@ -13,7 +13,7 @@ from sparkdl_sync.columns.column import Column
 from sparkdl_sync.columns.declared import column_of
 from sparkdl_sync.columns.number import NumberColumn
 from sparkdl_sync.columns.packed import MOST_SEPARATE, PackedColumn
-from sparkdl_sync.columns.profile import NEARLY_ALL, Profile
+from sparkdl_sync.columns.profile import MOST_WORDS, NEARLY_ALL, Profile
 from sparkdl_sync.columns.schema import names_of
 from sparkdl_sync.columns.spelling import shown
 from sparkdl_sync.columns.time import TimeColumn
@@ -81,13 +81,13 @@ def choose(name: str, profile: Profile, *, is_named: bool) -> Choice:
         return Choice(None, "a row's key")
     dates = profile[Trait.TIME] + profile[Trait.SERIAL]
     if profile[Trait.TIME] and dates >= NEARLY_ALL * given:
-        return Choice("dates", _counted_as_missing(given - dates, profile))
+        return Choice("dates", _counted_as_missing(name, given - dates, profile))
     is_id = bool(ID_NAME.search(name)) and profile.all_are(Trait.NUMBER) and not profile.has_fractions
     others = given - profile[Trait.NUMBER]
     # Beside a few numbers, a word is one more category, as "more" is beside 2 and 4.
     are_steps = others and profile.variety.distinct <= FEW_VALUES
     if profile[Trait.NUMBER] >= NEARLY_ALL * given and not (is_id or are_codes(profile) or are_steps):
-        return Choice("numbers", _counted_as_missing(others, profile))
+        return Choice("numbers", _counted_as_missing(name, others, profile))
     if profile.variety.nearly_all_differ and profile.variety.distinct > FEW_VALUES and not is_named:
         return Choice(None, "nearly every value is different")
     return Choice("categories")
@@ -104,10 +104,15 @@ def _is_key(name: str, profile: Profile) -> bool:
     return bool(ID_NAME.search(name)) or (counts_the_rows and not _TIME_NAME.search(name))
 
 
-def _counted_as_missing(others: int, profile: Profile) -> str:
-    return (
-        f"{count(others, 'other value')}, such as {shown(profile.words[0])}, taken as missing" if profile.words else ""
-    )
+def _counted_as_missing(name: str, others: int, profile: Profile) -> str:
+    if len(profile.words) > MOST_WORDS:
+        raise UsageError(
+            f"The column {name} has over {MOST_WORDS} different values that are neither numbers nor dates, such as "
+            f"{shown(profile.words[0])}. Mend them, or name the column in data.categories."
+        )
+    if not profile.words:
+        return ""
+    return f"{count(others, 'other value')}, such as {shown(profile.words[0])}, taken as missing"
 
 
 def _choose_for_lists(profile: Profile) -> Choice:

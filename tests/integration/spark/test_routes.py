@@ -140,3 +140,13 @@ def test_arrays_lists_vectors_and_images_give_one_dataset_from_spark_and_from_pa
     here = write_frame(tmp_path / "here", pd.DataFrame(rows, columns=frame.columns), features=features, val_data=None)
     there = copied(frame.coalesce(2), tmp_path / "spark", "custom", features=features)
     assert rows_and_statistics(there) == rows_and_statistics(here)
+
+
+def test_the_commands_take_a_table_of_the_catalog(table, run, spark, tmp_path, capsys):
+    spark.createDataFrame(table).coalesce(1).createOrReplaceGlobalTempView("visits")
+    assert main(["predict", run.path, "global_temp.visits", str(tmp_path / "out.csv")]) == 0
+    with (tmp_path / "out.csv").open(newline="") as file:
+        predictions = [float(row["prediction"]) for row in csv.DictReader(file)]
+    np.testing.assert_allclose(predictions, run.transform(routes.as_pandas(table)).prediction, rtol=1e-6)
+    assert main(["evaluate", run.path, "--data", "global_temp.visit"]) == 2
+    assert "or in Spark's catalog" in capsys.readouterr().err
