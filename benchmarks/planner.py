@@ -11,8 +11,8 @@ from typing import Any
 import sparkdl_sync as sds
 from benchmarks.speed.contest import garment_files, steps_a_second
 from benchmarks.speed.slow_network import SETTINGS
+from deploy.local_launcher import LocalLauncher
 from deploy.namespaces import Network, SpreadLauncher
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.driver import planning
 from sparkdl_sync.driver.training import train

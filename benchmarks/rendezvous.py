@@ -23,12 +23,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
 
+from deploy.local_launcher import LocalLauncher
 from sparkdl_sync.cluster.launch import control, probe
 from sparkdl_sync.cluster.launch.channel import Channel
 from sparkdl_sync.cluster.launch.http_server import HttpRequest
 from sparkdl_sync.cluster.launch.hub import Hub
 from sparkdl_sync.cluster.launch.link import HubAddress, open_link
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.cluster.launch.store_proxy import StoreProxy
 from sparkdl_sync.engine.comm.certificates import Certificate
 from sparkdl_sync.engine.comm.placement import Placement, Rendezvous

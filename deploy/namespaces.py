@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
-from sparkdl_sync.cluster.launch.local import LocalLauncher
+from deploy.local_launcher import LocalLauncher
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources
 from sparkdl_sync.schedule.ranks import assign_ranks
 

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from deploy.local_launcher import LocalLauncher
 from sparkdl_sync.api.results import Run
 from sparkdl_sync.cluster.launch.launcher import Launcher, Request
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.dataset.writing import preparation, staging
 from sparkdl_sync.driver.gangs import GangSource

@@ -18,8 +18,8 @@ import tempfile
 import threading
 import traceback
 
+from deploy.local_launcher import LocalLauncher
 from sparkdl_sync.cluster.launch import child, supervisor
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 
 _starting = threading.Lock()
 

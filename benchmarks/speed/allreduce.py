@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.contest import Contest
+from deploy.local_launcher import LocalLauncher
 from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch.gang import run_gang
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.worker.entries import joined

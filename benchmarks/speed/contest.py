@@ -20,10 +20,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from deploy.local_launcher import LocalLauncher
 from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Launcher
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.resources import PACKAGE

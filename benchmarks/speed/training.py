@@ -15,7 +15,7 @@ from pyspark.ml.torch.distributor import TorchDistributor
 import sparkdl_sync as sds
 from benchmarks.speed import careful, typical
 from benchmarks.speed.contest import Contest, garment_files, in_gang, number_table, photographs, spark, steps_a_second
-from sparkdl_sync.cluster.launch.local import LocalLauncher
+from deploy.local_launcher import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.storage import locate

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import sparkdl_sync as sds
-from sparkdl_sync.cluster.launch.local import local_resources
+from sparkdl_sync.cluster.launch.launcher import local_resources
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.sweep import cases
 from sparkdl_sync.driver.sweeping import sweep

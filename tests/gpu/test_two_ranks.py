@@ -5,10 +5,10 @@ import importlib.util
 import pytest
 import torch
 
+from deploy.local_launcher import LocalLauncher
 from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch import hardware, preflight, supervisor
 from sparkdl_sync.cluster.launch.gang import run_gang
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from tests.gpu.workers import sum_and_train
 from tests.support import train_locally, weights_of
 

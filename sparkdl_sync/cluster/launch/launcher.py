@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import socket
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from sparkdl_sync.cluster.launch.supervisor import GangSpec
+from sparkdl_sync.cluster.launch import hardware
+from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources
 from sparkdl_sync.runs.traffic import Site
+from sparkdl_sync.schedule.ranks import assign_ranks
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Request:
 
 
 class Launcher(Protocol):
-    """Starts gangs of `workers` tasks, each of which calls `supervise`."""
+    """Starts gangs of `workers` tasks, each of which calls `supervise`. The defaults are for a gang of fixed size."""
 
     workers: int
     bind_address: str
@@ -60,15 +64,30 @@ class Launcher(Protocol):
 
     def room(self) -> int:
         """Count the workers that could run now, up to the number that is wanted."""
+        return self.workers
 
     def regroup(self) -> None:
         """Wait for room for the least number of workers, and set `workers` to what there is room for."""
+        return
 
     def leave_out(self, executor: str, *, must_have_room: bool) -> bool:
         """Put no worker in an executor after the next `regroup`, and tell whether that could be arranged.
 
         With `must_have_room`, refuse unless the other executors have room for the least number of workers now.
         """
+        return False
 
     def is_alive(self) -> bool:
         """Tell whether it can launch at all."""
+
+
+def local_resources(workers: int, device: str, share: MachineShare = WHOLE_MACHINE) -> list[TaskResources]:
+    """Divide this machine's cores and GPUs among workers, which can import whatever the driver can."""
+    workers_on_machine = workers * share.count
+    first = workers * share.index
+    gpus = hardware.deal_gpus(device, hardware.host_gpus(), workers_on_machine)[first:]
+    cores = max(1, hardware.host_cores() // workers_on_machine)
+    return [
+        TaskResources(rank_info, cores, gpus[rank_info.rank], bool(gpus[rank_info.rank]), tuple(sys.path))
+        for rank_info in assign_ranks([socket.gethostname()] * workers)
+    ]

@@ -14,8 +14,7 @@ from py4j.protocol import Py4JError
 from pyspark import BarrierTaskContext, SparkContext
 
 from sparkdl_sync.cluster.launch import hardware
-from sparkdl_sync.cluster.launch.launcher import Request
-from sparkdl_sync.cluster.launch.local import local_resources
+from sparkdl_sync.cluster.launch.launcher import Request, local_resources
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, supervise
 from sparkdl_sync.cluster.spark.job_errors import explain_gang
 from sparkdl_sync.cluster.spark.left_out import LeftOut

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.launch.launcher import Launcher, Request
 from sparkdl_sync.cluster.launch.supervisor import GangSpec
 from sparkdl_sync.cluster.spark import preflight, yarn
 from sparkdl_sync.cluster.spark.barrier import Stage, explain_stage, task_of
@@ -31,8 +31,11 @@ CLIENT_HOST = "spark.sparkdl.clientHost"
 _MOST_LOCAL_WORKERS = 4
 
 
-class ConnectLauncher:
-    """A `Launcher` for Spark Connect. The driver is the client, so executors must be able to reach its host."""
+class ConnectLauncher(Launcher):
+    """A `Launcher` for Spark Connect. The driver is the client, so executors must be able to reach its host.
+
+    A client cannot see the server's executors, and Spark holds a gang back until there is room for all of it.
+    """
 
     restarts = False
 
@@ -78,16 +81,6 @@ class ConnectLauncher:
 
     def cancel(self) -> None:
         self._session.interruptTag(self._tag)
-
-    def room(self) -> int:
-        return self.workers
-
-    def regroup(self) -> None:
-        """Do nothing, because Spark holds the next gang back until there is room for all of it."""
-
-    def leave_out(self, executor: str, *, must_have_room: bool) -> bool:
-        """Refuse, because a client cannot see the server's executors."""
-        return False
 
     def is_alive(self) -> bool:
         return not self._session.is_stopped

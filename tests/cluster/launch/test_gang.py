@@ -3,11 +3,11 @@ import time
 
 import pytest
 
+from deploy.local_launcher import LocalLauncher
 from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch.control import Cleared, Output
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.hardware import deal_gpus
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.errors import RunBusyError, UsageError, WorkerError
 from sparkdl_sync.runs.messages import Notice, WriteRequest
 from tests.cluster.launch import workers

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from deploy.local_launcher import LocalLauncher
 from deploy.sparkless import Call
 from sparkdl_sync.cluster.launch import gpu_probe, hardware, peer_access, preflight, supervisor
 from sparkdl_sync.cluster.launch.control import Cleared
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.gpu_support import obstacle
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.engine.comm import cuda_report
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.messages import Notice

@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
+from deploy.local_launcher import LocalLauncher
 from sparkdl_sync.cluster.launch import preflight
 from sparkdl_sync.cluster.launch.control import Output
 from sparkdl_sync.cluster.launch.gang import run_gang
-from sparkdl_sync.cluster.launch.local import LocalLauncher
 from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.engine.comm.network import listen, parse_ports
 from sparkdl_sync.errors import UsageError

@@ -14,7 +14,7 @@ SCRIPT = """
 from deploy.sparkless import Call
 from tests.engine.comm.workers import sums
 from sparkdl_sync.cluster.launch.gang import run_gang
-from sparkdl_sync.cluster.launch.local import LocalLauncher
+from deploy.local_launcher import LocalLauncher
 assert run_gang(LocalLauncher(3, "cpu"), Call(sums, "auto"), id) == [(True, "ThreePhase")] * 3
 """
 
