@@ -11,8 +11,7 @@ from dataclasses import replace
 from sparkdl_sync.cluster.launch.control import Cleared, Findings
 from sparkdl_sync.cluster.launch.gang import Monitoring, run_gang
 from sparkdl_sync.cluster.launch.launcher import Launcher, Request
-from sparkdl_sync.cluster.launch.retry import Retries
-from sparkdl_sync.cluster.launch.suspects import Suspects
+from sparkdl_sync.cluster.launch.recovery import Retries, Suspects
 from sparkdl_sync.cluster.launch.watchdog import Pace
 from sparkdl_sync.console import count, say
 from sparkdl_sync.driver.gangs import GangSource

@@ -1,4 +1,7 @@
-"""Picks the cause out of a gang's failures. When one worker fails, its peers fail too, and often first."""
+"""Picks the cause out of a gang's failures, and names its fix.
+
+When one worker fails, its peers fail too, and often first.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,9 @@ import re
 import signal
 from collections.abc import Mapping, Sequence
 
-from sparkdl_sync.cluster.launch import advice, nccl_errors
+from sparkdl_sync.cluster.launch import nccl_errors
 from sparkdl_sync.cluster.launch.control import Disconnected, Exited, Failure, Raised
+from sparkdl_sync.engine.comm.network import INTERFACE
 from sparkdl_sync.errors import (
     DivergedError,
     GpuError,
@@ -32,6 +36,26 @@ _UNUSABLE_GPU = re.compile(r"was given \S+, but torch \S+ cannot use it")
 _CONTAINER_MEMORY = re.compile(r"exceeding \w* ?memory limits|beyond .*memory limit|OOMKilled")
 # A worker that dies of one of these was ended by someone, and has not crashed.
 _SENT_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_GPU_MEMORY = re.compile(r"^OutOfMemoryError|(CUDA|Cuda failure).*out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
+_HOST_MEMORY = re.compile(r"^\w*MemoryError|can(not|'t) allocate memory|std::bad_alloc", re.IGNORECASE)
+_NONDETERMINISTIC = re.compile(r"^RuntimeError: (?P<operation>.+?) does not have a deterministic implementation")
+_TWO_DEVICES = "Expected all tensors to be on the same device"
+
+_MORE_HOST_MEMORY = (
+    "Raise --memory-per-worker (spark.executor.memoryOverhead), or lower loader.memory_mb or loader.prefetch_mb, "
+    "or on CPUs start a run with a smaller micro_batch."
+)
+_CHECK_NCCL = (
+    "Look at NCCL's warnings in the workers' output; NCCL_DEBUG=INFO gives more. The usual causes are GPUs on one "
+    "host that cannot open each other (try NCCL_P2P_DISABLE=1), too small a /dev/shm (try NCCL_SHM_DISABLE=1), "
+    f"and the wrong network (set {INTERFACE}, or try NCCL_IB_DISABLE=1). "
+    "On a cluster, set a variable with --conf spark.executorEnv.NAME=VALUE."
+)
+_LESS_GPU_MEMORY = (
+    "First try cuda_graph=false, which frees some and does not change the result. A smaller micro_batch or "
+    "image.size frees more, and batch_size can stay. Either defines another result, and so needs a new run folder; "
+    "init_from can carry the weights over."
+)
 
 
 def is_consequence(failure: Failure) -> bool:
@@ -79,7 +103,7 @@ def with_launchers_reason(lost: WorkerLostError, error: Exception | None) -> Exc
     if isinstance(error, LaunchError) and lost.rank is None:
         return lost  # The driver gave the attempt up, and a late task found its hub closed.
     if _CONTAINER_MEMORY.search(str(error)):
-        return WorkerError(f"{lost} Its container ran out of host memory. {advice.MORE_HOST_MEMORY}", lost.rank)
+        return WorkerError(f"{lost} Its container ran out of host memory. {_MORE_HOST_MEMORY}", lost.rank)
     if not isinstance(error, WorkerLostError):
         return error
     return WorkerLostError(f"{lost} {error}", lost.rank, crashed=lost.crashed or error.crashed)
@@ -96,13 +120,13 @@ def _explain_nccl(failure: Failure, error: str, who: str, *, has_trained: bool, 
     """Judge an NCCL error that no other failure explains. A fault of the set-up would only come again."""
     rank = failure.rank
     details = failure.traceback.rstrip() if isinstance(failure, Raised) else error
-    if advice.is_out_of_gpu_memory(error):
-        return WorkerError(f"{who} {advice.for_exception(error, own_loop=own_loop)}\n{details}", rank)
+    if _GPU_MEMORY.search(error):
+        return WorkerError(f"{who} {_known_fix(error, own_loop=own_loop)}\n{details}", rank)
     if _BROKEN_GPU.search(error):
         return WorkerLostError(f"{who} failed (rank {rank}):\n{details}", rank, crashed=True)
     if has_trained or not nccl_errors.is_local_fault(failure):
         return WorkerLostError(f"{who} lost its connection to the others:\n{details}", rank)
-    message = f"{who} got an error from NCCL, though no worker was seen to die. {advice.CHECK_NCCL}\n{details}"
+    message = f"{who} got an error from NCCL, though no worker was seen to die. {_CHECK_NCCL}\n{details}"
     return WorkerError(message, rank)
 
 
@@ -110,7 +134,7 @@ def _explain_exit(failure: Exited, who: str) -> WorkerError:
     rank = failure.rank
     output = f" Its last output:\n{failure.last_output}" if failure.last_output else ""
     if failure.out_of_memory:
-        return WorkerError(f"{who} ran out of host memory, and the kernel killed it. {advice.MORE_HOST_MEMORY}", rank)
+        return WorkerError(f"{who} ran out of host memory, and the kernel killed it. {_MORE_HOST_MEMORY}", rank)
     if failure.code >= 0:
         return WorkerLostError(f"{who} exited with code {failure.code} before it finished.{output}", rank, crashed=True)
     number = -failure.code
@@ -138,7 +162,7 @@ def _own_error(failure: Raised) -> SparkdlError:
 def _explain_exception(failure: Raised, who: str, *, own_loop: bool) -> WorkerError:
     rank = failure.rank
     trace = failure.traceback.rstrip()
-    if known_fix := advice.for_exception(failure.summary, own_loop=own_loop):
+    if known_fix := _known_fix(failure.summary, own_loop=own_loop):
         return WorkerError(f"{who} {known_fix}\n{trace}", rank)
     if is_consequence(failure):
         return WorkerLostError(f"{who} lost its connection to the others:\n{trace}", rank)
@@ -146,3 +170,27 @@ def _explain_exception(failure: Raised, who: str, *, own_loop: bool) -> WorkerEr
     if _BROKEN_GPU.search(failure.summary):
         return WorkerLostError(message, rank, crashed=True)
     return WorkerError(message, rank)
+
+
+def _known_fix(summary: str, *, own_loop: bool) -> str | None:
+    """Say what a worker did and how to mend it, in words that follow its name, or give None for an unknown error.
+
+    With `own_loop` the worker ran a user's function, to which a run's settings do not apply.
+    """
+    if _GPU_MEMORY.search(summary):
+        fix = "Use smaller batches or a smaller model." if own_loop else _LESS_GPU_MEMORY
+        return f"ran out of GPU memory. {fix}"
+    if _HOST_MEMORY.search(summary):
+        return f"ran out of host memory. {_MORE_HOST_MEMORY}"
+    if match := _NONDETERMINISTIC.search(summary):
+        demand = "torch.use_deterministic_algorithms(True)" if own_loop else "exact=true (in a new run folder)"
+        return (
+            f"called {match['operation']}, for which torch has no deterministic implementation. "
+            f"Replace the layer that uses it, drop {demand}, or set device=cpu, where most operations have one."
+        )
+    if _TWO_DEVICES in summary:
+        return (
+            "mixed tensors from two devices. Register a tensor that a model keeps as a buffer (register_buffer), "
+            "so that it moves with the model. In a loss, move it with .to(outputs.device)."
+        )
+    return None

@@ -7,20 +7,24 @@ Spark does not encrypt. So nothing that arrives here is trusted to be more than 
 from __future__ import annotations
 
 import asyncio
+import functools
 import queue
 import secrets
+import types
+import typing
 from http import HTTPStatus
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from sparkdl_sync.cluster.launch.channel import encode
-from sparkdl_sync.cluster.launch.control import Disconnected
+from sparkdl_sync.cluster.launch.channel import decode, encode
+from sparkdl_sync.cluster.launch.control import Cleared, Disconnected
 from sparkdl_sync.cluster.launch.http_server import HttpRequest, HttpServer, reply
 from sparkdl_sync.cluster.launch.link import HubAddress, keep_alive
-from sparkdl_sync.cluster.launch.screening import screened
 from sparkdl_sync.cluster.launch.store import Store
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.certificates import Certificate
-from sparkdl_sync.runs.messages import Message
+from sparkdl_sync.runs.messages import AttemptStarted, Ended, Event, Interrupted, Message, TimesMeasured
+
+_NOT_FROM_TASKS = (Cleared, Disconnected, AttemptStarted, TimesMeasured, Interrupted, Ended)
 
 
 class Hub:
@@ -76,7 +80,7 @@ class Hub:
         while True:
             # Horovod has the secret in its environment, and may print it.
             line = (await _read_line(reader)).replace(secret, b"[secret]")
-            self.inbox.put((rank, screened(line, rank)))
+            self.inbox.put((rank, _screened(line, rank)))
 
 
 async def _read_line(reader: asyncio.StreamReader) -> bytes:
@@ -87,3 +91,40 @@ async def _read_line(reader: asyncio.StreamReader) -> bytes:
             return b"".join([*pieces, await reader.readuntil(b"\n")])
         except asyncio.LimitOverrunError as overrun:
             pieces.append(await reader.readexactly(overrun.consumed))
+
+
+def _screened(line: bytes, rank: int) -> Message:
+    """Give the message in a line from the task of `rank`. Raise ValueError if no such task would send it."""
+    message = decode(line)
+    name = type(message).__name__
+    if isinstance(message, _NOT_FROM_TASKS) or type(message) is Event:
+        raise ValueError(f"{name} is not a task's to send.")
+    annotations = _annotations(name)
+    for field, value in vars(message).items():
+        if not _is_of_type(value, annotations[field]):
+            raise ValueError(f"{name}.{field} has the wrong type.")
+    if getattr(message, "rank", rank) != rank:
+        raise ValueError(f"{name} is about another rank than {rank}.")
+    return message
+
+
+@functools.cache
+def _annotations(name: str) -> dict[str, Any]:
+    return typing.get_type_hints(Message.types[name])
+
+
+def _is_of_type(value: Any, annotation: Any) -> bool:
+    """Tell whether a value from JSON suits an annotation."""
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
+    if origin is types.UnionType:
+        return any(_is_of_type(value, option) for option in arguments)
+    if origin is list:
+        return isinstance(value, list) and all(_is_of_type(item, arguments[0]) for item in value)
+    if origin is tuple:
+        return isinstance(value, list) and len(value) == len(arguments) and all(map(_is_of_type, value, arguments))
+    if origin is dict:
+        return isinstance(value, dict) and all(_is_of_type(item, arguments[1]) for item in value.values())
+    if annotation is float:
+        return isinstance(value, int | float)
+    return annotation is Any or isinstance(value, annotation)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import platform
 import socket
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import metadata
 
 from sparkdl_sync import __version__
-from sparkdl_sync.cluster.launch import gpu_probe, hardware, peer_access
+from sparkdl_sync.cluster.launch import gpu_support, hardware, peer_access
 from sparkdl_sync.cluster.launch.control import Findings
+from sparkdl_sync.cluster.launch.gpu_support import Report
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.errors import SparkdlError
@@ -20,6 +24,10 @@ from sparkdl_sync.storage import Location, credentials
 
 REQUIRED = ("torch", "torchvision", "numpy", "pyarrow", "pillow", "simplejpeg", "safetensors", "pydantic")
 _CONNECT_SECONDS = 5
+# Importing torch from a cold network disk can take minutes. The other tasks wait for twice as long.
+_REPORT_SECONDS = 300
+# By CUDA_VISIBLE_DEVICES. Spark reuses a task's Python process, so a relaunch need not import torch again.
+_good_reports: dict[str, Report] = {}
 
 
 def versions() -> dict[str, str | None]:
@@ -72,7 +80,7 @@ def probe(placement: Placement, paths: Sequence[Location], environment: Mapping[
         if placement.cuda:
             findings = replace(
                 findings,
-                cuda_report=dict(gpu_probe.cuda_report(environment)),
+                cuda_report=dict(cuda_report(environment)),
                 mig_gpus=hardware.in_mig_mode(placement.gpus),
                 visible_gpus=hardware.gpu_uuids(),
                 sets_p2p=peer_access.DISABLE_P2P in environment,
@@ -96,3 +104,38 @@ def _failure_to_reach(peer: str) -> str | None:
     except OSError as error:
         return f"{address} ({error.strerror or error})"
     return None
+
+
+def cuda_report(environment: Mapping[str, str]) -> Report:
+    """Give torch's report on the GPU of a worker with this environment.
+
+    A bad report is not remembered, because the fault may be mended.
+    """
+    devices = environment["CUDA_VISIBLE_DEVICES"]
+    if devices in _good_reports:
+        return _good_reports[devices]
+    report = _ask_torch(environment)
+    if gpu_support.obstacle(report) is None:
+        _good_reports[devices] = report
+    return report
+
+
+def _ask_torch(environment: Mapping[str, str]) -> Report:
+    """Run the reporting program. If it gives no report, the result holds only an error."""
+    try:
+        process = subprocess.run(
+            [sys.executable, "-m", "sparkdl_sync.engine.comm.cuda_report"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_REPORT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return {"error": f"there was no answer within {_REPORT_SECONDS} s."}
+    # Libraries may print lines of their own.
+    for line in process.stdout.splitlines():
+        if line.startswith('{"torch_cuda":'):
+            return dict(json.loads(line))
+    last_words = process.stderr.strip().rpartition("\n")[2]
+    return {"error": last_words or f"Python exited with code {process.returncode}."}

@@ -1,4 +1,4 @@
-"""Lists the files of a relocatable copy of this Python: the interpreter, its libraries and the packages.
+"""Lists the files of relocatable copies of this Python, with its libraries and packages, and of this machine's Java.
 
 Nodes need no Python of their own, only a C library at least as new as this machine's.
 """
@@ -69,6 +69,10 @@ _LAUNCHER_START = _LAUNCHER[: _LAUNCHER.index("lib/native")].encode()
 PACKED = Output(
     "a packed environment", lambda file: archive.start_of_first_member(file, len(_LAUNCHER_START)) == _LAUNCHER_START
 )
+# Of a Java development kit, only the launcher, its libraries and its settings are needed.
+_UNUSED_JAVA = re.compile(r"^(?!(bin|lib|conf)/|release$)|^bin/(?!java$|$)|^lib/(src\.zip|ct\.sym|jfr/)|_nocoops")
+# Those that a program with no windows loads.
+_CORE_JAVA_LIBRARY = re.compile(r"lib/(server/libjvm|lib(jli|java|zip|net|nio|jimage))\.so")
 
 
 def members(*, gpu: bool, exclude: Sequence[str] = ()) -> dict[str, Path | bytes]:
@@ -98,7 +102,7 @@ def members(*, gpu: bool, exclude: Sequence[str] = ()) -> dict[str, Path | bytes
 def _horovods_openssl(packages: Mapping[str, Path]) -> dict[str, Path | bytes]:
     """Return the OpenSSL that Horovod was built with. A node may lack it, and Python may have its own built in."""
     binaries = [file for name, file in packages.items() if name.startswith("horovod/") and file.suffix == ".so"]
-    linked = linked_libraries(binaries)
+    linked = _linked_libraries(binaries)
     return {f"lib/native/{name}": file for name, file in linked if name.startswith(("libssl.", "libcrypto."))}
 
 
@@ -106,17 +110,17 @@ def _interpreter() -> dict[str, Path | bytes]:
     executable = Path(sys.executable).resolve()
     stdlib = Path(sysconfig.get_path("stdlib"))
     home = f"{sys.platlibdir}/{_PYTHON}"
-    library = {f"{home}/{name}": file for name, file in walk(stdlib, _UNUSED_STDLIB)}
+    library = {f"{home}/{name}": file for name, file in _walk(stdlib, _UNUSED_STDLIB)}
     binaries = [executable, *(file for file in library.values() if file.suffix == ".so")]
     found: dict[str, Path | bytes] = {f"bin/{_PYTHON}": executable, "bin/python": _LAUNCHER.encode(), **library}
     found[f"{home}/sitecustomize.py"] = _SITE.encode()
     # Both of torch.compile's back ends build extension modules, and ask sysconfig where these headers are.
     python_headers = headers.of_python(Path(sysconfig.get_path("include")), sysconfig.get_config_var("MULTIARCH"))
     found |= {f"include/{_PYTHON}{sys.abiflags}/{name}": file for name, file in python_headers.items()}
-    return found | {f"lib/native/{name}": file for name, file in linked_libraries(binaries)}
+    return found | {f"lib/native/{name}": file for name, file in _linked_libraries(binaries)}
 
 
-def linked_libraries(binaries: Iterable[Path]) -> Iterator[tuple[str, Path]]:
+def _linked_libraries(binaries: Iterable[Path]) -> Iterator[tuple[str, Path]]:
     """Yield the name and file of each shared library that the binaries need, apart from those that every node has."""
     listing = subprocess.run(["ldd", *binaries], capture_output=True, text=True, check=False).stdout
     for name, path in re.findall(r"^\s+([^/\s]+) => (/.*) \(0x", listing, re.MULTILINE):
@@ -129,12 +133,12 @@ def _packages(left_out: Sequence[str], exclude: Sequence[str]) -> Iterator[tuple
     roots = [folder for folder in dict.fromkeys(sys.path) if folder in known]
     dropped = set(_dropped_files(list(metadata.distributions(path=roots)), left_out, exclude))
     for root in reversed(roots):  # The earlier folder wins, as it does on import.
-        for name, file in walk(Path(root), _UNUSED_FILES):
+        for name, file in _walk(Path(root), _UNUSED_FILES):
             if re.sub(r"__pycache__/([^/.]+)\..*", r"\1.py", name) not in dropped:
                 yield name, file
     # This package is taken from where it runs, which covers an editable install.
     for name, folder in {"": PACKAGE, "conf/": shipped("conf"), "jobs/": shipped("jobs")}.items():
-        yield from ((f"sparkdl_sync/{name}{inner}", file) for inner, file in walk(folder, _UNUSED_FILES))
+        yield from ((f"sparkdl_sync/{name}{inner}", file) for inner, file in _walk(folder, _UNUSED_FILES))
 
 
 def _dropped_files(
@@ -172,7 +176,7 @@ def _mapped_libraries() -> str:
     return "\n".join({line.rpartition("/")[2] for line in done.stdout.splitlines() if "/" in line})
 
 
-def walk(root: Path, unused: re.Pattern[str]) -> Iterator[tuple[str, Path]]:
+def _walk(root: Path, unused: re.Pattern[str]) -> Iterator[tuple[str, Path]]:
     """Yield the relative name and the path of each file under a folder, following links."""
     for folder, folders, names in os.walk(root, followlinks=True):
         prefix = "" if folder == str(root) else f"{os.path.relpath(folder, root)}/"
@@ -180,3 +184,24 @@ def walk(root: Path, unused: re.Pattern[str]) -> Iterator[tuple[str, Path]]:
         for name in names:
             if not unused.search(prefix + name) and os.path.isfile(path := os.path.join(folder, name)):
                 yield prefix + name, Path(path)
+
+
+def java_members(java: str) -> dict[str, Path | bytes]:
+    """Return by name the files of a java program's runtime, for nodes whose own is too old for Spark."""
+    files = dict(_walk(_java_home(java), _UNUSED_JAVA))
+    core = [file for name, file in files.items() if _CORE_JAVA_LIBRARY.fullmatch(name)]
+    own = {file.name for file in files.values()}
+    system = {f"lib/{name}": file for name, file in _linked_libraries(core) if name not in own}
+    return {**system, **files}
+
+
+def _java_home(java: str) -> Path:
+    """Find a java program's runtime. The program is asked if it is only a script that starts another."""
+    home = Path(java).resolve().parents[1]
+    if not (home / "lib" / "modules").exists():
+        shown = subprocess.run([java, "-XshowSettings:properties", "-version"], capture_output=True, text=True).stderr
+        if match := re.search(r"java\.home = (.*)", shown):
+            home = Path(match[1])
+    if not (home / "lib" / "modules").exists():
+        raise UsageError(f"{java} is not part of Java 17 or newer, which Spark needs. Point JAVA_HOME at one that is.")
+    return home

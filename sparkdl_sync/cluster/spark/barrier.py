@@ -17,11 +17,10 @@ from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.cluster.launch.launcher import Request, local_resources
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, supervise
 from sparkdl_sync.cluster.spark.job_errors import explain_gang
-from sparkdl_sync.cluster.spark.left_out import LeftOut
-from sparkdl_sync.cluster.spark.private import collect_bytes, executors_now, is_running, slots_now
-from sparkdl_sync.cluster.spark.resources import computes_on_gpus, is_local, number, wait_seconds
+from sparkdl_sync.cluster.spark.private import collect_bytes, executors_now, is_running, request_executors, slots_now
+from sparkdl_sync.cluster.spark.resources import Executor, Settings, computes_on_gpus, is_local, number, wait_seconds
+from sparkdl_sync.cluster.spark.security import site_of
 from sparkdl_sync.cluster.spark.session import is_own, settings_of
-from sparkdl_sync.cluster.spark.site import site_of
 from sparkdl_sync.cluster.spark.slots import most_workers, wait_for_slots
 from sparkdl_sync.console import say
 from sparkdl_sync.engine.comm import network
@@ -54,7 +53,7 @@ class BarrierLauncher:
         self._most = most_workers(context, request)
         device = request.device
         conf = settings_of(context)
-        self._left_out = LeftOut(context, conf)
+        self._left_out = _LeftOut(context, conf)
         self._idle_slots = 0  # those of the executors that are left out, as the next stage counts them
         local = is_local(context.master)
         self.driver_address = "127.0.0.1" if local else conf.get("spark.driver.host", "")
@@ -82,7 +81,8 @@ class BarrierLauncher:
             return 0
 
     def regroup(self) -> None:
-        self._left_out.request_replacements()
+        # The cluster replaces a lost executor by itself, so only those that are still there count.
+        self._left_out.request(replacements=len(executors_now(self._context, self._left_out.ids)))
         self.workers = wait_for_slots(
             self._context, self._request.least or 1, self._most, self._request.on_wait, unusable=self._left_out.slots
         )
@@ -100,7 +100,7 @@ class BarrierLauncher:
 
     def close(self) -> None:
         """Stop asking for more executors than the context's own settings do."""
-        self._left_out.withdraw_requests()
+        self._left_out.request(replacements=0)
 
     def is_alive(self) -> bool:
         return is_running(self._context)
@@ -156,3 +156,31 @@ def _task_resources(context: BarrierTaskContext, stage: Stage) -> TaskResources 
     # A node may offer more virtual cores than it has, and threads beyond the real ones only contend.
     cores = min(int(context.cpus()), hardware.host_cores() // rank_info.local_size)
     return TaskResources(rank_info, max(1, cores), gpus, stage.cuda, executor=executors[own_task])
+
+
+class _LeftOut:
+    """The executors of a context that get no worker, by Spark's `ids` for them. Others are asked for in their place.
+
+    Such an executor is not killed, because its successor could get the same GPU, and a user's session may have cached
+    data there. Spark's own exclusion is no use either: it counts an excluded executor's slots, and then holds a barrier
+    stage back for ever. So the stage has a task for each of these slots too, and those tasks end at once.
+    """
+
+    def __init__(self, context: SparkContext, settings: Settings) -> None:
+        self._context = context
+        self._settings = dict(settings)
+        self._replacements = 0
+        self.ids: set[str] = set()
+
+    def slots(self, *more_ids: str) -> int:
+        """Count the task slots of those that are still there, and of any more executors."""
+        executors = executors_now(self._context, self.ids.union(more_ids))
+        sizes = [self._settings | {"spark.executor.cores": str(executor.cores)} for executor in executors]
+        return sum(Executor.of(size).tasks for size in sizes)
+
+    def request(self, replacements: int) -> None:
+        """Ask for so many more executors than the settings do. Any that have come stay."""
+        # A standalone master takes no number of executors: it gives all the cores that the settings allow.
+        if replacements != self._replacements and self._settings["spark.master"].startswith(("yarn", "k8s")):
+            self._replacements = replacements
+            request_executors(self._context, int(number(self._settings, "spark.executor.instances", 2)) + replacements)

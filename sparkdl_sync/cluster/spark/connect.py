@@ -1,32 +1,26 @@
-"""Gangs and maps through a Spark Connect session, which has only DataFrames and cannot count slots."""
+"""Gangs through a Spark Connect session, which has only DataFrames and cannot count slots."""
 
 from __future__ import annotations
 
 import functools
 import json
 import os
-import pickle
 import re
 import socket
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
-
-import cloudpickle
+from typing import Any
 
 from sparkdl_sync.cluster.launch.launcher import Launcher, Request
 from sparkdl_sync.cluster.launch.supervisor import GangSpec
 from sparkdl_sync.cluster.spark import preflight, yarn
 from sparkdl_sync.cluster.spark.barrier import Stage, explain_stage, task_of
-from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.cluster.spark.resources import Executor, computes_on_gpus, is_local, number, wait_seconds
-from sparkdl_sync.cluster.spark.site import site_of
+from sparkdl_sync.cluster.spark.security import site_of
 from sparkdl_sync.engine.comm import network
-from sparkdl_sync.errors import SparkdlError, UsageError
+from sparkdl_sync.errors import UsageError
 
-T = TypeVar("T")
-R = TypeVar("R")
 CLIENT_HOST = "spark.sparkdl.clientHost"
 _MOST_LOCAL_WORKERS = 4
 
@@ -84,31 +78,6 @@ class ConnectLauncher(Launcher):
 
     def is_alive(self) -> bool:
         return not self._session.is_stopped
-
-
-def map_through(session: Any, function: Callable[[T], R], items: Sequence[T], tasks: int) -> list[R]:
-    """Call a function on each item in up to `tasks` tasks, and give the results in the items' order."""
-    rows = [(index, cloudpickle.dumps(item)) for index, item in enumerate(items)]
-    frame = session.createDataFrame(rows, "index long, value binary").repartition(max(1, min(tasks, len(rows))))
-    try:
-        done = frame.mapInArrow(functools.partial(_mapped, function), frame.schema).collect()
-    except Exception as error:
-        raise explain(error) from None
-    # These come from our own function, over the session's own channel.
-    results = [pickle.loads(value) for _, value in sorted(done)]
-    if errors := [result for result in results if isinstance(result, SparkdlError)]:
-        raise errors[0]
-    return results
-
-
-def _mapped(function: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
-    for batch in batches:
-        for row in batch.to_pylist():
-            try:
-                result = function(pickle.loads(row["value"]))
-            except SparkdlError as error:
-                result = error
-            yield batch.from_pylist([row | {"value": cloudpickle.dumps(result)}], batch.schema)
 
 
 def _task(spec: GangSpec, stage: Stage, batches: Iterable[Any]) -> Iterator[Any]:

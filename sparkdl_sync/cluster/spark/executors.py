@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import pickle
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from typing import Any, TypeVar
 
+import cloudpickle
+from py4j.protocol import Py4JError
 from pyspark import SparkContext
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl_sync.cluster.launch.probe import unseen
 from sparkdl_sync.cluster.spark import preflight
-from sparkdl_sync.cluster.spark.connect import map_through
 from sparkdl_sync.cluster.spark.delta import read_delta
-from sparkdl_sync.cluster.spark.mapping import map_on_executors
+from sparkdl_sync.cluster.spark.job_errors import explain
 from sparkdl_sync.cluster.spark.private import connect_session
 from sparkdl_sync.cluster.spark.session import spark_context
 from sparkdl_sync.cluster.spark.slots import wait_for_slots
 from sparkdl_sync.console import Progress
 from sparkdl_sync.dataset.foreign import list_on_driver
-from sparkdl_sync.errors import UsageError
+from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.sources import delta, table_formats
-from sparkdl_sync.sources.index.tree import Listing
 from sparkdl_sync.storage import Location
 
 T = TypeVar("T")
 R = TypeVar("R")
+
 _FORMAT_NAMES = {"orc": "ORC", "json": "JSON Lines, with one object on each line"}
 
 
@@ -60,9 +65,9 @@ class Executors:
         if not connect_session():
             self.start()
 
-    def read_parquet(self, source: Location, tree: Listing | None = None) -> DataFrame:
-        """Give a DataFrame of the current rows at a path. `tree` is the path's listing, if there is one already."""
-        tree = tree or list_on_driver(source)
+    def read_parquet(self, source: Location) -> DataFrame:
+        """Give a DataFrame of the current rows at a path."""
+        tree = list_on_driver(source)
         snapshot = delta.read_snapshot(tree) if table_formats.identify(tree) is table_formats.DELTA else None
         session = self.session()
         if snapshot is None:
@@ -96,17 +101,79 @@ class Executors:
         """Call a function on each item, and give the results in order. Progress counts the items' weights."""
         paths = self._paths
 
-        def checked(item: T) -> R:
+        def checked(item: T) -> Any:
             if problems := unseen(paths):
-                raise UsageError("\n".join(problems))
-            return function(item)
+                return UsageError("\n".join(problems))
+            try:
+                return function(item)
+            except SparkdlError as error:
+                return error  # Bad input stays bad, so Spark need not try again.
 
         total = sum(map(weight, items))
         # A task costs tens of milliseconds, so light items share one.
         are_light = total <= len(items)
         if session := connect_session():
-            return map_through(session, checked, items, 64 if are_light else len(items))
-        context = self.start()
-        tasks = 8 * context.defaultParallelism if are_light else len(items)
-        with Progress(title, total, unit) as progress:
-            return map_on_executors(context, checked, items, tasks, weight, progress.update)
+            results = _map_through_connect(session, checked, items, 64 if are_light else len(items))
+        else:
+            context = self.start()
+            tasks = 8 * context.defaultParallelism if are_light else len(items)
+            with Progress(title, total, unit) as progress:
+                results = _map_on_executors(context, checked, items, tasks, weight, progress.update)
+        for result in results:
+            if isinstance(result, SparkdlError):
+                raise result
+        return results
+
+
+def _map_on_executors(
+    context: SparkContext,
+    function: Callable[[T], R],
+    items: Sequence[T],
+    tasks: int,
+    weight: Callable[[T], int],
+    on_progress: Callable[[int], None],
+) -> list[R]:
+    """Call a function on each item in up to `tasks` tasks. Progress is the summed weight of those done."""
+    done = context.accumulator(0)
+    group = f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
+
+    def apply(item: T) -> R:
+        result = function(item)
+        done.add(weight(item))
+        return result
+
+    def collect() -> list[R]:
+        context.setJobGroup(group, "sparkdl-sync: prepare", interruptOnCancel=True)
+        return context.parallelize(items, max(1, min(tasks, len(items)))).map(apply).collect()
+
+    with futures.ThreadPoolExecutor(1) as pool:
+        job = pool.submit(collect)
+        try:
+            while not futures.wait([job], timeout=0.2).done:
+                on_progress(done.value)
+        except BaseException:
+            context.cancelJobGroup(group)
+            raise
+    try:
+        return job.result()
+    except (Py4JError, PySparkException) as error:
+        raise explain(error) from None
+
+
+def _map_through_connect(session: Any, function: Callable[[T], R], items: Sequence[T], tasks: int) -> list[R]:
+    """Do as `_map_on_executors` does, in a session that has only DataFrames."""
+
+    def apply(batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            for row in batch.to_pylist():
+                result = function(pickle.loads(row["value"]))
+                yield batch.from_pylist([row | {"value": cloudpickle.dumps(result)}], batch.schema)
+
+    rows = [(index, cloudpickle.dumps(item)) for index, item in enumerate(items)]
+    frame = session.createDataFrame(rows, "index long, value binary").repartition(max(1, min(tasks, len(rows))))
+    try:
+        done = frame.mapInArrow(apply, frame.schema).collect()
+    except Exception as error:
+        raise explain(error) from None
+    # These come from our own function, over the session's own channel.
+    return [pickle.loads(value) for _, value in sorted(done)]

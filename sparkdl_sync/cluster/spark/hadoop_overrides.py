@@ -28,7 +28,7 @@ def follow_spark() -> None:
 
 def variables(spark_settings: Settings) -> dict[str, str]:
     """Give the environment variables that make a process use a job's settings."""
-    overrides = _hadoop_part(spark_settings)
+    overrides = hadoop_part(spark_settings)
     return {hadoop_settings.JOB_VARIABLE: json.dumps(overrides)} if overrides else {}
 
 
@@ -38,7 +38,7 @@ def among(settings: Settings) -> dict[str, str]:
     return {name: settings[name] for name in names}
 
 
-def _hadoop_part(settings: Settings) -> dict[str, str]:
+def hadoop_part(settings: Settings) -> dict[str, str]:
     return {name.removeprefix(_PREFIX): value for name, value in among(settings).items()}
 
 
@@ -53,7 +53,7 @@ def _of_this_driver() -> Settings:
         context = active_context()
         if context is not None or is_submitted:
             return _of_spark(context)
-    return _hadoop_part(site_settings_if_any())
+    return hadoop_part(site_settings_if_any())
 
 
 @functools.lru_cache(maxsize=1)
@@ -66,4 +66,4 @@ def _of_spark(context: Any) -> Settings:
     if context is None:
         join_submitted_jvm()
     conf = SparkConf() if context is None else context.getConf()
-    return _hadoop_part(dict(conf.getAll()))
+    return hadoop_part(dict(conf.getAll()))

@@ -113,12 +113,6 @@ def container_settings() -> dict[str, str]:
     return read_properties(CONTAINER_PROPERTIES) if CONTAINER_PROPERTIES.exists() else {}
 
 
-def needs_java_17() -> bool:
-    """Tell whether this Spark is of version 4 or later."""
-    release = spark_release()
-    return release is not None and release.major >= 4
-
-
 def encode_properties(settings: Mapping[str, str]) -> bytes:
     """Write settings in the form of spark-defaults.conf."""
 

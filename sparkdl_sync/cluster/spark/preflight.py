@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.launcher import Request
-from sparkdl_sync.cluster.spark import yarn
+from sparkdl_sync.cluster.spark import hadoop_overrides, yarn
 from sparkdl_sync.cluster.spark.resources import (
     Executor,
     Settings,
@@ -45,9 +45,7 @@ def check(settings: Settings, request: Request | None) -> None:
 
 def job_hadoop_settings(settings: Settings) -> dict[str, str]:
     """Give Hadoop's settings, with the job's spark.hadoop.* settings over them."""
-    prefix = "spark.hadoop."
-    own = {name.removeprefix(prefix): value for name, value in settings.items() if name.startswith(prefix)}
-    return hadoop_settings() | own
+    return hadoop_settings() | hadoop_overrides.hadoop_part(settings)
 
 
 def planned_workers(settings: Settings, request: Request) -> int:

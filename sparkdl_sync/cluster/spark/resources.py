@@ -57,9 +57,9 @@ def is_local(master: str | None) -> bool:
     return (master or "local").partition("[")[0] == "local"
 
 
-def is_on(settings: Settings, name: str) -> bool:
+def is_on(settings: Settings, name: str, *, default: bool = False) -> bool:
     """Tell whether a setting is true."""
-    return settings.get(name, "").strip().lower() == "true"
+    return settings[name].strip().lower() == "true" if name in settings else default
 
 
 def computes_on_gpus(settings: Settings, device: str) -> bool:

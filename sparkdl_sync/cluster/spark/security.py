@@ -1,12 +1,13 @@
-"""The settings that keep other users out of a Spark that we start or submit."""
+"""The settings that keep other users out of a Spark that we start or submit, and what a site's settings protect."""
 
 from __future__ import annotations
 
 import secrets
 
 from sparkdl_sync.cluster.spark.installation import Release
-from sparkdl_sync.cluster.spark.resources import Settings, is_on
+from sparkdl_sync.cluster.spark.resources import Settings, is_local, is_on
 from sparkdl_sync.console import say
+from sparkdl_sync.runs.traffic import ALLOW_UNENCRYPTED, Protection, Site
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 
 # It marks encryption that is our default, and so no demand of the site's.
@@ -23,6 +24,7 @@ _SHUFFLE_TRACKING = "spark.dynamicAllocation.shuffleTracking.enabled"
 _TOKEN_FILTER = "org.apache.spark.ui.JWSFilter"
 # Earlier releases of these lines lack AES-GCM, or lose messages with it (SPARK-56227). Later lines have it whole.
 _FIRST_WITH_SOUND_GCM = {(3, 5): 9, (4, 0): 4, (4, 1): 3}
+_DEMANDS = (AES, SASL_ENCRYPTION, TLS, "spark.network.sasl.serverAlwaysEncrypt", "spark.ssl.enabled")
 
 
 def defaults(site: Settings, job: Settings, release: Release | None) -> dict[str, str]:
@@ -65,8 +67,7 @@ def _authentication(given: Settings, job: Settings) -> dict[str, str]:
         return {AUTHENTICATE: "true"}
     if SHUFFLE_SERVICE in job:
         return _unauthenticated(f"its shuffle service does not authenticate. Leave out {SHUFFLE_SERVICE}")
-    tracks_shuffles = _SHUFFLE_TRACKING not in given or is_on(given, _SHUFFLE_TRACKING)
-    if is_on(given, "spark.dynamicAllocation.enabled") and not tracks_shuffles:
+    if is_on(given, "spark.dynamicAllocation.enabled") and not is_on(given, _SHUFFLE_TRACKING, default=True):
         return _unauthenticated(f"it needs a shuffle service that does not authenticate. Set {_SHUFFLE_TRACKING}=true")
     return {AUTHENTICATE: "true", SHUFFLE_SERVICE: "false"}  # Executors serve their own shuffle files.
 
@@ -101,3 +102,28 @@ def _has_shared_master(settings: Settings) -> bool:
 
 def _has_shuffle_service(settings: Settings) -> bool:
     return is_on(settings, SHUFFLE_SERVICE) and not _master(settings).startswith("local")
+
+
+def site_of(settings: Settings, spark_version: str) -> Site:
+    """Describe a Spark's site. The encryption that we have turned on ourselves is no demand."""
+    demands = [name for name in _DEMANDS if is_on(settings, name)]
+    if is_on(settings, ENCRYPTED_BY_DEFAULT) and AES in demands:
+        demands.remove(AES)
+    is_binding = demands and not is_on(settings, ALLOW_UNENCRYPTED)
+    return Site(_protection(settings, spark_version), demands[0] if is_binding else None)
+
+
+def _protection(settings: Settings, spark_version: str) -> Protection:
+    if is_local(settings.get("spark.master")):
+        return "local"
+    if is_on(settings, TLS) and not spark_version.startswith("3."):  # Spark 3 ignores the setting.
+        return "encrypted"
+    if not is_on(settings, AUTHENTICATE):  # Both of Spark's own ciphers take their key from it.
+        return "clear"
+    if is_on(settings, SASL_ENCRYPTION):
+        return "encrypted"
+    if not is_on(settings, AES):
+        return "clear"
+    # A shuffle service with no AES is then served in clear, and its settings are not ours to see.
+    may_fall_back = is_on(settings, SHUFFLE_SERVICE) and is_on(settings, SASL_FALLBACK, default=True)
+    return "unknown" if may_fall_back else "encrypted"

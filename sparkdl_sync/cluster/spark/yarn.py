@@ -70,7 +70,7 @@ class Capacity:
 
 def is_checked(settings: Settings) -> bool:
     """Tell whether a job is to be held against the cluster's present capacity."""
-    return CHECK not in settings or is_on(settings, CHECK)
+    return is_on(settings, CHECK, default=True)
 
 
 def read_capacity(hadoop: Settings) -> Capacity | None:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkdl_sync.cluster.provision import archive, environment, java_runtime
+from sparkdl_sync.cluster.provision import archive, environment
 from sparkdl_sync.cluster.spark import security
-from sparkdl_sync.cluster.spark.installation import java, needs_java_17, spark_home
+from sparkdl_sync.cluster.spark.installation import java, spark_home, spark_release
 from sparkdl_sync.cluster.spark.resources import Executor, Settings, is_on
 from sparkdl_sync.cluster.yarn import keytabs
 from sparkdl_sync.cluster.yarn.sizing import DISCOVERY_SCRIPT
@@ -123,7 +123,7 @@ def build(own: Settings, site: Settings, program: Program, packed: str | None, *
         # Spark copies each archive that is not on its staging folder's file system, and ours have resolved addresses.
         settings[_STAGING] = str(home_folder(known) / "staging")
     if _ships_java(known):
-        add("spark.yarn.dist.archives", [f"{cached(java_runtime.members(java()), 'java')}#{_JAVA_FOLDER}"])
+        add("spark.yarn.dist.archives", [f"{cached(environment.java_members(java()), 'java')}#{_JAVA_FOLDER}"])
         set_in_containers({"JAVA_HOME": f"./{_JAVA_FOLDER}"})
     if keytab := keytabs.of_job(known):
         if not {keytabs.KEYTAB, "spark.yarn.keytab"} & known.keys():
@@ -145,7 +145,9 @@ def _ships_java(settings: Settings) -> bool:
     if _SHIP_JAVA in settings:
         return is_on(settings, _SHIP_JAVA)
     arranged = {"spark.yarn.jars", "spark.yarn.archive", *(f"{prefix}.JAVA_HOME" for prefix in _CONTAINER_VARIABLES)}
-    return needs_java_17() and not arranged & settings.keys()
+    release = spark_release()
+    needs_java_17 = release is not None and release.major >= 4
+    return needs_java_17 and not arranged & settings.keys()
 
 
 def with_discovery(own: Settings, site: Settings) -> dict[str, str]:

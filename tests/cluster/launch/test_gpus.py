@@ -12,7 +12,7 @@ import torch
 
 from deploy.local_launcher import LocalLauncher
 from deploy.sparkless import Call
-from sparkdl_sync.cluster.launch import gpu_probe, hardware, peer_access, preflight, supervisor
+from sparkdl_sync.cluster.launch import hardware, peer_access, preflight, probe, supervisor
 from sparkdl_sync.cluster.launch.control import Cleared
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.gpu_support import obstacle
@@ -64,7 +64,7 @@ def nvidia_smi(tmp_path, monkeypatch):
         (tmp_path / "nvidia-smi").chmod(0o755)
 
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(gpu_probe, "_good_reports", {})
+    monkeypatch.setattr(probe, "_good_reports", {})
     return install
 
 
@@ -77,7 +77,7 @@ def torch_with(tmp_path, monkeypatch):
         return tmp_path / "imports"
 
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(gpu_probe, "_good_reports", {})
+    monkeypatch.setattr(probe, "_good_reports", {})
     return install
 
 

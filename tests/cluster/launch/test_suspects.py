@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkdl_sync.cluster.launch.suspects import Suspects
+from sparkdl_sync.cluster.launch.recovery import Suspects
 from sparkdl_sync.errors import GpuError, WorkerLostError
 from tests.cluster.launch.messages import findings
 

@@ -1,7 +1,7 @@
 import pytest
 
 from sparkdl_sync.cluster.launch.gang import Monitoring
-from sparkdl_sync.cluster.launch.retry import Retries
+from sparkdl_sync.cluster.launch.recovery import Retries
 from sparkdl_sync.cluster.launch.watchdog import Pace, Watchdog
 from sparkdl_sync.errors import WorkerError, WorkerLostError
 from tests.cluster.launch import workers

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sparkdl_sync.cluster.spark.site import site_of
+from sparkdl_sync.cluster.spark.security import site_of
 from sparkdl_sync.engine.comm import horovod_ring, join
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.traffic import Site
