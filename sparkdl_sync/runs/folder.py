@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from sparkdl_sync.config.resolve import validate
@@ -28,40 +27,18 @@ _MODEL_FILES = (model_files.WEIGHTS, *SOURCE_FILES.values())
 _ENCODING_FILES = ("vocabulary-", "tokenizer-", "transformer.json")
 
 
-@dataclass(frozen=True)
 class RunFolder:
     """Knows where each file of a run lies, and whether a folder may be used for a run."""
 
-    root: Location
-
-    @property
-    def status_file(self) -> Location:
-        return self.root / "status.json"
-
-    @property
-    def events_file(self) -> Location:
-        return self.root / "events.jsonl"
-
-    @property
-    def leases(self) -> Location:
-        return self.root / ".lease"
-
-    @property
-    def model(self) -> Location:
-        return self.root / "model"
-
-    @property
-    def data(self) -> Location:
-        """The folder of what the run made for itself: a dataset, fetched weights, features."""
-        return self.root / ".data"
-
-    @property
-    def review_file(self) -> Location:
-        return self.root / "review.json"
-
-    @property
-    def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.root / "checkpoints")
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self.status_file = root / "status.json"
+        self.events_file = root / "events.jsonl"
+        self.review_file = root / "review.json"
+        self.leases = root / ".lease"
+        self.model = root / "model"
+        self.data = root / ".data"  # what the run made for itself: a dataset, fetched weights, features
+        self.checkpoints = Checkpoints(root / "checkpoints")
 
     def is_started(self) -> bool:
         """Tell whether some attempt has begun here."""

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, dataclass_transform
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Message:
-    """The base of all messages. One travels as its class's name and its fields, which must be of JSON's types."""
+    """The base of all messages. Each subclass is a frozen dataclass.
+
+    A message travels as its class's name and its fields, which must be of JSON's types.
+    """
 
     types: ClassVar[dict[str, type[Message]]] = {}
 
     def __init_subclass__(cls) -> None:
-        Message.types[cls.__name__] = cls
+        Message.types[cls.__name__] = dataclass(frozen=True)(cls)
 
 
 Send = Callable[[Message], None]
 
 
-@dataclass(frozen=True)
 class Event(Message):
     """A line of events.jsonl. Its `kind` and the names of its fields are a stored format."""
 
@@ -31,7 +33,6 @@ class Event(Message):
         return {"kind": self.kind} | vars(self)
 
 
-@dataclass(frozen=True)
 class WorkerJoined(Event):
     """A worker has joined its gang's collective."""
 
@@ -45,7 +46,6 @@ class WorkerJoined(Event):
     device: str
 
 
-@dataclass(frozen=True)
 class TrafficKnown(Event):
     """The gang has chosen its ways of sending. Each field is a `Protection`."""
 
@@ -56,7 +56,6 @@ class TrafficKnown(Event):
     gradients: str
 
 
-@dataclass(frozen=True)
 class StepTaken(Event):
     """The weights were updated. Steps and epochs count from 1."""
 
@@ -76,7 +75,6 @@ class StepTaken(Event):
         return given | logged
 
 
-@dataclass(frozen=True)
 class BatchGrown(Event):
     """The steps after this one have a larger batch."""
 
@@ -86,7 +84,6 @@ class BatchGrown(Event):
     batch_size: int
 
 
-@dataclass(frozen=True)
 class Validated(Event):
     """The model was measured on the validation split after a step."""
 
@@ -96,7 +93,6 @@ class Validated(Event):
     metrics: dict[str, float]
 
 
-@dataclass(frozen=True)
 class StoppedEarly(Event):
     """The run ends after this step, because `patience` validations have brought no gain."""
 
@@ -105,7 +101,6 @@ class StoppedEarly(Event):
     step: int
 
 
-@dataclass(frozen=True)
 class CheckpointWritten(Event):
     """A checkpoint is complete in storage."""
 
@@ -115,7 +110,6 @@ class CheckpointWritten(Event):
     best_step: int | None
 
 
-@dataclass(frozen=True)
 class AttemptStarted(Event):
     """The driver has cleared a gang to train."""
 
@@ -125,7 +119,6 @@ class AttemptStarted(Event):
     from_step: int
 
 
-@dataclass(frozen=True)
 class TimesMeasured(Event):
     """Where each worker's time has gone in this attempt, as the driver knows it from the heartbeats."""
 
@@ -134,7 +127,6 @@ class TimesMeasured(Event):
     workers: list[dict[str, float | str]]  # by rank: the `times` of a `Beat`, and the "host"
 
 
-@dataclass(frozen=True)
 class Interrupted(Event):
     """The driver has lost its gang."""
 
@@ -144,7 +136,6 @@ class Interrupted(Event):
     rank: int | None
 
 
-@dataclass(frozen=True)
 class Ended(Event):
     """The driver has left the run in a state: "succeeded", "stopped" or "failed"."""
 
@@ -154,7 +145,6 @@ class Ended(Event):
     error: str | None
 
 
-@dataclass(frozen=True)
 class Notice(Message):
     """A sentence for the user. With `once`, it is shown once however many workers and attempts send it."""
 
@@ -162,14 +152,12 @@ class Notice(Message):
     once: bool = False
 
 
-@dataclass(frozen=True)
 class Evaluating(Message):
     """About so many samples of an evaluation are done."""
 
     done: int
 
 
-@dataclass(frozen=True)
 class ComputingFeatures(Message):
     """About so many images have been through the frozen part of a pretrained model."""
 
@@ -177,7 +165,6 @@ class ComputingFeatures(Message):
     total: int
 
 
-@dataclass(frozen=True)
 class Beat(Message):
     """A worker's heartbeat. Its counts and times are totals since the worker started."""
 
@@ -189,6 +176,5 @@ class Beat(Message):
     is_excused: bool  # whether it is waiting for storage or a checkpoint
 
 
-@dataclass(frozen=True)
 class WriteRequest(Message):
     """Sending this blocks until the driver has stored all earlier events, and has seen that it still holds the run."""

@@ -19,12 +19,21 @@ from typing import Any, BinaryIO, TypeVar
 from hdfs_native import AclEntry, Client, WriteOptions
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.storage import kerberos, namenodes, tokens
-from sparkdl_sync.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access, closed_hdfs_acl
+from sparkdl_sync.storage import credentials, kerberos, namenodes
 from sparkdl_sync.storage.deadlines import SilenceError, within
-from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks, partial_path
+from sparkdl_sync.storage.filesystem import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    Access,
+    Content,
+    FileSystem,
+    Info,
+    chunks,
+    closed_hdfs_acl,
+    partial_path,
+)
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings, hadoop_user, seconds_setting
-from sparkdl_sync.storage.ranged import RangedFile
+from sparkdl_sync.storage.ranged import BUFFER_BYTES, RangedFile
 
 T = TypeVar("T")
 _LISTED_AT_ONCE = 1000
@@ -75,7 +84,7 @@ class Hdfs(FileSystem):
             with self._errors(path):
                 return self._transfer(lambda: reader.read_range(offset, size), size)
 
-        return io.BufferedReader(RangedFile(read, len(reader)), 256 * 1024)
+        return io.BufferedReader(RangedFile(read, len(reader)), BUFFER_BYTES)
 
     def write(self, path: str, content: Content, *, exclusive: bool, access: Access | None) -> None:
         partial = partial_path(path)
@@ -106,9 +115,6 @@ class Hdfs(FileSystem):
     def remove(self, path: str) -> None:
         with self._using(path) as client:
             self._ask(lambda: client.delete(path, recursive=True))
-
-    def resolve(self, path: str) -> str:
-        return path
 
     def make_private_folder(self, path: str) -> None:
         with self._using(path) as client:
@@ -169,7 +175,7 @@ class Hdfs(FileSystem):
         try:
             yield
         except (OSError, RuntimeError) as error:
-            has_only_token = tokens.FILE_VARIABLE in os.environ and not kerberos.keytab()
+            has_only_token = credentials.TOKEN_FILE_VARIABLE in os.environ and not kerberos.keytab()
             if not (has_only_token and _KEY_ERROR.search(str(error).replace(path, ""))):
                 raise
             self._ask(lambda: client.get_file_info("/"))  # This raises if it is the NameNode that refuses us.
@@ -213,7 +219,7 @@ def _login_advice(reason: str) -> str:
         return ""
     if keytab := kerberos.keytab():
         return f" Check the keytab with: kinit -kt {keytab.path} {keytab.principal}"
-    if tokens.FILE_VARIABLE in os.environ:
+    if credentials.TOKEN_FILE_VARIABLE in os.environ:
         return (
             " The job's delegation token has expired, or is for another HDFS. Submit it again, with a --keytab "
             "if it is long, and name any other HDFS in spark.kerberos.access.hadoopFileSystems."

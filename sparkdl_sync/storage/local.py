@@ -11,8 +11,16 @@ import stat
 from pathlib import Path
 from typing import BinaryIO
 
-from sparkdl_sync.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access
-from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks, partial_path
+from sparkdl_sync.storage.filesystem import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    Access,
+    Content,
+    FileSystem,
+    Info,
+    chunks,
+    partial_path,
+)
 
 # Linux keeps a path's ACL, and the one that a folder hands down, in these attributes.
 _ACL_ATTRIBUTES = ("system.posix_acl_access", "system.posix_acl_default")

@@ -18,8 +18,7 @@ from urllib.parse import unquote
 
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.storage import viewfs
-from sparkdl_sync.storage.access import PRIVATE_FILE, Access
-from sparkdl_sync.storage.filesystem import Content, FileSystem, Info
+from sparkdl_sync.storage.filesystem import PRIVATE_FILE, Access, Content, FileSystem, Info
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 from sparkdl_sync.storage.local import LocalFileSystem
 from sparkdl_sync.storage.ranged import RetryingFile

@@ -22,15 +22,13 @@ from pyarrow import fs
 
 from sparkdl_sync.console import say
 from sparkdl_sync.environ import variables_set
-from sparkdl_sync.storage.access import Access
-from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, chunks
+from sparkdl_sync.storage.filesystem import Access, Content, FileSystem, Info, chunks
 from sparkdl_sync.storage.gcs_settings import GcsSettings
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings, hadoop_user
-from sparkdl_sync.storage.ranged import RangedFile
+from sparkdl_sync.storage.ranged import BUFFER_BYTES, RangedFile, changed_error
 from sparkdl_sync.storage.s3_settings import S3Settings
 
 _COPY_THREADS = 16
-_BUFFER_BYTES = 256 * 1024
 _REQUEST_SECONDS = 60
 _MOST_READS = 20
 _changing_variables = threading.Lock()
@@ -81,15 +79,15 @@ class ObjectStore(FileSystem):
             file = self._store.open_input_file(self._key(path))
             if file.closed:
                 continue  # On Google's store, that is how pyarrow shows a version that has just been replaced.
-            if file.size() > _BUFFER_BYTES:
+            if file.size() > BUFFER_BYTES:
                 ranges = RangedFile(functools.partial(self._read_range, path, file), file.size())
-                return io.BufferedReader(ranges, _BUFFER_BYTES)
+                return io.BufferedReader(ranges, BUFFER_BYTES)
             # A small object is read at once, so that it can be opened again if it has just been replaced.
             with file, contextlib.suppress(FileNotFoundError):
                 content = file.read_at(file.size(), 0) if file.size() else b""
                 if self._is_whole(path, content):
                     return io.BytesIO(content)
-        raise self._changed(path)
+        raise changed_error(self._url + path)
 
     @_as_os_errors()
     def write(self, path: str, content: Content, *, exclusive: bool, access: Access | None) -> None:
@@ -136,9 +134,6 @@ class ObjectStore(FileSystem):
                 self._store.delete_file(key)
             self._delete_folder(path)
 
-    def resolve(self, path: str) -> str:
-        return path
-
     @_as_os_errors()
     def _read_range(self, path: str, file: pa.NativeFile, offset: int, length: int) -> bytes:
         # Google's client reads the version that it opened, and takes it for absent once it has been replaced.
@@ -146,7 +141,7 @@ class ObjectStore(FileSystem):
             content: bytes = file.read_at(length, offset)
             if len(content) == length:
                 return content
-        raise self._changed(path)
+        raise changed_error(self._url + path)
 
     def _is_whole(self, path: str, content: bytes) -> bool:
         """Tell whether a read was of a whole object. S3's client cuts a newer version to the size that it opened.
@@ -179,9 +174,6 @@ class ObjectStore(FileSystem):
     def _require_writable(self) -> None:
         if self._s3:
             self._s3.require_writable()
-
-    def _changed(self, path: str) -> OSError:
-        return OSError(f"{self._url}{path} was replaced or cut short while it was being read. Read it again.")
 
     def _key(self, path: str) -> str:
         return f"{self._bucket}{path}".rstrip("/")

@@ -11,6 +11,13 @@ from sparkdl_sync.storage.retries import with_retries
 
 T = TypeVar("T")
 
+BUFFER_BYTES = 256 * 1024
+
+
+def changed_error(where: str) -> OSError:
+    """Give the error for a file whose ranges would no longer be of one version."""
+    return OSError(f"{where} was replaced or cut short while it was being read. Read it again.")
+
 
 class RangedFile(io.RawIOBase):
     """A file of `size` bytes, which `read(offset, length)` fetches."""
@@ -25,9 +32,6 @@ class RangedFile(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}

@@ -13,12 +13,20 @@ import io
 import posixpath
 from typing import Any, BinaryIO, NamedTuple
 
-from sparkdl_sync.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access, closed_hdfs_acl
-from sparkdl_sync.storage.filesystem import Content, FileSystem, Info, completed_name, partial_path
-from sparkdl_sync.storage.ranged import RangedFile
+from sparkdl_sync.storage.filesystem import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    Access,
+    Content,
+    FileSystem,
+    Info,
+    closed_hdfs_acl,
+    completed_name,
+    partial_path,
+)
+from sparkdl_sync.storage.ranged import BUFFER_BYTES, RangedFile, changed_error
 from sparkdl_sync.storage.webhdfs_client import WebHdfsClient
 
-_BUFFER_BYTES = 256 * 1024
 # A step is repeated only when another process has replaced the file between two of our requests.
 _MOST_TRIES = 20
 
@@ -59,15 +67,15 @@ class WebHdfs(FileSystem):
             entry = self._existing(path)
             if entry.is_dir:
                 raise IsADirectoryError(f"{self._client.name}{path} is a folder.")
-            if entry.size > _BUFFER_BYTES:
+            if entry.size > BUFFER_BYTES:
                 ranges = RangedFile(functools.partial(self._read_range, entry), entry.size)
-                return io.BufferedReader(ranges, _BUFFER_BYTES)
+                return io.BufferedReader(ranges, BUFFER_BYTES)
             # One request gives one version of a small file, however often it is replaced.
             with contextlib.suppress(FileNotFoundError):
                 content = self._client.call("GET", entry.path, "OPEN")
                 if len(content) == entry.size:
                     return io.BytesIO(content)
-        raise self._changed(path)
+        raise changed_error(self._client.name + path)
 
     def write(self, path: str, content: Content, *, exclusive: bool, access: Access | None) -> None:
         partial = partial_path(path)
@@ -96,9 +104,6 @@ class WebHdfs(FileSystem):
         # In the other order, an older version would stand for the file meanwhile.
         self._delete(_aside(path))
         self._delete(path)
-
-    def resolve(self, path: str) -> str:
-        return path
 
     def make_private_folder(self, path: str) -> None:
         self._client.call("PUT", posixpath.dirname(path), "MKDIRS")  # HDFS would give the parents the same mode.
@@ -170,7 +175,7 @@ class WebHdfs(FileSystem):
             content = self._client.call("GET", entry.path, "OPEN", offset=offset, length=length)
             if len(content) == length and self._status(entry.path) == entry:
                 return content
-        raise self._changed(entry.path)
+        raise changed_error(self._client.name + entry.path)
 
     def _replace(self, partial: str, path: str) -> None:
         """Give a complete upload its name, in place of any file that has it."""
@@ -212,9 +217,6 @@ class WebHdfs(FileSystem):
 
     def _not_renamed(self, source: str, target: str) -> OSError:
         return OSError(f"{self._client.name} would not rename {source} to {target}. The NameNode's log has the reason.")
-
-    def _changed(self, path: str) -> OSError:
-        return OSError(f"{self._client.name}{path} was replaced or cut short while it was being read. Read it again.")
 
 
 def _aside(path: str) -> str:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from sparkdl_sync.runs.messages import Message
 
 
-@dataclass(frozen=True)
 class Findings(Message):
     """What a task has found out about its host, before its worker starts."""
 
@@ -30,14 +29,12 @@ class Findings(Message):
     expiry: tuple[float, str] | None = None  # of its credentials for a secured HDFS, as in `credentials.Expiry`
 
 
-@dataclass(frozen=True)
 class Cleared(Message):
     """The preflight has passed, and the workers are about to start. This message never leaves the driver."""
 
     findings: list[Findings]  # by rank
 
 
-@dataclass(frozen=True)
 class Proceed(Message):
     """The driver lets a task start its worker.
 
@@ -47,7 +44,6 @@ class Proceed(Message):
     disable_p2p: bool = False  # whether NCCL is to do without peer access, unless the user has said otherwise
 
 
-@dataclass(frozen=True)
 class Start(Message):
     """A task gives its worker the placement and the job, each pickled and in base 64."""
 
@@ -55,7 +51,6 @@ class Start(Message):
     job: str
 
 
-@dataclass(frozen=True)
 class Output(Message):
     """A line that a worker printed."""
 
@@ -63,36 +58,30 @@ class Output(Message):
     text: str
 
 
-@dataclass(frozen=True)
 class WriteAllowed(Message):
     """The driver's answer to a `WriteRequest`."""
 
 
-@dataclass(frozen=True)
 class Frozen(Message):
     """A signal has stopped the worker."""
 
 
-@dataclass(frozen=True)
 class StackRequest(Message):
     """The driver asks a task for its worker's Python stack."""
 
 
-@dataclass(frozen=True)
 class Stack(Message):
     """A task's answer to a `StackRequest`. It is empty if the worker gave none."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class Returned(Message):
     """The job is done in one worker."""
 
     value: str  # as `results.dump` gives it
 
 
-@dataclass(frozen=True)
 class Raised(Message):
     """The job raised an exception in one worker."""
 
@@ -104,7 +93,6 @@ class Raised(Message):
     crashed: bool = False  # as in WorkerLostError
 
 
-@dataclass(frozen=True)
 class Exited(Message):
     """The worker's process has ended."""
 
@@ -115,7 +103,6 @@ class Exited(Message):
     nccl_abort: str | None = None  # the line in which it said that it aborts for an error of NCCL's
 
 
-@dataclass(frozen=True)
 class Disconnected(Message):
     """A task's link to the driver has ended."""
 

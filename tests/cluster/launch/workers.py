@@ -6,13 +6,11 @@ import signal
 import subprocess
 import threading
 import time
-from dataclasses import dataclass
 
 from sparkdl_sync.runs.messages import Message, Notice, StepTaken, WriteRequest
 from tests.cluster.launch.messages import beat
 
 
-@dataclass(frozen=True)
 class Started(Message):
     pids: list[int]
 

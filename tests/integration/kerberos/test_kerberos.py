@@ -10,7 +10,7 @@ import pytest
 from deploy.testcluster.daemons import Cluster
 from deploy.testcluster.kms import kms
 from deploy.testcluster.settings import write_xml
-from sparkdl_sync.storage import hadoop_settings, kerberos, tokens
+from sparkdl_sync.storage import credentials, hadoop_settings, kerberos
 from tests.support import ENDLESS, ROOT, command, user_environment, weights_of, words_of
 
 SHELL = "org.apache.hadoop.fs.FsShell"
@@ -54,7 +54,7 @@ def container(realm, hdfs, anonymous, alice):
     """The environment of a process that has a delegation token, and nothing else."""
     file = realm.folder / "token"
     hdfs.run("org.apache.hadoop.hdfs.tools.DelegationTokenFetcher", "--renewer", "hdfs", file, env=alice)
-    return anonymous | {tokens.FILE_VARIABLE: str(file)}
+    return anonymous | {credentials.TOKEN_FILE_VARIABLE: str(file)}
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,10 @@ def test_a_keytab_logs_in_and_whoever_cannot_is_told_how(realm, data, anonymous)
     for variables, advice in [
         (anonymous, "run kinit first"),
         (anonymous | keytab | {kerberos.PRINCIPAL: "bob"}, f"kinit -kt {realm.users_keytab} bob"),
-        (anonymous | {tokens.FILE_VARIABLE: "absent"}, "delegation token has expired, or is for another HDFS"),
+        (
+            anonymous | {credentials.TOKEN_FILE_VARIABLE: "absent"},
+            "delegation token has expired, or is for another HDFS",
+        ),
     ]:
         refused = command("inspect", data, env=variables)
         assert (refused.returncode, advice in refused.stderr) == (2, True), refused.stderr
