@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from sparkdl_sync.cli.commands import COMMANDS
 from sparkdl_sync.cli.parser import parse
 from sparkdl_sync.cluster.spark import application_master, hadoop_overrides
 from sparkdl_sync.cluster.yarn.outcome import reported
@@ -23,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # cron often has an ASCII locale.
 
     def command() -> int:
-        arguments = parse(COMMANDS, sys.argv[1:] if argv is None else argv)
-        return arguments.command.run(arguments) or 0
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+        return arguments.command.execute(arguments) or 0
 
     return _run_as_driver(command)
 

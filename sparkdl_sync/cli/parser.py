@@ -2,11 +2,11 @@
 
 import argparse
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from sparkdl_sync import __version__
-from sparkdl_sync.cli.command import Command
+from sparkdl_sync.cli.commands import SUMMARIES, module_of
 from sparkdl_sync.errors import UsageError, did_you_mean
 
 
@@ -17,17 +17,18 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
 
 
-def parse(commands: Mapping[str, Command], words: Sequence[str]) -> argparse.Namespace:
-    """Parse a command's name and its arguments. The result's `command` is the command that was named."""
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Parse a command's name and its arguments. The result's `command` is that command's module."""
     parser = _Parser(prog="sparkdl-sync", description="Synchronous distributed deep learning on Spark.")
     parser.add_argument("--version", action="version", version=f"sparkdl-sync {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in commands.items():
-        description = f"{command.summary[0].upper()}{command.summary[1:]}."
-        subparser = subparsers.add_parser(name, help=command.summary, description=description, allow_abbrev=False)
-        subparser.set_defaults(command=command, actions=subparser._actions)
-        command.add_options(subparser)
-    if not words or words[0] not in commands:
+    for name, summary in SUMMARIES.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        subparser = subparsers.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        if name in words:  # The other commands' modules are not imported.
+            subparser.set_defaults(command=module_of(name), actions=subparser._actions)
+            module_of(name).add_options(subparser)
+    if not words or words[0] not in SUMMARIES:
         return parser.parse_args(words or ["--help"])
     return _parse_arguments(words[0], subparsers.choices[words[0]], words[1:])
 

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from sparkdl_sync.cli.commands import COMMANDS
+from sparkdl_sync.cli.commands import submittable
 from sparkdl_sync.driver import submission
 from sparkdl_sync.resources import shipped
 from tests.cluster.spark.homes import empty_spark
@@ -118,5 +118,5 @@ def test_the_spark_at_spark_home_decides_the_cipher_and_one_before_35_is_refused
 
 
 def test_every_command_that_can_be_submitted_has_a_job():
-    names = {name for name, command in COMMANDS.items() if command.needs}
+    names = set(submittable())
     assert {file.stem for file in shipped("jobs").glob("*.py")} == names | {"script"}

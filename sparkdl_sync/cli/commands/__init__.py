@@ -1,36 +1,41 @@
 """One module for each command.
 
-All are imported for every command and for the help. So each imports the rest of the package inside its functions,
-and a mistake is reported before torch or pyspark is loaded.
+Its `add_options` declares the arguments. Its `execute` does the work, prints the result, and may return an exit code.
+
+`submit` takes a command that also has `needs` and `PATHS`. `needs` makes the checks that the driver will make, so that
+a mistake costs no wait in a queue. `PATHS` are the arguments to make absolute, since the driver may be on another host.
+
+A module imports what is slow to load inside its functions, so that its help comes at once, and a mistake is reported
+before torch or pyspark is loaded.
 """
 
-from sparkdl_sync.cli.commands import (
-    demo,
-    doctor,
-    evaluate,
-    export,
-    inspect,
-    install_horovod,
-    pack,
-    plan,
-    predict,
-    prepare,
-    report,
-    status,
-    stop,
-    submit,
-    sweep,
-    train,
-)
+import importlib
+from types import ModuleType
 
 # The help lists them in this order.
-COMMANDS = {
-    module.COMMAND.name: module.COMMAND
-    for group in [
-        (demo, prepare, inspect),
-        (train, status, stop, evaluate, predict, export, report),
-        (sweep, plan),
-        (doctor, submit, pack, install_horovod),
-    ]
-    for module in group
+SUMMARIES = {
+    "demo": "train on a small built-in sample of real images",
+    "prepare": "turn images into a Parquet dataset",
+    "inspect": "describe a dataset",
+    "train": "train a model, or resume an unfinished run",
+    "status": "show how a run is doing",
+    "stop": "make a run checkpoint and stop",
+    "evaluate": "measure a run's model on a dataset",
+    "predict": "score or embed images or rows",
+    "export": "write a run's model for ONNX, transformers or MLflow",
+    "report": "write a page about a run, or comparing several",
+    "sweep": "train a grid of settings",
+    "plan": "forecast time and cost by workers",
+    "doctor": "check that a gang can train here",
+    "submit": "run a command or a script on YARN",
+    "pack": "pack this Python environment for a cluster",
+    "install-horovod": "build Horovod for the installed torch",
 }
+
+
+def module_of(command: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{command.replace('-', '_')}")
+
+
+def submittable() -> list[str]:
+    return [command for command in SUMMARIES if hasattr(module_of(command), "needs")]

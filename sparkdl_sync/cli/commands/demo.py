@@ -4,12 +4,11 @@ import shlex
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command
 from sparkdl_sync.cli.output import print_result
 from sparkdl_sync.storage import locate
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     parser.add_argument(
@@ -17,7 +16,7 @@ def _add_options(parser: ArgumentParser) -> None:
     )
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.api.demo import demo
 
     run = demo(locate(arguments.out), arguments.master)
@@ -28,6 +27,3 @@ def _run(arguments: Namespace) -> None:
         f"Next:     sparkdl-sync status {shlex.quote(run.path)}"
     )
     print_result(arguments, run.status | {"run": run.path}, text)
-
-
-COMMAND = Command("demo", "train on a small built-in sample of real images", _add_options, _run)

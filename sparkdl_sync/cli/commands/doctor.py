@@ -3,15 +3,17 @@
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command, Needs, one_gang
+from sparkdl_sync.cli.needs import Needs, one_gang
 from sparkdl_sync.cli.output import print_result
 from sparkdl_sync.console import count
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs import traffic
 from sparkdl_sync.storage import locate
 
+PATHS = ("data", "run")
 
-def _add_options(parser: ArgumentParser) -> None:
+
+def add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     options.add_workers(parser)
@@ -21,7 +23,7 @@ def _add_options(parser: ArgumentParser) -> None:
     options.add_device(parser)
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.driver.doctor import doctor, plan_doctor
     from sparkdl_sync.driver.gangs import on_spark
 
@@ -46,10 +48,7 @@ def _run(arguments: Namespace) -> None:
     print_result(arguments, facts, "\n".join(lines))
 
 
-def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+def needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.driver.doctor import plan_doctor
 
     return one_gang(arguments, plan_doctor(arguments.workers, arguments.backend, arguments.device))
-
-
-COMMAND = Command("doctor", "check that a gang can train here", _add_options, _run, _needs, ("data", "run"))

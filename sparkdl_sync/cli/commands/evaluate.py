@@ -3,12 +3,14 @@
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command, Needs, one_gang
+from sparkdl_sync.cli.needs import Needs, one_gang
 from sparkdl_sync.cli.output import print_result
 from sparkdl_sync.storage import locate
 
+PATHS = ("run", "data")
 
-def _add_options(parser: ArgumentParser) -> None:
+
+def add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     parser.add_argument("run", metavar="RUN")
@@ -18,7 +20,7 @@ def _add_options(parser: ArgumentParser) -> None:
     options.add_device(parser)
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.driver.evaluation import evaluate
     from sparkdl_sync.driver.gangs import on_spark
     from sparkdl_sync.driver.given_tables import locate_table
@@ -33,7 +35,7 @@ def _run(arguments: Namespace) -> None:
     print_result(arguments, metrics, metrics_line(metrics))
 
 
-def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+def needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.driver.evaluation import check_evaluation
     from sparkdl_sync.driver.given_tables import locate_table
 
@@ -41,6 +43,3 @@ def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     dataset = locate_table(arguments.data)
     request = check_evaluation(run, dataset, arguments.split, arguments.workers, arguments.device)
     return one_gang(arguments, request)
-
-
-COMMAND = Command("evaluate", "measure a run's model on a dataset", _add_options, _run, _needs, ("run", "data"))

@@ -4,11 +4,10 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command
 from sparkdl_sync.storage import locate
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     options.add_json(parser)
     add = parser.add_argument
     add("run", metavar="RUN")
@@ -17,7 +16,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace an earlier export once the new one has passed its check")
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.driver.exporting import export
     from sparkdl_sync.runs.folder import RunFolder
 
@@ -25,6 +24,3 @@ def _run(arguments: Namespace) -> None:
     facts = export(run, locate(arguments.out), arguments.format, overwrite=arguments.overwrite)
     if arguments.json:
         print(json.dumps(facts))
-
-
-COMMAND = Command("export", "write a run's model for ONNX, transformers or MLflow", _add_options, _run)

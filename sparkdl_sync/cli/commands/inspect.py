@@ -6,7 +6,6 @@ from typing import Any
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command
 from sparkdl_sync.cli.output import labelled, print_result
 from sparkdl_sync.console import count, one_line, say
 from sparkdl_sync.errors import UsageError
@@ -19,7 +18,7 @@ _COUNT_WIDTH = 11
 _BAR_WIDTH = 20
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     options.add_json(parser)
     parser.add_argument("dataset", metavar="DATASET")
     parser.add_argument("--verify", action="store_true", help="read every file, and compare it with its checksum")
@@ -27,7 +26,7 @@ def _add_options(parser: ArgumentParser) -> None:
     options.add_columns(parser)
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.config.schema import Data
     from sparkdl_sync.dataset.opening import open_dataset
     from sparkdl_sync.driver import inspection
@@ -102,6 +101,3 @@ def _notes(facts: Mapping[str, Any]) -> list[str]:
     if facts["skipped"]:
         notes["skipped"] = f"{count(facts['skipped'], 'unreadable image')}; see _skipped.jsonl"
     return labelled(notes) + [f"  {image['id']}: {image['reason']}" for image in facts["first_skipped"]]
-
-
-COMMAND = Command("inspect", "describe a dataset", _add_options, _run)

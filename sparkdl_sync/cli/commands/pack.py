@@ -3,12 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command
 from sparkdl_sync.cli.output import print_result
+from sparkdl_sync.driver.submission import pack
 from sparkdl_sync.storage import locate
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     options.add_json(parser)
     add = parser.add_argument
     add(
@@ -21,12 +21,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add("--exclude", action="append", default=[], metavar="PACKAGE", help="leave out a package")
 
 
-def _run(arguments: Namespace) -> None:
-    from sparkdl_sync.driver.submission import pack
-
+def execute(arguments: Namespace) -> None:
     out = locate(arguments.out) if arguments.out else None
     archive = pack(out, gpu=not arguments.cpu, exclude=arguments.exclude)
     print_result(arguments, {"archive": str(archive)}, str(archive))
-
-
-COMMAND = Command("pack", "pack this Python environment for a cluster", _add_options, _run)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command, Needs, one_gang
+from sparkdl_sync.cli.needs import Needs, one_gang
 from sparkdl_sync.cli.options import amount, at_least
 from sparkdl_sync.cli.output import aligned, print_result
 from sparkdl_sync.console import count
@@ -18,9 +18,10 @@ _ADVICE = {
     "exchange": "the exchange of gradients. Try compression=powersgd, a larger batch or a faster network",
     "stragglers": "waiting for the slowest worker. A larger batch evens that out",
 }
+PATHS = ("data",)
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     number = amount({"": 1}, "2.5")
     gigabits = amount({"": 1, "mbit": 1e-3, "mbps": 1e-3, "gbit": 1, "gbps": 1}, "100mbit or 25gbit")
     seconds = amount({"us": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}, "50us, 30m or 8h")
@@ -42,7 +43,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add("--budget", type=number, metavar="X", help="money, or GPU-hours if there is no price")
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.config.resolve import parse_pairs, resolve
     from sparkdl_sync.driver import planning
     from sparkdl_sync.driver.gangs import on_spark
@@ -71,7 +72,7 @@ def _run(arguments: Namespace) -> None:
     print_result(arguments, facts, "\n".join(lines))
 
 
-def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+def needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.config.resolve import parse_pairs, resolve
     from sparkdl_sync.driver.planning import request_for_timing
 
@@ -128,6 +129,3 @@ def _duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{_rounded(seconds / length)} {unit}"
     return f"{_rounded(seconds)} s"
-
-
-COMMAND = Command("plan", "forecast time and cost by workers", _add_options, _run, _needs, ("data",))

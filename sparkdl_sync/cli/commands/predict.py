@@ -7,15 +7,17 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command, Needs
+from sparkdl_sync.cli.needs import Needs
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
 
 if TYPE_CHECKING:
     from sparkdl_sync.driver.prediction import UntrainedModel
 
+PATHS = ("source", "out")
 
-def _add_options(parser: ArgumentParser) -> None:
+
+def add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     add = parser.add_argument
@@ -29,7 +31,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace earlier predictions once the new ones are complete")
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.driver.prediction import predict
 
     output = arguments.output or "prediction"
@@ -40,7 +42,7 @@ def _run(arguments: Namespace) -> None:
         print(json.dumps(facts))
 
 
-def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+def needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.driver.prediction import check_prediction
 
     check_prediction(*_places(arguments), overwrite=arguments.overwrite)
@@ -59,6 +61,3 @@ def _places(arguments: Namespace) -> tuple[Location | UntrainedModel, Location |
         raise UsageError("--column is for --pretrained. A run reads the columns that it was trained on.")
     model = UntrainedModel(arguments.run, arguments.column) if arguments.pretrained else locate(arguments.run)
     return model, locate_table(arguments.source), locate(arguments.out)
-
-
-COMMAND = Command("predict", "score or embed images or rows", _add_options, _run, _needs, ("source", "out"))

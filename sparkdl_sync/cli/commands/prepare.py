@@ -4,11 +4,13 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command, Needs
+from sparkdl_sync.cli.needs import Needs
 from sparkdl_sync.storage import locate
 
+PATHS = ("source", "dataset", "image_root")
 
-def _add_options(parser: ArgumentParser) -> None:
+
+def add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     add = parser.add_argument
@@ -26,7 +28,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add("--writer", choices=["pyarrow", "petastorm"], default="pyarrow", help="petastorm needs that extra")
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.api.datasets import prepare
     from sparkdl_sync.dataset.opening import open_dataset
     from sparkdl_sync.driver.inspection import describe
@@ -51,7 +53,7 @@ def _run(arguments: Namespace) -> None:
         print(json.dumps(describe(*open_dataset(locate(dataset)))))
 
 
-def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+def needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.dataset.writing.preparation import Options
     from sparkdl_sync.driver.preparation import check_prepare
     from sparkdl_sync.sources.layouts.labels import Hints
@@ -65,8 +67,3 @@ def _needs(arguments: Namespace, dry_run: bool) -> Needs:
         overwrite=arguments.overwrite,
     )
     return Needs(can_use_gpus=False)
-
-
-COMMAND = Command(
-    "prepare", "turn images into a Parquet dataset", _add_options, _run, _needs, ("source", "dataset", "image_root")
-)

@@ -3,12 +3,13 @@
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command
 from sparkdl_sync.cli.output import print_result
+from sparkdl_sync.report import page, trackers
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     options.add_json(parser)
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN")
@@ -17,10 +18,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add("--mlflow", metavar="URI", help="also copy the runs to this MLflow tracking store")
 
 
-def _run(arguments: Namespace) -> None:
-    from sparkdl_sync.report import page, trackers
-    from sparkdl_sync.runs.folder import RunFolder
-
+def execute(arguments: Namespace) -> None:
     folders = [RunFolder(locate(run)) for run in arguments.runs]
     for folder in folders:
         folder.require_started()
@@ -43,6 +41,3 @@ def _run(arguments: Namespace) -> None:
         for folder in folders:
             trackers.to_mlflow(folder, arguments.mlflow)
     print_result(arguments, {"report": str(out)}, str(out))
-
-
-COMMAND = Command("report", "write a page about a run, or comparing several", _add_options, _run)

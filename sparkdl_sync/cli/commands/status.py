@@ -6,24 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command
 from sparkdl_sync.cli.output import labelled, print_result
 from sparkdl_sync.console import count, one_line
-from sparkdl_sync.runs import traffic
+from sparkdl_sync.report.terminal import metrics_line
+from sparkdl_sync.runs import lease, traffic
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 
 _SILENT_SECONDS = 60
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     options.add_json(parser)
     parser.add_argument("run", metavar="RUN")
 
 
-def _run(arguments: Namespace) -> None:
-    from sparkdl_sync.report.terminal import metrics_line
-    from sparkdl_sync.runs.folder import RunFolder
-
+def execute(arguments: Namespace) -> None:
     folder = RunFolder(locate(arguments.run))
     folder.require_started()
     status = folder.status()
@@ -54,8 +52,6 @@ def _run(arguments: Namespace) -> None:
 
 def _state(status: Mapping[str, Any], leases: Location) -> str:
     """Give the stored state, with a warning if the run only seems to be running."""
-    from sparkdl_sync.runs import lease
-
     if status["state"] != "running":
         return str(status["state"])
     if lease.holder(leases) is None:
@@ -64,6 +60,3 @@ def _state(status: Mapping[str, Any], leases: Location) -> str:
     if silence > _SILENT_SECONDS:
         return f"running, but silent for {silence:,.0f} s: repeat its command to resume"
     return "running"
-
-
-COMMAND = Command("status", "show how a run is doing", _add_options, _run)

@@ -8,23 +8,26 @@ import shlex
 from argparse import REMAINDER, ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from sparkdl_sync.cli.command import DEFAULT_WORKERS, Command, Needs
+from sparkdl_sync.cli.commands import submittable
+from sparkdl_sync.cli.needs import DEFAULT_WORKERS, Needs
 from sparkdl_sync.cli.options import at_least
 from sparkdl_sync.cli.parser import parse, to_words
+from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.spark.resources import WAIT
+from sparkdl_sync.cluster.yarn.sizing import JobSize
+from sparkdl_sync.cluster.yarn.spark_submit import Program
+from sparkdl_sync.config.sweep import built_in
 from sparkdl_sync.console import say
+from sparkdl_sync.driver import submission
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.storage import locate
-
-if TYPE_CHECKING:
-    from sparkdl_sync.cluster.yarn.spark_submit import Program
 
 _TASKS_WITHOUT_GANG = 8
 _TABLES = ("data", "val_data", "source")  # These may be names in Spark's catalog.
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     modes = ["client", "cluster"]
     add("--deploy-mode", choices=modes, default="client", help="where the driver runs (default: client)")
@@ -47,18 +50,13 @@ def _add_options(parser: ArgumentParser) -> None:
     add("words", nargs=REMAINDER, metavar="COMMAND", help="such as train, or FILE.py")
 
 
-def _run(options: Namespace) -> int:
-    from sparkdl_sync.driver.submission import as_the_job
-
+def execute(options: Namespace) -> int:
     settings = _spark_settings(options)
-    with as_the_job(options.profile, settings):
+    with submission.as_the_job(options.profile, settings):
         return _submit(options, settings)
 
 
 def _submit(options: Namespace, settings: dict[str, str]) -> int:
-    from sparkdl_sync.cluster.yarn.sizing import JobSize
-    from sparkdl_sync.driver import submission
-
     is_script = options.words and options.words[0].endswith(".py")
     program, needs = _script(options) if is_script else _restated_command(options)
     program = replace(program, files=[*program.files, *_listed(options.files)], py_files=_listed(options.py_files))
@@ -87,9 +85,6 @@ def _submit(options: Namespace, settings: dict[str, str]) -> int:
 
 
 def _script(options: Namespace) -> tuple[Program, Needs]:
-    from sparkdl_sync.cluster.launch.launcher import Request
-    from sparkdl_sync.cluster.yarn.spark_submit import Program
-
     file, *arguments = options.words
     on_driver = os.path.basename(file) if options.deploy_mode == "cluster" else locate(file).path
     workers = options.workers or DEFAULT_WORKERS
@@ -98,14 +93,13 @@ def _script(options: Namespace) -> tuple[Program, Needs]:
 
 def _restated_command(options: Namespace) -> tuple[Program, Needs]:
     """Check the submitted command, and restate it so that it means the same on another host."""
-    from sparkdl_sync.cluster.yarn.spark_submit import Program
     from sparkdl_sync.driver.given_tables import locate_table
 
     arguments = _parse_submitted(options.words)
     command = arguments.command
     if arguments.master:
         raise UsageError("submit always runs on YARN. Leave --master out.")
-    for name in command.paths:
+    for name in command.PATHS:
         if path := getattr(arguments, name):
             setattr(arguments, name, str(locate_table(path) if name in _TABLES else locate(path)))
     if "workers" in arguments and arguments.workers is None:
@@ -115,13 +109,11 @@ def _restated_command(options: Namespace) -> tuple[Program, Needs]:
     if "recipe" in arguments and options.deploy_mode == "cluster" and _is_local_file(arguments.recipe):
         files.append(arguments.recipe)
         arguments.recipe = f"./{os.path.basename(arguments.recipe)}"
-    return Program(f"{command.name}.py", to_words(arguments), files), needs
+    return Program(f"{options.words[0]}.py", to_words(arguments), files), needs
 
 
 def _parse_submitted(words: Sequence[str]) -> Namespace:
-    from sparkdl_sync.cli.commands import COMMANDS
-
-    names = [name for name, command in COMMANDS.items() if command.needs]
+    names = submittable()
     if not words:
         raise UsageError(f"Say what to submit: {', '.join(names)} with its arguments, or a .py file.")
     if words[0] not in names:
@@ -129,12 +121,10 @@ def _parse_submitted(words: Sequence[str]) -> Namespace:
             f"'{words[0]}' cannot be submitted.{did_you_mean(words[0], names)} Give {', '.join(names)} or a .py file. "
             "The other commands run here, on hdfs:// paths too."
         )
-    return parse(COMMANDS, words)
+    return parse(words)
 
 
 def _is_local_file(recipe: str) -> bool:
-    from sparkdl_sync.config.sweep import built_in
-
     return recipe not in built_in() and locate(recipe).is_local
 
 
@@ -147,8 +137,6 @@ def _default_profile(needs: Needs, gpus_per_worker: int | None) -> str:
 
 
 def _spark_settings(options: Namespace) -> dict[str, str]:
-    from sparkdl_sync.cluster.spark.resources import WAIT
-
     command = options.words[0] if options.words else ""
     given = {
         "spark.submit.deployMode": options.deploy_mode,
@@ -169,6 +157,3 @@ def _spark_settings(options: Namespace) -> dict[str, str]:
 
 def _listed(values: Sequence[str]) -> list[str]:
     return [item for value in values for item in value.split(",") if item]
-
-
-COMMAND = Command("submit", "run a command or a script on YARN", _add_options, _run)

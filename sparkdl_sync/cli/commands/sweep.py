@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command, Needs
+from sparkdl_sync.cli.needs import Needs
 from sparkdl_sync.cli.options import at_least
 from sparkdl_sync.cli.output import aligned, print_result
 from sparkdl_sync.storage import locate
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from sparkdl_sync.config.sweep import Case
 
 _PARALLEL_ON_YARN = 2
+PATHS = ("data", "out")
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     add = parser.add_argument
@@ -33,7 +34,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add("--parallel", type=at_least(1), metavar="N", help="runs side by side (default: as many as fit)")
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.driver.gangs import on_spark
     from sparkdl_sync.driver.sweeping import sweep
     from sparkdl_sync.report import sweep as view
@@ -50,7 +51,7 @@ def _run(arguments: Namespace) -> None:
         raise error
 
 
-def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+def needs(arguments: Namespace, dry_run: bool) -> Needs:
     """Ask for the workers of all the runs that go side by side, each as large as the most demanding run needs."""
     from sparkdl_sync.cluster.launch.launcher import Request
     from sparkdl_sync.driver.sweeping import unfinished
@@ -73,6 +74,3 @@ def _cases(arguments: Namespace) -> Sequence[Case]:
     from sparkdl_sync.config.sweep import cases
 
     return cases(arguments.recipe, parse_pairs(arguments.settings), arguments.vary, arguments.seeds)
-
-
-COMMAND = Command("sweep", "train a grid of settings", _add_options, _run, _needs, ("data", "out"))

@@ -5,13 +5,15 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
-from sparkdl_sync.cli.command import Command, Needs, one_gang
+from sparkdl_sync.cli.needs import Needs, one_gang
 from sparkdl_sync.cli.output import print_result
 from sparkdl_sync.errors import RequirementError, RunStoppedError, WorkerError
 from sparkdl_sync.storage import locate
 
+PATHS = ("data", "val_data", "run")
 
-def _add_options(parser: ArgumentParser) -> None:
+
+def add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     add = parser.add_argument
@@ -33,7 +35,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add("--min-workers", type=int, metavar="N", help="the fewest to train on (default: all at first, 1 after a loss)")
 
 
-def _run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
     from sparkdl_sync.driver.gangs import on_spark
     from sparkdl_sync.driver.given_data import resolve_data
@@ -64,7 +66,7 @@ def _run(arguments: Namespace) -> None:
     )
 
 
-def _needs(arguments: Namespace, dry_run: bool) -> Needs:
+def needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.config.resolve import parse_pairs, resolve
     from sparkdl_sync.driver.given_tables import locate_table
     from sparkdl_sync.driver.table_copies import is_read_as_table
@@ -81,8 +83,3 @@ def _needs(arguments: Namespace, dry_run: bool) -> Needs:
     if not dry_run:
         fetch_weights(plan)  # A driver on the cluster may have no internet.
     return one_gang(arguments, plan.request)
-
-
-COMMAND = Command(
-    "train", "train a model, or resume an unfinished run", _add_options, _run, _needs, ("data", "val_data", "run")
-)

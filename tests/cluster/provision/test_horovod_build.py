@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from sparkdl_sync.cli.commands import COMMANDS
 from sparkdl_sync.cli.parser import parse
 from sparkdl_sync.cluster.provision import cuda_toolkit, horovod_build, horovod_patches
 from sparkdl_sync.cluster.provision.cuda_toolkit import TorchCuda
@@ -58,8 +57,8 @@ def test_nccl_is_refused_for_a_torch_without_cuda(tmp_path):
 def test_the_nccl_option_reaches_the_build(monkeypatch):
     calls = []
     monkeypatch.setattr(horovod_build, "install", lambda say, **options: calls.append(options))
-    arguments = parse(COMMANDS, ["install-horovod", "--nccl"])
-    arguments.command.run(arguments)
+    arguments = parse(["install-horovod", "--nccl"])
+    arguments.command.execute(arguments)
     assert calls == [{"force": False, "nccl": True}]
 
 
