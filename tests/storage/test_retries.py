@@ -32,7 +32,7 @@ def test_checkpoints_are_written_and_found_through_passing_errors(failing, tmp_p
     calls = [failing(name, 2) for name in ("write", "list", "open", "info")]
     with retrying(30, print):
         Checkpoints(locate(tmp_path)).write(5, b"tensors", {}, keep=1)
-        assert Checkpoints(locate(tmp_path)).newest(print).read() == b"tensors"
+        assert Checkpoints(locate(tmp_path)).newest(print).tensors.read() == b"tensors"
     assert all(len(made) > 2 for made in calls)
 
 

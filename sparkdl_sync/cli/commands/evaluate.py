@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from sparkdl_sync.cli import options
 from sparkdl_sync.cli.needs import Needs, one_gang
 from sparkdl_sync.cli.output import print_result
+from sparkdl_sync.report.terminal import metrics_line
 from sparkdl_sync.storage import locate
 
 PATHS = ("run", "data")
@@ -24,7 +25,6 @@ def execute(arguments: Namespace) -> None:
     from sparkdl_sync.driver.evaluation import evaluate
     from sparkdl_sync.driver.gangs import on_spark
     from sparkdl_sync.driver.given_tables import locate_table
-    from sparkdl_sync.report.terminal import metrics_line
 
     run = locate(arguments.run)
     dataset = locate_table(arguments.data)

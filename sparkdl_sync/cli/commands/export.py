@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from sparkdl_sync.cli import options
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 
 
@@ -18,7 +19,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> None:
     from sparkdl_sync.driver.exporting import export
-    from sparkdl_sync.runs.folder import RunFolder
 
     run = RunFolder(locate(arguments.run))
     facts = export(run, locate(arguments.out), arguments.format, overwrite=arguments.overwrite)

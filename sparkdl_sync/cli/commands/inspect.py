@@ -7,6 +7,7 @@ from typing import Any
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cli import options
 from sparkdl_sync.cli.output import labelled, print_result
+from sparkdl_sync.config.schema import Data
 from sparkdl_sync.console import count, one_line, say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
@@ -27,7 +28,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from sparkdl_sync.config.schema import Data
     from sparkdl_sync.dataset.opening import open_dataset
     from sparkdl_sync.driver import inspection
 

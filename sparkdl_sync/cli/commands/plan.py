@@ -9,6 +9,7 @@ from sparkdl_sync.cli import options
 from sparkdl_sync.cli.needs import Needs, one_gang
 from sparkdl_sync.cli.options import amount, at_least
 from sparkdl_sync.cli.output import aligned, print_result
+from sparkdl_sync.config.resolve import parse_pairs, resolve
 from sparkdl_sync.console import count
 from sparkdl_sync.storage import locate
 
@@ -44,7 +45,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from sparkdl_sync.config.resolve import parse_pairs, resolve
     from sparkdl_sync.driver import planning
     from sparkdl_sync.driver.gangs import on_spark
     from sparkdl_sync.recipes.registry import recipe_of
@@ -73,7 +73,6 @@ def execute(arguments: Namespace) -> None:
 
 
 def needs(arguments: Namespace, dry_run: bool) -> Needs:
-    from sparkdl_sync.config.resolve import parse_pairs, resolve
     from sparkdl_sync.driver.planning import request_for_timing
 
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))

@@ -5,16 +5,15 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from sparkdl_sync.cli import options
 from sparkdl_sync.cli.needs import Needs
 from sparkdl_sync.cli.options import at_least
 from sparkdl_sync.cli.output import aligned, print_result
+from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.config.resolve import parse_pairs
+from sparkdl_sync.config.sweep import Case, cases
 from sparkdl_sync.storage import locate
-
-if TYPE_CHECKING:
-    from sparkdl_sync.config.sweep import Case
 
 _PARALLEL_ON_YARN = 2
 PATHS = ("data", "out")
@@ -53,7 +52,6 @@ def execute(arguments: Namespace) -> None:
 
 def needs(arguments: Namespace, dry_run: bool) -> Needs:
     """Ask for the workers of all the runs that go side by side, each as large as the most demanding run needs."""
-    from sparkdl_sync.cluster.launch.launcher import Request
     from sparkdl_sync.driver.sweeping import unfinished
     from sparkdl_sync.driver.training import fetch_weights
 
@@ -70,7 +68,4 @@ def needs(arguments: Namespace, dry_run: bool) -> Needs:
 
 
 def _cases(arguments: Namespace) -> Sequence[Case]:
-    from sparkdl_sync.config.resolve import parse_pairs
-    from sparkdl_sync.config.sweep import cases
-
     return cases(arguments.recipe, parse_pairs(arguments.settings), arguments.vary, arguments.seeds)

@@ -7,7 +7,10 @@ from argparse import ArgumentParser, Namespace
 from sparkdl_sync.cli import options
 from sparkdl_sync.cli.needs import Needs, one_gang
 from sparkdl_sync.cli.output import print_result
+from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
 from sparkdl_sync.errors import RequirementError, RunStoppedError, WorkerError
+from sparkdl_sync.report.terminal import metrics_line
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 
 PATHS = ("data", "val_data", "run")
@@ -36,13 +39,10 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
     from sparkdl_sync.driver.gangs import on_spark
     from sparkdl_sync.driver.given_data import resolve_data
     from sparkdl_sync.driver.table_copies import GivenData
     from sparkdl_sync.driver.training import train
-    from sparkdl_sync.report.terminal import metrics_line
-    from sparkdl_sync.runs.folder import RunFolder
 
     overrides = parse_pairs(arguments.settings)
     config = resolve(arguments.recipe, overrides)
@@ -67,7 +67,6 @@ def execute(arguments: Namespace) -> None:
 
 
 def needs(arguments: Namespace, dry_run: bool) -> Needs:
-    from sparkdl_sync.config.resolve import parse_pairs, resolve
     from sparkdl_sync.driver.given_tables import locate_table
     from sparkdl_sync.driver.table_copies import is_read_as_table
     from sparkdl_sync.driver.training import fetch_weights, request_for_table
