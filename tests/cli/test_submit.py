@@ -120,3 +120,8 @@ def test_the_spark_at_spark_home_decides_the_cipher_and_one_before_35_is_refused
 def test_every_command_that_can_be_submitted_has_a_job():
     names = set(submittable())
     assert {file.stem for file in shipped("jobs").glob("*.py")} == names | {"script"}
+
+
+def test_a_table_of_the_catalog_stays_a_name(dry_run):
+    _, words = dry_run("train tabular --data sales.orders --val-data sales.returns --run new")
+    assert {"sales.orders", "sales.returns"} <= {word.rpartition("=")[2] for word in words}

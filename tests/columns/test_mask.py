@@ -23,8 +23,10 @@ from sparkdl_sync.columns.mask import MaskColumn
 from sparkdl_sync.columns.schema import Schema, names_of, names_of_label
 from sparkdl_sync.config import schema as settings
 from sparkdl_sync.driver import gangs
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.sources.table import from_pandas
+from sparkdl_sync.storage import locate
 from tests.images import encoded
 from tests.inline import in_this_process
 from tests.support import plain_processes
@@ -283,3 +285,13 @@ def test_an_estimator_keeps_a_mask_in_plain_types():
     stored = sds.Estimator(label=mask).getOrDefault("label")
     assert stored == {"kind": "Mask", "column": "mask", "ignore": 255, "upright": None}
     assert kinds.checked_label(stored) == mask
+
+
+def test_a_flat_label_for_each_pixel_keeps_its_image_still_whatever_gives_the_size(tmp_path):
+    rng = np.random.default_rng(0)
+    masks = rng.integers(2, size=(22, 16, 16))
+    frame = pd.DataFrame({"photo": map(png, COLOURS[masks]), "mask": masks.reshape(22, -1).tolist()})
+    model = nn.Sequential(net(1), nn.Flatten())
+    run = fit(model, frame, tmp_path, label="mask", image={}, loss=nn.BCEWithLogitsLoss())
+    image = RunFolder(locate(run)).config().image
+    assert (image.shape, image.augment) == ((16, 16), False)

@@ -152,3 +152,10 @@ def test_much_repeated_rows_are_spread_alike_whatever_the_batches(copies, batch,
     assert sorted(train + val) == sorted(values)
     for value, count in enumerate(copies):
         assert val.count(value) in ((count // 10, -(-count // 10)) if count >= 5 else (0, count))
+
+
+def test_too_many_different_words_among_numbers_are_refused(tmp_path):
+    sizes = [f"about {'x' * n}" for n in range(1, 60)] + [f"some {'x' * n}" for n in range(1, 60)]
+    table = pd.DataFrame({"size": [*sizes, *map(str, np.arange(3000) / 7)]}).assign(label=lambda t: t.index / 7)
+    with pytest.raises(sds.UsageError, match="size has over 100 different values that are neither numbers nor dates"):
+        write_frame(tmp_path, table, "tabular")

@@ -123,3 +123,13 @@ def test_train_on_a_finished_run_gives_the_documented_exit_code(stored, change, 
     pairs = [f"{name}={value}" for name, value in settings.items()]
     places = ["--data", stored.root / "dataset", "--run", stored.run("built-in-finished")]
     assert run_command("train", recipe, *pairs, change, *places)[0] == code
+
+
+@pinned_runs("tabular-finished")
+def test_a_model_that_stored_no_spelling_takes_that_of_the_file_that_it_scores(stored, name):
+    run = sds.load(stored.run(name))
+    same = {"pair": [[0.0, 0.5]] * 3, "shop": "shop 1"}
+    clean = pd.DataFrame({"size": [-1234, 0.5, -0.25], "day": ["2024-02-01", "2024-01-25", "2024-01-02"], **same})
+    german = pd.DataFrame({"size": ["-1.234", "0,5", "-0,25"], "day": ["1.2.2024", "25.1.2024", "2.1.2024"], **same})
+    expected = run.transform(clean).probability
+    assert list(map(list, run.transform(german).probability)) == list(map(list, expected))
