@@ -64,11 +64,11 @@ def plan_training(
         from sparkdl_sync.dataset.foreign import require_mixed
 
         require_mixed(dataset, manifest)
+    folder.require_usable()
     config = completed_config(recipe, config, manifest, folder.config() if identity.has_begun(folder) else None)
     geometry = Geometry.of(config, manifest.splits["train"].rows)
     check_workers(config, geometry.lanes, workers, min_workers)
     require_files(root, manifest)
-    folder.require_usable()
     definition = definition_of(recipe, config, parts)
     finished = is_finished(folder, config, manifest, definition)
     weights = None

@@ -3,7 +3,6 @@
 import copy
 import io
 import subprocess
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -15,23 +14,20 @@ from torch import nn
 from torch.nn import functional
 
 import sparkdl_sync as sds
-from sparkdl_sync.api import fitting
 from sparkdl_sync.columns import kinds
 from sparkdl_sync.columns.encoder import Loading
 from sparkdl_sync.columns.image import ImageColumn
 from sparkdl_sync.columns.mask import MaskColumn
 from sparkdl_sync.columns.schema import Schema, names_of, names_of_label
 from sparkdl_sync.config import schema as settings
-from sparkdl_sync.driver import gangs
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.sources.table import from_pandas
 from sparkdl_sync.storage import locate
 from tests.images import encoded
-from tests.inline import in_this_process
-from tests.support import plain_processes
 from tests.tables import write_frame
 
+pytestmark = pytest.mark.usefixtures("without_spark")
 SIZE = (12, 16)
 FEATURES = {"input": sds.Image("photo")}
 COLOURS = np.array([[220, 30, 30], [30, 220, 30], [30, 30, 220]], np.uint8)
@@ -67,12 +63,6 @@ def inputs_of(frame):
 def net(classes=3):
     torch.manual_seed(0)
     return nn.Conv2d(3, classes, 1)
-
-
-@pytest.fixture(autouse=True)
-def _without_spark(monkeypatch):
-    monkeypatch.setattr(fitting, "on_spark", lambda master: in_this_process)
-    monkeypatch.setattr(gangs, "on_spark", lambda master: in_this_process)
 
 
 def fit(model, frame, run, **options):
@@ -170,7 +160,7 @@ def test_a_step_equals_plain_torchs_on_the_whole_batch(tmp_path, loss):
 
 def test_training_evaluation_and_scoring_agree_with_scikit_learn(tmp_path):
     frame, masks = scenes()
-    run = fit(net(4), frame, tmp_path / "one", lr=0.01, best="miou")
+    run = fit(net(4), frame, tmp_path / "one", lr=0.1, best="miou")
     logits = run.model(inputs_of(frame)).detach()
     labels, predicted = masks[masks != 255], logits.argmax(1)[masks != 255]
     expected = {
@@ -182,8 +172,7 @@ def test_training_evaluation_and_scoring_agree_with_scikit_learn(tmp_path):
     for metrics in (run.metrics, run.evaluate(frame), sds.load(run.path).evaluate(frame)):
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-5)
     assert np.array_equal(np.stack(run.transform(frame[["photo"]]).prediction), logits.argmax(1).flatten(1))
-    with mock.patch.object(gangs, "on_spark", return_value=plain_processes):
-        assert run.evaluate(frame, workers=2)["val_miou"] == run.metrics["val_miou"]
+    assert run.evaluate(frame, workers=2)["val_miou"] == run.metrics["val_miou"]
     with pytest.raises(sds.UsageError, match="holds 4, neither the ignored value nor a class below 4"):
         run.evaluate(frame.assign(mask=png(VALUES + 2)))
 

@@ -18,6 +18,7 @@ from sparkdl_sync import engine
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.columns.encoder import Encoder
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.dataset.manifest import DataFile, Manifest, RowGroup, Split
@@ -26,6 +27,7 @@ from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.loop import Trainer
 from sparkdl_sync.engine.state import TrainState, start_alike
 from sparkdl_sync.engine.task import Loss, Measurement, Metric, Metrics, Step, Task
+from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.schedule.draws import stream_seed
 from sparkdl_sync.storage import Location, locate
@@ -114,7 +116,7 @@ class TaggingJob(Job):
         goal = [Metric("right", higher_is_better=True)]
         task = Task(lambda: Tagger(self.dropout), adam, Loader(Sequences(), Tokens()), Tagging(), RightTags(), goal)
         checkpoints = Checkpoints(self.folder / self.run_name)
-        with in_gang(config, placement, send, Heartbeat()) as worker:
+        with in_gang(config, Recipe(), placement, send, Heartbeat()) as worker:
             state = TrainState(config, task, worker.processor)
             start_alike(state, checkpoints.newest(print), worker)
             started_at = state.progress.step
@@ -131,7 +133,7 @@ def train(tmp_path):
         pq.write_table(pa.table(TABLE), file := tmp_path / name / "rows.parquet")
         stored = DataFile(name=file.name, size=file.stat().st_size, row_groups=[RowGroup(rows=ROWS, bytes=1000)])
         splits[name] = Split(rows=ROWS, class_rows=(), files=[stored])
-    manifest = Manifest(fingerprint="", seed=0, classes=(), typical_side=0, side_range=(0, 0), skipped=0, splits=splits)
+    manifest = Manifest(fingerprint="", seed=0, schema=Schema(layout="named", features=()), splits=splits)
 
     def train(run_name, workers, dropout, **settings):
         with plain_processes(Request(workers, workers, "cpu")) as launcher:

@@ -34,10 +34,12 @@ def joined_features(features: Features, selection: Selection, data: Data) -> Fea
 
 def _joined(features: Sequence[Column], profiles: Mapping[str, Profile]) -> list[Column]:
     """Give a list of features as float32, with neighbouring dense ones packed."""
-    if len(features) > 1 and (ragged := [each.source for each in features if each.is_ragged]):
+    is_sequence = len(features) == 1 and len(features[0].shape) > 1
+    if not is_sequence and (ragged := [each.source for each in features if each.is_ragged]):
+        least, most = profiles[ragged[0]].lengths[0] or (0, 0)
         raise UsageError(
-            f"The rows of {ragged[0]} differ in length, so it cannot be joined with other columns. "
-            "Give a dict of features, in which each is an argument of forward."
+            f"The column {ragged[0]} has {least} to {most} values in a row. Pad it; "
+            "or give a dict of features, in which it is padded for you."
         )
     as_floats = []
     for number, feature in enumerate(features):

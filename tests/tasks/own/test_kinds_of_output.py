@@ -27,8 +27,9 @@ def test_several_labels_get_a_probability_each(fit, rows, tmp_path):
 def test_one_hot_labels_train_as_their_classes_do(fit, rows, tmp_path):
     model = nn.Linear(3, 2)
     data = write_table(tmp_path / "one-hot", rows[0], nn.functional.one_hot(rows[1]))
-    run = fit(model, data=data, loss=nn.CrossEntropyLoss())
-    by_class = fit(model, "by class")
+    # The two tables are shuffled differently, so a step takes all the rows.
+    run = fit(model, data=data, loss=nn.CrossEntropyLoss(), batch_size=48)
+    by_class = fit(model, "by class", batch_size=48)
     assert run.metrics == pytest.approx(by_class.metrics)
     torch.testing.assert_close(scored(run, rows[0]), scored(by_class, rows[0]))
 

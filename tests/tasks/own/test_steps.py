@@ -15,7 +15,7 @@ from sparkdl_sync.schedule.draws import transform_seed
 from sparkdl_sync.schedule.order import EpochOrder
 from sparkdl_sync.schedule.steps import Geometry
 from tests.release.releases import forget
-from tests.support import plain_processes, weights_of
+from tests.support import plain_processes, stored_rows, weights_of
 from tests.tables import write_named_table
 
 ROWS, BATCH, MICRO, EPOCHS = 48, 16, 4, 2
@@ -31,14 +31,20 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
 
 
-def plain_loop(model, loss_of, micro=MICRO):
+def stored_order(data, split, column, values):
+    """Give the numbers of a table's rows, in the order in which a dataset holds them."""
+    stored = torch.tensor([row[column] for row in stored_rows(data, split)])
+    return (stored[:, None] == values.flatten(1)).all(2).int().argmax(1)
+
+
+def plain_loop(model, loss_of, stored, micro=MICRO):
     """`loss_of` takes the model and the numbers of some rows. Give the trained model and each step's loss."""
     model = copy.deepcopy(model).train()
     optimizer = sgd(model.parameters())
     losses = []
     for epoch in range(EPOCHS):
         order = EpochOrder(Geometry(ROWS, ROWS, ROWS, 1), [ROWS], 0, epoch, whole=True).micro_batch(0).samples
-        for step, batch in enumerate(torch.tensor(order).split(BATCH)):
+        for step, batch in enumerate(stored[order].split(BATCH)):
             optimizer.zero_grad()
             losses.append(0)
             for number, rows in enumerate(batch.split(micro), step * BATCH // micro):
@@ -72,8 +78,9 @@ def denoise(model, batch):
 
 def test_a_denoising_autoencoder(fit, tmp_path):
     model = nn.Sequential(nn.Linear(6, 3), nn.Dropout(0.1), nn.Tanh(), nn.Linear(3, 6))
-    expected = plain_loop(model, lambda model, rows: denoise(model, {"x": X[rows]})["loss"])
     data = write_named_table(tmp_path / "data", x=X)
+    stored = stored_order(data, "train", "x", X)
+    expected = plain_loop(model, lambda model, rows: denoise(model, {"x": X[rows]})["loss"], stored)
     run = assert_like_the_plain_loop(fit, model, expected, data=data, step=denoise, **OWN_OPTIMIZER)
     mean = X[:, 0].mean().item()
     assert [run.metrics["train_first"], run.metrics["val_first"]] == pytest.approx([mean, mean], abs=1e-6)
@@ -99,10 +106,12 @@ def contrast(model, batch):
 
 def test_two_towers_have_the_negatives_of_their_micro_batch(fit, tmp_path):
     model = TwoTowers()
-    expected = plain_loop(model, lambda model, rows: contrast(model, {"query": X[rows], "item": rows})[0])
     data = write_named_table(tmp_path / "data", query=X, item=torch.arange(ROWS))
+    stored = stored_order(data, "train", "query", X)
+    expected = plain_loop(model, lambda model, rows: contrast(model, {"query": X[rows], "item": rows})[0], stored)
     run = assert_like_the_plain_loop(fit, model, expected, data=data, step=contrast, **OWN_OPTIMIZER)
-    recalls = [contrast(run.model, {"query": X[r], "item": r})[1]["recall"] for r in torch.arange(ROWS).split(MICRO)]
+    validated = stored_order(data, "val", "query", X).split(MICRO)
+    recalls = [contrast(run.model, {"query": X[r], "item": r})[1]["recall"] for r in validated]
     assert run.metrics["val_recall"] == pytest.approx(torch.cat(recalls).float().mean().item())
 
 
@@ -112,8 +121,11 @@ def segment(model, batch):
 
 def test_segmentation_takes_the_mean_over_the_pixels_that_count_in_the_whole_step(fit, tmp_path):
     model = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 2, 1))
-    expected = plain_loop(model, lambda model, r: segment(model, {"picture": PICTURES[r], "mask": MASKS[r]}), BATCH)
     data = write_named_table(tmp_path / "data", picture=PICTURES, mask=MASKS)
+    stored = stored_order(data, "train", "picture", PICTURES)
+    expected = plain_loop(
+        model, lambda model, r: segment(model, {"picture": PICTURES[r], "mask": MASKS[r]}), stored, BATCH
+    )
     run = assert_like_the_plain_loop(fit, model, expected, data=data, step=segment, **OWN_OPTIMIZER)
     assert run.metrics["val_loss"] == pytest.approx(segment(run.model, {"picture": PICTURES, "mask": MASKS}).item())
     # Scoring needs no mask.
@@ -157,7 +169,8 @@ def test_a_lightning_module(fit, tmp_path):
     numbers = iter([*range(ROWS // MICRO)] * EPOCHS)
     model = Classifier()
     data = write_named_table(tmp_path / "data", x=X, label=CLASSES)
-    run = assert_like_the_plain_loop(fit, model, plain_loop(model, loss_of), data=data)
+    expected = plain_loop(model, loss_of, stored_order(data, "train", "x", X))
+    run = assert_like_the_plain_loop(fit, model, expected, data=data)
     logits = run.model(X)
     accuracy = (logits.argmax(1) == CLASSES).float().mean().item()
     assert [run.metrics["val_acc"], run.metrics["val_top1"]] == pytest.approx([accuracy, accuracy])
@@ -175,7 +188,7 @@ class OfPairs(lightning.LightningModule):
 
     def training_step(self, batch):
         x, y = batch
-        return functional.binary_cross_entropy_with_logits(self(x), y)
+        return functional.binary_cross_entropy_with_logits(self(x)[:, 0], y)
 
     def configure_optimizers(self):
         return sgd(self.parameters())
