@@ -113,7 +113,7 @@ def test_a_saved_form_is_scored_as_the_clean_table_or_the_row_says_why_not(form,
     rows = scored(run, written(tmp_path / "table.csv", FORMS[form](table))).rename(columns=str.lower).sort_values("id")
     is_refused = rows.error.notna().to_numpy()
     assert is_refused.any() == (form in ("German", "American"))
-    assert rows.error.dropna().str.contains("which may (be|have)").all()
+    assert rows.error.dropna().str.contains("which may (?:be|have)").all()
     np.testing.assert_allclose(rows.prediction[~is_refused], expected[~is_refused], rtol=1e-6)
 
 

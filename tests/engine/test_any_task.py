@@ -18,7 +18,8 @@ from sparkdl_sync import engine
 from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.columns.encoder import Encoder
-from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.columns.number import NumberColumn
+from sparkdl_sync.columns.schema import Schema, names_of
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.dataset.manifest import DataFile, Manifest, RowGroup, Split
@@ -59,14 +60,14 @@ class Tagger(nn.Module):
 
 
 def padded(rows):
-    return nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows["tokens"])), batch_first=True)
+    return nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows["tokens"].to_pylist())), batch_first=True)
 
 
 class Sequences(Encoder):
     columns = ("tokens", "scale")
 
     def loader(self, samples, *, training):
-        return lambda planned, rows: {"tokens": padded(rows), "scale": torch.tensor(rows["scale"])}
+        return lambda planned, rows: {"tokens": padded(rows), "scale": torch.tensor(rows["scale"].to_pylist())}
 
 
 class Tokens(Encoder):
@@ -133,7 +134,9 @@ def train(tmp_path):
         pq.write_table(pa.table(TABLE), file := tmp_path / name / "rows.parquet")
         stored = DataFile(name=file.name, size=file.stat().st_size, row_groups=[RowGroup(rows=ROWS, bytes=1000)])
         splits[name] = Split(rows=ROWS, class_rows=(), files=[stored])
-    manifest = Manifest(fingerprint="", seed=0, schema=Schema(layout="named", features=()), splits=splits)
+    tokens = NumberColumn(**names_of("tokens", "tokens", 0), type="int64", shape=(None,))
+    schema = Schema(layout="named", features=(tokens, NumberColumn(**names_of("scale", "scale", 1))))
+    manifest = Manifest(fingerprint="", seed=0, schema=schema, splits=splits)
 
     def train(run_name, workers, dropout, **settings):
         with plain_processes(Request(workers, workers, "cpu")) as launcher:
