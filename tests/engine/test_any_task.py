@@ -161,7 +161,7 @@ def test_it_equals_a_plain_loop_over_whole_batches(train):
     torch.manual_seed(stream_seed(0, "weights"))
     model = Tagger(0)
     optimizer = adam(model)
-    tokens = padded(TABLE)
+    tokens = padded(pa.table(TABLE))
     real = tokens > 0
     for _ in range(3):
         optimizer.zero_grad()
