@@ -147,7 +147,7 @@ class NumberColumn(Column):
 
     def remarks(self, cells: Cells, files: Mapping[str, bytes]) -> dict[tuple[str, str], int]:
         reading = self.read(cells)
-        sound = reading.values.filter(~np.isin(np.arange(len(reading.values)), list(reading.problems)))
+        sound = reading.values.filter(pa.array(~np.isin(np.arange(len(reading.values)), list(reading.problems))))
         by_source = np.isnan(self.matrix(sound)).sum(0).reshape(len(self.sources), -1).sum(1)
         return {(source, "missing"): int(count) for source, count in zip(self.sources, by_source, strict=True)}
 

@@ -64,7 +64,7 @@ class PackedColumn(NumberColumn):
             values, own = member.read(cells)
             is_sound = ~np.isin(np.arange(len(values)), list(own))
             blocks.append(np.full((len(values), member.width), np.nan, self.type))
-            blocks[-1][is_sound] = member.matrix(values.filter(is_sound) if own else values)
+            blocks[-1][is_sound] = member.matrix(values.filter(pa.array(is_sound)) if own else values)
             problems = own | problems
         matrix = np.concatenate(blocks, 1)
         rows, width = matrix.shape

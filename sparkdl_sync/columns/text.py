@@ -62,7 +62,7 @@ class TextColumn(Column):
         encoder = _encoder(self.stored, files[str(self.file)])
         # A token takes at least a byte, apart from the few that mark a text's ends.
         texts = self.read(cells).values
-        long = texts.filter(text_bytes(texts) > encoder.limit // 2).to_pylist()
+        long = texts.filter(pa.array(text_bytes(texts) > encoder.limit // 2)).to_pylist()
         cut = sum(bool(encoder.tokens(text).overflowing) for text in long)
         return {(self.source, f"cut at {encoder.limit} tokens"): cut}
 

@@ -118,7 +118,7 @@ def _write_table(
 ) -> None:
     """Write a table as a dataset with the model's own schema."""
     table = given_tables.open_table(data, spec.schema.sources, executors)
-    schema = checked_against(spec.schema, table)
+    schema = checked_against(spec.schema.changed(has_ids=False), table)
     label = schema.label
     if schema.is_image_classes and label and not schema.features[0].given_type:
         named = (config.data.image_column, config.data.label_column)

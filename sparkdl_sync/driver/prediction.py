@@ -126,6 +126,8 @@ def predict(
             frame = given_tables.frame_of(rows, lambda: executors)
             values_as = "floats" if card.embedding else "highest"
             scored = scored_tables.scored_on_spark(frame, rows, exported, inputs, NAMES, folder, values_as)
+            if is_csv and isinstance(source, Location) and is_dataset(source) and inputs.is_one_image:
+                scored = scored.drop(*inputs.sources)  # Their ids name them.
             counts = _write_table(scored, work / "out", is_csv=is_csv)
             remarks = count_remarks(rows, inputs, exported.files)
         if counts.errors == counts.rows and str(counts.first_error).startswith(model_card.MODEL_RAISED):

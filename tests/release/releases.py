@@ -69,7 +69,11 @@ class Stored:
         recorded = self.results["runs"][name]
         run = self.fit_again(name, **changes)
         expected = safetensors.torch.load_file(self.root / "resumed" / f"{name}.safetensors")
-        torch.testing.assert_close(run.model.state_dict(), expected, atol=2e-5, rtol=1e-4)
+        weights = run.model.state_dict()
+        # Softmax ignores the keys' bias, so its gradient is the processor's rounding, which Adam scales up.
+        for key in [key for key in expected if key.endswith("key.bias")]:
+            torch.testing.assert_close(weights.pop(key), expected.pop(key), atol=1e-3, rtol=0)
+        torch.testing.assert_close(weights, expected, atol=2e-5, rtol=1e-4)
         metrics = recorded["resumed"]["metrics"]
         assert {key: run.metrics[key] for key in metrics} == pytest.approx(metrics, rel=1e-3, abs=1e-5)
         assert list(run.history["step"]) == list(range(1, recorded["resumed"]["step"] + 1))

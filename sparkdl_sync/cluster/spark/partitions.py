@@ -78,7 +78,7 @@ class OnSpark(Partitions):
         """Give the rows as a DataFrame."""
         if self._step is None:
             return self._frame
-        return self._frame.mapInArrow(self._step, from_arrow_schema(self.schema))
+        return _mapped(self._frame, self._step, from_arrow_schema(self.schema))
 
     def select(self, names: Sequence[str]) -> Partitions:
         fields = dict(zip(self.schema.names, self.schema, strict=True))
@@ -125,7 +125,19 @@ class OnSpark(Partitions):
         def result(batches: Batches) -> Batches:
             yield pa.RecordBatch.from_pydict({"pickled": [pickle.dumps(function(batches))]})
 
-        return self._frame.mapInArrow(functools.partial(_after, self._step, result), _PICKLED)
+        return _mapped(self._frame, functools.partial(_after, self._step, result), _PICKLED)
+
+
+def _mapped(frame: DataFrame, function: Callable[[Batches], Batches], schema: types.StructType | str) -> DataFrame:
+    """Spark's `mapInArrow` takes a dot in a column's name for a path into a struct."""
+    names = frame.columns
+
+    def renamed(batches: Any) -> Batches:
+        return function(pa.RecordBatch.from_arrays(batch.columns, names) for batch in batches)
+
+    if any("." in name or "`" in name for name in names):
+        frame = frame.toDF(*(f"c{number}" for number in range(len(names))))
+    return frame.mapInArrow(renamed, schema)
 
 
 def _after(step: Callable[[Batches], Batches] | None, function: Callable[[Batches], Batches], batches: Any) -> Batches:

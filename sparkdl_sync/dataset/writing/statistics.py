@@ -54,7 +54,7 @@ def _observed(schema: Schema, share: float, batches: Batches) -> list[_Seen]:
         is_chosen = (splitmix(orders_of(batch), 1) / 2.0**64 < share) & ~arrays.flags(batch[IS_VAL])
         for column, values in zip(schema.columns, batch.columns, strict=False):
             sampled = column.sampled(values)
-            yield _Seen([] if sampled is None else [sampled.filter(is_chosen)], column.extremes(values))
+            yield _Seen([] if sampled is None else [sampled.filter(pa.array(is_chosen))], column.extremes(values))
 
     return _merged(schema, map(of_batch, batches))
 

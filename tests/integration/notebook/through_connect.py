@@ -23,7 +23,7 @@ seen["workers"] = len(model.run.status["workers"])
 seen["worst error"] = model.transform(rows).selectExpr("max(abs(prediction - label))").first()[0]
 table = rows.selectExpr("x", "string(int(x * 4)) AS quarter", "x > 0.5 AS label")
 run = sds.fit("tabular", data=table, run=f"{out}/table", workers=1, epochs=3)
-seen["table right"] = run.transform(table).where("prediction = int(label)").count()
+seen["table right"] = run.transform(table).where("prediction = label").count()
 try:
     sds.run(print, workers=3)
 except sds.UsageError as error:

@@ -66,7 +66,7 @@ def test_a_users_image_model_and_transform_score_a_frame_and_keep_its_columns(sp
         pytest.approx(1),
     )
     assert [(row.prediction, row.probability) for row in (gone, null)] == [(None, None)] * 2
-    assert ("No such file" in gone.error, null.error) == (True, "the image is null")
+    assert ("No such file" in gone.error, null.error) == (True, "path is null")
 
 
 @pytest.mark.usefixtures("quick_gangs")
@@ -92,7 +92,7 @@ def test_large_weights_travel_through_the_run_and_give_the_same_model(spark, tmp
     options = {"data": frame, "val_data": frame, "features": {"id": "id"}, "epochs": 2, "exact": True}
     usual = sds.fit(model, run=tmp_path / "usual", **options)
 
-    monkeypatch.setattr(large_models, "LARGE_BYTES", 1000)
+    monkeypatch.setattr("sparkdl_sync.recipes.custom.large_models.LARGE_BYTES", 1000)
     monkeypatch.setattr(large_models, "LARGE_EXPORT_BYTES", 1000)
     sent = []
     pack = gang.pack

@@ -207,7 +207,7 @@ def test_several_labels_for_a_path_are_the_same_from_a_list_and_from_an_array(sp
     listed.write_text("image,label\n" + "".join(f"{n}.png,{' | '.join(tags[n])}\n" for n in range(24)))
     rows = [(str(tmp_path / f"{n}.png"), tags[n]) for n in range(24)]
     frame = spark.createDataFrame(rows, "image string, label array<string>").coalesce(1)
-    settings = {"epochs": 2, "batch_size": 8, "exact": True}
+    settings = {"epochs": 2, "batch_size": 8, "micro_batch": 8, "exact": True}
     run = sds.fit("small-images", data=frame, val_data=frame, run=tmp_path / "run", **settings)
     assert run.classes == ["blue", "green", "red"]
     settings["data.label_separator"] = "|"
