@@ -24,6 +24,7 @@ from sparkdl_sync.columns.spelling import NULL_WORDS
 from sparkdl_sync.columns.traits import Trait
 
 _FEW_COUNTRIES = 3
+_ANSWERS = [("false", "true"), ("no", "yes"), ("n", "y"), ("0", "1")]
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,8 @@ class _CategoryEncoder(ArrayEncoder):
 
     @functools.cached_property
     def _by_key(self) -> dict[str, int]:
-        return {self._key(value): index for index, value in enumerate(self._index, 1)}
+        by_key = {self._key(value): index for index, value in enumerate(self._index, 1)}
+        return _other_spellings(by_key) | by_key
 
     def converted(self, values: pa.Array) -> NDArray[np.int64]:
         given = values.drop_null().to_numpy(zero_copy_only=False)
@@ -172,6 +174,16 @@ class _CategoryEncoder(ArrayEncoder):
         indices = np.zeros(len(values), np.int64)
         indices[arrays.flags(values.is_valid()) if values.null_count else slice(None)] = found
         return indices
+
+
+def _other_spellings(by_key: Mapping[str, int]) -> dict[str, int]:
+    """Give the index of spellings that can mean only one value: an answer in other words, or a code without zeros."""
+    for no, yes in _ANSWERS:
+        if by_key.keys() == {no, yes}:
+            return {word: by_key[own] for pair in _ANSWERS for word, own in zip(pair, (no, yes), strict=True)}
+    codes = [key for key in by_key if key.isascii() and key.isdigit()]
+    have_one_length = len(set(map(len, codes))) == 1
+    return {code.lstrip("0") or "0": by_key[code] for code in codes} if have_one_length else {}
 
 
 @functools.lru_cache(maxsize=256)

@@ -25,6 +25,7 @@ from sparkdl_sync.images.decode import Picture, UnreadableImageError, as_stored,
 
 _STAGED = pa.struct({"bytes": pa.binary(), "hash": pa.int64(), "most": pa.int64(), "has_grey": pa.bool_()})
 _WHITE = 255
+_JPEG = b"\xff\xd8"
 # Values are stored in 16 bits, where a negative ignored one wraps round.
 _VALUES = 2**16
 # A stored mask notes its image's size under this key, because the image's crop follows from that.
@@ -126,7 +127,10 @@ class MaskColumn(Column):
 
     def _staged(self, cell: Any, image: Any) -> tuple[bytes, int, int, bool]:
         files = ImageColumn(name=self.name, source=self.source, stored=self.stored)
-        given, orientation = (cell, 1) if isinstance(cell, list) else as_stored(files.content(cell), as_rgb=False)
+        content = b"" if isinstance(cell, list) else files.content(cell)
+        if content.startswith(_JPEG):
+            raise UnreadableCellError("is a JPEG, which blurs its classes (save the original as a PNG)")
+        given, orientation = (cell, 1) if isinstance(cell, list) else as_stored(content, as_rgb=False)
         values = turned(_plane(given), orientation)
         size = values.shape
         if image is not None:
@@ -134,6 +138,8 @@ class MaskColumn(Column):
             values = self._on(picture, values, upright=True if orientation > 1 else self.upright)
             size = (picture.height, picture.width)
         found = np.setdiff1d(values, [] if self.ignore is None else [self.ignore])
+        if self.white_is_one and not set(found) <= {0, _WHITE}:
+            raise UnreadableCellError("has values besides 0 and 255, which were the classes in training,")
         known = np.where(found == _WHITE, 1, found) if self.white_is_one else found
         limit = self.classes or _VALUES // 2
         if len(unknown := known[(known < 0) | (known >= limit)]):

@@ -44,7 +44,9 @@ class NumberSpelling(Record):
 
     decimal_mark: Mark = "."
     has_groups: bool = False  # whether the other mark stands between thousands
+    has_decimals: bool = True  # or else its numbers are whole and large, and 1.250 may be one of them
     has_percent: bool = False
+    most_fraction: float | None = None  # A larger number among percentages has lost its sign, as 12.5 has for 12.5%.
     has_truths: bool = False  # whether true and false are 1 and 0
     missing: tuple[str, ...] = ()  # the column's own words for no value
     is_known: bool = True  # or else each table that is scored must show it
@@ -62,8 +64,8 @@ class NumberSpelling(Record):
             raise UnreadableCellError("is not a number")
         if "%" in word and not self.has_percent:
             raise UnreadableCellError("is a percentage, where training had none")
-        is_settled = not self.is_doubted and (self.has_groups or OTHER_MARK[self.decimal_mark] not in word)
-        if len(set(values.values())) > 1 and not is_settled:
+        is_usual = self.has_decimals if self.decimal_mark in word else self.has_groups
+        if len(set(values.values())) > 1 and (self.is_doubted or not is_usual):
             raise UnreadableCellError(f"may be {values['.']:g} or {values[',']:g}")
         return values.get(self.decimal_mark, values.get(OTHER_MARK[self.decimal_mark]))
 
@@ -88,14 +90,19 @@ def readings(text: str) -> dict[Mark, float]:
 def read_numbers(cells: pa.Array, spelling: NumberSpelling) -> tuple[NDArray[np.float64], Problems]:
     """Read numbers or their text. What is missing, not finite or unreadable becomes NaN."""
     problems: Problems = {}
+    given = cells
     if arrays.is_text(cells.type):
-        has_points = spelling.decimal_mark == "." and not spelling.is_doubted
+        has_points = spelling.decimal_mark == "." and spelling.has_decimals and not spelling.is_doubted
         is_plain = pc.match_substring_regex(cells, PLAIN if has_points else PLAIN_WHOLE)
         others, problems = arrays.read_distinct(pc.if_else(is_plain, None, cells), spelling.number, pa.float64())
         cells = pc.coalesce(pc.if_else(is_plain, cells, None).cast(pa.float64()), others)
     elif pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.string())  # Arrow's direct cast does not give the nearest double.
     numbers = np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    if spelling.most_fraction is not None:
+        is_bare = ~arrays.flags(pc.match_substring(given.cast(pa.string()), "%"))
+        is_unlikely = is_bare & np.isfinite(numbers) & (np.abs(numbers) > spelling.most_fraction)
+        problems |= arrays.problems_at(is_unlikely, "lacks the % that the values in training had")
     return np.where(np.isfinite(numbers), numbers + 0.0, np.nan), problems  # Adding 0.0 makes -0.0 plain.
 
 

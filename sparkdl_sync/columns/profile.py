@@ -124,10 +124,14 @@ class Profile:
 
     def number_spelling(self, *, words_are_missing: bool = False) -> NumberSpelling:
         groups = self[Trait.COMMA_GROUPS if self.decimal_mark == "." else Trait.POINT_GROUPS]
+        thousandths = self[Trait.POINT_GROUPS if self.decimal_mark == "." else Trait.COMMA_GROUPS]
+        largest = max(-self.least, self.most)
         return NumberSpelling(
             decimal_mark=self.decimal_mark,
             has_groups=bool(groups) and not (self[Trait.POINT] and self[Trait.COMMA]),
+            has_decimals=self.has_fractions or bool(thousandths) or largest < 1000,
             has_percent=bool(self[Trait.PERCENT]),
+            most_fraction=10 * largest if self[Trait.PERCENT] == self[Trait.NUMBER] > 0 and largest else None,
             has_truths=self.all_are(Trait.TRUTH),
             missing=self.words if words_are_missing and len(self.words) <= MOST_WORDS else (),
         )

@@ -43,6 +43,7 @@ _FORMS = [
         r"(?P<month>[a-z]{3,9})\.? (?P<day>\d\d?)(?:st|nd|rd|th)?,? (?P<year>\d{4})",
     )
 ]
+_MAY_START_WITH_YEAR = re.compile(r"\d\d-\d\d-\d\d(?!\d)")
 _OFFSET = re.compile(r"(?:Z|UTC|GMT)?(?:([-+])(\d\d?):?(\d\d)?)?", re.IGNORECASE)
 _FIRST_SHORT_YEAR_OF_1900 = 69  # as POSIX has it
 _LONGEST = 100
@@ -63,6 +64,8 @@ class TimeSpelling(Record):
         values = readings(text)
         if not values:
             return _of_serial(next(iter(number_text.readings(text).values()), 0))
+        if _MAY_START_WITH_YEAR.match(word) and set(readings(f"20{text.strip()}").values()) - set(values.values()):
+            raise UnreadableCellError("may have the year first or last (write it as in 2024-01-31)")
         if self.first and self.first not in values:
             raise UnreadableCellError(f"does not have the {self.first} first, as the dates in training had")
         if not self.first and len(set(values.values())) > 1:

@@ -72,6 +72,8 @@ def _lines(rows: Iterable[Sequence[Any]]) -> bytes:
 
 
 def _csv_cells(values: pa.Array, kind: pa.DataType) -> list[Any]:
+    if pa.types.is_float32(kind):  # As a double, 0.1 would have seventeen digits.
+        return list(values.cast(pa.string()).to_pylist())
     # Spark's files do not say that a time is in UTC.
     cells = arrays.dense(values.cast(kind) if pa.types.is_timestamp(kind) else values).to_pylist()
     if pa.types.is_nested(kind):

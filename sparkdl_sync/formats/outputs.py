@@ -22,6 +22,7 @@ class Outputs(Record):
     class_names: tuple[str, ...] | None = None  # readable ones, if the classes are not
     position_classes: int = 0  # how many there are, for a class at each position
     has_one_channel: bool = False  # whether a position has one output, for the second of two classes
+    keeps_masks: bool = False  # or else a loss of one channel gets them as floats, in the shape of the outputs
     ignored: int | None = None  # the label of the positions that do not count
     # A regression that has these gives each number less its mean, over its deviation.
     means: tuple[float, ...] | None = None

@@ -154,7 +154,7 @@ class Positions(OutputMath):
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
         if labels.numel() == outputs.numel():
-            return super().targets(outputs, labels)
+            return labels if self.outputs.keeps_masks else super().targets(outputs, labels)
         return labels.long().reshape(len(outputs), *outputs.shape[2:])
 
     def truth(self, labels: Tensor, ignored: int | None = None) -> Tensor:

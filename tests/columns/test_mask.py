@@ -284,3 +284,49 @@ def test_a_flat_label_for_each_pixel_keeps_its_image_still_whatever_gives_the_si
     run = fit(model, frame, tmp_path, label="mask", image={}, loss=nn.BCEWithLogitsLoss())
     image = RunFolder(locate(run)).config().image
     assert (image.shape, image.augment) == ((16, 16), False)
+
+
+def dice_without_channel(outputs, masks):
+    shares = outputs.sigmoid().squeeze(1)
+    return (1 - 2 * (shares * masks).sum((-1, -2)) / (shares.sum((-1, -2)) + masks.sum((-1, -2)))).mean()
+
+
+def dice_with_channel(outputs, masks):
+    shares = outputs.sigmoid()
+    return (1 - 2 * (shares * masks).sum((-1, -2)) / (shares.sum((-1, -2)) + masks.sum((-1, -2)))).mean()
+
+
+@pytest.mark.parametrize("loss", [dice_without_channel, dice_with_channel])
+def test_a_loss_of_one_channel_compares_each_row_with_its_own_mask(tmp_path, loss):
+    frame, masks = scenes(classes=2, ignore=False)
+    run = fit(net(1), frame, tmp_path, label=sds.Mask("mask"), loss=loss)
+    expected = dice_without_channel(run.model(inputs_of(frame)), masks).item()
+    assert run.metrics["val_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_loss_must_leave_out_the_ignored_pixels(tmp_path):
+    def masked(outputs, masks):
+        counted = masks != 255
+        return functional.binary_cross_entropy_with_logits(
+            outputs[:, 0], masks.float(), counted.float(), reduction="none"
+        ).mean()
+
+    frame, masks = scenes(classes=2)
+    with pytest.raises(sds.UsageError, match="does not leave out the pixels whose mask is 255"):
+        fit(net(1), frame, tmp_path / "forgets", loss=dice_with_channel)
+    run = fit(net(1), frame, tmp_path / "masked", loss=masked)
+    assert run.metrics["val_loss"] == pytest.approx(masked(run.model(inputs_of(frame)), masks).item(), rel=1e-5)
+
+
+def test_a_dict_whose_out_is_not_first_is_refused(tmp_path):
+    class Heads(nn.Conv2d):
+        def forward(self, input):
+            return {"aux": 2 * super().forward(input), "out": super().forward(input)}
+
+    with pytest.raises(sds.UsageError, match="returns aux, out"):
+        fit(Heads(3, 3, 1), scenes()[0], tmp_path)
+
+
+def test_a_jpeg_and_a_third_value_beside_black_and_white_are_no_masks():
+    assert "is a JPEG" in loaded(encoded(Image.fromarray(VALUES), "JPEG"))
+    assert "besides 0 and 255" in loaded(png(np.where(VALUES == 2, 255, VALUES).astype(np.uint8)), white_is_one=True)

@@ -164,3 +164,50 @@ def test_codes_that_pandas_took_for_numbers_are_not_scored_as_unseen(table, run)
     rows = routes.as_pandas(table.drop_null().slice(0, 3))
     assert run.transform(rows.assign(zip=rows.zip.astype(int))).error.str.contains("zip .* has lost any zeros").all()
     assert run.transform(rows.assign(shop_id=float(routes.BIG))).error.str.contains("lost its last digits").all()
+
+
+@pytest.fixture(scope="module")
+def loans():
+    numbers = np.arange(300)
+    return pd.DataFrame(
+        {
+            "zip": [f"{n % 3 * 6000 + 1234:05d}" for n in numbers],
+            "rate": [f"{n % 40 / 2 + 3}%" for n in numbers],
+            "price": numbers * 37 % 5000,
+            "owner": np.where(numbers % 5 < 2, "yes", "no"),
+            "day": [f"2023-07-{n % 28 + 1:02d}" for n in numbers],
+            "y": numbers % 3 + numbers % 5 / 7,
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def run_on_loans(loans, tmp_path_factory):
+    return routes.trained(loans, tmp_path_factory.mktemp("loans"))
+
+
+@pytest.mark.parametrize(
+    ("column", "respelt"),
+    [
+        ("zip", lambda code: code.lstrip("0")),
+        ("owner", lambda answer: answer == "yes"),
+        ("owner", lambda answer: int(answer == "yes")),
+        ("rate", lambda rate: float(rate[:-1]) / 100),
+    ],
+)
+def test_a_spelling_that_can_mean_only_one_value_scores_as_that(column, respelt, loans, run_on_loans):
+    rows = run_on_loans.transform(loans.assign(**{column: loans[column].map(respelt)}))
+    np.testing.assert_allclose(rows.prediction, run_on_loans.transform(loans).prediction, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "reason"),
+    [
+        ("rate", "12.5", "lacks the %"),
+        ("rate", 12.5, "lacks the %"),
+        ("price", "1.098", "may be 1.098 or 1098"),
+        ("day", "23-07-21", "may have the year first or last"),
+    ],
+)
+def test_a_spelling_that_may_mean_another_value_is_an_error(column, cell, reason, loans, run_on_loans):
+    assert reason in run_on_loans.transform(loans[:1].assign(**{column: cell})).error[0]

@@ -19,6 +19,7 @@ from sparkdl_sync.cluster.launch.probe import unseen
 from sparkdl_sync.cluster.spark import preflight
 from sparkdl_sync.cluster.spark.delta import read_delta
 from sparkdl_sync.cluster.spark.job_errors import explain
+from sparkdl_sync.cluster.spark.nanoseconds import read_parquet
 from sparkdl_sync.cluster.spark.private import connect_session
 from sparkdl_sync.cluster.spark.session import spark_context
 from sparkdl_sync.cluster.spark.slots import wait_for_slots
@@ -70,9 +71,9 @@ class Executors:
         tree = list_on_driver(source)
         snapshot = delta.read_snapshot(tree) if table_formats.identify(tree) is table_formats.DELTA else None
         session = self.session()
-        if snapshot is None:
-            return session.read.parquet(spark_uri(source))
-        return read_delta(session, spark_uri(source), snapshot)
+        if snapshot is not None:
+            return read_delta(session, spark_uri(source), snapshot)
+        return read_parquet(session, spark_uri(source), tree)
 
     def read(self, source: Location, kind: str) -> DataFrame:
         """Give a DataFrame of "orc" or of "json", which is JSON Lines."""
@@ -80,6 +81,8 @@ class Executors:
             return self.session().read.format(kind).option("mode", "FAILFAST").load(spark_uri(source))
         except Exception as error:
             reason = " ".join(str(error).partition("\n\tat ")[0].split())[-400:]
+            if "FAILFAST" in reason:  # Spark advises an option of its own reader.
+                reason = "a line is not a whole object. Is the file cut short?"
             raise UsageError(f"Spark cannot read {source} as {_FORMAT_NAMES[kind]}: {reason}") from None
 
     def session(self) -> SparkSession:

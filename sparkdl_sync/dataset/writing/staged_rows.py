@@ -133,7 +133,7 @@ def require_usable(schema: Schema, counted: Census) -> None:
         rows = counted.problems[problem]
         others = counted.unusable - unlabelled - rows
         raise UsageError(
-            f"The column {problem}{',' if ', which ' in problem else ''} "
+            f"The column {problem.rstrip(',')}{',' if ', which ' in problem else ''} "
             f"in {rows:,} of {counted.rows.total() + counted.unusable:,} rows"
             + (f", and {count(others, 'other row')} cannot be used either" if others else "")
             + ". Drop or mend those rows."

@@ -5,11 +5,15 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
 from mlflow.pyfunc import PythonModel
 
+from sparkdl_sync.columns.column import Column
+from sparkdl_sync.columns.time_text import TimeSpelling, read_seconds
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.serving.export import read_exported
 from sparkdl_sync.serving.predictor import Predictor
 from sparkdl_sync.sources.table import from_pandas
@@ -37,13 +41,28 @@ class Scoring(PythonModel):  # type: ignore[misc]
         table = from_pandas(model_input)
         cells = dict(table.cells(inputs))
         for feature in inputs.features:
-            if feature.given_type != _WITHOUT_ZONE:
-                cells[feature.source] = _in_sessions_zone(cells[feature.source])
+            cells[feature.source] = _as_in_training(feature, cells[feature.source])
         results = self._predictor(cells).to_pydict()
         columns = {"prediction": results["prediction"], "probability": results["values"], "error": results["error"]}
         if not self._card.has_probabilities:
             del columns["probability"]
         return pd.DataFrame(columns, index=model_input.index)
+
+
+def _as_in_training(feature: Column, cells: pa.Array) -> pa.Array:
+    """`spark_udf` does not say whether a time had a zone, so only the type that training had can."""
+    if feature.given_type == _WITHOUT_ZONE:
+        return cells
+    zoned = _in_sessions_zone(cells)
+    if zoned is cells or "tz=" in str(feature.given_type):
+        return zoned
+    as_utc, as_local = (read_seconds(own, TimeSpelling())[0] for own in (cells, zoned))
+    if not np.array_equal(as_utc, as_local, equal_nan=True):
+        raise UsageError(
+            f"spark_udf does not say whether the times in {feature.source} have a zone. "
+            "Set spark.sql.session.timeZone to UTC, or give them as strings."
+        )
+    return cells
 
 
 def _in_sessions_zone(cells: pa.Array) -> pa.Array:

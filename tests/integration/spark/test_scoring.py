@@ -101,3 +101,21 @@ def test_predict_embeds_with_a_pretrained_model(tmp_path):
     assert main(["predict", "--pretrained", "resnet18.a1_in1k", file, str(tmp_path / "out")]) == 0
     expected = sds.Pretrained("resnet18.a1_in1k").transform(pd.DataFrame({"path": [file]})).embedding[0]
     np.testing.assert_allclose(pd.read_parquet(tmp_path / "out").embedding[0], expected, atol=1e-4)
+
+
+@pytest.mark.usefixtures("in_new_york")
+def test_times_that_pandas_wrote_are_scored_and_spark_udf_does_not_guess_their_zone(spark, tmp_path):
+    times = pd.date_range("2024-03-09", periods=120, freq="37min", unit="ns")
+    table = pd.DataFrame({"seen": times, "sent": times.tz_localize("UTC"), "share": np.float32(0.1)})
+    table["label"] = times.hour / 7
+    run = sds.fit("tabular", data=table.astype({"seen": str}), run=tmp_path / "run", epochs=2)
+    table.to_parquet(tmp_path / "table.parquet")
+    assert main(["predict", run.path, str(tmp_path / "table.parquet"), str(tmp_path / "out.csv")]) == 0
+    rows = pd.read_csv(tmp_path / "out.csv", parse_dates=["seen", "sent"], dtype={"share": str})
+    np.testing.assert_allclose(rows.prediction, run.transform(table).prediction, rtol=1e-6)
+    assert (list(rows.seen), list(rows.sent), set(rows.share)) == (list(table.seen), list(table.sent), {"0.1"})
+
+    udf = mlflow.pyfunc.spark_udf(spark, run.export(tmp_path / "mlflow", format="mlflow"))
+    frame = spark.sql("SELECT TIMESTAMP_NTZ'2024-03-09 10:00:00' AS seen, now() AS sent, 0.1D AS share")
+    with pytest.raises(Exception, match="does not say whether the times in seen have a zone"):
+        frame.select(udf()).collect()

@@ -10,7 +10,8 @@ from sparkdl_sync.console import some
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import ModelCall
 from sparkdl_sync.recipes.custom import forward
-from sparkdl_sync.recipes.custom.loss import name_of
+from sparkdl_sync.recipes.custom.loss import OwnLoss, name_of
+from sparkdl_sync.recipes.custom.trial import masks
 from sparkdl_sync.recipes.custom.trial.loss_use import ignored_label, loss_use, loss_warnings
 from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt, try_metrics
 from sparkdl_sync.tasks.outputs import main_output, math_of
@@ -85,6 +86,16 @@ def _understand(probe: Probe, evaluated: Any, trained: Any) -> None:
     ignored = ignored_label(loss, trained)
     probe.note_outputs(outputs.shape[1:], None if loss is None else name_of(loss), ignored)
     batch = probe.batch(training=False)
-    targets = math_of(probe.spec.outputs).targets(outputs, probe.labels(batch))
+    labels = probe.labels(batch)
+    is_mask = bool(probe.spec.schema.label and probe.spec.schema.label.is_map)
+    if is_mask:
+        masks.require_clear_output(evaluated)
+        if loss is None or masks.takes_classes(loss, evaluated, labels):
+            probe.note(outputs=probe.spec.outputs.changed(keeps_masks=True))
+    math = math_of(probe.spec.outputs)
+    targets = math.targets(outputs, labels)
     probe.note(loss_use=loss_use(loss, [evaluated, trained], targets, ignored))
     attempt("The loss fails in validation", lambda: probe.task.measure(probe.parts.model.eval(), batch))
+    if is_mask and loss and (ignore := probe.spec.outputs.ignored) is not None:
+        own = OwnLoss(loss, math, probe.spec.loss_use)
+        attempt("The loss fails on ignored pixels", lambda: masks.require_ignoring(own, trained, labels, ignore))

@@ -66,7 +66,7 @@ def _require_map(label: Column, shape: Sequence[int], size: tuple[int, int]) -> 
     if tuple(shape[-2:]) != size or len(shape) > 3:
         raise UsageError(
             f"The model gives {' x '.join(map(str, shape or [1]))} outputs for a row, and {label.source} needs "
-            f"classes x {size[0]} x {size[1]}. Resize them to the input's size, as with functional.interpolate."
+            f"classes x {size[0]} x {size[1]}. Put the classes first, or resize with functional.interpolate."
         )
 
 
