@@ -76,6 +76,11 @@ class Column(Record, abc.ABC):
         return None in self.shape
 
     @property
+    def is_full_array(self) -> bool:
+        """Whether it is stored as a list of `width` values in every row."""
+        return False
+
+    @property
     def width(self) -> int:
         """The number of values in a row or, if rows differ in length, in one of their steps."""
         return math.prod(length or 1 for length in self.shape)

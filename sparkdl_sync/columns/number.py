@@ -142,6 +142,10 @@ class NumberColumn(Column):
         return matrix
 
     @property
+    def is_full_array(self) -> bool:
+        return bool(self.shape) and not self.is_ragged and not self.is_ranked
+
+    @property
     def has_remarks(self) -> bool:
         return self.is_ranked
 

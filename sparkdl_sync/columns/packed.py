@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -57,14 +59,17 @@ class PackedColumn(NumberColumn):
         return self.changed(spellings={source: profiles[source].checked_numbers(own) for source, own in rules.items()})
 
     def read(self, cells: Cells) -> Reading:
+        def likeness(member: tuple[str, int | None]) -> object:
+            source, width = member
+            kind = cells[source].type
+            return (kind, self.spellings.get(source)) if width in (1, None) and arrays.is_scalar(kind) else source
+
         blocks = []
         problems: Problems = {}
-        for source, width in zip(self.members, self.widths or [None] * len(self.members), strict=True):
-            member = self._member(source, cells[source], width)
-            values, own = member.read(cells)
-            is_sound = ~np.isin(np.arange(len(values)), list(own))
-            blocks.append(np.full((len(values), member.width), np.nan, self.type))
-            blocks[-1][is_sound] = member.matrix(values.filter(pa.array(is_sound)) if own else values)
+        members = zip(self.members, self.widths or [None] * len(self.members), strict=True)
+        for _, alike in itertools.groupby(members, likeness):
+            block, own = self._block(list(alike), cells)
+            blocks.append(block)
             problems = own | problems
         matrix = np.concatenate(blocks, 1)
         rows, width = matrix.shape
@@ -72,6 +77,19 @@ class PackedColumn(NumberColumn):
             problem = f"{', '.join(self.members[:5])} hold {width} numbers, and the model takes {self.width}"
             problems = dict.fromkeys(range(rows), problem) | problems
         return Reading(arrays.as_lists(pa.array(matrix.ravel(), from_pandas=True), np.full(rows, width)), problems)
+
+    def _block(self, members: list[tuple[str, int | None]], cells: Cells) -> tuple[NDArray[Any], Problems]:
+        """Read members that are alike as one long column. If a cell is faulty, each is read alone, to name it."""
+        source, width = members[0]
+        member = self._member(source, cells[source], width)
+        values, problems = member.read({source: pa.concat_arrays([cells[own] for own, _ in members])})
+        if problems and len(members) > 1:
+            blocks, by_member = zip(*(self._block([own], cells) for own in members), strict=True)
+            return np.concatenate(blocks, 1), dict(ChainMap(*by_member))
+        is_sound = ~np.isin(np.arange(len(values)), list(problems))
+        block = np.full((len(values), member.width), np.nan, self.type)
+        block[is_sound] = member.matrix(values.filter(pa.array(is_sound)) if problems else values)
+        return np.concatenate(np.split(block, len(members)), 1), problems
 
     def _member(self, source: str, given: pa.Array, width: int | None) -> NumberColumn:
         is_array = arrays.nesting(given.type)[0] > 0

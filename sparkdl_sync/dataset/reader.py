@@ -53,6 +53,7 @@ class SplitReader:
         self._folder = manifest.folder(dataset, split_name)
         self._columns = list(columns)
         self._has_bytes = any(pa.types.is_binary(self._stored.field(name).type) for name in columns)
+        self._widths = {each.stored: each.width for each in manifest.schema.columns if each.is_full_array}
         self._budget = memory_bytes
         self._places = [(file, *numbered) for file in split.files for numbered in enumerate(file.row_groups)]
         self._starts = np.concatenate([[0], np.cumsum(split.group_rows)])
@@ -134,7 +135,13 @@ class SplitReader:
             ) from error
         if self._foreign:
             table = canonical(table, stored, row_group, self._foreign).select(self._columns)
-        return manifests.upgraded_rows(table, self._stored).combine_chunks().to_batches()[0]
+        (batch,) = manifests.upgraded_rows(table, self._stored).combine_chunks().to_batches()
+        return pa.RecordBatch.from_pydict({name: self._quick_to_take(name, batch[name]) for name in batch.schema.names})
+
+    def _quick_to_take(self, name: str, values: pa.Array) -> pa.Array:
+        """Arrow takes rows five times as quickly from lists whose type has their length."""
+        width = self._widths.get(name)
+        return pa.FixedSizeListArray.from_arrays(values.flatten(), width) if width else values
 
     def _read_row_group(self, place: Location, stored: DataFile, index: int) -> pa.Table:
         with place.open() as file:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as f
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_type
@@ -19,12 +21,17 @@ from sparkdl_sync.sources.partitions import Batches, InMemory, Partitions, Piece
 T = TypeVar("T")
 R = TypeVar("R")
 _ROWS_IN_A_PIECE = 2048
+_FEW_COLUMNS = 50
 _PICKLED = "pickled binary"
 
 
 def column(name: str) -> Column:
     """Give the column of exactly this name, which may hold dots or backticks."""
-    return f.col(f"`{name.replace('`', '``')}`")
+    return f.col(_quoted(name))
+
+
+def _quoted(name: str) -> str:
+    return f"`{name.replace('`', '``')}`"
 
 
 def is_vector(kind: types.DataType) -> bool:
@@ -86,8 +93,11 @@ class OnSpark(Partitions):
         if self._step:
             return self.map(lambda batches: (batch.select(list(names)) for batch in batches), schema)
         vectors = {field.name for field in self._frame.schema if is_vector(field.dataType)}
-        chosen = [f.unwrap_udt(column(name)).alias(name) if name in vectors else column(name) for name in names]
-        return OnSpark(self._frame.select(*chosen), schema)
+        # A Column takes several calls to the JVM, which adds up to seconds for a wide table.
+        frame = self._frame if list(names) == self.schema.names else self._frame.selectExpr(*map(_quoted, names))
+        for name in vectors.intersection(names):
+            frame = frame.withColumn(name, f.unwrap_udt(column(name)))
+        return OnSpark(frame, schema)
 
     def map(self, function: Callable[[Batches], Batches], schema: pa.Schema) -> Partitions:
         return OnSpark(self._frame, schema, functools.partial(_after, self._step, function))
@@ -129,15 +139,25 @@ class OnSpark(Partitions):
 
 
 def _mapped(frame: DataFrame, function: Callable[[Batches], Batches], schema: types.StructType | str) -> DataFrame:
-    """Spark's `mapInArrow` takes a dot in a column's name for a path into a struct."""
+    """`mapInArrow` is slow on many columns, and misreads a dot in a name. Numbers of one type go in one array then."""
     names = frame.columns
+    if len(names) <= _FEW_COLUMNS and not any("." in name or "`" in name for name in names):
+        return frame.mapInArrow(function, schema)
+    by_type = defaultdict(list)
+    for number, field in enumerate(frame.schema):
+        by_type[field.dataType if isinstance(field.dataType, types.NumericType) else number].append(field.name)
+    groups = list(by_type.values())
 
-    def renamed(batches: Any) -> Batches:
-        return function(pa.RecordBatch.from_arrays(batch.columns, names) for batch in batches)
+    def unpacked(batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = {}
+        for group, packed in zip(groups, batch.columns, strict=True):
+            for place, name in enumerate(group):
+                columns[name] = pc.list_element(packed, place) if len(group) > 1 else packed
+        return pa.RecordBatch.from_arrays([columns[name] for name in names], names)
 
-    if any("." in name or "`" in name for name in names):
-        frame = frame.toDF(*(f"c{number}" for number in range(len(names))))
-    return frame.mapInArrow(renamed, schema)
+    listed = [f"array({', '.join(map(_quoted, group))})" if len(group) > 1 else _quoted(group[0]) for group in groups]
+    packed = frame.selectExpr(*(f"{expression} AS c{number}" for number, expression in enumerate(listed)))
+    return packed.mapInArrow(lambda batches: function(map(unpacked, batches)), schema)
 
 
 def _after(step: Callable[[Batches], Batches] | None, function: Callable[[Batches], Batches], batches: Any) -> Batches:

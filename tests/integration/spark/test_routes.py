@@ -150,3 +150,11 @@ def test_the_commands_take_a_table_of_the_catalog(table, run, spark, tmp_path, c
     np.testing.assert_allclose(predictions, run.transform(routes.as_pandas(table)).prediction, rtol=1e-6)
     assert main(["evaluate", run.path, "--data", "global_temp.visit"]) == 2
     assert "or in Spark's catalog" in capsys.readouterr().err
+
+
+def test_a_wide_frame_with_nulls_gives_the_dataset_that_the_driver_writes(table, spark, tmp_path):
+    for number in range(60):
+        table = table.append_column(f"more.{number}", table["kg" if number % 2 else "visits"])
+    here = write_frame(tmp_path / "here", routes.as_pandas(table), "tabular", label="y", val_data=None)
+    frame = spark.createDataFrame(table).coalesce(2)
+    assert rows_and_statistics(copied(frame, tmp_path / "spark", label="y")) == rows_and_statistics(here)

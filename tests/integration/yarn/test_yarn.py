@@ -8,7 +8,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pandas as pd
 import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import roc_auc_score
 
 import sparkdl_sync as sds
 from sparkdl_sync.dataset.manifest import read_manifest
@@ -27,6 +30,7 @@ from tests.support import (
     shared_data,
     spark_home_of,
     status_of,
+    stored_rows,
     train_locally,
     user_environment,
     wait_until,
@@ -34,6 +38,7 @@ from tests.support import (
     words_of,
     write_dataset,
 )
+from tests.tables import write_frame
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -87,13 +92,22 @@ def test_prepare_and_train_in_cluster_mode_from_hdfs_to_hdfs_equal_a_local_run(
     assert weights_of(run) == weights_of(train_locally(local, tmp_path / "run", 1, batch_size=40, **settings))
 
 
+def auc_of_boosted_trees(folder):
+    """On the loans that we hold out. Those are so few that the AUC of any model moves by 0.02 with the split."""
+    dataset = write_frame(folder, shared_data("tables") / "credit.csv", "tabular", label="Status", val_data=None)
+    rows = pd.concat({split: pd.DataFrame(stored_rows(dataset, split)) for split in ("train", "val")})
+    features = pd.get_dummies(rows.drop(columns="label"))
+    trees = HistGradientBoostingClassifier(random_state=0).fit(features.loc["train"], rows.label["train"])
+    return roc_auc_score(rows.label["val"], trees.predict_proba(features.loc["val"])[:, 1])
+
+
 def test_tabular_trains_in_cluster_mode_from_a_csv_file_on_hdfs(cluster, home, archive, tmp_path):
     (home / "loans.csv").write((shared_data("tables") / "credit.csv").read_bytes())
     run, settings = home / "loans", {"exact": True, "epochs": 2, "data.label_column": "Status"}
     where = ["--data", home / "loans.csv", "--run", run, "--workers", 2]
     done = submit("--deploy-mode", "cluster", "train", "tabular", *where, *words_of(settings))
     assert (done.returncode, final_status(cluster, done.stderr)) == (0, "SUCCEEDED"), done.stderr
-    assert status_of(run)["metrics"]["val_auc"] > 0.8
+    assert status_of(run)["metrics"]["val_auc"] > auc_of_boosted_trees(tmp_path / "peer") - 0.01
     (dataset,) = (run / ".data").list()
     assert weights_of(run) == weights_of(
         train_locally(run / ".data" / dataset.name, tmp_path, 1, "tabular", **settings)
