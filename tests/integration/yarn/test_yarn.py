@@ -110,7 +110,7 @@ def test_tabular_trains_in_cluster_mode_from_a_csv_file_on_hdfs(cluster, home, a
     assert status_of(run)["metrics"]["val_auc"] > auc_of_boosted_trees(tmp_path / "peer") - 0.01
     (dataset,) = (run / ".data").list()
     assert weights_of(run) == weights_of(
-        train_locally(run / ".data" / dataset.name, tmp_path, 1, "tabular", **settings)
+        train_locally(run / ".data" / dataset.name, tmp_path / "local", 1, "tabular", **settings)
     )
 
 
