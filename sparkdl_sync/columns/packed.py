@@ -56,7 +56,8 @@ class PackedColumn(NumberColumn):
 
     def spelt_as(self, profiles: Mapping[str, Profile]) -> Self:
         rules = {source: self.spellings.get(source, self.spelling) for source in self.members if source in profiles}
-        return self.changed(spellings={source: profiles[source].checked_numbers(own) for source, own in rules.items()})
+        checked = {source: profiles[source].checked_numbers(own) for source, own in rules.items()}
+        return self.changed(spellings=self.spellings | checked)
 
     def read(self, cells: Cells) -> Reading:
         def likeness(member: tuple[str, int | None]) -> object:

@@ -7,8 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.sources import partitions
+from sparkdl_sync.sources.survey import checked_against
+from sparkdl_sync.sources.table import from_pandas
+from sparkdl_sync.storage import locate
 from tests import routes
 from tests.routes import as_strings, csv_text, fingerprint_of, plainly, written
 from tests.support import weights_of
@@ -211,3 +215,10 @@ def test_a_spelling_that_can_mean_only_one_value_scores_as_that(column, respelt,
 )
 def test_a_spelling_that_may_mean_another_value_is_an_error(column, cell, reason, loans, run_on_loans):
     assert reason in run_on_loans.transform(loans[:1].assign(**{column: cell})).error[0]
+
+
+def test_a_packed_column_keeps_the_rule_of_numbers_that_come_beside_texts(loans, tmp_path):
+    schema = read_manifest(locate(write_frame(tmp_path, loans, features=["rate", "price"], label="y"))).schema
+    table = from_pandas(loans[:1].assign(rate=12.5, price="37"))
+    checked = checked_against(schema, table)
+    assert "lacks the %" in checked.read(table.cells(checked))[1][0]
