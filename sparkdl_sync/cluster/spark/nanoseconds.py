@@ -7,12 +7,13 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as f
 
+from sparkdl_sync.cluster.spark.partitions import quoted
 from sparkdl_sync.sources.index.file import opened
 from sparkdl_sync.sources.index.tree import Listing
 from sparkdl_sync.sources.layouts import parquet
 
-_ZONED = "timestamp_micros(`{}` div 1000)"
-_WITHOUT_ZONE = "TIMESTAMP_NTZ'1970-01-01 00:00:00' + make_dt_interval(0, 0, 0, (`{}` div 1000) * 0.000001)"
+_ZONED = "timestamp_micros({} div 1000)"
+_WITHOUT_ZONE = "TIMESTAMP_NTZ'1970-01-01 00:00:00' + make_dt_interval(0, 0, 0, ({} div 1000) * 0.000001)"
 
 
 def read_parquet(session: SparkSession, uri: str, listing: Listing) -> DataFrame:
@@ -23,7 +24,7 @@ def read_parquet(session: SparkSession, uri: str, listing: Listing) -> DataFrame
     frame = session.read.parquet(uri)
     for field in fields:
         conversion = _ZONED if field.type.tz else _WITHOUT_ZONE
-        frame = frame.withColumn(field.name, f.expr(conversion.format(field.name.replace("`", "``"))))
+        frame = frame.withColumn(field.name, f.expr(conversion.format(quoted(field.name))))
     return frame
 
 

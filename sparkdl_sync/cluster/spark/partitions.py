@@ -27,10 +27,11 @@ _PICKLED = "pickled binary"
 
 def column(name: str) -> Column:
     """Give the column of exactly this name, which may hold dots or backticks."""
-    return f.col(_quoted(name))
+    return f.col(quoted(name))
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
+    """Spell a column's name for SQL."""
     return f"`{name.replace('`', '``')}`"
 
 
@@ -94,7 +95,7 @@ class OnSpark(Partitions):
             return self.map(lambda batches: (batch.select(list(names)) for batch in batches), schema)
         vectors = {field.name for field in self._frame.schema if is_vector(field.dataType)}
         # A Column takes several calls to the JVM, which adds up to seconds for a wide table.
-        frame = self._frame if list(names) == self.schema.names else self._frame.selectExpr(*map(_quoted, names))
+        frame = self._frame if list(names) == self.schema.names else self._frame.selectExpr(*map(quoted, names))
         for name in vectors.intersection(names):
             frame = frame.withColumn(name, f.unwrap_udt(column(name)))
         return OnSpark(frame, schema)
@@ -155,7 +156,7 @@ def _mapped(frame: DataFrame, function: Callable[[Batches], Batches], schema: ty
                 columns[name] = pc.list_element(packed, place) if len(group) > 1 else packed
         return pa.RecordBatch.from_arrays([columns[name] for name in names], names)
 
-    listed = [f"array({', '.join(map(_quoted, group))})" if len(group) > 1 else _quoted(group[0]) for group in groups]
+    listed = [f"array({', '.join(map(quoted, group))})" if len(group) > 1 else quoted(group[0]) for group in groups]
     packed = frame.selectExpr(*(f"{expression} AS c{number}" for number, expression in enumerate(listed)))
     return packed.mapInArrow(lambda batches: function(map(unpacked, batches)), schema)
 

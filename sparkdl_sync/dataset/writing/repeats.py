@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.console import count, say
-from sparkdl_sync.dataset.writing.staged_rows import HELD_OUT_OF, IS_VAL, ORDER, orders_of
+from sparkdl_sync.dataset.writing.staged_rows import HELD_OUT_OF, IS_VAL, ORDER, orders_of, with_columns
 from sparkdl_sync.schedule.draws import splitmix
 from sparkdl_sync.sources.partitions import Batches, Partitions
 
@@ -102,5 +102,4 @@ def _placed(
         ORDER: np.where(is_spread, splitmix(orders, copy), orders).view(np.int64),
         IS_VAL: np.where(is_spread & hold_out, is_tenth, arrays.flags(rows[IS_VAL])),
     }
-    columns = [pa.array(changed[name]) if name in changed else rows[name] for name in rows.schema.names]
-    return pa.RecordBatch.from_arrays(columns, rows.schema.names)
+    return with_columns(rows, changed)

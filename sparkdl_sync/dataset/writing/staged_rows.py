@@ -96,6 +96,12 @@ def orders_of(rows: pa.RecordBatch) -> NDArray[np.uint64]:
     return np.asarray(rows[ORDER]).view(np.uint64)
 
 
+def with_columns(rows: pa.RecordBatch, changed: dict[str, np.ndarray]) -> pa.RecordBatch:
+    """Replace some columns, by name."""
+    columns = [pa.array(changed[name]) if name in changed else rows[name] for name in rows.schema.names]
+    return pa.RecordBatch.from_arrays(columns, rows.schema.names)
+
+
 def row_bytes(schema: Schema, rows: pa.RecordBatch) -> NDArray[np.int64]:
     sizes = [column.row_bytes(values) for column, values in zip(schema.columns, rows.columns, strict=False)]
     return np.asarray(np.sum(sizes, 0))
@@ -111,8 +117,7 @@ def with_fewer_held_out(rows: Partitions, share: float) -> Partitions:
 
     def narrowed(batch: pa.RecordBatch) -> pa.RecordBatch:
         is_val = arrays.flags(batch[IS_VAL]) & (splitmix(orders_of(batch), 2) / 2.0**64 < share)
-        columns = [pa.array(is_val) if name == IS_VAL else batch[name] for name in batch.schema.names]
-        return pa.RecordBatch.from_arrays(columns, batch.schema.names)
+        return with_columns(batch, {IS_VAL: is_val})
 
     return rows.map(lambda batches: map(narrowed, batches), rows.schema)
 

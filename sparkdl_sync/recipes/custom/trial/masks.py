@@ -25,7 +25,7 @@ class _Broadcasts(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        self.found |= isinstance(result, Tensor) and len(result.shape) == 4 and result.shape == self._crossed
+        self.found |= isinstance(result, Tensor) and result.shape == self._crossed
         return result
 
 
