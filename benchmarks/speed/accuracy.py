@@ -34,6 +34,7 @@ def contest(folder: Path) -> Iterator[Contest]:
     def side(recipe: str, least: float = 0) -> float:
         seed = len(accuracies[recipe])
         words = [recipe, f"seed={seed}", "device=cpu", f"require.val_top1={least}", "--workers", "2", "--json"]
+        words[1:1] = ["image.flip=true"] if recipe == "small-images" else []  # Mirrored garments serve it better.
         places = ["--data", str(data), "--run", str(folder / f"{recipe}-{seed}")]
         started = time.perf_counter()
         printed = subprocess.check_output([sys.executable, "-m", "sparkdl_sync", "train", *words, *places])

@@ -27,6 +27,5 @@ image:
   # Shifts slow a short run down, and keep a longer one from learning the images by heart.
   plain_epochs: 3
   shift: 1
-  flip: false
   mean: [0.5, 0.5, 0.5]
   std: [0.25, 0.25, 0.25]

@@ -19,3 +19,4 @@ optimizer:
 image:
   pipeline: photo
   size: 224
+  flip: true

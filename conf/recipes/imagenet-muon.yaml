@@ -26,5 +26,6 @@ optimizer:
 image:
   pipeline: photo
   size: 224
+  flip: true
   randaugment: 18
   erase: 0.1

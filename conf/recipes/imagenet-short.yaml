@@ -22,3 +22,4 @@ optimizer:
 image:
   pipeline: photo
   size: 224
+  flip: true

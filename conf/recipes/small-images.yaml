@@ -19,7 +19,5 @@ optimizer:
 image:
   pipeline: small
   shift: 1
-  # Turn this off for digits and letters.
-  flip: true
   mean: [0.5, 0.5, 0.5]
   std: [0.25, 0.25, 0.25]

@@ -1,6 +1,8 @@
 # The experiment of Goyal et al. (arXiv 1706.02677) on Fashion-MNIST. docs/results.md has its outcome.
 base: small-images
 epochs: 12
+image:
+  flip: true
 lr:
   # The same rate for each image as in small-images.
   base: 0.025

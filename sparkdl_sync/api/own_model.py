@@ -17,7 +17,7 @@ from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.tasks.spec import OwnParts
 
 # A step may compare an image with its mask, so it gets whole images as they are.
-_STEP_DEFAULTS = {"image.augment": False, "image.crop_fraction": 1}
+_STEP_DEFAULTS = {"image.crop_fraction": 1}
 # Lightning keeps an optimizer's rate as it is.
 _LIGHTNING_DEFAULTS: dict[str, Any] = {"lr.decay_fractions": ()}
 _USUAL_MICRO_BATCH = 32

@@ -113,7 +113,7 @@ class Image(Section):
     decoder: Literal["threads", "device"] = "threads"
     augment: bool = True
     plain_epochs: Natural = 0
-    flip: bool = True
+    flip: bool = False
     shift: Annotated[Natural, Field(le=64)] = 2
     randaugment: Annotated[Amount, Field(le=30)] = 0
     erase: Annotated[Amount, Field(le=1)] = 0

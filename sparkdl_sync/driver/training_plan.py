@@ -65,7 +65,8 @@ def plan_training(
 
         require_mixed(dataset, manifest)
     folder.require_usable()
-    config = completed_config(recipe, config, manifest, folder.config() if identity.has_begun(folder) else None)
+    begun = folder.config() if "newer defaults" in identity.ignored(folder) else None
+    config = completed_config(recipe, config, manifest, begun)
     geometry = Geometry.of(config, manifest.splits["train"].rows)
     check_workers(config, geometry.lanes, workers, min_workers)
     require_files(root, manifest)
@@ -100,11 +101,13 @@ def memory_need(
 def completed_config(
     recipe: Recipe, config: RunConfig, manifest: Manifest, begun: RunConfig | None = None
 ) -> RunConfig:
-    """Fill in the settings that follow from others, or from the data. `begun` has those of a run that goes on."""
+    """Fill in the settings that follow from others, or from the data. `begun` has those of a run of 0.1.0."""
     completed = {"lanes": config.lane_count} | recipe.completed(config, manifest.schema)
     sized = config.image.model_copy(update={"size": completed.get("image.size", config.image.size)})
     if manifest.schema.maps(sized.shape):
         completed |= _whole_image_settings(config, begun)
+    if begun:
+        completed |= runs.former_defaults(config, begun)
     if config.min_steps:
         steps_per_epoch = Geometry.of(config, manifest.splits["train"].rows).steps_per_epoch
         needed = min(_MOST_EPOCHS, ceil_div(config.min_steps, steps_per_epoch))

@@ -13,11 +13,13 @@ from sparkdl_sync.record import Record
 
 # `tasks/outputs.py` describes each kind, and has its arithmetic.
 OutputKind = Literal["classes", "binary", "distribution", "labels", "positions", "regression", "unexplained"]
+# A regression's outputs are "other" where its loss does not draw them towards the label, as with the log of a rate.
+Form = Literal["logits", "probabilities", "log_probabilities", "values", "other"]
 
 
 class Outputs(Record):
     kind: OutputKind = "unexplained"
-    are_probabilities: bool = False  # or else they are logits or values
+    form: Form = "values"
     classes: tuple[str, ...] = ()  # in their order
     class_names: tuple[str, ...] | None = None  # readable ones, if the classes are not
     position_classes: int = 0  # how many there are, for a class at each position
@@ -32,12 +34,13 @@ class Outputs(Record):
     def for_label(cls, label: Column | None) -> Self:
         """Give the outputs with which a recipe's model predicts a label."""
         if isinstance(label, ClassColumn):
-            return cls(kind="labels" if isinstance(label, TagsColumn) else "classes", classes=label.classes)
+            kind: OutputKind = "labels" if isinstance(label, TagsColumn) else "classes"
+            return cls(kind=kind, form="logits", classes=label.classes)
         if not isinstance(label, NumberLabel):
             return cls()
         if not label.is_flags:
             return cls(kind="regression", means=label.means, deviations=label.deviations)
-        return cls(kind="distribution" if label.is_one_hot else "labels", classes=numbered(label.width))
+        return cls(kind="distribution" if label.is_one_hot else "labels", form="logits", classes=numbered(label.width))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -47,11 +50,12 @@ class Outputs(Record):
     @property
     def are_explained(self) -> bool:
         """Whether it is known how they predict the label."""
-        return self.kind != "unexplained"
+        return self.kind != "unexplained" and self.form != "other"
 
     @property
     def are_numbers(self) -> bool:
-        return self.kind == "regression"
+        """Whether they predict a label of numbers, in its own units."""
+        return self.kind == "regression" and self.form != "other"
 
     @property
     def are_flags(self) -> bool:
@@ -65,7 +69,7 @@ class Outputs(Record):
 
     @property
     def take_softmax(self) -> bool:
-        """Whether a row has one logit for each class."""
+        """Whether a row has one output for each class."""
         return self.kind in ("classes", "distribution")
 
     @property
@@ -87,7 +91,7 @@ class Outputs(Record):
         if self.choose_class:
             is_truth = isinstance(label, NumberLabel) and label.own_type == "bool" and not label.shape
             return pa.bool_() if is_truth and len(self.classes) == 2 else pa.float64()
-        return pa.float64() if self.are_numbers and label and label.width == 1 else pa.list_(pa.float64())
+        return pa.float64() if self.kind == "regression" and label and label.width == 1 else pa.list_(pa.float64())
 
 
 def numbered(classes: int) -> tuple[str, ...]:

@@ -72,7 +72,7 @@ def has_begun(folder: RunFolder) -> bool:
 
 
 def ignored(folder: RunFolder) -> list[str]:
-    """Name what a run does not heed of its model: its "training_step", or the parts that were given in "eval"."""
+    """Name what a run does not heed: "newer defaults", its model's "training_step", or the parts given in "eval"."""
     return runs.ignored(folder.root) if has_begun(folder) else []
 
 

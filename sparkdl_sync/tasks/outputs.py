@@ -18,6 +18,8 @@ from sparkdl_sync.formats.outputs import OutputKind, Outputs
 # In a measurement, this is the label of a row that the loss ignores.
 IGNORED = -1
 _NOT_A_CLASS = -100  # torch's own default for ignore_index
+_BOUNDED = ("probabilities", "log_probabilities")
+_LEAST_PROBABILITY = 1e-30
 
 
 def main_output(returned: Any) -> Tensor:
@@ -80,7 +82,7 @@ class OutputMath(ABC):
 
 
 class Classes(OutputMath):
-    """One logit for each class."""
+    """One output for each class. Log-probabilities serve as logits."""
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return _indices(labels)
@@ -91,21 +93,25 @@ class Classes(OutputMath):
     def losses(self, outputs: Tensor, labels: Tensor, reduction: str = "none") -> Tensor:
         targets = self.targets(outputs, labels)
         return functional.cross_entropy(
-            outputs, targets, self.class_weights, reduction=reduction, label_smoothing=self.label_smoothing
+            _logits_of_classes(outputs, self.outputs),
+            targets,
+            self.class_weights,
+            reduction=reduction,
+            label_smoothing=self.label_smoothing,
         )
 
     def summed_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return self.losses(outputs, labels, "sum")
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(1)
+        return outputs if self.outputs.form == "probabilities" else outputs.softmax(1)
 
     def measure(self, outputs: Tensor, truth: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         return {f"top{top}": _hits(outputs, truth, top) for top in (1, 5) if f"top{top}" in names}
 
 
 class Distribution(Classes):
-    """One logit for each class, where the label is one-hot or gives each class a probability."""
+    """One output for each class, where the label is one-hot or gives each class a probability."""
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return _flat(labels).float()
@@ -115,25 +121,26 @@ class Distribution(Classes):
 
 
 class Labels(OutputMath):
-    """A logit, or a probability, for each label that a row may have. Its `top1` is the share of right flags."""
+    """One output for each label that a row may have. Its `top1` is the share of right flags."""
 
     def losses(self, outputs: Tensor, labels: Tensor, reduction: str = "none") -> Tensor:
         targets = self.targets(outputs, labels)
         weights = None if self.class_weights is None else self.class_weights[targets.long()]
-        if not self.outputs.are_probabilities:
+        if self.outputs.form not in _BOUNDED:
             return functional.binary_cross_entropy_with_logits(outputs, targets, weights, reduction=reduction)
         with full_precision(outputs.device.type):  # CUDA's autocast refuses this loss.
-            return functional.binary_cross_entropy(outputs, targets, weights, reduction=reduction)
+            probabilities = _probabilities(outputs, self.outputs)
+            return functional.binary_cross_entropy(probabilities, targets, weights, reduction=reduction)
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return _flat(outputs if self.outputs.are_probabilities else outputs.sigmoid())
+        return _flat(_probabilities(outputs, self.outputs))
 
     def measure(self, outputs: Tensor, truth: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         return {"top1": ((self.predict(outputs) > 0.5) == (truth > 0.5)).double().mean(1)}
 
 
 class Binary(Labels):
-    """One logit, or one probability, of the second of two classes."""
+    """One output, for the second of two classes."""
 
     def truth(self, labels: Tensor, ignored: int | None = None) -> Tensor:
         return _marked(_indices(labels), ignored)
@@ -150,7 +157,7 @@ class Binary(Labels):
 
 
 class Positions(OutputMath):
-    """Logits of N x classes x ..., for a class at each pixel or step. A single channel is for the second of two."""
+    """Outputs of N x classes x ..., for a class at each pixel or step. A single channel is for the second of two."""
 
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
         if labels.numel() == outputs.numel():
@@ -170,15 +177,15 @@ class Positions(OutputMath):
 
     def _logits(self, outputs: Tensor) -> Tensor:
         if not self.outputs.has_one_channel:
-            return outputs
-        second = outputs.logit(1e-7) if self.outputs.are_probabilities else outputs
+            return _logits_of_classes(outputs, self.outputs)
+        second = _probabilities(outputs, self.outputs).logit(1e-7) if self.outputs.form in _BOUNDED else outputs
         second = second.reshape(second.shape[0], 1, -1)
         return torch.cat([torch.zeros_like(second), second], 1)
 
 
 @dataclass
 class Numbers(OutputMath):
-    """A regression's values. If they have a scale, the model gives them in its units."""
+    """A regression's values. If they have a scale, the model gives them in its units. Logits predict a fraction."""
 
     def __post_init__(self) -> None:
         scale = (self.outputs.means, self.outputs.deviations)
@@ -201,7 +208,7 @@ class Numbers(OutputMath):
 
     def predict(self, outputs: Tensor) -> Tensor:
         if not self._scale:
-            return _flat(outputs)
+            return _flat(outputs.sigmoid() if self.outputs.form == "logits" else outputs)
         means, deviations = self._scale
         return _flat(outputs) * deviations + means
 
@@ -233,6 +240,17 @@ _MATH: dict[OutputKind, type[OutputMath]] = {
 
 def math_of(outputs: Outputs, device: torch.device | None = None) -> OutputMath:
     return _MATH[outputs.kind](outputs, device)
+
+
+def _logits_of_classes(values: Tensor, outputs: Outputs) -> Tensor:
+    return values.clamp(min=_LEAST_PROBABILITY).log() if outputs.form == "probabilities" else values
+
+
+def _probabilities(values: Tensor, outputs: Outputs) -> Tensor:
+    """Give the probability that each output stands for by itself."""
+    if outputs.form not in _BOUNDED:
+        return values.sigmoid()
+    return values if outputs.form == "probabilities" else values.exp()
 
 
 def _flat(values: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def _with_schema(card: Content) -> Content:
     label = schema["label"] or {}
     outputs = {
         "kind": card["outputs"],
-        "are_probabilities": card.get("probabilities_out", False),
+        "form": _form_of(card),
         "classes": card["classes"],
         "class_names": card.get("class_names"),
         "means": label.get("means"),
@@ -45,3 +45,10 @@ def _with_schema(card: Content) -> Content:
         "schema": schema,
         "outputs": outputs,
     }
+
+
+def _form_of(card: Content) -> str:
+    if card["outputs"] in ("regression", "unexplained"):
+        return "values"
+    is_binary = card["outputs"] not in ("classes", "distribution")
+    return "probabilities" if is_binary and card.get("probabilities_out") else "logits"

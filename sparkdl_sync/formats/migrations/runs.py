@@ -8,7 +8,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from sparkdl_sync.config import yaml_text
-from sparkdl_sync.config.schema import CUSTOM, flatten
+from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.migrations.versions import Content, read_versioned
 from sparkdl_sync.storage import Location
@@ -37,18 +37,16 @@ def was_trained_on(record: Content, manifest: Manifest) -> bool:
 
 
 def ignored(run: Location) -> list[str]:
-    """Give the `ignores` of run.json. Without that key, a run ignores what its identity does not mention."""
+    """Give the `ignores` of run.json. A run without that key was begun by 0.1.0, and keeps that release's defaults."""
     if "ignores" in (record := read(run)):
         return list(record["ignores"])
-    if settings(run).get("model") != CUSTOM:
-        return []
-    if not (run / "identity.json").exists():
-        return ["training_step", "eval"] if _hash_in(_stored_settings(run)) else []
-    values = (run / "identity.json").read_json().get("values", {})
-    if not isinstance(values, dict):
-        return []  # It is damaged, which its reader reports.
-    without_step = ["training_step"] if values.get("step", "None") == "None" else []
-    return without_step if "the parts in evaluation mode" in values else [*without_step, "eval"]
+    return ["newer defaults", *_not_in_identity(run)]
+
+
+def former_defaults(config: RunConfig, begun: RunConfig) -> dict[str, object]:
+    """Give the settings that a run of 0.1.0 had without being asked: it augmented and mirrored most images."""
+    unasked = {"augment", "flip", "shift"} - config.image.model_fields_set
+    return {f"image.{name}": getattr(begun.image, name) for name in unasked}
 
 
 def require_same_hash(run: Location, parts: OwnParts) -> None:
@@ -64,6 +62,18 @@ def require_same_hash(run: Location, parts: OwnParts) -> None:
             f"{run} holds a run with another model, loss, step, optimizer or transform. "
             "Repeat the first command to resume it, or give a new run folder."
         )
+
+
+def _not_in_identity(run: Location) -> list[str]:
+    if settings(run).get("model") != CUSTOM:
+        return []
+    if not (run / "identity.json").exists():
+        return ["training_step", "eval"] if _hash_in(_stored_settings(run)) else []
+    values = (run / "identity.json").read_json().get("values", {})
+    if not isinstance(values, dict):
+        return []  # It is damaged, which its reader reports.
+    without_step = ["training_step"] if values.get("step", "None") == "None" else []
+    return without_step if "the parts in evaluation mode" in values else [*without_step, "eval"]
 
 
 def _stored_settings(run: Location) -> Content:

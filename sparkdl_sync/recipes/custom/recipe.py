@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from sparkdl_sync.engine.worker import Worker
 
 _FIRST_PARAMETERS = re.compile(r"first-parameters-[0-9a-f]{8}\.safetensors")
+_AUGMENTATIONS = {"flip", "shift", "randaugment", "erase"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ class CustomRecipe(Recipe):
     needs_labels = True
     takes_declared_label = True
     can_be_planned = False
+
+    def completed(self, config: RunConfig, schema: Schema) -> dict[str, Any]:
+        """Images are augmented only in the ways that the settings ask for."""
+        completed = super().completed(config, schema)
+        given = config.image.model_fields_set
+        if "augment" in given:
+            return completed
+        is_asked_for = any(getattr(config.image, name) for name in given & _AUGMENTATIONS)
+        unshifted = {"image.shift": 0} if is_asked_for and "shift" not in given else {}
+        return completed | unshifted | {"image.augment": is_asked_for}
 
     def idle_settings(self, config: RunConfig, spec: TaskSpec) -> Reasons:
         parts = _parts(spec)

@@ -79,7 +79,7 @@ def table_task(processor, **parts):
     weights = torch.ones(2, 1, device=processor.device)
     model = Applying(lambda x: torch.mm(x, weights).sigmoid())
     spec = TaskSpec(
-        TABLE, Outputs(kind="binary", are_probabilities=True, classes=("0", "1")), own=OwnParts(model, **parts)
+        TABLE, Outputs(kind="binary", form="probabilities", classes=("0", "1")), own=OwnParts(model, **parts)
     )
     return build_task(resolve("custom", {}), spec, processor.device), model
 

@@ -26,7 +26,7 @@ def outputs_of(
     spec: TaskSpec, shape: Sequence[int], loss: str | None, ignored: int | None, size: tuple[int, int]
 ) -> Outputs:
     """Say what a model gives. `shape` is that of one row's outputs, and `size` that of an image."""
-    found = spec.outputs.changed(are_probabilities=loss in _PROBABILITY_LOSSES)
+    found = spec.outputs.changed(form="probabilities" if loss in _PROBABILITY_LOSSES else "values")
     width = math.prod(shape)
     label = spec.schema.label
     if label and label.is_map:
