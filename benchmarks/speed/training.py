@@ -47,7 +47,7 @@ def small_images(folder: Path) -> Iterator[Contest]:
     with spark():
         data = sds.prepare(garment_files(folder / "idx", GARMENTS), folder / "data")
         sides = {
-            "ours": lambda: ours("small-images", data, _SMALL),
+            "ours": lambda: ours("small-images", data, _SMALL, image={"flip": True}),
             "baseline": lambda: in_gang(careful.small_images, _SMALL),
             "forward and backward alone": lambda: in_gang(careful.small_images_alone, _SMALL),
             "a typical DDP": lambda: distributor(_SMALL),

@@ -51,7 +51,7 @@ def train(
         for notice in identity.notices(folder, plan.definition):
             say(notice)
     if not plan.finished:
-        spec = task_spec(recipe, config, plan.dataset, plan.manifest, parts)
+        spec = task_spec(recipe, config, plan.dataset, plan.manifest, parts, folder)
         definition = plan.definition
         if parts:
             definition = definition.without_changing_values(definition_of(recipe, config, parts))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from sparkdl_sync.config.schema import CUSTOM, RunConfig
@@ -13,6 +12,7 @@ from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.start_weights import StartWeights, model_folder
 from sparkdl_sync.storage import locate
+from sparkdl_sync.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from torch import nn
@@ -43,16 +43,19 @@ def find(config: RunConfig) -> StartWeights:
     return StartWeights(folder / model_files.WEIGHTS, tuple(card.outputs.classes))
 
 
-def require_same_vocabularies(path: str, files: Mapping[str, bytes]) -> None:
+def continued(config: RunConfig, spec: TaskSpec, run: RunFolder | None) -> TaskSpec:
     """Weights of the same shape would load, and each id would silently get another's embedding."""
+    if not (path := config.init_from):
+        return spec
     folder = model_folder(locate(path))
     theirs = model_card.read_card(folder).files if model_files.has_model(folder) else {}
-    for name, digest in encoding_files.digests(files).items():
+    for name, digest in encoding_files.digests(spec.files).items():
         if theirs.get(name, digest) != digest and name.startswith("vocabulary"):
             raise UsageError(
                 f"init_from={path} was trained with other vocabularies than this data has, so its "
                 "embeddings do not fit. Train without init_from."
             )
+    return spec
 
 
 def load(model: nn.Module, training: Training, worker: Worker, head: str) -> None:

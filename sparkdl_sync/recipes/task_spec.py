@@ -10,14 +10,22 @@ from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.formats import encoding_files
 from sparkdl_sync.recipes import init_from
 from sparkdl_sync.recipes.recipe import Recipe
+from sparkdl_sync.runs import identity
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
+from sparkdl_sync.tasks.measured import possible_metrics
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 
 _MOST_PROBABILITY_BYTES = 2**30
 
 
 def task_spec(
-    recipe: Recipe, config: RunConfig, dataset: Location, manifest: Manifest, parts: OwnParts | None = None
+    recipe: Recipe,
+    config: RunConfig,
+    dataset: Location,
+    manifest: Manifest,
+    parts: OwnParts | None = None,
+    run: RunFolder | None = None,
 ) -> TaskSpec:
     """Give the spec of a run, with any parts that a user gave to `fit`."""
     schema = manifest.schema
@@ -30,9 +38,9 @@ def task_spec(
     if config.mixup and (schema.weight or not (schema.layout == "joined" or schema.is_one_image)):
         raise UsageError("mixup blends one tensor of inputs, and takes neither a dict of features nor weights.")
     files = encoding_files.read(dataset, [*schema.files, *recipe.files])
-    if config.init_from:
-        init_from.require_same_vocabularies(config.init_from, files)
-    spec = recipe.tried(config, replace(TaskSpec.of(manifest, parts), files=files), dataset, manifest)
+    keeps_former_defaults = run is not None and "newer defaults" in identity.ignored(run)
+    spec = replace(TaskSpec.of(manifest, parts), files=files, keeps_former_defaults=keeps_former_defaults)
+    spec = recipe.tried(config, init_from.continued(config, spec, run), dataset, manifest)
     _require_measured(config, spec, manifest.splits["val"].rows)
     return spec
 
@@ -40,7 +48,7 @@ def task_spec(
 def _require_measured(config: RunConfig, spec: TaskSpec, val_rows: int) -> None:
     """Refuse now a metric that training would not measure."""
     measured = [f"train_{name}" for name in ("loss", *spec.step_use.trained)]
-    measured += [f"val_{name}" for name in spec.possible_metrics]
+    measured += [f"val_{name}" for name in possible_metrics(spec)]
     for name, setting in config.named_metrics.items():
         if name not in measured:
             fault = "can never be met" if setting.startswith("require") else "cannot be measured"

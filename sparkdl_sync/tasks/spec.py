@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.config import metric_names
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.formats.model_card import LossUse, ModelCall, StepUse
 from sparkdl_sync.formats.outputs import Outputs
@@ -54,6 +53,7 @@ class TaskSpec:
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # vocabularies, tokenizers and the like
     own: OwnParts | None = None
     has_members: bool = False  # whether the model, in training, gives members x rows x outputs
+    keeps_former_defaults: bool = False  # whether its run was begun by 0.1.0, and goes on as it began
 
     # For a user's own parts, the driver's trial finds these out, and the outputs.
     loss_use: LossUse = field(default_factory=LossUse)
@@ -112,23 +112,3 @@ class TaskSpec:
     def output_count(self) -> int:
         """The outputs that a recipe's model needs."""
         return self.schema.label.width if self.schema.label and not self.classes else len(self.classes)
-
-    @property
-    def usual_metrics(self) -> list[str]:
-        """The metrics, besides the loss, that are measured without being asked for."""
-        if self.outputs.are_numbers or not self.outputs.are_explained:
-            return list(metric_names.OF_NUMBERS) if self.outputs.are_numbers else []
-        if self.outputs.are_positions:
-            return ["top1", "miou"] if self.outputs.position_classes else ["top1"]
-        if self.outputs.predict_index and self.schema.is_one_image and not self.own:
-            return ["top1", "top5"]
-        is_tabular = self.schema.layout == "table" and not self.own
-        has_auc = is_tabular and len(self.classes) == 2 and not self.validates_one_class
-        return ["top1", "auc"] if has_auc else ["top1"]
-
-    @property
-    def possible_metrics(self) -> list[str]:
-        """All the metrics that can be measured."""
-        on_request = metric_names.OF_CLASSES if self.outputs.classes else ()
-        own = [*self.own.metrics, *self.step_use.validated] if self.own else []
-        return list(dict.fromkeys(["loss", "count", *self.usual_metrics, *on_request, *own]))

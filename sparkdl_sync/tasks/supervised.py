@@ -16,6 +16,7 @@ from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Measurement, Metrics
 from sparkdl_sync.tasks import metrics
+from sparkdl_sync.tasks.measured import usual_metrics
 from sparkdl_sync.tasks.outputs import IGNORED, main_output, math_of
 from sparkdl_sync.tasks.spec import TaskSpec
 
@@ -40,7 +41,7 @@ class LabelMetrics(Metrics):
         self._is_binary = outputs.choose_class and len(outputs.classes) == 2
         self._has_auc = "auc" in self._built_in and bool(outputs.classes)
 
-        self.means = [*(name for name in _MEANS if name in spec.usual_metrics), *self._batch_metrics]
+        self.means = [*(name for name in _MEANS if name in usual_metrics(spec)), *self._batch_metrics]
         self.count_shape = (3, len(outputs.classes) or outputs.position_classes)
         self.sampled = [SAMPLE] if outputs.choose_class or outputs.are_numbers else []
         self.summaries = [*(["auc"] if self._has_auc else []), *self._whole_metrics]

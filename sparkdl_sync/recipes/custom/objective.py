@@ -18,6 +18,7 @@ from sparkdl_sync.recipes.custom.loss import OwnLoss
 from sparkdl_sync.recipes.custom.step import own_step
 from sparkdl_sync.tasks import losses
 from sparkdl_sync.tasks.losses import LossFunction, LossStep
+from sparkdl_sync.tasks.measured import possible_metrics, usual_metrics
 from sparkdl_sync.tasks.mixup import CutMix, Mixup
 from sparkdl_sync.tasks.outputs import math_of
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -43,7 +44,7 @@ def build_metrics(config: RunConfig, spec: TaskSpec, device: torch.device) -> Me
         return Metrics()
     asked_for = [name.removeprefix("val_") for name in config.named_metrics]
     # The driver refuses a metric that does not suit the outputs, once its trial has found out what they are.
-    suited = [name for name in [*asked_for, *spec.usual_metrics] if name in spec.possible_metrics]
+    suited = [name for name in [*asked_for, *usual_metrics(spec)] if name in possible_metrics(spec)]
     return LabelMetrics(spec, device, suited)
 
 
