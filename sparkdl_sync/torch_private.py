@@ -81,3 +81,15 @@ def stop_allocating_to(pool: tuple[int, int]) -> None:
 def compiled_architectures() -> list[str]:
     """List the GPUs that torch has kernels for. The public function gives none when CUDA cannot start."""
     return (torch._C._cuda_getArchFlags() or "").split()
+
+
+def before_each_process_group(check: Callable[[], object]) -> None:
+    """Have `check` called before torch makes a process group, under whatever name a program imported its maker."""
+    c10d: Any = torch.distributed.distributed_c10d
+    make_group = c10d._new_process_group_helper
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        check()
+        return make_group(*args, **kwargs)
+
+    c10d._new_process_group_helper = checked

@@ -15,7 +15,6 @@ from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.decode import decode_image
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.replacing import Output
 
 _COLUMNS = 8
 _ROWS = 3
@@ -23,9 +22,6 @@ _SIDE = 144
 _GAP = 8
 _LINE = 22
 _WIDTH = _COLUMNS * (_SIDE + _GAP) + _GAP
-_MOST_SPLITS = 3
-# JPEG leaves a white margin a little darker than white.
-_LEAST_WHITE = 250
 
 
 def draw_sheet(dataset: Location, manifest: Manifest, kind: str) -> bytes:
@@ -60,25 +56,6 @@ def draw_sheet(dataset: Location, manifest: Manifest, kind: str) -> bytes:
 
 def _height(rows: int, splits: int) -> int:
     return rows * (_SIDE + _LINE + _GAP) + splits * (_LINE + _GAP) + _GAP
-
-
-def _is_sheet(file: Location) -> bool:
-    """Recognise a sheet by its exact size, its white margins and its first heading."""
-    heights = {_height(rows, n) for n in range(1, _MOST_SPLITS + 1) for rows in range(n, n * _ROWS + 1)}
-    with file.open() as stream:
-        try:
-            image = Image.open(stream, formats=["PNG", "JPEG"])
-            if image.width != _WIDTH or image.height not in heights:
-                return False
-            grey = np.asarray(image.convert("L"))
-        except (OSError, ValueError, Image.DecompressionBombError):
-            return False
-    heading = grey[_GAP : _GAP + _LINE]
-    margins = [grey[:_GAP], grey[:, :_GAP], grey[:, -_GAP:], heading[:, _WIDTH // 2 :]]
-    return all(margin.mean() >= _LEAST_WHITE for margin in margins) and bool(heading.min() < _LEAST_WHITE // 2)
-
-
-SHEET = Output("a sheet of samples", _is_sheet)
 
 
 def _samples(dataset: Location, manifest: Manifest, image: ImageColumn, name: str) -> list[tuple[bytes, int]]:

@@ -6,7 +6,6 @@ import functools
 import importlib
 import importlib.util
 import tempfile
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,19 +15,18 @@ from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.console import count, say
 from sparkdl_sync.dataset.manifest import require_files
 from sparkdl_sync.dataset.opening import open_dataset
+from sparkdl_sync.driver import work_folder
 from sparkdl_sync.errors import UsageError, did_you_mean
-from sparkdl_sync.formats import model_card, model_files
+from sparkdl_sync.formats import model_card
 from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.formats.model_card import ModelCard, say_carried
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
-from sparkdl_sync.storage.replacing import Output, OwnPaths, head, json_with, put_in_place, require_replaceable
+from sparkdl_sync.storage.replacing import Output, put_in_place, require_replaceable
 
 FORMAT_VERSION = 1
-# In a folder, this lists the files that we wrote.
-_MARKER = "sparkdl-sync.json"
-# An ONNX file names its producer right after its version.
-_ONNX_HEAD_BYTES = 32
+_FACTS = "sparkdl-sync.json"
+_EXPORT = Output("an export", kind="export", marker=_FACTS)
 
 
 class _Format(NamedTuple):
@@ -60,7 +58,8 @@ def export(
         overwrite=overwrite,
         overwrite_option="--overwrite, or in Python overwrite=True",
     )
-    require_free().parent.require_writable()
+    place = require_free()
+    work_folder.require_usable(place)
     from sparkdl_sync.engine.randomness import kept_randomness
     from sparkdl_sync.serving.export import read_exported
     from sparkdl_sync.serving.portable.checking import ROWS
@@ -74,10 +73,13 @@ def export(
         "format": name,
         "vocabularies": exported.card.carried_columns(_FORMATS[name].has_vocabularies(exported.card)),
     }
-    with tempfile.TemporaryDirectory() as work, kept_randomness():
-        made = Path(work, "export")
-        difference, remarks = writer.write(exported, real or inputs.made_up(ROWS), made)
-        _put(made, facts, require_free())
+    with tempfile.TemporaryDirectory() as temporary, kept_randomness():
+        local = Path(temporary, "export")
+        difference, remarks = writer.write(exported, real or inputs.made_up(ROWS), local)
+        with work_folder.beside(place) as work:
+            made = work / work_folder.MADE
+            digests = _copy(local, facts, made)
+            put_in_place(made, require_free(), _EXPORT, digests)
     checked = (
         count(real_rows, "validation row") if real_rows else "made-up rows, because the run's data is gone or private"
     )
@@ -118,34 +120,14 @@ def _validation_cells(run: RunFolder, inputs: Schema) -> Cells:
     return validation_cells(dataset, manifest, inputs) if runs.was_trained_on(record, manifest) else {}
 
 
-def _put(made: Path, facts: dict[str, Any], place: Location) -> None:
-    """Copy an export to a hidden name beside its place, and only then replace what is there."""
-    partial = place.parent / f".{place.name}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        if made.is_file():
-            partial.write(locate(made).chunks(), private=True)
-        else:
-            partial.make_private_folder()
-            files = [path for path in sorted(made.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
-            names = [path.relative_to(made).as_posix() for path in files]
-            for path, name in zip(files, names, strict=True):
-                (partial / name).write(locate(path).chunks())
-            (partial / _MARKER).write_json({"format_version": FORMAT_VERSION, **facts, "files": names})
-        put_in_place(partial, place)
-    finally:
-        partial.remove()
-
-
-def _own_paths(folder: Location) -> OwnPaths | None:
-    marker = folder / _MARKER
-    if not marker.exists() or not json_with("format", "files")(marker):
-        return None
-    files = {_MARKER, *marker.read_json()["files"]}
-    folders = {name[: end + 1] for name in files for end, letter in enumerate(name) if letter == "/"}
-    # Python leaves its caches beside an MLflow model's code.
-    return lambda path: path in files or path in folders or path.endswith(("/__pycache__/", ".pyc"))
-
-
-_EXPORT = Output(
-    "an export", lambda file: model_files.ONNX_PRODUCER.encode() in head(file, _ONNX_HEAD_BYTES), _own_paths
-)
+def _copy(local: Path, facts: dict[str, Any], made: Location) -> dict[str, str]:
+    """Copy an export to the store that it will stay on, and give its files' digests."""
+    if local.is_file():
+        made.write(locate(local).chunks())
+        return {"": locate(local).sha256()}
+    files = [path for path in sorted(local.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
+    sources = {path.relative_to(local).as_posix(): locate(path) for path in files}
+    for name, source in sources.items():
+        (made / name).write(source.chunks())
+    (made / _FACTS).write_json({"format_version": FORMAT_VERSION, **facts, "files": list(sources)})
+    return {name: source.sha256() for name, source in sources.items()}

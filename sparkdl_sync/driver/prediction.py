@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sparkdl_sync.console import count, one_line, say
 from sparkdl_sync.dataset.manifest import is_dataset
-from sparkdl_sync.driver import given_tables, scored_tables
-from sparkdl_sync.driver.prediction_output import (
-    NAMES,
-    PREDICTIONS,
-    WORK,
-    WORK_MARKER,
-    WORK_PATH,
-    Counts,
-    as_csv,
-    batches_in,
-)
+from sparkdl_sync.driver import given_tables, scored_tables, work_folder
+from sparkdl_sync.driver.prediction_output import NAMES, Counts, as_csv, batches_in
 from sparkdl_sync.driver.scored_files import write_for_files
 from sparkdl_sync.errors import SparkdlError, UsageError
 from sparkdl_sync.formats import model_card
@@ -29,10 +19,12 @@ from sparkdl_sync.sources.layouts import given
 from sparkdl_sync.sources.remarks import count_remarks, say_remarks
 from sparkdl_sync.sources.survey import checked_against
 from sparkdl_sync.storage import Location, locate
-from sparkdl_sync.storage.replacing import discard, put_in_place, remove_own, require_outside, require_replaceable
+from sparkdl_sync.storage.replacing import Output, put_in_place, require_outside, require_replaceable
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
+
+_PREDICTIONS = Output("a table of predictions", kind="predictions", marker="_SUCCESS")
 
 
 class UntrainedModel(NamedTuple):
@@ -76,9 +68,8 @@ def check_prediction(
     # Among images, predictions do no harm. Within a table, they would be read as a part of it.
     if isinstance(table, Location) and table.contains(out):
         require_outside(out, table)
-    place = require_replaceable(out, PREDICTIONS, inputs=inputs, overwrite=overwrite)
-    require_replaceable(_work_folder(place), WORK, inputs=inputs)
-    place.parent.require_writable()
+    place = require_replaceable(out, _PREDICTIONS, inputs=inputs, overwrite=overwrite)
+    work_folder.require_usable(place, inputs)
     return table
 
 
@@ -113,13 +104,14 @@ def predict(
         raise UsageError(f"This model takes rows of a table, and {source} is no Parquet, ORC, CSV or JSON Lines.")
     is_csv = out.name.lower().endswith(".csv")
     remarks = {}
-    with _working_beside(out.resolved()) as work, contextlib.ExitStack() as stack:
+    with work_folder.beside(out.resolved()) as work, contextlib.ExitStack() as stack:
+        made = work / work_folder.MADE
         executors = Executors(stack, master, [work])
         if table is None:
             assert exported.key  # Computed once here, and not in every task.
             # Executors that see a local output see a local run too.
             model = for_executors(exported, folder if folder and (out.is_local or not folder.is_local) else None)
-            counts = write_for_files(executors, locate(source), model, work / "out", is_csv=is_csv)
+            counts = write_for_files(executors, locate(source), model, made, is_csv=is_csv)
         else:
             rows = given_tables.open_table(table, named or card.inputs.sources, lambda: executors, keep_notes=True)
             inputs = checked_against(scored_tables.inputs_in(rows, exported, named), rows)
@@ -128,12 +120,12 @@ def predict(
             scored = scored_tables.scored_on_spark(frame, rows, exported, inputs, NAMES, folder, values_as)
             if is_csv and isinstance(source, Location) and is_dataset(source) and inputs.is_one_image:
                 scored = scored.drop(*inputs.sources)  # Their ids name them.
-            counts = _write_table(scored, work / "out", is_csv=is_csv)
+            counts = _write_table(scored, made, is_csv=is_csv)
             remarks = count_remarks(rows, inputs, exported.files)
         if counts.errors == counts.rows and str(counts.first_error).startswith(model_card.MODEL_RAISED):
             raise SparkdlError(f"No row of {source} could be scored, so nothing was written. {counts.first_error}")
         # A file may have been put there meanwhile.
-        put_in_place(work / "out", require_replaceable(out, PREDICTIONS, overwrite=overwrite))
+        put_in_place(made, require_replaceable(out, _PREDICTIONS, overwrite=overwrite), _PREDICTIONS)
     result = "an embedding" if card.embedding else "a prediction"
     errors = f", {counts.errors:,} of them with an error in place of {result}" if counts.errors else ""
     say(f"Wrote {out}: {count(counts.rows, 'row')}{errors}.")
@@ -141,23 +133,6 @@ def predict(
         say(f"The first error is: {one_line(counts.first_error)}")
     say_remarks(remarks)
     return {"out": str(out), "rows": counts.rows, "errors": counts.errors, **({"values": remarks} if remarks else {})}
-
-
-def _work_folder(out: Location) -> Location:
-    return out.parent / f".{out.name}.partial"
-
-
-@contextlib.contextmanager
-def _working_beside(out: Location) -> Iterator[Location]:
-    """Give a hidden, private folder that lasts for the block, cleared of what a killed `predict` left in it."""
-    work = require_replaceable(_work_folder(out), WORK)
-    remove_own(work, WORK_PATH.fullmatch)
-    try:
-        work.make_private_folder()
-        (work / WORK_MARKER).write(b"")
-        yield work
-    finally:
-        discard(work, WORK_PATH.fullmatch)
 
 
 def _write_table(frame: DataFrame, out: Location, *, is_csv: bool) -> Counts:

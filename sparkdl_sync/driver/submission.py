@@ -13,12 +13,13 @@ from sparkdl_sync.cluster.spark.installation import java, site_settings, spark_r
 from sparkdl_sync.cluster.spark.resources import STAND_INS, Executor, Settings, is_on, task_cores
 from sparkdl_sync.cluster.yarn import follow, keytabs, spark_submit
 from sparkdl_sync.cluster.yarn.sizing import JobSize, built_in_profiles, read_profile, sized, with_cores_that_fit
+from sparkdl_sync.driver import work_folder
 from sparkdl_sync.environ import variables_set
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.resources import cache_folder
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.hadoop_settings import settings_folder
-from sparkdl_sync.storage.replacing import require_replaceable
+from sparkdl_sync.storage.replacing import Output, require_replaceable, write
 
 _FIXED = {
     "spark.master": "yarn",
@@ -35,6 +36,7 @@ _FIXED = {
     "spark.speculation": "false",
 }
 _MEMORY_MARGIN = 1.25
+_PACKED = Output("a packed environment", kind="environment")
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,9 @@ def pack(out: Location | None, *, gpu: bool, exclude: Sequence[str]) -> Location
     if out.name.endswith(".zip"):
         raise UsageError(f"{out} would be a zip file, which loses what may be run. Name it .tar or .tar.gz.")
     if out.name.endswith((".tar", ".tar.gz", ".tgz")):
-        place = require_replaceable(out, environment.PACKED)
-        place.parent.require_writable()
-        archive.write(environment.members(gpu=gpu, exclude=exclude), place)
+        place = require_replaceable(out, _PACKED)
+        with work_folder.beside(place):
+            write(place, _PACKED, archive.packed(environment.members(gpu=gpu, exclude=exclude), out))
         return out
     if not out.is_dir():
         out.require_writable()

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.util
+import itertools
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from typing import Any
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.events import read_events
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.replacing import remove_own
+from sparkdl_sync.storage.receipts import Receipt
 
-_SUFFIX = ".sparkdl-sync"
 _TAG = "sparkdl-sync.run"
-_OWN_LOG = re.compile(rf"events\.out\.tfevents\.\d+\.[^/]+{re.escape(_SUFFIX)}")
+# TensorBoard reads every file that has this in its name.
+_LOG = "tfevents"
+# What MLflow allows in no name on some system or other.
+_NOT_IN_NAMES = re.compile(r"[^\w.\- /]")
 
 
 def require(package: str) -> None:
@@ -28,36 +32,74 @@ def log_folders(runs: Sequence[RunFolder], logs: Location) -> list[tuple[RunFold
     """Pair each run with its own folder for TensorBoard's logs, and refuse one that cannot be written."""
     if not logs.is_local:
         raise UsageError(f"--tensorboard takes a local folder, and {logs} is remote. Copy the logs there afterwards.")
-    names = [run.root.name for run in runs]
-    pairs = []
-    for number, run in enumerate(runs, 1):
-        name = run.root.name
-        place = logs / (name if names.count(name) == 1 else f"{name}-{number}")
+    pairs: list[tuple[RunFolder, Location]] = []
+    for run in runs:
+        names = itertools.chain([run.root.name], (f"{run.root.name}-{number}" for number in itertools.count(2)))
+        taken = {place.name for _, place in pairs}
+        place = next(logs / name for name in names if name not in taken and _has_no_other_logs(logs / name, run))
         place.require_writable()
         pairs.append((run, place))
     return pairs
 
 
 def to_tensorboard(folder: RunFolder, logs: Location) -> None:
-    """Write a run's events in place of our earlier logs. Other files in the folder stay."""
+    """Write a run's events in place of its earlier logs, in a folder from `log_folders`. Other files there stay."""
     from torch.utils.tensorboard import SummaryWriter
 
-    remove_own(logs, _OWN_LOG.fullmatch)
-    with SummaryWriter(str(logs), filename_suffix=_SUFFIX) as writer:
+    suffix = _log_suffix(folder)
+    for name in _log_names(logs):
+        if name.endswith(suffix):
+            (logs / name).remove()
+    with SummaryWriter(str(logs), filename_suffix=suffix) as writer:
         for name, value, step, when in _scalars(folder):
             writer.add_scalar(name, value, step, when)
+    Receipt(logs, _LOG).record(lambda path: path.endswith(suffix))
 
 
-def to_mlflow(folder: RunFolder, uri: str) -> None:
-    """Copy a run into the experiment sparkdl-sync. Only steps after those that are there are added."""
+def _has_no_other_logs(logs: Location, run: RunFolder) -> bool:
+    """Tell whether every log in a folder is this run's, and as we wrote it."""
+    receipt = Receipt(logs, _LOG)
+    own = {entry.path for entry in receipt.read() if entry.path.endswith(_log_suffix(run))}
+    return own.issuperset(_log_names(logs)) and not (own and receipt.changed())
+
+
+def _log_names(logs: Location) -> list[str]:
+    return [entry.name for entry in logs.list() if _LOG in entry.name] if logs.is_dir() else []
+
+
+def _log_suffix(run: RunFolder) -> str:
+    return f".{hashlib.sha256(ascii(_identity(run)).encode()).hexdigest()[:16]}.sparkdl-sync"
+
+
+def _identity(run: RunFolder) -> str:
+    """Tell a run from any other, even from one that was trained in the same folder before."""
+    return f"{run.root} {next(read_events(run.events_file), {}).get('time')}"
+
+
+def mlflow_client(uri: str) -> Any:
+    """Connect to a tracking store, or say what that lacks."""
     from mlflow import MlflowClient
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return MlflowClient(uri)
+    except (MlflowException, ImportError) as error:
+        advice = "Give a server's http:// address, or a database such as sqlite:///mlflow.db."
+        if importlib.util.find_spec("sqlalchemy") is None:
+            advice += " A database needs the whole of MLflow: pip install mlflow"
+        raise UsageError(f"MLflow cannot use the address of --mlflow. {advice}\nMLflow says: {error}") from None
+
+
+def to_mlflow(folder: RunFolder, client: Any) -> None:
+    """Copy a run into the experiment sparkdl-sync. Only steps after those that are there are added."""
     from mlflow.entities import Metric, Param
 
-    client = MlflowClient(uri)
     known = client.get_experiment_by_name("sparkdl-sync")
     experiment = known.experiment_id if known else client.create_experiment("sparkdl-sync")
-    identity = f"{folder.root} {next(read_events(folder.events_file), {}).get('time')}"
-    run = next((run for run in client.search_runs([experiment]) if run.data.tags.get(_TAG) == identity), None)
+    identity = _identity(folder)
+    # A filter has no way to quote a path, so it asks only for the time at the end.
+    alike = client.search_runs([experiment], f"tags.`{_TAG}` LIKE '% {identity.rpartition(' ')[2]}'")
+    run = next((run for run in alike if run.data.tags[_TAG] == identity), None)
     if run is None:
         run = client.create_run(experiment, tags={_TAG: identity}, run_name=folder.root.name)
         client.log_batch(
@@ -65,15 +107,17 @@ def to_mlflow(folder: RunFolder, uri: str) -> None:
         )
     key = run.info.run_id
     last = {name: max(metric.step for metric in client.get_metric_history(key, name)) for name in run.data.metrics}
-    metrics = (
-        Metric(name, value, int(when * 1000), step)
-        for name, value, step, when in _scalars(folder)
-        if step > last.get(name, 0)
-    )
-    while some := list(islice(metrics, 1000)):
+    scalars = (Metric(_for_mlflow(name), value, int(when * 1000), step) for name, value, step, when in _scalars(folder))
+    metrics = (metric for metric in scalars if metric.step > last.get(metric.key, 0))
+    while some := list(itertools.islice(metrics, 1000)):
         client.log_batch(key, metrics=some)
     if ending := {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}.get(folder.status()["state"]):
         client.set_terminated(key, ending)
+
+
+def _for_mlflow(name: str) -> str:
+    """Spell a metric's name as MLflow allows. A code stands for each other sign, so that two names stay two."""
+    return _NOT_IN_NAMES.sub(lambda sign: "_at_" if sign[0] == "@" else f"_{ord(sign[0]):x}_", name)
 
 
 def _scalars(folder: RunFolder) -> Iterator[tuple[str, float, int, float]]:

@@ -191,8 +191,14 @@ class Location:
         return self if self.parent == self or self.exists() else self.parent.nearest_existing()
 
     def require_writable(self) -> None:
-        """Refuse early a local path at which no folder can be made."""
+        """Refuse early a local path at which no folder can be made, or which would not outlast the job."""
         if self.is_local:
+            if any(folder.contains(self) for folder in _container_folders()):
+                raise UsageError(
+                    f"Cannot write in {self}: this program runs in a YARN container, and YARN deletes that folder when "
+                    "the job ends. A relative path lies there too. Give a URI such as hdfs:///user/me/NAME, or an "
+                    "absolute path on a shared mount."
+                )
             above = self.nearest_existing()
             if not above.is_dir():
                 raise UsageError(f"Cannot write {self}: {above} is a file. Choose another path.")
@@ -223,6 +229,14 @@ class Location:
             return ""
         hint = did_you_mean(missing, names)
         return hint.replace("mean ", f"mean {str(folder).rstrip('/')}/", 1)
+
+
+def _container_folders() -> list[Location]:
+    """Give the folders that YARN lends to this process's container, if it has one. The working folder is in one."""
+    if "CONTAINER_ID" not in os.environ:
+        return []
+    paths = [path for name in ("LOCAL_DIRS", "LOG_DIRS") for path in os.environ.get(name, "").split(",")]
+    return [Location("file", "", path) for path in paths if os.path.isabs(path)]
 
 
 def _is_mounted_above(outer: str, inner: str) -> bool:

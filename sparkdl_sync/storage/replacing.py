@@ -1,28 +1,32 @@
 """Decides whether a path may be replaced. Every command asks here before it writes to a path that a user chose.
 
-We delete or replace only what we can show that we wrote, and never an input of the same command.
-Each format says, in an `Output`, how its files are recognised. That goes by their content, so that what an
-earlier release wrote is recognised too.
+We delete or replace only what is, by its receipt, as we wrote it, and never an input of the same command.
+A run's own records and our hidden folders have no receipts. Their `Output` says how they are recognised.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparkdl_sync.console import NAMES_SHOWN, some
+from sparkdl_sync.console import NAMES_SHOWN, say, some
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.storage.filesystem import completed_name
+from sparkdl_sync.storage import receipts
+from sparkdl_sync.storage.filesystem import Content, completed_name
 from sparkdl_sync.storage.location import Location
+from sparkdl_sync.storage.receipts import Digests, Receipt
 
 # Tells whether we wrote a path, which is given from its output's folder. A folder's path ends in a slash.
 OwnPaths = Callable[[str], object]
 
 _HADOOP_CHECKSUM = re.compile(r"\.(.+)\.crc")
+_BYTECODE = re.compile(r"(.*/)__pycache__/([^/]+\.pyc)?")
 _DEEPEST_SHOWN = 8
 
 
@@ -32,13 +36,20 @@ class Output:
 
     Attributes:
         noun: What messages call it, such as "a dataset".
-        is_own_file: Tells whether a file is one.
-        own_paths: Gives the test for a folder's paths, or None if the folder is not one.
+        is_own_file: Tells whether a file is one, for a kind that has no receipts.
+        own_paths: For such a kind, gives the test for a folder's paths, or None if the folder is not one.
+        kind: What its receipts call it.
+        marker: A name that every folder of this kind holds. Without it, the output is always a file.
+        looks_like: Tells whether a file with no receipt seems to be one, as an earlier release's does.
+            It may have been edited, so `write` keeps it under another name.
     """
 
     noun: str
     is_own_file: Callable[[Location], bool] | None = None
     own_paths: Callable[[Location], OwnPaths | None] | None = None
+    kind: str = ""
+    marker: str | None = None
+    looks_like: Callable[[Location], bool] | None = None
 
 
 class _Entry(NamedTuple):
@@ -73,14 +84,14 @@ def require_replaceable(
         if place.contains(source):
             relation = "is" if source.contains(place) else f"holds {source},"
             raise UsageError(f"{target} {relation} an input of this command. Choose another path.")
-    if info.is_dir and output.own_paths:
+    if info.is_dir and (output.own_paths or output.marker):
         is_empty = not _entries(place)
         if not is_empty:
-            _require_own_folder(target, output, output.own_paths(place))
-    elif output.is_own_file and _is_plain_file(place, info.is_dir):
+            _require_own_folder(target, place, output)
+    elif not info.is_dir and (output.is_own_file or output.kind) and _is_plain_file(place):
         is_empty = info.size == 0
-        if not is_empty and not output.is_own_file(place):
-            raise _not_ours(target, output)
+        if not is_empty:
+            _require_own_file(target, place, output)
     else:
         raise _not_ours(target, output)
     if not is_empty and not overwrite:
@@ -103,11 +114,26 @@ def hand_on_access(place: Location, made: Location) -> None:
         made.grant(place.chosen_access() or access.closed())
 
 
-def put_in_place(made: Location, place: Location) -> None:
+def put_in_place(made: Location, place: Location, output: Output, digests: Digests | None = None) -> None:
     """Replace whatever is at a place that `require_replaceable` gave."""
-    hand_on_access(place, made)
-    place.remove()
-    made.rename(place)
+    with Receipt(place, output.kind).moving(made, digests or {}):
+        hand_on_access(place, made)
+        place.remove()
+        made.rename(place)
+
+
+def write(target: Location, output: Output, content: Content, *, private: bool = False) -> None:
+    """Write a file where there is none, or in place of an unchanged one of ours."""
+    place = require_replaceable(target, output)
+    place.parent.require_writable()
+    receipt = Receipt(place, output.kind)
+    if output.looks_like and (info := place.info()) and info.size and not receipt.read():
+        stem, extension = posixpath.splitext(place.name)
+        names = (place.parent / f"{stem}-earlier-{number}{extension}" for number in itertools.count(1))
+        kept = next(name for name in names if not name.exists())
+        kept.write(place.read(), private=private)
+        say(f"Kept the earlier {place.name} as {kept}, because nothing shows whether it was edited.")
+    receipt.write_with(content, private=private)
 
 
 def remove_own(folder: Location, own: OwnPaths) -> None:
@@ -151,25 +177,70 @@ def json_with(*keys: str) -> Callable[[Location], bool]:
     return is_own
 
 
-def _require_own_folder(target: Location, output: Output, own: OwnPaths | None) -> None:
+def _require_own_file(target: Location, place: Location, output: Output) -> None:
+    receipt = Receipt(place, output.kind)
+    looks_like = output.is_own_file or output.looks_like
+    if output.kind and receipt.read():
+        if receipt.changed():
+            raise _edited(target, place, "It")
+    elif looks_like is None:
+        raise _not_ours(target, output, earlier=place)
+    elif not looks_like(place):
+        raise _not_ours(target, output)
+
+
+def _require_own_folder(target: Location, place: Location, output: Output) -> None:
+    receipt = Receipt(place, output.kind)
+    own = output.own_paths(place) if output.own_paths else _listed_in(receipt)
     if own is None:
         held = _named(target, [entry.path for entry in _entries(target)])
-        raise UsageError(
-            f"{target} holds {held}, and is not {output.noun} that sparkdl-sync wrote, so it is never replaced. "
-            "Choose another path."
-        )
+        may_be_earlier = output.marker and (place / output.marker).exists()
+        raise _not_ours(target, output, f"holds {held}, and ", place if may_be_earlier else None)
     if strangers := list(_strangers(target, own)):
         raise UsageError(
             f"Replacing {target} would also delete {_named(target, strangers)}, which sparkdl-sync did not write. "
             f"Move {'that' if len(strangers) == 1 else 'those'} out first, or choose another path."
         )
+    if output.kind and (edited := receipt.changed()):
+        raise _edited(target, place, f"Its {some(edited)}")
 
 
-def _not_ours(target: Location, output: Output) -> UsageError:
+def _listed_in(receipt: Receipt) -> OwnPaths | None:
+    files = {entry.path for entry in receipt.read()}
+    folders = {name[: end + 1] for name in files for end, letter in enumerate(name) if letter == "/"}
+
+    def is_own(path: str) -> bool:
+        cache = _BYTECODE.fullmatch(path)  # Python leaves these beside an MLflow model's code.
+        return path in files or path == receipts.NAME or (cache[1] if cache else path) in folders
+
+    return is_own if files else None
+
+
+def _not_ours(target: Location, output: Output, holding: str = "", earlier: Location | None = None) -> UsageError:
+    """Make the refusal. `earlier` is the place, if an earlier release may have written it."""
+    if earlier is None:
+        return UsageError(
+            f"{target} {holding}is not {output.noun} that sparkdl-sync wrote, so it is never replaced. "
+            "Move it away, or choose another path."
+        )
     return UsageError(
-        f"{target} is not {output.noun} that sparkdl-sync wrote, so it is never replaced. "
-        "Move it away, or choose another path."
+        f"{target} {holding}is not {output.noun} that sparkdl-sync wrote with a receipt, so it is never replaced. "
+        f"Choose another path. If an earlier release wrote it, and you need nothing in it: {_deletion(earlier)}"
     )
+
+
+def _edited(target: Location, place: Location, what: str) -> UsageError:
+    return UsageError(
+        f"{target} is not as sparkdl-sync wrote it, so it is never replaced. {what} changed afterwards. "
+        f"Move it away, or choose another path. If you need nothing in it: {_deletion(place)}"
+    )
+
+
+def _deletion(place: Location) -> str:
+    """Give the command that deletes a path."""
+    program = "rm" if place.is_local else "hadoop fs -rm"
+    uri = re.sub("^s3:", "s3a:", str(place))
+    return f"{program}{' -r' if place.is_dir() else ''} {shlex.quote(uri)}"
 
 
 def _strangers(folder: Location, own: OwnPaths, inner: str = "") -> Iterator[str]:
@@ -209,8 +280,8 @@ def _within(folder: Location, path: str) -> Location:
     return folder / path.rstrip("/") if path else folder
 
 
-def _is_plain_file(place: Location, is_dir: bool) -> bool:
-    return os.path.isfile(place.path) if place.is_local else not is_dir
+def _is_plain_file(place: Location) -> bool:
+    return not place.is_local or os.path.isfile(place.path)
 
 
 def _with_linked(inputs: Iterable[Location], target: Location) -> Iterator[Location]:

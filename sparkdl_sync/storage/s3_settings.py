@@ -15,6 +15,7 @@ from sparkdl_sync.errors import UsageError
 _AMAZON_HOST = re.compile(r"(?:\w+://)?([^/:]+)\.amazonaws\.com(?:\.cn)?(?::\d+)?/?", re.IGNORECASE)
 _REGION = re.compile(r"(?:^|[.-])([a-z]{2}(?:-gov|-iso[a-z]?)?-[a-z]+-\d+)(?:\.|$)")
 _ANY_KEY_STORE = "hadoop.security.credential.provider.path"
+_KEYS_ADVICE = "Put the keys in fs.s3a.access.key and fs.s3a.secret.key."
 _PROVIDERS = "aws.credentials.provider"
 _ROLE_PROVIDER = "AssumedRoleCredentialProvider"
 # These take keys from the settings, or from a source that pyarrow's client looks in too.
@@ -57,7 +58,8 @@ class S3Settings:
     def require_writable(self) -> None:
         """Refuse to write objects that would lack the encryption that the settings ask for."""
         name = self._encryption()
-        if name and self._value(name).upper() != "AES256":
+        # Amazon encrypts every new object with AES256 unasked. Another server may not.
+        if name and (self._value(name).upper() != "AES256" or self.is_other_server()):
             raise UsageError(
                 f"{self._key(name)} is {self._value(name)}, which sparkdl-sync cannot ask S3 for, so it does not write "
                 f"to {self._bucket}. Make that the bucket's default encryption, and add {self._clearing(name)}."
@@ -65,22 +67,13 @@ class S3Settings:
 
     def warnings(self) -> Iterator[str]:
         """Yield a message for each setting that is not followed, though the result may be the same."""
-        keys = "Put the keys in fs.s3a.access.key and fs.s3a.secret.key, or in AWS's usual sources."
         if self._hadoop.get(_ANY_KEY_STORE) and not self._has_keys():
-            yield f"Any S3 keys in {_ANY_KEY_STORE} are not used, because only Java can read it. {keys}"
-        if self._value("delegation.token.binding"):
-            yield f"{self._key('delegation.token.binding')} is not used, because it is a Java class. {keys}"
-        if unknown := [name for name in self._providers() if not _USUAL_PROVIDERS.fullmatch(name)]:
-            yield f"{unknown[0]}, a provider of S3's credentials, is not used, because it is a Java class. {keys}"
+            yield f"Any S3 keys in {_ANY_KEY_STORE} are not used, because only Java can read it. {_KEYS_ADVICE}"
         if self._value("assumed.role.arn") and not self._assumes_role():
             yield (
                 f"{self._key('assumed.role.arn')} is not used, as in Hadoop. To assume the role, set "
                 f"fs.s3a.{_PROVIDERS}=org.apache.hadoop.fs.s3a.auth.{_ROLE_PROVIDER}."
             )
-        name = self._encryption()
-        # Amazon encrypts every new object with AES256 unasked.
-        if name and self._value(name).upper() == "AES256" and self.is_other_server():
-            yield f"{self._key(name)} is not sent to the server. Make AES256 the default encryption of {self._bucket}."
 
     def is_other_server(self) -> bool:
         """Tell whether the server is not Amazon's own."""
@@ -104,11 +97,11 @@ class S3Settings:
         return named or usual or ("us-east-1" if self.is_other_server() else "")
 
     def _identity(self) -> dict[str, Any]:
-        if self._value("security.credential.provider.path") and not self._has_keys():
-            name = "security.credential.provider.path"
+        # Without keys, the client would go on as whoever AWS's usual sources name, which may be the node itself.
+        if (name := self._needing_java()) and not self._has_keys():
             raise UsageError(
-                f"{self._key(name)} keeps S3's keys where only Java can read them. Put them in fs.s3a.access.key and "
-                f"fs.s3a.secret.key. To use AWS's usual sources instead, add {self._clearing(name)}."
+                f"{self._key(name)} names a source of S3's keys that only Java can use. {_KEYS_ADVICE} "
+                f"To use AWS's usual sources instead, add {self._clearing(name)}."
             )
         if self._assumes_role():
             return self._role()
@@ -119,6 +112,12 @@ class S3Settings:
             "secret_key": self._value("secret.key") or None,
             "session_token": self._value("session.token") or None,
         }
+
+    def _needing_java(self) -> str | None:
+        """Name the setting that chooses a source of keys which pyarrow's client lacks, if one does."""
+        if not all(map(_USUAL_PROVIDERS.fullmatch, self._providers())):
+            return self._providers_setting()
+        return next(filter(self._value, ("security.credential.provider.path", "delegation.token.binding")), None)
 
     def _role(self) -> dict[str, Any]:
         if not self._value("assumed.role.arn"):
@@ -143,9 +142,12 @@ class S3Settings:
         return _ROLE_PROVIDER in self._value(_PROVIDERS)
 
     def _providers(self) -> list[str]:
-        """Name the classes that give the keys, without their packages. With a role, the keys serve to assume it."""
-        classes = self._value("assumed.role.credentials.provider" if self._assumes_role() else _PROVIDERS)
-        return [name.rpartition(".")[2] for name in classes.replace(",", " ").split()]
+        """Name the classes that give the keys, without their packages."""
+        return [name.rpartition(".")[2] for name in self._value(self._providers_setting()).replace(",", " ").split()]
+
+    def _providers_setting(self) -> str:
+        """With a role, the keys serve to assume it."""
+        return "assumed.role.credentials.provider" if self._assumes_role() else _PROVIDERS
 
     def _has_keys(self) -> bool:
         return bool(self._value("secret.key") or self._variable("AWS_SECRET_ACCESS_KEY"))

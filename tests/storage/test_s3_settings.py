@@ -77,6 +77,8 @@ def test_a_role_is_assumed_only_with_hadoops_provider_of_roles():
     ("own", "named"),
     [
         ({"security.credential.provider.path": "jceks://hdfs/keys.jceks"}, "security.credential.provider.path"),
+        ({"aws.credentials.provider": "com.example.VaultProvider"}, "aws.credentials.provider"),
+        ({"delegation.token.binding": "com.example.Binding"}, "delegation.token.binding"),
         ({"encryption.algorithm": "SSE-C"}, "encryption.algorithm"),
         ({"bucket.photos.encryption.algorithm": "CSE-KMS"}, "bucket.photos.encryption.algorithm"),
         ({"server-side-encryption-algorithm": "SSE-C"}, "server-side-encryption-algorithm"),
@@ -100,17 +102,16 @@ def test_a_bucket_that_wants_a_kms_key_is_read_but_not_written():
     settings_of({"encryption.algorithm": "AES256"}).require_writable()
 
 
-@pytest.mark.parametrize(
-    ("own", "named"),
-    [
-        ({"aws.credentials.provider": "com.example.VaultProvider"}, "VaultProvider"),
-        ({"delegation.token.binding": "com.example.Binding"}, "fs.s3a.delegation.token.binding"),
-        ({"assumed.role.arn": ROLE["assumed.role.arn"]}, "fs.s3a.assumed.role.arn"),
-        ({"encryption.algorithm": "AES256", "endpoint": "minio.example"}, "fs.s3a.encryption.algorithm"),
-    ],
-)
-def test_a_setting_that_may_not_matter_is_warned_about_by_name(own, named):
-    assert [named in warning for warning in settings_of(own).warnings()] == [True]
+def test_a_server_that_may_not_encrypt_unasked_is_not_written_where_the_settings_ask_for_encryption():
+    own = {"encryption.algorithm": "AES256", "endpoint": "minio.example"}
+    with pytest.raises(UsageError, match=r"AES256.*bucket\.photos\.encryption\.algorithm="):
+        settings_of(own).require_writable()
+    settings_of(own | {"bucket.photos.encryption.algorithm": ""}).require_writable()
+
+
+def test_a_role_that_hadoop_would_not_assume_either_is_warned_about_by_name():
+    (warning,) = settings_of({"assumed.role.arn": ROLE["assumed.role.arn"]}).warnings()
+    assert "fs.s3a.assumed.role.arn" in warning
 
 
 def test_the_sites_key_store_is_warned_about_only_where_there_are_no_other_keys():

@@ -11,8 +11,9 @@ from sparkdl_sync.config.schema import Data
 from sparkdl_sync.console import count, one_line, say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import Location, locate
-from sparkdl_sync.storage.replacing import require_replaceable
+from sparkdl_sync.storage.replacing import Output, require_replaceable, write
 
+_SHEET = Output("a sheet of samples", kind="sheet")
 _CLASSES_SHOWN = 20
 _NAME_WIDTH = 40
 _COUNT_WIDTH = 11
@@ -42,7 +43,7 @@ def execute(arguments: Namespace) -> None:
         from sparkdl_sync.dataset.sheet import draw_sheet
 
         kind = "PNG" if arguments.sheet.lower().endswith("png") else "JPEG"
-        sheet.write(draw_sheet(dataset, manifest, kind), private=True)
+        write(sheet, _SHEET, draw_sheet(dataset, manifest, kind), private=True)
         say(f"Drew {locate(arguments.sheet)}")
     heading = f"{given}: {count(len(facts['classes']), 'class', 'classes')}, {facts['bytes'] / 1e6:,.1f} MB"
     lines = [heading, "", *_class_table(facts), "", *_notes(facts)]
@@ -50,11 +51,9 @@ def execute(arguments: Namespace) -> None:
 
 
 def _place_for_sheet(name: str, dataset: Location) -> Location:
-    from sparkdl_sync.dataset.sheet import SHEET
-
     if not name.lower().endswith((".png", ".jpg", ".jpeg")):
         raise UsageError(f"--sheet {name} is not a picture's name. Give a .png or .jpg file.")
-    place = require_replaceable(locate(name), SHEET, inputs=[dataset])
+    place = require_replaceable(locate(name), _SHEET, inputs=[dataset])
     place.parent.require_writable()
     return place
 

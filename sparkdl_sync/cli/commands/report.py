@@ -26,6 +26,7 @@ def execute(arguments: Namespace) -> None:
         if getattr(arguments, package):
             trackers.require(package)
     logs = trackers.log_folders(folders, locate(arguments.tensorboard)) if arguments.tensorboard else []
+    mlflow = trackers.mlflow_client(arguments.mlflow) if arguments.mlflow else None
 
     if arguments.out:
         given = locate(arguments.out)
@@ -37,7 +38,7 @@ def execute(arguments: Namespace) -> None:
     page.write(folders, out)
     for folder, place in logs:
         trackers.to_tensorboard(folder, place)
-    if arguments.mlflow:
+    if mlflow:
         for folder in folders:
-            trackers.to_mlflow(folder, arguments.mlflow)
+            trackers.to_mlflow(folder, mlflow)
     print_result(arguments, {"report": str(out)}, str(out))

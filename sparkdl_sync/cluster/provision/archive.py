@@ -45,28 +45,16 @@ def store_once(members: Members, target: Location) -> None:
     if target.exists():
         say(f"{target.name} is already in {target.parent}.")
     else:
-        write(members, target)
+        target.write(packed(members, target))
 
 
-def write(members: Members, target: Location) -> None:
-    """Write the archive. It is compressed unless its name ends in .tar."""
+def packed(members: Members, target: Location) -> Iterator[bytes]:
+    """Give the bytes of the archive for `target`. It is compressed unless its name ends in .tar."""
     total = sum(map(_size, members.values()))
     say(f"Packing {total / 1e9:.1f} GB into {target}.")
     with Progress("Packing", total // 10**6, "MB") as progress:
         stream = _tar(members, progress)
-        target.write(stream if target.name.endswith(".tar") else _gzipped(stream))
-
-
-def start_of_first_member(file: Location, size: int) -> bytes:
-    """Read the first bytes of the first file in an archive. Anything that is not a tar gives none."""
-    with file.open() as stream:
-        try:
-            with tarfile.open(fileobj=stream, mode="r|*") as archive:
-                member = archive.next()
-                content = archive.extractfile(member) if member and member.isfile() else None
-                return content.read(size) if content else b""
-        except (tarfile.TarError, EOFError, zlib.error):
-            return b""
+        yield from stream if target.name.endswith(".tar") else _gzipped(stream)
 
 
 def _tar(members: Members, progress: Progress) -> Iterator[bytes]:

@@ -20,12 +20,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from sparkdl_sync.cluster.provision import archive, headers
+from sparkdl_sync.cluster.provision import headers
 from sparkdl_sync.cluster.provision.memo import remembered, stamp
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.resources import PACKAGE, shipped
-from sparkdl_sync.storage.replacing import Output
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _PACKAGES = f"lib/{_PYTHON}/site-packages"
@@ -64,11 +63,6 @@ if _packages not in sys.path:
 """
 _TORCH_LIBRARY = re.compile(r"(torch|torchvision|nvidia)[/.].*\.so")
 _MAPPED = "import torch, torchvision; print(open('/proc/self/maps').read())"
-# An archive's first file is the launcher, bin/python. Every release's has begun with these words.
-_LAUNCHER_START = _LAUNCHER[: _LAUNCHER.index("lib/native")].encode()
-PACKED = Output(
-    "a packed environment", lambda file: archive.start_of_first_member(file, len(_LAUNCHER_START)) == _LAUNCHER_START
-)
 # Of a Java development kit, only the launcher, its libraries and its settings are needed.
 _UNUSED_JAVA = re.compile(r"^(?!(bin|lib|conf)/|release$)|^bin/(?!java$|$)|^lib/(src\.zip|ct\.sym|jfr/)|_nocoops")
 # Those that a program with no windows loads.
@@ -149,13 +143,18 @@ def _dropped_files(
     # A tool stays if one of the user's own packages needs it.
     needed = {need for name in by_name.keys() - usual - {"sparkdl-sync", "torch"} for need in _needs(by_name[name])}
     needed -= {"pyspark", "py4j"}
-    for name, distribution in by_name.items():
-        editable = json.loads(distribution.read_text("direct_url.json") or "{}").get("dir_info", {}).get("editable")
-        unwanted = name in usual - needed or name in map(canonicalize_name, exclude)
-        if editable and not unwanted and name != "sparkdl-sync":
-            say(f"Warning: {name} is an editable install, and is left out. Install it normally, or use --py-files.")
-        if editable or unwanted:
+    unwanted = (usual - needed) | set(map(canonicalize_name, exclude))
+    editable = {canonicalize_name(d.name or "") for d in distributions if _is_editable(d)}
+    for name in sorted(editable - unwanted - {"sparkdl-sync"}):
+        say(f"{name} is an editable install, and is left out. If the job imports it, ship it with --py-files.")
+    # Every copy of an editable package goes. One that it hides here would otherwise run on the cluster in its place.
+    for distribution in distributions:
+        if canonicalize_name(distribution.name or "") in unwanted | editable:
             yield from (line.rsplit(",", 2)[0] for line in (distribution.read_text("RECORD") or "").splitlines())
+
+
+def _is_editable(distribution: metadata.Distribution) -> bool:
+    return bool(json.loads(distribution.read_text("direct_url.json") or "{}").get("dir_info", {}).get("editable"))
 
 
 def _needs(distribution: metadata.Distribution) -> Iterator[str]:
