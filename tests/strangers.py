@@ -1,6 +1,7 @@
 """Makes files that sparkdl-sync did not write, and reads a folder whole to show that they are unchanged."""
 
 import io
+import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -34,6 +35,15 @@ def put(folder, *paths):
         written[path] = _CONTENT_BY_EXTENSION.get(file.suffix, b"A year of work.\n")
         file.write_bytes(written[path])
     return written
+
+
+def edit(file, at=-2):
+    """Change one byte of a file, and keep its size and its time of modification."""
+    before = file.stat()
+    content = bytearray(file.read_bytes())
+    content[at % len(content)] ^= 1
+    file.write_bytes(content)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def contents(folder):

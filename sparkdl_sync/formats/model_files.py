@@ -7,7 +7,6 @@ from sparkdl_sync.storage import Location
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
 OBJECTS = "module.pt"
-# Our ONNX files are recognised by this.
 ONNX_PRODUCER = "sparkdl-sync"
 
 

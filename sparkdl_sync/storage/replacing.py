@@ -136,6 +136,14 @@ def write(target: Location, output: Output, content: Content, *, private: bool =
     receipt.write_with(content, private=private)
 
 
+def write_unless_refused(target: Location, output: Output, content: bytes) -> None:
+    """Write a file that comes at the end of long work, which is not to fail because a user's file is in the way."""
+    try:
+        write(target, output, content)
+    except UsageError as refusal:
+        say(f"Left a file alone. {refusal}")
+
+
 def remove_own(folder: Location, own: OwnPaths) -> None:
     """Delete what we wrote in a folder, and leave the rest. Hidden names go last, because they vouch for others."""
     strangers = list(_strangers(folder, own))

@@ -2,18 +2,21 @@
 
 import csv
 import shutil
+import subprocess
 import zipfile
 
 import pandas as pd
 import pytest
 
+import sparkdl_sync as sds
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.report import page, trackers
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
+from sparkdl_sync.storage.receipts import NAME
 from tests import images
-from tests.strangers import contents, put
+from tests.strangers import contents, edit, put
 from tests.support import manifest_of
 
 
@@ -95,13 +98,55 @@ def test_predictions_that_a_user_has_added_to_are_theirs(cli, project):
     assert contents(project) == before
 
 
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("predict run photos/val scores.csv --overwrite", "scores.csv"),
+        ("predict run photos/val scores.parquet --overwrite", "scores.parquet"),
+        ("inspect data --sheet sheet.png", "sheet.png"),
+    ],
+)
+def test_an_output_with_one_byte_changed_is_kept_and_the_refusals_command_frees_its_place(line, name, cli, project):
+    assert cli(*line.split())[0] == 0
+    edit(project / name)
+    before = contents(project)
+    code, said = cli(*line.split())
+    assert (code, contents(project)) == (2, before)
+    subprocess.run(said.rpartition("in it: ")[2], shell=True, check=True)
+    assert cli(*line.split())[0] == 0
+
+
+def test_an_output_of_one_kind_is_not_replaced_by_another(cli, project):
+    assert cli("inspect", "data", "--sheet", "sheet.png")[0] == 0
+    assert cli("predict", "run", "photos/val", "sheet.png", "--overwrite")[0] == 2
+
+
+def test_in_a_yarn_container_its_own_folders_are_read_but_not_written(cli, project, tmp_path_factory, monkeypatch):
+    mount = tmp_path_factory.mktemp("mount")
+    monkeypatch.setenv("LOCAL_DIRS", f"/disk2/usercache/me/appcache/application_1_0001,{project}")
+    assert cli("inspect", "data", "--sheet", "outside_yarn.png")[0] == 0
+    monkeypatch.setenv("CONTAINER_ID", "container_1_0001_01_000001")
+    before = contents(project)
+    lines = ["predict run photos out.csv", "prepare photos new", "report run --out page.html", f"{TRAIN} new", "demo"]
+    for line in [*lines, "export run model.onnx", "sweep small-images --data data --out new", "pack env.tar"]:
+        code, said = cli(*line.split())
+        assert (code, "YARN deletes" in said) == (2, True), said
+    with pytest.raises(UsageError, match="YARN deletes"):
+        sds.load("run").export("model.onnx")
+    with pytest.raises(UsageError, match="YARN deletes"):
+        sds.fit("tabular", data=pd.DataFrame({"x": [1.0, 2.0], "label": [0, 1]}), label="label", run="new")
+    assert contents(project) == before
+    assert cli("predict", "run", "photos/val", mount / "out.csv")[0] == 0
+
+
 def test_scoring_an_archive_leaves_only_the_predictions(cli, project):
     with zipfile.ZipFile("new.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write("photos/val/cat/000.png", "a.png")
     shutil.make_archive("more", "gztar", "photos/val")
     for source in ("new.zip", "more.tar.gz"):
         assert cli("predict", "run", source, f"out/{source}.csv")[0] == 0
-    assert sorted(entry.name for entry in (project / "out").iterdir()) == ["more.tar.gz.csv", "new.zip.csv"]
+    names = {entry.name for entry in (project / "out").iterdir()}
+    assert names == {"more.tar.gz.csv", "new.zip.csv", f".more.tar.gz.csv{NAME}", f".new.zip.csv{NAME}"}
 
 
 def test_a_link_to_a_dataset_stays_and_the_dataset_is_replaced(cli, project):
@@ -145,7 +190,7 @@ def test_a_run_does_not_replace_a_users_page_with_its_report(project, capsys):
 def test_runs_of_one_name_get_log_folders_of_their_own_and_a_file_in_the_way_is_refused(tmp_path):
     runs = [RunFolder(locate(tmp_path / path)) for path in ("a/run", "b/run", "other")]
     logs = locate(tmp_path / "logs")
-    assert [place.name for _, place in trackers.log_folders(runs, logs)] == ["run-1", "run-2", "other"]
+    assert [place.name for _, place in trackers.log_folders(runs, logs)] == ["run", "run-2", "other"]
     put(tmp_path, "logs/other")
     with pytest.raises(UsageError, match="logs/other is a file"):
         trackers.log_folders(runs, logs)

@@ -102,6 +102,9 @@ def build_tag(torch_version: str, cuda_version: str | None) -> str:
     A Gloo build has no `cuda_version`.
     """
     kind = f"nccl.cuda{cuda_version}" if cuda_version else "gloo"
+    chosen = [os.environ.get(name) for name in ("HOROVOD_BUILD_CUDA_CC_LIST", "HOROVOD_NCCL_HOME")]
+    if cuda_version and any(chosen):
+        kind += f".own{hashlib.sha256(ascii(chosen).encode()).hexdigest()[:8]}"
     return f"torch{torch_version.replace('+', '.')}.{kind}.{HOROVOD_TLS_TAG}.r{_REVISION}".lower()
 
 

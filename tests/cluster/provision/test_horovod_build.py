@@ -147,3 +147,11 @@ def test_a_patch_whose_text_is_missing_is_an_error(tmp_path):
     (tmp_path / "setup.py").write_text("something else")
     with pytest.raises(SparkdlError, match=r"setup\.py cannot be patched, because it lacks the text 'old'"):
         horovod_patches.apply([horovod_patches.Patch("setup.py", "old", "new")], tmp_path)
+
+
+def test_a_build_for_other_gpus_is_not_taken_from_the_cache(monkeypatch):
+    tags = set()
+    for capabilities in ("", "80", "80,90"):
+        monkeypatch.setenv("HOROVOD_BUILD_CUDA_CC_LIST", capabilities)
+        tags.add(horovod_build.build_tag("2.16.0", "13.2"))
+    assert len(tags) == 3

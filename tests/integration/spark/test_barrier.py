@@ -75,7 +75,7 @@ def test_predict_on_a_dataset_keeps_its_columns_and_gives_the_reported_accuracy(
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert list(rows[0]) == ["id", "label", "prediction", "probability", "error"]
     assert sum(row["id"].split("/")[1] == row["prediction"] for row in rows) / 53 == exact_run.metrics["val_top1"]
-    assert [entry.name for entry in tmp_path.iterdir()] == ["out.csv"]
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == [".out.csv.sparkdl-sync-receipt", "out.csv"]
 
 
 def test_evaluate_matches_classes_by_name(source, exact_run, tmp_path):

@@ -22,6 +22,10 @@ def test_a_table_of_our_predictions_may_be_replaced_until_a_user_adds_to_it(spar
     with pytest.raises(sds.UsageError, match="add --overwrite"):
         check_prediction(*paths, overwrite=False)
 
+    spark.read.parquet(str(out)).write.parquet(str(tmp_path / "mine"))
+    with pytest.raises(sds.UsageError, match="never replaced"):
+        check_prediction(*paths[:2], locate(tmp_path / "mine"), overwrite=True)
+
     shutil.copy(next(out.glob("part-*")), out / "kept.parquet")
     put(out, ".git/HEAD")
     with pytest.raises(sds.UsageError, match=r"would also delete \.git/HEAD, kept\.parquet,"):

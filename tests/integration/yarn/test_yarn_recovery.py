@@ -77,12 +77,28 @@ def test_a_run_survives_three_drivers_that_are_lost_far_enough_apart(cluster, ho
     assert job.returncode == 75, messages
 
 
+SLOW_SCRIPT = """
+import sys, time
+import sparkdl_sync as sds
+
+try:
+    sds.prepare(sds.__path__[0] + "/sample", "data")
+except sds.UsageError as refusal:
+    print(refusal, file=sys.stderr)
+time.sleep(50)
+print(sds.run(lambda: 7, workers=1))
+"""
+
+
 @pytest.mark.cluster
-def test_a_driver_that_is_slow_to_start_spark_is_not_timed_out(cluster, archive, tmp_path):
+def test_a_driver_that_is_slow_to_start_spark_is_not_timed_out_and_writes_nothing_in_its_container(
+    cluster, archive, tmp_path
+):
     script = tmp_path / "slow.py"
-    script.write_text("import time, sparkdl_sync as sds\ntime.sleep(50)\nprint(sds.run(lambda: 7, workers=1))\n")
+    script.write_text(SLOW_SCRIPT)
     done = submit("--deploy-mode", "cluster", "--workers", 1, "--conf", "spark.yarn.am.waitTime=40s", script)
     assert (done.returncode, done.stdout, final_status(cluster, done.stderr)) == (0, "[7]\n", "SUCCEEDED"), done.stderr
+    assert "YARN deletes that folder" in done.stderr
 
 
 @pytest.mark.cluster
