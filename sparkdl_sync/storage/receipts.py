@@ -50,7 +50,7 @@ class Receipt:
         try:
             content = self._file(is_folder=self.place.is_dir()).read_json()
             return [Written(**entry) for entry in content["files"]] if content["kind"] == self.kind else []
-        except (FileNotFoundError, IsADirectoryError, PermissionError, UsageError, KeyError, TypeError):
+        except (FileNotFoundError, NotADirectoryError, PermissionError, UsageError, KeyError, TypeError):
             return []
 
     def changed(self) -> list[str]:
