@@ -121,6 +121,7 @@ def test_a_long_file_that_is_replaced_under_a_reader_is_neither_mixed_nor_absent
 def test_a_dataset_and_a_run_on_another_store_give_the_local_weights(folder, dataset, exact_settings, exact_run):
     with staging.staged(folder / "data", overwrite=False) as stage:
         copied(dataset, stage.dataset)
+    staging.require_free(folder / "data", overwrite=True)
     assert read_manifest(folder / "data") == read_manifest(locate(dataset))
     run = train_locally(folder / "data", folder / "run", 1, **exact_settings, loader={"cache_mb": 1})
     assert weights_of(run) == weights_of(exact_run)
@@ -165,6 +166,7 @@ def test_on_hdfs_rows_are_private_from_the_first_byte(folder, cluster, dataset):
     with staging.staged(folder / "data", overwrite=False) as stage:
         assert modes(stage.dataset.parent) == ["700"]
         copied(dataset, stage.dataset)
+    staging.require_free(folder / "data", overwrite=True)
     (folder / "run" / ".keep").write(b"")
     run = RunFolder(folder / "run")
     with run.writing():
@@ -204,7 +206,7 @@ def test_on_hdfs_what_is_replaced_keeps_its_mode_and_its_acl(cluster, home, gate
         (here / "plain").write(b"new")
         (here / "file").write(b"new", private=True)
         (here / "made" / "part").write(b"new")
-        put_in_place(here / "made", here / "folder")
+        put_in_place(here / "made", here / "folder", staging.DATASET)
         assert accesses() == before
     # Alice is not in this group, so hers must not take its place.
     for name in ("plain", "file"):
