@@ -75,6 +75,12 @@ class RequirementError(SparkdlError):
     exit_code = 3
 
 
+class CollapsedError(RequirementError):
+    """Training finished, but the model fell to chance after it had been well above."""
+
+    kind = "collapsed"
+
+
 class RunBusyError(SparkdlError):
     """Another driver holds the run."""
 

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 # These are computed on request, over the whole split.
-OF_CLASSES = ("auc", "f1", "precision", "recall")
+OF_THE_POSITIVE_CLASS = ("f1", "precision", "recall")
+OF_CLASSES = ("auc", *OF_THE_POSITIVE_CLASS)
 # A regression always has these.
 OF_NUMBERS = ("mae", "mse", "rmse")
 BUILT_IN = (*OF_CLASSES, *OF_NUMBERS, "miou")
 KNOWN = ("train_loss", *(f"val_{name}" for name in ("loss", "count", "top1", "top5", *BUILT_IN)))
 
-_WORDS_FOR_ERRORS = {"loss", "logloss", "error", "err", "distance", "perplexity", "nll", "mape", "rmsle", *OF_NUMBERS}
+# Each of these whole names means one thing, whoever computes it.
+_RISING = {*OF_CLASSES, "miou", "iou", "dice", "acc", "accuracy", "auroc", "roc_auc", "f1_score", "r2"}
+_FALLING = {*OF_NUMBERS, "loss", "logloss", "log_loss", "nll", "perplexity", "error", "mape", "rmsle"}
+# Ours rise, but a user's top1 is as often an error rate.
+_RISING_IF_BUILT_IN = {"top1", "top5", "count"}
 
 
 def full_name(name: str) -> str:
@@ -17,6 +22,14 @@ def full_name(name: str) -> str:
     return name if name.startswith(("val_", "train_")) else f"val_{name}"
 
 
-def higher_is_better(name: str) -> bool:
-    """Tell from a metric's name whether it should rise. One with a word such as `loss` or `error` should fall."""
-    return not _WORDS_FOR_ERRORS & set(name.lower().split("_"))
+def short_name(name: str) -> str:
+    """Undo `full_name`."""
+    return name.partition("_")[2]
+
+
+def higher_is_better(name: str, *, is_own: bool = False) -> bool | None:
+    """Tell whether the metric with a full name should rise, or give None if that is not known."""
+    short = short_name(name).lower()
+    if short in _RISING or (short in _RISING_IF_BUILT_IN and not is_own):
+        return True
+    return False if short in _FALLING else None

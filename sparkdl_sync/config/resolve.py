@@ -67,7 +67,9 @@ def validate(settings: Mapping[str, Any]) -> RunConfig:
     tree: dict[str, Any] = {}
     for name, value in settings.items():
         if name.startswith("require."):
-            tree.setdefault("require", {})[metric_names.full_name(name.removeprefix("require."))] = value
+            # On a command line, require.NAME<=0.2 is cut at its equals sign.
+            metric = metric_names.full_name(name.removeprefix("require.").rstrip("<>"))
+            tree.setdefault("require", {})[metric] = f"{name[-1]}={value}" if name[-1] in "<>" else value
             continue
         if name not in _DEFAULTS:
             if value is None and _members(name):

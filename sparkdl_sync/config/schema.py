@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
 
@@ -31,13 +31,31 @@ def _seconds(value: object) -> object:
 def _metric(value: object) -> object:
     if value == "none":
         return None
-    return metric_names.full_name(value) if isinstance(value, str) and value != "auto" else value
+    if not isinstance(value, str) or value == "auto":
+        return value
+    end, colon, name = value.rpartition(":")
+    if colon and end not in ("min", "max"):
+        raise ValueError("Input should be a metric's name, with min: or max: before it")
+    return end + colon + metric_names.full_name(name.strip())
+
+
+def _class_name(value: object) -> object:
+    return value if value is None or isinstance(value, (list, dict)) else str(value)
+
+
+def _bound(value: object) -> float | str:
+    """A bound is a number, or a text such as <=0.2 that also says on which side the metric must lie."""
+    match = re.fullmatch(r"\s*([<>]=)?\s*([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)\s*", str(value))
+    if match is None or not math.isfinite(float(match[2])):
+        raise ValueError("Input should be a number, or a bound such as <=0.2 or >=0.9")
+    return f"{match[1]}{float(match[2])}" if match[1] else float(match[2])
 
 
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0)]
 Positive = Annotated[Amount, Field(gt=0)]
+Limit = Annotated[float | str, BeforeValidator(_bound)]
 _SIDES = TypeAdapter(tuple[Annotated[Count, Field(ge=8, le=2048)], ...])
 Backend = Literal["auto", "horovod", "torch"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -188,28 +206,48 @@ class Loader(Section):
     cache_mb: Natural = 0
 
 
+class Bound(NamedTuple):
+    limit: float
+    side: str  # of the limit, "<" or ">", or empty where the metric's own direction decides
+
+
 class Require(Section):
-    """Accuracies must reach these values, and losses and errors must not exceed them."""
+    """Bounds on the metrics of the model to export."""
 
     # Any other metric may be required too.
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Annotated[float, BeforeValidator(_not_a_switch)] | None] = Field(init=False)
+    __pydantic_extra__: dict[str, Limit | None] = Field(init=False)
 
-    val_top1: Annotated[Amount, Field(le=1)] | None = None
-    val_top5: Annotated[Amount, Field(le=1)] | None = None
-    val_count: Count | None = None
-    val_loss: Amount | None = None
-    val_mae: Amount | None = None
-    val_mse: Amount | None = None
-    train_loss: Amount | None = None
+    val_top1: Limit | None = None
+    val_top5: Limit | None = None
+    val_count: Limit | None = None
+    val_loss: Limit | None = None
+    val_mae: Limit | None = None
+    val_mse: Limit | None = None
+    train_loss: Limit | None = None
+
+    @field_validator("val_top1", "val_top5")
+    @classmethod
+    def _fraction(cls, value: float | str | None) -> float | str | None:
+        if isinstance(value, float) and not 0 <= value <= 1:
+            raise ValueError("Input should be a fraction, from 0 to 1")
+        return value
+
+    def bounds(self) -> dict[str, Bound]:
+        return {
+            name: Bound(float(given[2:]), given[0]) if isinstance(given, str) else Bound(given, "")
+            for name, given in self.model_dump(exclude_none=True).items()
+        }
 
     def unmet(self, metrics: Mapping[str, float]) -> list[str]:
-        values = {name: metrics.get(name, math.nan) for name in self.model_dump()}
-        return [
-            f"{name} is {values[name]:.4g}, and require.{name}={limit:g}"
-            for name, limit in self.model_dump(exclude_none=True).items()
-            if not (values[name] >= limit if metric_names.higher_is_better(name) else values[name] <= limit)
-        ]
+        """Describe the bounds of a known direction that the metrics miss."""
+        missed = []
+        for name, (limit, side) in self.bounds().items():
+            rises = side == ">" if side else metric_names.higher_is_better(name)
+            value = metrics.get(name, math.nan)
+            if rises is not None and not (value >= limit if rises else value <= limit):
+                missed.append(f"{name} is {value:.4g}, and require.{name}={limit:g}")
+        return missed
 
 
 class RunConfig(Section):
@@ -230,6 +268,7 @@ class RunConfig(Section):
     ema: Annotated[Positive, Field(lt=1)] | None = None
     clip_norm: Positive | None = None
     best: Annotated[str | None, BeforeValidator(_metric)] = None
+    positive: Annotated[str | None, BeforeValidator(_class_name)] = None
     patience: Count | None = None
     metrics: tuple[str, ...] = ()
     local_steps: Count = 1
@@ -307,12 +346,17 @@ class RunConfig(Section):
         return self.best is not None or self.patience is not None
 
     @property
+    def best_metric(self) -> str | None:
+        """The full name of the metric that `best` names, with no direction."""
+        return None if self.best in (None, "auto") else str(self.best).rpartition(":")[2]
+
+    @property
     def named_metrics(self) -> dict[str, str]:
         """The full name of each metric that a setting asks for, with the words of that setting."""
         named = {metric_names.full_name(name): f"metrics={name}" for name in self.metrics}
-        if self.best not in (None, "auto"):
-            named[str(self.best)] = f"best={self.best}"
-        return named | {name: f"require.{name}" for name in self.require.model_dump(exclude_none=True)}
+        if self.best_metric:
+            named[self.best_metric] = f"best={self.best}"
+        return named | {name: f"require.{name}" for name in self.require.bounds()}
 
     def result_settings(self) -> dict[str, Any]:
         """The settings that define the result, by dotted name."""
@@ -364,7 +408,7 @@ class RunConfig(Section):
             raise ValueError("cutmix, image.randaugment and image.erase need finetune.mode=full.")
 
     def _check_metrics(self) -> None:
-        if str(self.best).startswith("train_") or self.best == "val_count":
+        if str(self.best_metric).startswith("train_") or self.best_metric == "val_count":
             raise ValueError(f"best={self.best} does not measure the model on the validation split; use val_loss.")
         for name, setting in self.named_metrics.items():
             # A user's own model may come with other metrics, as functions.

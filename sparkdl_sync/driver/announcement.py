@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterator
 
 from sparkdl_sync.config import metric_names
 from sparkdl_sync.config.idle import Circumstances, idle_settings
-from sparkdl_sync.console import count, say
+from sparkdl_sync.console import count, one_line, say
+from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.schedule import order, rates
 from sparkdl_sync.schedule.steps import Geometry
+from sparkdl_sync.tasks.measured import goals_of, own_metrics
 from sparkdl_sync.worker.jobs import TrainingJob
 
 
@@ -25,9 +27,10 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
     )
     for remark in job.recipe.remarks(job):
         say(remark)
-    if config.best not in (None, "auto") and config.best not in metric_names.KNOWN:
-        end = "highest" if metric_names.higher_is_better(str(config.best)) else "lowest"
-        say(f"The weights with the {end} {config.best} will be exported. Only a name with loss or error in it falls.")
+    say_positive(job.spec.outputs)
+    if config.best_metric and metric_names.short_name(config.best_metric) in own_metrics(job.spec):
+        end = "highest" if goals_of(config, job.spec).higher_is_better(config.best_metric) else "lowest"
+        say(f"The weights with the {end} {config.best_metric} will be exported.")
     for warning in _warnings(job, geometry, given_settings):
         say(f"Warning: {warning}")
     if config.updates == "hogwild":
@@ -41,6 +44,12 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
         budget = config.loader.memory_mb
         spill = f"; past loader.memory_mb={budget}, on local disk" if window_mb > budget else ""
         say(f"Each worker holds up to {window_mb:,.0f} MB of row groups{spill}.")
+
+
+def say_positive(outputs: Outputs) -> None:
+    """Name the positive class, if there is one."""
+    if outputs.positive_class is not None:
+        say(f"The positive class, which precision, recall and F1 are about, is {one_line(outputs.positive_class)}.")
 
 
 def _samples(job: TrainingJob, geometry: Geometry) -> str:

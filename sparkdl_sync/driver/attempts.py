@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from sparkdl_sync.cluster.launch.control import Cleared, Findings
 from sparkdl_sync.cluster.launch.gang import Monitoring, run_gang
@@ -18,6 +19,7 @@ from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.stopping import GRACE_SECONDS, StopConditions
 from sparkdl_sync.driver.storage_queue import StorageQueue
 from sparkdl_sync.errors import (
+    CollapsedError,
     GpuError,
     LaunchError,
     RequirementError,
@@ -32,11 +34,12 @@ from sparkdl_sync.report.notebook import LiveView, in_notebook
 from sparkdl_sync.report.terminal import TrainingDisplay
 from sparkdl_sync.runs import identity, messages
 from sparkdl_sync.runs.definition import Definition
-from sparkdl_sync.runs.diagnosis import Chance
+from sparkdl_sync.runs.diagnosis import Standing
 from sparkdl_sync.runs.lease import Lease
 from sparkdl_sync.runs.recorder import Recorder
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage.credentials import Expiry
+from sparkdl_sync.tasks.measured import goals_of
 from sparkdl_sync.worker.jobs import TrainingJob
 
 # The workers' times are stored this often, and at the end of each attempt.
@@ -52,7 +55,10 @@ class Driver:
         self.definition = definition
         self.job = job
         self.held = held
-        self.recorder = Recorder(job.run, job.config, geometry, _chance(job))
+        should_be_accurate = bool(job.spec.class_rows) and not job.spec.has_own_loss
+        self.recorder = Recorder(
+            job.run, job.config, geometry, job.spec.outputs.positive_class, should_be_accurate=should_be_accurate
+        )
         self.stops = StopConditions(job.config.budget, held, started)
         self.storage = StorageQueue(self.stops.reason)
         self._earlier_gpu_hours = self.recorder.status["gpu_hours"]
@@ -134,7 +140,7 @@ class Driver:
         attempt = _Attempt(self, launcher, suspects.see)
         lost: WorkerLostError | GpuError | None = None
         try:
-            metrics = attempt.run()
+            outcome = attempt.run()
         except RunStoppedError:
             if self.stops.reason() or not attempt.is_growing:
                 raise
@@ -149,10 +155,7 @@ class Driver:
                 raise
             lost = error
         else:
-            self.recorder.status["metrics"] = metrics
-            if unmet := self.job.config.require.unmet(metrics):
-                raise RequirementError(f"The model was not exported: {'; '.join(unmet)}.")
-            self.storage.call(lambda: self._record_end("succeeded"))
+            self._conclude(outcome["metrics"], Standing(*outcome["standing"]))
             return True
         self.storage.call(lambda: self.held.check(now=True))
         if reason := self.stops.reason():
@@ -162,6 +165,21 @@ class Driver:
         if lost is not None:
             self._recover(lost, suspects)
         return False
+
+    def _conclude(self, metrics: dict[str, float], standing: Standing) -> None:
+        """Record the end of a run whose model was exported, and otherwise say why it was not."""
+        self.recorder.conclude(metrics, standing)
+        unmet = goals_of(self.job.config, self.job.spec).unmet(metrics)
+        step = self.recorder.status["model_step"]
+        earlier = f" The run still serves its model of step {step:,}." if step is not None else ""
+        if standing.has_collapsed:
+            raise CollapsedError(
+                f"The model was not exported: it had learned, and then collapsed.{earlier} "
+                f"{self.recorder.status['warnings']['chance']}"
+            )
+        if unmet:
+            raise RequirementError(f"The model was not exported: {'; '.join(unmet)}.{earlier}")
+        self.storage.call(lambda: self._record_end("succeeded"))
 
     def _recover(self, error: WorkerLostError | GpuError, suspects: Suspects) -> None:
         """Record the loss of a gang, and wait until the next may be launched."""
@@ -226,13 +244,6 @@ class Driver:
                 page.write_in_run(self.job.run)
 
 
-def _chance(job: TrainingJob) -> Chance | None:
-    spec = job.spec
-    if not spec.outputs.predict_index or not spec.class_rows:
-        return None
-    return Chance.of(job.manifest.splits["val"].class_rows, has_usual_loss=not spec.has_own_loss)
-
-
 class _Attempt:
     """One launch of a gang. It turns the gang's messages into the run's records and the user's display."""
 
@@ -252,8 +263,8 @@ class _Attempt:
         self._stop_asked_at: float | None = None
         self.is_growing = False
 
-    def run(self) -> dict[str, float]:
-        """Train until the gang ends, and give the last metrics."""
+    def run(self) -> dict[str, Any]:
+        """Train until the gang ends, and give the first worker's result."""
         job = self._job
         paths = [job.dataset, job.run.root]
         if job.start_weights:

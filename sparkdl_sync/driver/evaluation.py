@@ -18,6 +18,7 @@ from sparkdl_sync.dataset.manifest import Manifest, is_dataset, require_files
 from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.dataset.writing import tables
 from sparkdl_sync.driver import given_tables
+from sparkdl_sync.driver.announcement import say_positive
 from sparkdl_sync.driver.gangs import GangSource, check_request
 from sparkdl_sync.driver.given_tables import GetExecutors
 from sparkdl_sync.errors import UsageError
@@ -89,6 +90,7 @@ def evaluate(
             label_map = [index.get(name, 0) for name in manifest.classes]
         from sparkdl_sync.serving.large_models import for_executors
 
+        say_positive(spec.outputs)
         is_reachable = not run.is_local or run.contains(dataset)
         model = for_executors(exported, folder.model if is_reachable else None)
         job = EvaluationJob(config, dataset, manifest, split, model, spec, label_map)

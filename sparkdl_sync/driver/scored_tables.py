@@ -84,15 +84,19 @@ def added_names(table: Table, card: ModelCard, names: Sequence[str]) -> dict[str
     wanted = {"prediction": prediction, "values": probability if card.has_probabilities else "", "error": error}
     if card.embedding:
         wanted = {"values": "embedding", "error": error}
-    own = set(map(str.casefold, card.schema.sources))
     added = {}
     for part, name in filter(all, wanted.items()):
-        added[part] = PREFIX + name if name.casefold() in own else name
+        added[part] = added_name(card, name)
         if table.has(added[part]):
             raise UsageError(f"The table already has a column {table.field(added[part]).name}. Drop or rename it.")
         if added[part] != name:
             say(f"The model was trained with a column {name}, so its own is called {added[part]}.")
     return added
+
+
+def added_name(card: ModelCard, name: str) -> str:
+    """Give a result's column a prefix if the model was trained with a column of its name."""
+    return PREFIX + name if name.casefold() in map(str.casefold, card.schema.sources) else name
 
 
 def _predict(

@@ -20,6 +20,7 @@ from sparkdl_sync.driver.stopping import Signals
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.driver.training_plan import TrainingPlan, plan_training
 from sparkdl_sync.errors import RunStoppedError, SparkdlError, UsageError
+from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.report import sweep as view
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
@@ -57,8 +58,10 @@ def unfinished(cases: Sequence[Case], dataset: Location, out: Location, workers:
                 plan = plan_training(config, dataset, folder.root, min(workers, config.lane_count), None)
             except UsageError as error:
                 raise UsageError(f"In the run '{name}': {error}") from None
-            would_diverge_again = view.has_diverged(folder) and folder.config() == plan.config
-            if not plan.finished and not would_diverge_again:
+            if not Outputs.for_label(plan.manifest.schema.label).classes:
+                raise UsageError(f"A sweep compares error rates, and {dataset} has no classes. Train each case itself.")
+            would_break_down_again = view.breakdown(folder) and folder.config() == plan.config
+            if not plan.finished and not would_break_down_again:
                 runs.append(SweepRun(name, config, folder, plan))
     return runs
 
@@ -68,7 +71,7 @@ def sweep(
 ) -> tuple[list[view.Row], BaseException | None]:
     """Train a sweep and write its files. Give the table, and the error that left it incomplete, if any.
 
-    A run that diverges is a result, and no failure.
+    A run that diverges or collapses is a result, and no failure.
     """
     errors: list[BaseException] = []
     if runs := unfinished(cases, dataset, out, workers):
@@ -155,7 +158,7 @@ class _ParallelRuns:
             train(run.config, self._dataset, run.folder.root, run.plan.request.workers, gangs)
         except SparkdlError as error:
             say(str(error))
-            if not view.has_diverged(run.folder):
+            if not view.breakdown(run.folder):
                 self._errors.append(error)
         finally:
             del self._running[index]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -25,6 +25,7 @@ from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import RunStoppedError
 from sparkdl_sync.runs.checkpoints import Checkpoints
+from sparkdl_sync.runs.diagnosis import Standing
 from sparkdl_sync.runs.messages import BatchGrown, Message, StoppedEarly, Validated
 from sparkdl_sync.schedule import draws, noise, order
 from sparkdl_sync.schedule.passes import merged, passes
@@ -39,11 +40,22 @@ def _stepper_class(config: RunConfig) -> type[Stepper | LocalStepper]:
 
 
 class Trainer:
-    """Trains a task from a state that all workers share, as `start_alike` leaves it."""
+    """Trains a task from a state that all workers share, as `start_alike` leaves it.
+
+    On the first worker, `judge` compares each validation with chance.
+    """
 
     def __init__(
-        self, config: RunConfig, task: Task, state: TrainState, feeds: Feeds, checkpoints: Checkpoints, worker: Worker
+        self,
+        config: RunConfig,
+        task: Task,
+        state: TrainState,
+        feeds: Feeds,
+        checkpoints: Checkpoints,
+        worker: Worker,
+        judge: Callable[[Evaluation], Standing] = lambda _: Standing(),
     ) -> None:
+        self._judge = judge
         self._config = config
         self._task = task
         self._state = state
@@ -84,6 +96,11 @@ class Trainer:
         self._return_to_best()
         # An earlier attempt may have done the last validation.
         return self._evaluation or self._evaluate(may_pause=False)
+
+    def standing(self, evaluation: Evaluation) -> Standing:
+        """Compare a validation with chance, and with the epochs before it."""
+        now = self._judge(evaluation) if self._worker.is_first else Standing()
+        return Standing(now.chance, now.has_learned or self._progress.has_learned)
 
     @property
     def _planned_steps(self) -> int:
@@ -180,10 +197,13 @@ class Trainer:
         progress.metrics = of_training | self._evaluation.named("val")
         progress.score = self._evaluation.score(self._task.goal)
         progress.validated_step = progress.step
+        standing = self.standing(self._evaluation)
         # A validation at max_steps must leave no trace, or a run that is taken further would depend on it.
+        if ends_epoch:
+            progress.has_learned = standing.has_learned
         if self._state.best and ends_epoch:
             self._state.best.offer(progress.step, progress.score, progress.metrics, self._state.result.changing)
-        self._report(Validated(progress.step, progress.metrics))
+        self._report(Validated(progress.step, progress.metrics, *standing))
 
     def _complete_average(self) -> None:
         """Give the averaged weights the buffers that follow from them. Every worker derives the same."""

@@ -49,6 +49,7 @@ class RunProgress:
     validated_step: int = -1
     metrics: dict[str, float] = field(default_factory=dict)  # of that step
     score: list[float] = field(default_factory=list)  # Of two validations, the one with the greater list is better.
+    has_learned: bool = False  # whether some epoch has validated well above chance
     noise: NoiseScale = field(default_factory=NoiseScale)
     growth: list[tuple[int, int]] = field(default_factory=list)  # as in Geometry
 
@@ -96,7 +97,7 @@ class TrainState:
             state = nests.unpack(described, tensors, self._device)
             if state:  # A scaler that was off has no state.
                 parts[name].load_state_dict(state)
-        known = {each.name: values[each.name] for each in fields(RunProgress)}
+        known = {each.name: values[each.name] for each in fields(RunProgress) if each.name in values}
         known["noise"] = NoiseScale(**values["noise"])
         self.progress = RunProgress(**known)
 

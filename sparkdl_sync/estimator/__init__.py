@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 import uuid
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from pyspark.ml.param.shared import (
     HasLabelCol,
     HasPredictionCol,
     HasProbabilityCol,
+    HasRawPredictionCol,
     HasWeightCol,
 )
 from pyspark.ml.util import MLReadable, MLWritable
@@ -22,9 +24,12 @@ from pyspark.sql import DataFrame
 
 from sparkdl_sync.api.fitting import fit
 from sparkdl_sync.api.results import Run
+from sparkdl_sync.cluster.spark.partitions import column
 from sparkdl_sync.cluster.spark.resources import is_local
 from sparkdl_sync.columns import kinds
+from sparkdl_sync.console import say
 from sparkdl_sync.driver import scored_tables
+from sparkdl_sync.driver.prediction_output import PREFIX
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.estimator.saving import Reader, Writer
 from sparkdl_sync.formats.model_card import Exported
@@ -37,13 +42,17 @@ _FIT_KEYWORDS = {name: name for name in ("loss", "step", "optimizer", "metrics",
     "batchSize": "batch_size",
     "learningRate": "lr",
 }
+# Spark's tuners split the rows by a column of random numbers, and leave it in the rows that they give to `fit`.
+_TUNERS_COLUMN = re.compile(r"\w+_[0-9a-f]{12}_rand")
 
 
 def _param(name: str, text: str) -> Param[Any]:
     return Param(Params._dummy(), name, text)
 
 
-class _Stage(HasFeaturesCol, HasInputCols, HasPredictionCol, HasProbabilityCol, MLWritable, MLReadable[Any]):
+class _Stage(
+    HasFeaturesCol, HasInputCols, HasPredictionCol, HasProbabilityCol, HasRawPredictionCol, MLWritable, MLReadable[Any]
+):
     errorCol = _param("errorCol", "the column for the reason why a row has no prediction")
 
     def __init__(self, **params: Any) -> None:
@@ -89,8 +98,23 @@ class Model(_Stage, ml.Model):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         names = [self.getPredictionCol(), self.getProbabilityCol(), self._given("errorCol")]
+        raw = self._raw_column(dataset)
+        names[1] = names[1] or raw
         scored: DataFrame = scored_tables.transform(dataset, self.exported, self._inputs(), names)
-        return scored
+        if raw in ("", names[1]):
+            return scored
+        # Spark's evaluators only rank the rows by it, so the probabilities serve.
+        return scored.withColumn(raw, column(scored_tables.added_name(self.exported.card, names[1])))
+
+    def _raw_column(self, dataset: DataFrame) -> str:
+        """Name the column of a classifier's raw scores. An earlier stage's column of the default name is kept."""
+        name = self.getRawPredictionCol() if self.exported.card.outputs.choose_class else ""
+        if name.casefold() not in map(str.casefold, dataset.columns):
+            return name
+        if self.isSet("rawPredictionCol"):
+            raise UsageError(f"The table already has a column {name}. Drop it, or set another rawPredictionCol.")
+        say(f"The table already has a column {name}, so this model's is called {PREFIX}{name}.")
+        return PREFIX + name
 
 
 class Estimator(_Stage, HasLabelCol, HasWeightCol, ml.Estimator[Model]):
@@ -131,7 +155,8 @@ class Estimator(_Stage, HasLabelCol, HasWeightCol, ml.Estimator[Model]):
         inputs = self._given("features") or self._inputs()
         weight = options.pop("weightCol", None)
         options["weight"] = self._given("weightCol") or weight or options.get("weight")
-        run = fit(self._given("model"), data=dataset, run=str(folder), features=inputs, label=label, **options)
+        rows = dataset.drop(*filter(_TUNERS_COLUMN.fullmatch, dataset.columns))
+        run = fit(self._given("model"), data=rows, run=str(folder), features=inputs, label=label, **options)
         model = Model()
         model.exported = run._exported
         model.run = run

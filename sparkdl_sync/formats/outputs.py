@@ -22,6 +22,7 @@ class Outputs(Record):
     form: Form = "values"
     classes: tuple[str, ...] = ()  # in their order
     class_names: tuple[str, ...] | None = None  # readable ones, if the classes are not
+    positive: str | None = None  # of two classes, the one that precision, recall and F1 are about
     position_classes: int = 0  # how many there are, for a class at each position
     has_one_channel: bool = False  # whether a position has one output, for the second of two classes
     keeps_masks: bool = False  # or else a loss of one channel gets them as floats, in the shape of the outputs
@@ -46,6 +47,16 @@ class Outputs(Record):
     def names(self) -> tuple[str, ...]:
         """What the classes are called in a report."""
         return self.classes and (self.class_names or self.classes)
+
+    @property
+    def positive_class(self) -> str | None:
+        """Where none of two classes is stored as positive, the second is."""
+        is_unsaid = self.positive is None and self.choose_class and len(self.classes) == 2
+        return self.classes[1] if is_unsaid else self.positive
+
+    @property
+    def positive_index(self) -> int | None:
+        return None if self.positive_class is None else self.classes.index(self.positive_class)
 
     @property
     def are_explained(self) -> bool:

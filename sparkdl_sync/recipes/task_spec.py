@@ -13,7 +13,8 @@ from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks.measured import possible_metrics
+from sparkdl_sync.tasks.measured import goals_of, possible_metrics
+from sparkdl_sync.tasks.positive import positive_class
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 
 _MOST_PROBABILITY_BYTES = 2**30
@@ -42,7 +43,8 @@ def task_spec(
     spec = replace(TaskSpec.of(manifest, parts), files=files, keeps_former_defaults=keeps_former_defaults)
     spec = recipe.tried(config, init_from.continued(config, spec, run), dataset, manifest)
     _require_measured(config, spec, manifest.splits["val"].rows)
-    return spec
+    goals_of(config, spec).check()
+    return replace(spec, outputs=spec.outputs.changed(positive=positive_class(config, spec)))
 
 
 def _require_measured(config: RunConfig, spec: TaskSpec, val_rows: int) -> None:

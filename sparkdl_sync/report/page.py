@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -93,13 +93,17 @@ def charts(runs: Sequence[Summary]) -> list[Chart]:
             for number, run in enumerate(runs)
         ]
 
-    metrics = {key for run in runs for key in run.curves if key.startswith("val_")}
-    left_out = {"val_loss", "val_top1", "val_top5"} | ({"val_mse"} if "val_rmse" in metrics else set())
+    def of_metric(key: str) -> Chart | None:
+        if key == "val_top1":
+            return lay_out("Validation accuracy", lines(key), marked, percent=True)
+        return lay_out(key, lines(key), marked, from_zero=not higher_is_better(key))
+
+    metrics = dict.fromkeys(key for run in runs for key in run.curves if key.startswith("val_"))
+    left_out = {"val_loss", "val_top5"} | ({"val_mse"} if "val_rmse" in metrics else set())
     logged = {key for run in runs for key in run.curves if key.startswith("train_")} - {"train_loss"}
     drawn = [
         lay_out("Loss", lines("train_loss", "training") + lines("val_loss", "validation", second=True), marked),
-        lay_out("Validation accuracy", lines("val_top1"), marked, percent=True),
-        *(lay_out(key, lines(key), marked, from_zero=not higher_is_better(key)) for key in sorted(metrics - left_out)),
+        *(of_metric(key) for key in metrics if key not in left_out),
         *(lay_out(key, lines(key), steps) for key in sorted(logged)),
         lay_out("Learning rate", lines("lr"), steps),
         lay_out("Samples a second", lines("throughput"), steps),
@@ -141,13 +145,21 @@ def _details(run: Summary, folder: RunFolder) -> dict[str, Any]:
         "useful_batch": useful_batch(run),
         "step_times": times,
         "bottleneck": bottleneck(times) if times else "",
-        "best": _best(run, folder),
+        "remarks": list(filter(None, [_best(run, folder), *remarks(run.status)])),
         "review": review,
         "by_class": predictions.by_class(review, _MOST_CLASSES) if review else [],
         "review_chart": predictions.chart(review) if review else None,
         "confusion": _Confusion(review) if review else None,
         "attempts": list(map(_attempt_row, run.attempts[-_MOST_ATTEMPTS:])),
     }
+
+
+def remarks(status: Mapping[str, Any]) -> Iterator[str]:
+    """Say what a run's metrics are about, where their names do not."""
+    if status["positive"] is not None:
+        yield f"The positive class is {status['positive']}."
+    if status["model_step"] is not None and status["state"] != "succeeded":
+        yield f"The metrics are those of the model that is served, from step {status['model_step']:,}."
 
 
 def _best(run: Summary, folder: RunFolder) -> str:

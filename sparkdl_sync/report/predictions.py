@@ -37,7 +37,7 @@ def chart(review: Mapping[str, Any]) -> Chart | None:
     """Draw the ROC curve of two classes, or a regression's predictions against the true values."""
     if curve := review.get("roc"):
         lines = [Line("the model", curve, colour(0)), Line("chance", [(0, 0), (1, 1)], _GREY, dashed=True)]
-        title = f"ROC curve: true positive rate of {review['classes'][1][:24]}"
+        title = f"ROC curve: true positive rate of {review['classes'][review.get('positive', 1)][:24]}"
         return lay_out(title, lines, spanning("false positive rate", 0, 1, percent=True), percent=True)
     pairs = [(true, predicted) for true, predicted in review.get("pairs", ()) if math.isfinite(true + predicted)]
     if not pairs:

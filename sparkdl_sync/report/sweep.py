@@ -10,7 +10,7 @@ from typing import Any
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.config.sweep import Case
-from sparkdl_sync.errors import DivergedError
+from sparkdl_sync.errors import CollapsedError, DivergedError
 from sparkdl_sync.report import page
 from sparkdl_sync.report.charts import COLOURS, PICTURE, Axis, Chart, Line, colour, counting, lay_out
 from sparkdl_sync.report.rendering import render
@@ -51,9 +51,10 @@ def folder_of(out: Location, case: Case, config: RunConfig) -> RunFolder:
     return RunFolder(out / case.folder / f"seed-{config.seed}")
 
 
-def has_diverged(folder: RunFolder) -> bool:
-    """Tell whether a run failed because its loss or its weights were no longer finite."""
-    return folder.is_started() and folder.status()["error_kind"] == DivergedError.kind
+def breakdown(folder: RunFolder) -> str | None:
+    """Tell whether a run has "diverged" or "collapsed". That is its result, and it would do the same again."""
+    kind = folder.status()["error_kind"] if folder.is_started() else None
+    return kind if kind in (DivergedError.kind, CollapsedError.kind) else None
 
 
 def rows(cases: Sequence[Case], out: Location) -> list[Row]:
@@ -62,7 +63,7 @@ def rows(cases: Sequence[Case], out: Location) -> list[Row]:
     for row in found:
         for folder in (folder_of(out, row.case, config) for config in row.case.configs):
             state = folder.status()["state"] if folder.is_started() else "waiting"
-            row.states.append("diverged" if has_diverged(folder) else state)
+            row.states.append(breakdown(folder) or state)
             if state == "succeeded":
                 _add(row, folder)
     return found
@@ -73,7 +74,9 @@ def _add(row: Row, folder: RunFolder) -> None:
     losses = dict[int, list[float]]()
     for event in read_events(folder.events_file):
         if event["kind"] == "validation":
-            errors.append(1 - event["metrics"]["val_top1"])
+            # F1 comes first where a row has several labels.
+            leading = next(value for name, value in event["metrics"].items() if name in ("val_f1", "val_top1"))
+            errors.append(1 - leading)
         elif event["kind"] == "step":
             losses.setdefault(event["epoch"], []).append(event["train_loss"])
     row.errors.append(statistics.median(errors[-_LAST_EPOCHS:]))

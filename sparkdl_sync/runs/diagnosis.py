@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sparkdl_sync.config.schema import RunConfig
@@ -11,41 +10,33 @@ from sparkdl_sync.runs.events import StoredEvent
 
 # A batch is too large at so many times the noise scale. docs/report.md has the runs that these rest on.
 _LIMITS = {"sgd": 30, "adamw": 30, "lars": 120, "lamb": 120, "muon": 300}
-# A loss that is this near the entropy of the labels has learned nothing from the inputs.
-_NEARLY = 0.95
 _FIRST_STEPS = 25
 
 
-class Chance(NamedTuple):
-    """What a classifier scores on the validation split if it ignores its input."""
+class Standing(NamedTuple):
+    """How a model's validation compares with chance."""
 
-    top1: float
-    margin: float  # by which luck may raise that
-    loss: float | None  # None where the loss is not the cross-entropy
+    chance: str | None = None  # If it is no better, this says so.
+    has_learned: bool = False  # whether it is, or has been, well above
 
-    @classmethod
-    def of(cls, class_rows: Sequence[int], *, has_usual_loss: bool) -> Chance | None:
-        """Work it out from the rows of each class. With fewer than two classes, there is nothing to tell apart."""
-        total = sum(class_rows)
-        shares = [rows / total for rows in class_rows if rows]
-        if len(shares) < 2:
-            return None
-        top1 = max(shares)
-        entropy = -sum(share * math.log(share) for share in shares)
-        return cls(top1, 3 * math.sqrt(top1 * (1 - top1) / total), entropy if has_usual_loss else None)
+    @property
+    def has_collapsed(self) -> bool:
+        return self.chance is not None and self.has_learned
 
 
 class Diagnosis:
-    """`warnings` holds what is wrong as of the last validation, by its kind."""
+    """`warnings` holds what is wrong as of the last validation, by its kind.
 
-    def __init__(self, config: RunConfig, chance: Chance | None) -> None:
+    Unless the model `should_be_accurate`, as its loss has no other aim, only a fall to chance is a fault.
+    """
+
+    def __init__(self, config: RunConfig, *, should_be_accurate: bool) -> None:
         self._config = config
-        self._chance = chance
+        self._should_be_accurate = should_be_accurate
         self._step = 0
         self._epoch = 0
         self._noise: float | None = None
         self._least_noise = math.inf
-        self._has_learned = False
         self.warnings: dict[str, str] = {}
 
     def see(self, event: StoredEvent) -> None:
@@ -57,7 +48,7 @@ class Diagnosis:
                 self._noise = noise
                 self._least_noise = min(noise, self._least_noise)
         elif event["kind"] == "validation":
-            self._judge(event["metrics"])
+            self.judge(Standing(event.get("chance"), event.get("has_learned", False)))
 
     @property
     def _is_past_the_start(self) -> bool:
@@ -70,28 +61,15 @@ class Diagnosis:
         """Whether the batch is larger than the one that the recipe's rate was chosen for."""
         return self._config.batch_size > self._config.lr.base_batch
 
-    def _judge(self, metrics: Mapping[str, float]) -> None:
+    def judge(self, standing: Standing) -> None:
+        """Bring the warnings up to date with a validation."""
         self.warnings = {}
-        chance = self._chance
-        if chance and "val_top1" in metrics:
-            self._has_learned |= metrics["val_top1"] > max((1 + chance.top1) / 2, chance.top1 + chance.margin)
-            if self._is_at_chance(metrics, chance):
-                self.warnings["chance"] = (
-                    f"Accuracy is at chance: val_top1 is {metrics['val_top1']:.1%}, and always naming the commonest "
-                    f"class gives {chance.top1:.1%}. {self._cause_of_chance()}"
-                )
-                return
+        if standing.has_collapsed or (standing.chance and self._should_be_accurate and self._is_past_the_start):
+            self.warnings["chance"] = f"{standing.chance} {self._cause_of_chance()}"
+            return
         noise = self._noise
         if noise and self._config.batch_size > self._limit * noise and self._is_scaled_up and self._is_past_the_start:
             self.warnings["batch"] = f"The batch is too large for this recipe. {self._smaller_batch(noise)}"
-
-    def _is_at_chance(self, metrics: Mapping[str, float], chance: Chance) -> bool:
-        if metrics["val_top1"] > chance.top1 + chance.margin:
-            return False
-        # With one large class, a useful model may be no more accurate than a guess. Only its loss tells them apart.
-        if chance.loss is None:
-            return self._has_learned
-        return metrics["val_loss"] >= _NEARLY * chance.loss and (self._has_learned or self._is_past_the_start)
 
     def _cause_of_chance(self) -> str:
         other_advice = "a lower lr.base or a longer warmup, and check that the labels can be told from the inputs."

@@ -91,6 +91,9 @@ class Validated(Event):
 
     step: int
     metrics: dict[str, float]
+    # The fields of its `Standing`.
+    chance: str | None = None
+    has_learned: bool = False
 
 
 class StoppedEarly(Event):

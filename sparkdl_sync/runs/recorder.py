@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.formats.migrations import statuses
 from sparkdl_sync.runs import messages
 from sparkdl_sync.runs.checkpoints import Checkpoint
-from sparkdl_sync.runs.diagnosis import Chance, Diagnosis
+from sparkdl_sync.runs.diagnosis import Diagnosis, Standing
 from sparkdl_sync.runs.events import EventLog, StoredEvent, read_events
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule.steps import Geometry
@@ -26,10 +27,18 @@ class Recorder:
     One thread may record while another flushes.
     """
 
-    def __init__(self, folder: RunFolder, config: RunConfig, geometry: Geometry, chance: Chance | None) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: RunConfig,
+        geometry: Geometry,
+        positive: str | None,
+        *,
+        should_be_accurate: bool,
+    ) -> None:
         self._folder = folder
-        self._chance = chance
-        self._diagnosis = Diagnosis(config, chance)
+        self._new_diagnosis = functools.partial(Diagnosis, config, should_be_accurate=should_be_accurate)
+        self._diagnosis = self._new_diagnosis()
         self._config = config
         self.geometry = geometry
         self._pending: list[StoredEvent] = []
@@ -49,7 +58,10 @@ class Recorder:
             "traffic": {},
             "workers": [],
             "slow_workers": [],
-            "metrics": {},
+            "metrics": {},  # those of the exported model, and the latest until there is one
+            "model_step": None,
+            "latest_metrics": {},
+            "positive": positive,
             "warnings": {},
             "best_step": earlier.get("best_step"),
             "stopped_early": False,
@@ -65,8 +77,9 @@ class Recorder:
         self.flush()
         step = checkpoint.step if checkpoint else 0
         validated_step = checkpoint.values["validated_step"] if checkpoint else 0
-        self.status["metrics"] = self._log.rewind(step, validated_step)
-        self._diagnosis = Diagnosis(self._config, self._chance)
+        self.status.update(statuses.of_model(self._folder.model))
+        self._set_metrics(self._log.rewind(step, validated_step))
+        self._diagnosis = self._new_diagnosis()
         for event in read_events(self._folder.events_file) if checkpoint else ():
             self._diagnosis.see(event)
         self.has_begun = True
@@ -89,11 +102,11 @@ class Recorder:
                 status["traffic"] = dict(vars(event))
             case messages.StepTaken():
                 self._set_step(event.step)
-                status["metrics"] = status["metrics"] | {"train_loss": event.train_loss}
+                self._set_metrics(status["latest_metrics"] | {"train_loss": event.train_loss})
             case messages.BatchGrown():
                 self._set_growth([*self.geometry.growth, (event.step, event.batch_size)])
             case messages.Validated():
-                status["metrics"] = event.metrics
+                self._set_metrics(event.metrics)
             case messages.StoppedEarly():
                 status.update(stopped_early=True, total_steps=event.step)
             case messages.CheckpointWritten():
@@ -105,10 +118,16 @@ class Recorder:
         status["warnings"] = self._diagnosis.warnings
         self._pending.append({"time": _now()} | stored)
 
+    def conclude(self, metrics: dict[str, float], standing: Standing) -> None:
+        """Take in how the weights to export have validated. They need not be the last."""
+        self._set_metrics(metrics)
+        self._diagnosis.judge(standing)
+        self.status["warnings"] = self._diagnosis.warnings
+
     def finish(self, state: str, error: BaseException | None = None) -> None:
         """Record the state in which the run ends, and the error if it has failed."""
         text = None if error is None else str(error)
-        self.status.update(state=state, error=text)
+        self.status.update(statuses.of_model(self._folder.model), state=state, error=text)
         if error is not None:
             self.status["error_kind"] = error.kind if isinstance(error, SparkdlError) else SparkdlError.kind
         self.record(messages.Ended(state, text))
@@ -132,6 +151,11 @@ class Recorder:
         self.status["updated"] = _now()
         self._folder.status_file.write_json(status | {"updated": self.status["updated"]})
         self._flushed_at = time.monotonic()
+
+    def _set_metrics(self, latest: dict[str, float]) -> None:
+        self.status["latest_metrics"] = latest
+        if self.status["model_step"] is None:
+            self.status["metrics"] = latest
 
     def _set_step(self, step: int) -> None:
         self.status.update(step=step, epoch=int(self.geometry.epochs_after(step)))

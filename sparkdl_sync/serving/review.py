@@ -57,15 +57,16 @@ def review(
     confusion = Counter(zip(compared.labels.tolist(), compared.predictions.tolist(), strict=True))
     content["confusion"] = [[*pair, count] for pair, count in sorted(confusion.items())]
     if len(outputs.classes) == 2:
-        content["roc"] = _roc_points(compared)
+        content["positive"] = outputs.positive_index
+        content["roc"] = _roc_points(compared, outputs.positive_index)
     if manifest.schema.is_image_classes:
         content["worst"] = _worst(dataset, manifest, compared)
     return content
 
 
-def _roc_points(compared: _Sample) -> list[list[float]]:
-    scores = np.where(compared.predictions == 1, compared.confidences, 1 - compared.confidences)
-    curve = metrics.roc_curve(scores, compared.labels == 1, compared.weights)
+def _roc_points(compared: _Sample, positive: int | None) -> list[list[float]]:
+    scores = np.where(compared.predictions == positive, compared.confidences, 1 - compared.confidences)
+    curve = metrics.roc_curve(scores, compared.labels == positive, compared.weights)
     if curve is None:
         return []
     points = np.stack(curve, 1)

@@ -1,6 +1,6 @@
 """The built-in metrics that are no means over rows. Rows may have weights.
 
-With two classes, each is about the second. With more, or with several labels for a row, it is the mean over classes.
+Each is about the class with the index `positive`, or else is the mean over the classes.
 """
 
 from __future__ import annotations
@@ -41,9 +41,9 @@ class ClassCounts(NamedTuple):
     predicted: Floats
     right: Floats
 
-    def scores(self, *, is_binary: bool) -> dict[str, float]:
+    def scores(self, positive: int | None = None) -> dict[str, float]:
         """Give the precision, the recall and F1. A class that neither occurs nor is predicted does not count."""
-        counted = [1] if is_binary else np.flatnonzero(self.labelled + self.predicted)
+        counted = np.flatnonzero(self.labelled + self.predicted) if positive is None else [positive]
         totals = {"precision": self.predicted, "recall": self.labelled, "f1": (self.predicted + self.labelled) / 2}
         shares = {name: self.right / np.where(total > 0, total, 1) for name, total in totals.items()}
         return {name: float(share[counted].mean()) if len(counted) else 0.0 for name, share in shares.items()}
@@ -64,9 +64,9 @@ def roc_curve(scores: Floats, is_positive: NDArray[np.bool_], weights: Floats) -
     return np.append(0, false / false[-1]), np.append(0, true / true[-1])
 
 
-def auc(scores: Floats, has_class: NDArray[np.bool_], weights: Floats, *, is_binary: bool) -> float:
+def auc(scores: Floats, has_class: NDArray[np.bool_], weights: Floats, positive: int | None = None) -> float:
     """Give the area under the ROC curve, of each class against the rest. It is NaN if no class has a curve."""
-    counted = [1] if is_binary else range(scores.shape[1])
+    counted = range(scores.shape[1]) if positive is None else [positive]
     curves = filter(None, (roc_curve(scores[:, index], has_class[:, index], weights) for index in counted))
     areas = [(np.diff(false) * (true[1:] + true[:-1]) / 2).sum() for false, true in curves]
     return float(np.mean(areas)) if areas else float("nan")

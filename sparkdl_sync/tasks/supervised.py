@@ -23,7 +23,8 @@ from sparkdl_sync.tasks.spec import TaskSpec
 # Of each row of a sample: its class, the predicted class, that one's probability and its weight; or a regression's
 # first label, its prediction and its weight. The weight of an ignored row is 0.
 SAMPLE = "sample"
-_MEANS = ("top1", "top5", "mae", "mse")
+# F1 is derived later. It stands here to be listed before the accuracy, which is high for a model that names no label.
+_MEANS = ("f1", "top1", "top5", "mae", "mse")
 _Means = dict[str, tuple[Tensor, Tensor | int]]
 
 
@@ -38,11 +39,10 @@ class LabelMetrics(Metrics):
         self._whole_metrics = own if spec.whole_metrics else {}
         self._batch_metrics = {} if spec.whole_metrics else own
         self._built_in = [name for name in named if name not in own]
-        self._is_binary = outputs.choose_class and len(outputs.classes) == 2
         self._has_auc = "auc" in self._built_in and bool(outputs.classes)
 
         self.means = [*(name for name in _MEANS if name in usual_metrics(spec)), *self._batch_metrics]
-        self.count_shape = (3, len(outputs.classes) or outputs.position_classes)
+        self.count_shape = (3, len(outputs.classes) or outputs.position_classes or int(outputs.are_flags))
         self.sampled = [SAMPLE] if outputs.choose_class or outputs.are_numbers else []
         self.summaries = [*(["auc"] if self._has_auc else []), *self._whole_metrics]
         self.kept = ["weights"] if self.summaries else []
@@ -72,8 +72,10 @@ class LabelMetrics(Metrics):
             counts = metrics.count_classes(truth.clamp(min=0), best.indices, counted, len(self._outputs.classes))
         elif self._outputs.are_positions:
             counts = self._count_positions(truth, predicted.long(), weights, means)
-        elif self._outputs.classes:
+        elif self._outputs.are_flags:
             counts = metrics.count_flags(truth > 0.5, predicted > 0.5, weights)
+            counts = counts if self._outputs.classes else counts.sum(1, keepdim=True)
+            means.setdefault("f1", (counts.new_zeros(()), 1))
         elif self._outputs.are_numbers:
             kept[SAMPLE] = torch.stack([truth[:, 0], predicted[:, 0], weights], 1)
         return Measurement(means, counts, kept)
@@ -89,8 +91,8 @@ class LabelMetrics(Metrics):
     def derive(self, means: Mapping[str, float], counts: Tensor) -> dict[str, float]:
         if self._outputs.are_positions and "miou" in self._built_in:
             return {"miou": metrics.ClassCounts(*counts.numpy()).mean_iou()}
-        if self._outputs.classes and set(self._built_in) & set(metric_names.OF_CLASSES):
-            scores = metrics.ClassCounts(*counts.numpy()).scores(is_binary=self._is_binary)
+        if set(self._built_in) & set(metric_names.OF_THE_POSITIVE_CLASS):
+            scores = metrics.ClassCounts(*counts.numpy()).scores(self._outputs.positive_index)
             return {name: scores[name] for name in self._built_in if name in scores}
         return {"rmse": math.sqrt(means["mse"])} if self._outputs.are_numbers and "rmse" in self._built_in else {}
 
@@ -110,7 +112,7 @@ class LabelMetrics(Metrics):
             truth = truth[:, None] == np.arange(len(self._outputs.classes))
         rows = weights > 0
         has_class = truth[rows] > 0.5
-        return metrics.auc(probabilities[rows], has_class, weights[rows].astype(float), is_binary=self._is_binary)
+        return metrics.auc(probabilities[rows], has_class, weights[rows].astype(float), self._outputs.positive_index)
 
 
 def metric_value(metric: Callable[..., Any], outputs: Tensor, targets: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from sparkdl_sync.engine.loop import Trainer
 from sparkdl_sync.engine.state import TrainState, start_alike
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.formats.model_files import has_model
 from sparkdl_sync.images.decode import UnreadableImageError
 from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs.messages import Notice, Send, TrafficKnown, WorkerJoined, WriteRequest
@@ -30,11 +31,13 @@ from sparkdl_sync.serving import large_models
 from sparkdl_sync.serving.export import build_model, export_model
 from sparkdl_sync.serving.review import review
 from sparkdl_sync.storage.retries import retrying
+from sparkdl_sync.tasks.measured import goals_of
+from sparkdl_sync.tasks.standing import standing_of
 from sparkdl_sync.worker.jobs import DoctorJob, EvaluationJob, FunctionJob, TrainingJob
 
 
-def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, float]:
-    """Train a run to its end, and give its last metrics."""
+def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, Any]:
+    """Train a run to its end, and give the `metrics` and the `standing` of the weights to export."""
     heartbeat = Heartbeat()
     heartbeat.start(placement, send)
     with (
@@ -42,22 +45,25 @@ def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, float
         retrying(job.config.recovery.storage_seconds, functools.partial(_notify, send)),
     ):
         try:
-            metrics = _train(job, worker)
+            outcome = _train(job, worker)
         except OSError as error:
             raise job.run.explain(error) from error
         send(heartbeat.beat())
-        return metrics
+        return outcome
 
 
-def _train(job: TrainingJob, worker: Worker) -> dict[str, float]:
-    """Train to the end, export the model if it meets the requirements, and give its metrics."""
+def _train(job: TrainingJob, worker: Worker) -> dict[str, Any]:
+    """The model is exported unless it has collapsed or misses a requirement. An earlier one then stays as it is."""
     config = job.config
     task, feeds, exported_weights = job.recipe.set_up(job, worker)
     state = TrainState(config, task, worker.processor)
     if worker.is_first and not job.checkpoint:
         job.recipe.initialise(state.model, job, worker)
     start_alike(state, job.checkpoint, worker)
-    validation = Trainer(config, task, state, feeds, job.run.checkpoints, worker).run()
+    judge = functools.partial(standing_of, job.spec.outputs)
+    trainer = Trainer(config, task, state, feeds, job.run.checkpoints, worker, judge)
+    validation = trainer.run()
+    standing = trainer.standing(validation)
     if worker.is_first and config.keeps_best:
         goal = task.goal[0].name
         worker.notify(f"The best weights by val_{goal} are those of step {state.progress.step:,}.")
@@ -65,12 +71,14 @@ def _train(job: TrainingJob, worker: Worker) -> dict[str, float]:
     if worker.is_first:
         with worker.heartbeat.checkpointing():
             worker.send(WriteRequest())
-            if content := review(job.dataset, job.manifest, job.spec.outputs, validation, state.progress.step):
+            has_passed = not (standing.has_collapsed or goals_of(config, job.spec).unmet(state.progress.metrics))
+            content = review(job.dataset, job.manifest, job.spec.outputs, validation, state.progress.step)
+            if content and (has_passed or not has_model(job.run.model)):
                 job.run.review_file.write_json(content)
-            if not config.require.unmet(state.progress.metrics):
+            if has_passed:
                 weights = exported_weights(state.weights())
                 export_model(job.run.model, job.recipe, config, job.spec, weights, state.progress)
-    return state.progress.metrics
+    return {"metrics": state.progress.metrics, "standing": list(standing)}
 
 
 def evaluate(job: EvaluationJob, placement: Placement, send: Send) -> dict[str, float]:

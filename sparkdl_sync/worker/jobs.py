@@ -44,7 +44,7 @@ class Job:
 
 @dataclass(frozen=True)
 class TrainingJob(Training, Job):
-    """Trains a run from its checkpoint to its end, and gives the last metrics."""
+    """Trains a run from its checkpoint to its end, and says how the model has turned out."""
 
     entry = "sparkdl_sync.worker.entries:train"
     returns_json = True

@@ -27,7 +27,7 @@ def test_rows_of_one_class(seed, rows, classes):
     labels, predictions = random.integers(classes, size=(2, rows))
     weights = random.uniform(0.1, 3, rows)
     counts = count_classes(*map(torch.tensor, (labels, predictions, weights)), classes)
-    ours = ClassCounts(*counts.numpy()).scores(is_binary=classes == 2)
+    ours = ClassCounts(*counts.numpy()).scores(1 if classes == 2 else None)
     assert ours == scores_by_sklearn(labels, predictions, weights, "binary" if classes == 2 else "macro")
 
 
@@ -38,13 +38,11 @@ def test_rows_of_several_labels(seed, rows, classes):
     assume(labels.any(0).all() and not labels.all(0).any())
     weights = random.uniform(0.1, 3, rows)
     counts = count_flags(*map(torch.tensor, (labels, predictions, weights)))
-    ours = ClassCounts(*counts.numpy()).scores(is_binary=False)
+    ours = ClassCounts(*counts.numpy()).scores()
     assert ours == scores_by_sklearn(labels, predictions, weights, "macro")
     tied = random.integers(5, size=labels.shape) / 4
-    assert auc(tied, labels, weights, is_binary=False) == pytest.approx(
-        roc_auc_score(labels, tied, sample_weight=weights)
-    )
+    assert auc(tied, labels, weights) == pytest.approx(roc_auc_score(labels, tied, sample_weight=weights))
 
 
 def test_auc_is_no_number_where_only_one_class_occurs():
-    assert math.isnan(auc(np.array([[0.3, 0.7]]), np.array([[False, True]]), np.ones(1), is_binary=True))
+    assert math.isnan(auc(np.array([[0.3, 0.7]]), np.array([[False, True]]), np.ones(1), positive=1))

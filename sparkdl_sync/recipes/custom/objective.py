@@ -18,7 +18,7 @@ from sparkdl_sync.recipes.custom.loss import OwnLoss
 from sparkdl_sync.recipes.custom.step import own_step
 from sparkdl_sync.tasks import losses
 from sparkdl_sync.tasks.losses import LossFunction, LossStep
-from sparkdl_sync.tasks.measured import possible_metrics, usual_metrics
+from sparkdl_sync.tasks.measured import goals_of, own_metrics, possible_metrics, usual_metrics
 from sparkdl_sync.tasks.mixup import CutMix, Mixup
 from sparkdl_sync.tasks.outputs import math_of
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -49,10 +49,16 @@ def build_metrics(config: RunConfig, spec: TaskSpec, device: torch.device) -> Me
 
 
 def goal_of(config: RunConfig, spec: TaskSpec) -> list[Metric]:
-    if config.best not in (None, "auto"):
-        best = str(config.best).removeprefix("val_")
-        return [Metric(best, metric_names.higher_is_better(best))]
-    by_accuracy = spec.outputs.choose_class and not (spec.own and spec.own.step)
+    if config.best_metric:
+        # The driver refuses an unknown direction, once its trial has found out which metrics there are.
+        higher_is_better = bool(goals_of(config, spec).higher_is_better(config.best_metric))
+        return [Metric(metric_names.short_name(config.best_metric), higher_is_better)]
+    is_former = spec.keeps_former_defaults
+    if spec.own and spec.own.step:
+        return [Metric("loss")]
+    if spec.outputs.are_flags and not is_former:
+        return [Metric("f1", higher_is_better=True), Metric("loss")]
+    by_accuracy = spec.outputs.choose_class and (is_former or "top1" not in own_metrics(spec))
     return [Metric("top1", higher_is_better=True), Metric("loss")] if by_accuracy else [Metric("loss")]
 
 
