@@ -12,7 +12,19 @@ KNOWN = ("train_loss", *(f"val_{name}" for name in ("loss", "count", "top1", "to
 
 # Each of these whole names means one thing, whoever computes it.
 _RISING = {*OF_CLASSES, "miou", "iou", "dice", "acc", "accuracy", "auroc", "roc_auc", "f1_score", "r2"}
-_FALLING = {*OF_NUMBERS, "loss", "logloss", "log_loss", "nll", "perplexity", "error", "mape", "rmsle"}
+_FALLING = {
+    *OF_NUMBERS,
+    "loss",
+    "logloss",
+    "log_loss",
+    "nll",
+    "perplexity",
+    "error",
+    "err",
+    "distance",
+    "mape",
+    "rmsle",
+}
 # Ours rise, but a user's top1 is as often an error rate.
 _RISING_IF_BUILT_IN = {"top1", "top5", "count"}
 

@@ -18,8 +18,9 @@ from sparkdl_sync.console import count, one_line, say, speaker
 from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.stopping import Signals
 from sparkdl_sync.driver.training import train
-from sparkdl_sync.driver.training_plan import TrainingPlan, plan_training
+from sparkdl_sync.driver.training_plan import TrainingPlan, completed_config, plan_training
 from sparkdl_sync.errors import RunStoppedError, SparkdlError, UsageError
+from sparkdl_sync.formats.migrations.runs import ignored
 from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.report import sweep as view
 from sparkdl_sync.runs import lease
@@ -60,10 +61,18 @@ def unfinished(cases: Sequence[Case], dataset: Location, out: Location, workers:
                 raise UsageError(f"In the run '{name}': {error}") from None
             if not Outputs.for_label(plan.manifest.schema.label).classes:
                 raise UsageError(f"A sweep compares error rates, and {dataset} has no classes. Train each case itself.")
-            would_break_down_again = view.breakdown(folder) and folder.config() == plan.config
-            if not plan.finished and not would_break_down_again:
+            if not plan.finished and not _would_break_down_again(config, plan):
                 runs.append(SweepRun(name, config, folder, plan))
     return runs
+
+
+def _would_break_down_again(config: RunConfig, plan: TrainingPlan) -> bool:
+    """Tell whether a run has diverged or collapsed under these settings, with the defaults that it had then."""
+    if not view.breakdown(plan.folder):
+        return False
+    stored = plan.folder.config()
+    begun = stored if "newer defaults" in ignored(plan.folder.root) else None
+    return stored == completed_config(plan.recipe, config, plan.manifest, begun)
 
 
 def sweep(
