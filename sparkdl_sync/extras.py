@@ -23,6 +23,13 @@ def required(library: str) -> Any:
         ) from None
 
 
+def loaded_model(kind: Any, source: str, **options: Any) -> Any:
+    """Call `from_pretrained` so that it runs no code from the hub. Recent releases would fetch kernels."""
+    if hasattr(required("transformers").PreTrainedModel, "use_kernels"):
+        options["use_kernels"] = False
+    return kind.from_pretrained(source, trust_remote_code=False, **options)
+
+
 @contextlib.contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hold back the notes of `transformers`, and its progress bars unless a terminal shows them."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import safetensors.torch
 from torch import nn
 
 from sparkdl_sync.columns.schema import Schema, names_of
 from sparkdl_sync.columns.text import TextColumn
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.console import say, some
+from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.extras import required
+from sparkdl_sync.extras import loaded_model, required
 from sparkdl_sync.formats.encoding_files import TRANSFORMER
 from sparkdl_sync.formats.model_card import Embedding, Exported, ModelCard
 from sparkdl_sync.recipes.images import pretrained as image_models
@@ -20,23 +18,20 @@ from sparkdl_sync.recipes.images.recipe import ImageRecipe
 from sparkdl_sync.recipes.preprocessing import preprocessing_of
 from sparkdl_sync.recipes.text import pretrained as text_models
 from sparkdl_sync.recipes.text.columns import text_column
-from sparkdl_sync.recipes.text.pooled import Pooled
+from sparkdl_sync.recipes.text.model import config_of
+from sparkdl_sync.recipes.text.pooled import Pooling
 from sparkdl_sync.recipes.text.recipe import TOKENIZER, TextRecipe
 from sparkdl_sync.sources.table import Table
 from sparkdl_sync.storage import locate
 
-_POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
-_WHOLE_OUTPUT = Embedding(layer="")
 
-
-@dataclass(frozen=True, kw_only=True)
-class _PooledText(TextRecipe):
+class _Encoder(TextRecipe):
     """A text model with no training, which has never been told its column."""
 
-    pooling: dict[str, bool]
-
     def stored_model(self, exported: Exported) -> nn.Module:
-        return Pooled.with_new_weights(exported.files[TRANSFORMER], self.pooling)
+        config = config_of(exported.files[TRANSFORMER], exported.files[TOKENIZER])
+        model: nn.Module = required("transformers").AutoModel.from_config(config, trust_remote_code=False)
+        return model
 
     def scored_columns(self, table: Table) -> list[str]:
         return [text_column(table, (), table.names, "column")]
@@ -73,7 +68,7 @@ def _of_images(name: str, weights: str | None) -> Exported:
         library="timm",
         schema=schema,
         preprocessing=preprocessing_of(schema, settings, has_transform=False),
-        embedding=_WHOLE_OUTPUT,
+        embedding=Embedding(layer=""),
     )
     return Exported(ImageRecipe(), card, _saved(model))
 
@@ -81,33 +76,22 @@ def _of_images(name: str, weights: str | None) -> Exported:
 def _of_text(name: str) -> Exported:
     say(f"Fetching the weights of {name}.")
     with text_models.opened(name) as source:
-        encoder = required("transformers").AutoModel.from_pretrained(source, trust_remote_code=False).float()
+        encoder = loaded_model(required("transformers").AutoModel, source).float()
         if encoder.main_input_name != "input_ids" or encoder.config.is_encoder_decoder:
             raise UsageError(f"{name} is no encoder of text. For images, give a timm model, such as resnet18.a1_in1k.")
-        pooling = _pooling(name, source)
-        tokenizer = text_models.embedding_tokenizer(name, source)
+        pooling = text_models.pooling(name, source) or Pooling()
+        pooling.require_supported()
+        tokenizer = text_models.tokenizer_file(name, source, max_tokens=None)
     schema = Schema(layout="single", features=(TextColumn(**names_of("text", "text", 0), file=TOKENIZER),))
     card = ModelCard(
         kind=TextRecipe.kind,
         architecture=name,
         library="transformers",
         schema=schema,
-        embedding=_WHOLE_OUTPUT,
+        embedding=Embedding(),
     )
-    files = {TOKENIZER: tokenizer, TRANSFORMER: encoder.config.to_json_string().encode()}
-    return Exported(_PooledText(pooling=pooling), card, _saved(Pooled(encoder, **pooling)), files=files)
-
-
-def _pooling(name: str, source: str) -> dict[str, bool]:
-    """Read how a sentence-transformers model makes one vector of its tokens. Any other gets their mean."""
-    steps = {step["type"].rpartition(".")[2]: step["path"] for step in text_models.settings(source, "modules.json")}
-    chosen = text_models.settings(source, f"{steps['Pooling']}/config.json") if "Pooling" in steps else {}
-    modes = [_POOLINGS.get(key, key) for key, value in chosen.items() if key.startswith("pooling_mode_") and value]
-    modes = modes or [chosen.get("pooling_mode", "mean")]
-    others = [step for step in steps if step not in ("Transformer", "Pooling", "Normalize")]
-    if others or modes not in (["mean"], ["cls"]):
-        raise UsageError(f"{name} embeds with {some(others or modes)}, which is not supported. Use another model.")
-    return {"takes_first": modes == ["cls"], "is_normalised": "Normalize" in steps}
+    files = {TOKENIZER: tokenizer, TRANSFORMER: text_models.described(encoder.config, pooling)}
+    return Exported(_Encoder(), card, _saved(encoder), files=files)
 
 
 def _saved(model: nn.Module) -> bytes:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.engine.randomness import kept_randomness
@@ -22,7 +23,8 @@ from sparkdl_sync.engine.randomness import kept_randomness
 _TOKENS_IN_A_LINE = 64
 # In the trial, rounding gives a relative difference of under 1e-6, and texts that affect each other over 0.1.
 _TOLERANCE = 1e-4
-_CHECKED: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+_CAN_PACK: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+_HEEDS_PADDING: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
 def places(lengths: Sequence[int]) -> tuple[list[tuple[int, int]], int]:
@@ -68,21 +70,53 @@ def packing(model: Any, mask: Tensor) -> Iterator[None]:
 
 def can_pack(model: Any) -> bool:
     """Try, once, whether models of this architecture give the same when texts are packed. Its weights are not read."""
-    if model not in _CHECKED:
+    if model not in _CAN_PACK:
         try:
             is_like_bert = hasattr(model.base_model.encoder, "layer")
-            _CHECKED[model] = is_like_bert and _difference(_stand_in(model)) < _TOLERANCE
+            _CAN_PACK[model] = is_like_bert and _difference(_stand_in(model)) < _TOLERANCE
         except Exception:  # Its layers are called otherwise than BERT's.
-            _CHECKED[model] = False
-    return _CHECKED[model]
+            _CAN_PACK[model] = False
+    return _CAN_PACK[model]
+
+
+def heeds_padding(model: Any) -> bool:
+    """Try, once, whether padding changes what models of this architecture give, as a convolution over tokens does."""
+    if model not in _HEEDS_PADDING:
+        try:
+            _HEEDS_PADDING[model] = not _effect_of_padding(_stand_in(model)) < _TOLERANCE
+        except Exception:  # It cannot be made shallow, so nothing is known.
+            _HEEDS_PADDING[model] = True
+    return _HEEDS_PADDING[model]
+
+
+@torch.no_grad()
+def _effect_of_padding(model: Any) -> float:
+    """Give how much padding changes a text's vectors or its logits, relative to those."""
+    config = model.config
+    ids = torch.tensor([[4, 5, 6, config.eos_token_id if config.is_encoder_decoder else 7]])
+    sides = (5, 0) if getattr(config, "summary_type", None) == "last" else (0, 5)
+    mask = functional.pad(torch.ones_like(ids), sides)
+    padded = {"input_ids": functional.pad(ids, sides, value=max(config.pad_token_id, 0)), "attention_mask": mask}
+    effects = []
+    for part in [model] if config.is_encoder_decoder else [model, model.base_model]:
+        with torch.autocast("cpu", enabled=False):
+            alone = part(input_ids=ids, attention_mask=torch.ones_like(ids))[0]
+            beside = part(**padded)[0]
+        beside = beside[mask.bool()] if beside.ndim == 3 else beside
+        effects.append((beside - alone).norm() / alone.norm())
+    return float(torch.stack(effects).max())
 
 
 @torch.no_grad()
 def _stand_in(model: Any) -> Any:
     """Make a shallow model of the same kind. The library's own first weights are so small that they hide a leak."""
     config = copy.deepcopy(model.config)
-    config.num_hidden_layers = min(config.num_hidden_layers, 2)
-    config.vocab_size = max(config.pad_token_id + 1, 8)
+    depth = config.num_hidden_layers
+    config.num_hidden_layers = min(depth, 2)
+    for name, value in vars(config).items():
+        if isinstance(value, list) and len(value) == depth:  # It has a setting for each layer.
+            setattr(config, name, value[:2])
+    config.vocab_size = max(config.pad_token_id + 1, config.eos_token_id + 1 if config.is_encoder_decoder else 0, 8)
     with kept_randomness():
         shallow = type(model)(config).float().eval()
     generator = torch.Generator().manual_seed(0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,9 +20,13 @@ import torch
 
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.extras import quiet_transformers, required
+from sparkdl_sync.extras import loaded_model, quiet_transformers, required
+from sparkdl_sync.recipes.text import head, sentence_files
+from sparkdl_sync.recipes.text.pooled import Pooling
 from sparkdl_sync.storage import Location, locate
 
+# The key that a stored architecture has besides the library's.
+POOLING = "sentence_pooling"
 # For a model that states no limit. Attention's memory grows with the square of a text's length.
 _TOKENS_WITHOUT_A_LIMIT = 512
 
@@ -32,25 +37,12 @@ def tokenizer(name: str, max_tokens: int, folder: Location) -> bytes:
     if not file.exists():
         say(f"Fetching the tokenizer of {name}.")
         with opened(name) as source:
-            backend = _backend(name, source, max_tokens)
-        file.write(backend.to_str().encode())
+            content = tokenizer_file(name, source, max_tokens)
+        file.write(content)
     return file.read()
 
 
-def embedding_tokenizer(name: str, source: str) -> bytes:
-    """Give the tokenizer of an opened model, with its own limit and what sentence-transformers does to a text first."""
-    backend = _backend(name, source, max_tokens=None)
-    normalizers = required("tokenizers").normalizers
-    steps = [normalizers.Strip()] if settings(source, "modules.json") else []
-    if _sentence_settings(source).get("do_lower_case"):
-        steps.append(normalizers.Lowercase())
-    if backend.normalizer is not None:
-        steps.append(backend.normalizer)
-    backend.normalizer = normalizers.Sequence(steps)
-    return str(backend.to_str()).encode()
-
-
-def _backend(name: str, source: str, max_tokens: int | None) -> Any:
+def tokenizer_file(name: str, source: str, max_tokens: int | None) -> bytes:
     """Make a tokenizer that cuts a text where its model needs it, and pads so that the text's outputs stay the same."""
     loaded = _load_tokenizer(name, source)
     config = _config(source)
@@ -66,7 +58,8 @@ def _backend(name: str, source: str, max_tokens: int | None) -> Any:
     backend = loaded.backend_tokenizer
     backend.enable_truncation(limit, direction=loaded.truncation_side)
     backend.enable_padding(direction=side, pad_id=loaded.pad_token_id, pad_token=loaded.pad_token)
-    return backend
+    sentence_files.add_preparation(source, backend)
+    return str(backend.to_str()).encode()
 
 
 def _load_tokenizer(name: str, source: str) -> Any:
@@ -83,23 +76,17 @@ def _load_tokenizer(name: str, source: str) -> Any:
 def _config(source: str) -> Any:
     """Give the config of a tokenizer's model, or None if it comes with no model that the library knows."""
     transformers = required("transformers")
-    if settings(source, "config.json").get("model_type") not in transformers.CONFIG_MAPPING:
+    if sentence_files.settings(source, "config.json").get("model_type") not in transformers.CONFIG_MAPPING:
         return None
     return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).get_text_config()
 
 
 def _stated_limit(source: str, loaded: Any) -> int | None:
     """Give a sentence-transformers model's limit, or else its tokenizer's."""
-    sentence = _sentence_settings(source)
+    sentence = sentence_files.encoder_settings(source)
     options = sentence.get("processor_kwargs") or sentence.get("tokenizer_args") or {}
     limit = options.get("model_max_length") or sentence.get("max_seq_length") or loaded.model_max_length
     return int(limit) if limit < sys.maxsize else None  # The library writes 1e30 for no limit.
-
-
-def _sentence_settings(source: str) -> Any:
-    """Early releases of sentence-transformers named this file after the architecture."""
-    kind = settings(source, "config.json").get("model_type", "bert")
-    return settings(source, "sentence_bert_config.json") or settings(source, f"sentence_{kind}_config.json")
 
 
 def _positions(config: Any) -> int | None:
@@ -136,9 +123,24 @@ def architecture(name: str, folder: Location) -> bytes:
                     f"{name} is a {config.model_type}, which does not classify text. Use an encoder like BERT."
                 )
             _share_pad_id(name, config.get_text_config(), _load_tokenizer(name, source).pad_token_id)
-        described = {key: value for key, value in json.loads(config.to_json_string()).items() if key[0] != "_"}
-        file.write(json.dumps(described, sort_keys=True).encode())
+            # The library forgets a label2id that comes without its inverse.
+            named = sentence_files.settings(source, "config.json").get("label2id") or {}
+            content = described(config, pooling(name, source), label2id=named)
+        file.write(content)
     return file.read()
+
+
+def pooling(name: str, source: str) -> Pooling | None:
+    """Read how an opened model makes one vector of its tokens, if it says."""
+    return sentence_files.pooling(source, _load_tokenizer(name, source))
+
+
+def described(config: Any, pooling: Pooling | None, **changes: Any) -> bytes:
+    """Give what a stored model keeps of its architecture: the library's config, and any pooling."""
+    content = {key: value for key, value in json.loads(config.to_json_string()).items() if key[0] != "_"}
+    if pooling:
+        content[POOLING] = pooling.model_dump()
+    return json.dumps(content | changes, sort_keys=True).encode()
 
 
 def _share_pad_id(name: str, config: Any, pad_id: int) -> None:
@@ -150,23 +152,22 @@ def _share_pad_id(name: str, config: Any, pad_id: int) -> None:
 
 
 def fetch_weights(name: str, target: Location) -> None:
-    """Keep the weights of a model's encoder, without any head, where every worker can read them."""
+    """Keep the weights of a model's encoder, and a classifier's head, where every worker can read them."""
     say(f"Fetching the weights of {name}.")
+    transformers = required("transformers")
     with opened(name) as source:
-        model, found = required("transformers").AutoModel.from_pretrained(
-            source, trust_remote_code=False, output_loading_info=True
-        )
-    # The library draws what the files lack, such as a pooler. Those must follow from the run's seed instead.
-    given = {key: value for key, value in model.state_dict().items() if key not in found["missing_keys"]}
-    target.write(
-        safetensors.torch.save({key: value.detach().float().contiguous().clone() for key, value in given.items()})
-    )
-
-
-def settings(source: str, name: str) -> Any:
-    """Read one of an opened model's JSON files. One that it lacks is empty."""
-    file = required("transformers").utils.cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-    return json.loads(Path(file).read_bytes()) if file else {}
+        classes = sentence_files.settings(source, "config.json").get("architectures") or ()
+        has_head = any(each.endswith("ForSequenceClassification") for each in classes)
+        auto = transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
+        model, found = loaded_model(auto, source, output_loading_info=True)
+    encoder = f"{model.base_model_prefix}." if has_head else ""
+    given = {}
+    for key, value in model.state_dict().items():
+        # The library draws what the files lack, such as a pooler. Those must follow from the run's seed instead.
+        if key not in found["missing_keys"]:
+            stored = key.removeprefix(encoder) if key.startswith(encoder) else head.PREFIX + key
+            given[stored] = value.detach().float().contiguous().clone()
+    target.write(safetensors.torch.save(given))
 
 
 def kept_file(folder: Location, kind: str, *identity: Any) -> Location:
@@ -193,9 +194,10 @@ def _local_copy(folder: Location, copy: Path) -> str:
     if not folder.is_dir():
         raise UsageError(f"There is no model's folder at {folder}.{folder.suggestion()}")
     for entry in folder.list():
+        place = folder / entry.name
         if not entry.is_dir:
-            (copy / entry.name).write_bytes((folder / entry.name).read())
-        elif (step := folder / entry.name / "config.json").exists():  # Such as the pooling of sentence-transformers.
+            (copy / entry.name).write_bytes(place.read())
+        elif re.match(r"\d+_", entry.name):  # A step of sentence-transformers, such as 1_Pooling.
             (copy / entry.name).mkdir()
-            (copy / entry.name / "config.json").write_bytes(step.read())
+            _local_copy(place, copy / entry.name)
     return str(copy)

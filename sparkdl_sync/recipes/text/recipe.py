@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from sparkdl_sync.engine.worker import Worker
+    from sparkdl_sync.recipes.text.model import Batching
 
 TOKENIZER = "tokenizer-0.json"
 # An encoder of the size of BERT, with its moments, its best weights, a checkpoint in flight and a forward pass.
@@ -35,7 +36,7 @@ _MODEL_MB = 4096
 
 @dataclass(frozen=True)
 class TextRecipe(Recipe):
-    packs: bool | None = None  # whether CPUs pack the texts; the driver decides it for a training
+    batching: Batching | None = None  # The driver decides it for a training.
 
     kind = "text"
     description = "the recipe finetune-text"
@@ -77,9 +78,10 @@ class TextRecipe(Recipe):
 
     @contextlib.contextmanager
     def for_workers(self, spec: TaskSpec, run: RunFolder) -> Iterator[tuple[Recipe, TaskSpec]]:
-        from sparkdl_sync.recipes.text.model import packs_texts
+        from sparkdl_sync.recipes.text.model import batching_for_run
 
-        yield TextRecipe(packs_texts(spec.files[TRANSFORMER], spec.files[spec.schema.files[0]], run.data)), spec
+        batching = batching_for_run(spec.files[TRANSFORMER], spec.files[spec.schema.files[0]], run.data)
+        yield TextRecipe(batching._replace(heeds_padding=False) if spec.keeps_former_defaults else batching), spec
 
     def make_model(self, architecture: Architecture, spec: TaskSpec) -> nn.Module:
         from sparkdl_sync.recipes.text.model import build
@@ -89,22 +91,28 @@ class TextRecipe(Recipe):
     def forward(self, spec: TaskSpec) -> Forward:
         from sparkdl_sync.recipes.text.model import forward
 
-        return functools.partial(forward, packs=self.packs)
+        return functools.partial(forward, batching=self.batching)
 
     def initialise(self, model: nn.Module, training: Training, worker: Worker) -> None:
+        from sparkdl_sync.recipes.text import head
         from sparkdl_sync.recipes.text.model import load_encoder
 
-        if training.start_weights and not training.config.init_from:
-            load_encoder(model, training.start_weights.file)
-        else:
+        if not training.start_weights or training.config.init_from:
             super().initialise(model, training, worker)
+        elif remark := head.load(model, load_encoder(model, training.start_weights.file), training.spec):
+            worker.notify(remark)
 
     def traced_forward(self, spec: TaskSpec) -> Forward:
         """Neither packing texts nor grouping them by their length can be traced."""
         return super().forward(spec)
 
-    def embedder(self, model: nn.Module, spec: TaskSpec, layer: str | None) -> Callable[[Any], Tensor]:
+    def embedder(self, model: Any, spec: TaskSpec, layer: str | None) -> Callable[[Any], Tensor]:
+        """A sentence encoder embeds as it did before it was trained."""
         from sparkdl_sync.recipes.embeddings import Embedder
-        from sparkdl_sync.recipes.text.model import by_length
+        from sparkdl_sync.recipes.text.model import by_length, pooling_of
+        from sparkdl_sync.recipes.text.packing import heeds_padding
+        from sparkdl_sync.recipes.text.pooled import Pooled
 
-        return functools.partial(by_length, Embedder(model, self.traced_forward(spec), layer))
+        pooling = pooling_of(spec.files[TRANSFORMER]) if layer is None else None
+        embed = Pooled(model.base_model, pooling) if pooling else Embedder(model, self.traced_forward(spec), layer)
+        return functools.partial(by_length, embed, never_pads=heeds_padding(model))

@@ -57,7 +57,7 @@ def test_text_waits_four_times_in_a_micro_batch_and_once_in_a_step(tmp_path, mon
     files = encoding_files.read(data, ["tokenizer-0.json", TRANSFORMER])
     spec = dataclasses.replace(TaskSpec.of(read_manifest(data)), files=files)
     monkeypatch.setattr(text_model, "can_pack", lambda model: False)
-    monkeypatch.setattr(text_model, "by_length", lambda apply, inputs: apply(inputs))  # As it does on a GPU.
+    monkeypatch.setattr(text_model, "by_length", lambda apply, inputs, **_: apply(inputs))  # As it does on a GPU.
     mask = torch.ones(4, 6, dtype=torch.int64).tril(2)
     inputs = {"input_ids": 3 * mask, "attention_mask": mask}
     waits = waits_in_a_step(RowSteps(CPU, "finetune-text", spec, inputs, torch.tensor([0, 1, 0, 1])))
