@@ -15,11 +15,12 @@ from typing import Any
 from torch import nn
 
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats import library_objects
+from sparkdl_sync.formats.library_objects import FUNCTIONS
 
-_FUNCTIONS = ("torch.nn.functional", "torch._C._nn")
 # These only compute. Other parts of torch, such as fx, jit and package, turn what they are given into code.
 _HARMLESS = (
-    *_FUNCTIONS,
+    *FUNCTIONS,
     "torch.nn.modules",
     "torch.nn.parameter",
     "torch.nn.parallel.data_parallel",
@@ -41,9 +42,9 @@ _LIBRARIES = {*sys.stdlib_module_names, "sparkdl_sync", "pyspark", "py4j", "torc
 
 
 def find(module: str, name: str) -> Any:
-    """Look a name up. Importing runs code, so only torch's own modules are imported for it."""
+    """Look a name up. Importing runs code, so only the layers of known libraries are imported for it."""
     module = "builtins" if module == "__builtin__" else module
-    if _is_within(module, _HARMLESS):
+    if _is_within(module, _HARMLESS) or library_objects.IMPORTABLE.fullmatch(module):
         importlib.import_module(module)
     if not hasattr(sys.modules.get(module), name):
         raise UsageError(f"The stored model uses {module}.{name}. Import or define that first, and load it again.")
@@ -52,10 +53,12 @@ def find(module: str, name: str) -> Any:
 
 def may_be_named(found: Any) -> bool:
     """Tell whether a pickle may name this, as the class of an object or as a layer's function."""
+    if any(found is rebuilder for rebuilder in library_objects.REBUILDERS):
+        return True
     if not isinstance(found, type):
-        return isinstance(found, types.FunctionType | types.BuiltinFunctionType) and found.__module__ in _FUNCTIONS
+        return isinstance(found, types.FunctionType | types.BuiltinFunctionType) and found.__module__ in FUNCTIONS
     if not issubclass(found, nn.Module):
-        return issubclass(found, enum.Enum) or _is_harmless(found)
+        return issubclass(found, enum.Enum) or _is_harmless(found) or library_objects.holds_settings(found)
     modules = [base for base in found.__mro__ if issubclass(base, nn.Module)]
     return all(_is_harmless(base) for base in modules if _is_within(base.__module__, ("torch", "torchvision")))
 
@@ -81,8 +84,8 @@ class Rehearsal:
         states = self._states
         is_class = isinstance(found, type)
         is_enum = is_class and issubclass(found, enum.Enum)
-        is_stored_as_a_call = is_class and (
-            found.__reduce__ is not object.__reduce__ or found.__reduce_ex__ is not object.__reduce_ex__
+        is_stored_as_a_call = found in library_objects.REBUILDERS or (
+            is_class and (found.__reduce__ is not object.__reduce__ or found.__reduce_ex__ is not object.__reduce_ex__)
         )
 
         class StandIn:
@@ -105,10 +108,12 @@ class Rehearsal:
         return StandIn
 
     def check(self, loaded: Any) -> None:
-        """Refuse what was loaded with the stand-ins, if it holds a library's class as a value."""
+        """Refuse what was loaded with the stand-ins, if it holds a library's class as a value, or would fetch code."""
         for value in _contents([loaded, self._states]):
             if isinstance(value, type) and value in self._never_kept:
                 raise UsageError(f"The stored model could call {value.__qualname__}, so it is not loaded.")
+            if isinstance(value, Mapping):
+                library_objects.require_no_fetching(value)
 
 
 def _contents(root: Any) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats import admission
+from sparkdl_sync.formats import admission, library_objects
 from sparkdl_sync.formats.migrations.objects import RENAMED
 
 # torch keeps one list of admitted names for the whole process.
@@ -35,7 +35,7 @@ def dumps(objects: dict[str, Any]) -> bytes:
     """Serialise some objects. It raises UsageError for what could not be loaded again."""
     buffer = BytesIO()
     try:
-        torch.save({key: _referenced(value) for key, value in objects.items()}, buffer)
+        torch.save({key: _referenced(value) for key, value in objects.items()}, buffer, library_objects)
         loads(buffer.getvalue())
     except Exception as error:
         raise UsageError(

@@ -14,7 +14,7 @@ from torch import nn
 from torchvision import transforms
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats import stored_objects
+from sparkdl_sync.formats import library_objects, stored_objects
 from sparkdl_sync.formats.stored_objects import _Reference
 
 
@@ -120,3 +120,35 @@ def test_a_dotted_name_and_a_damaged_file_are_refused_in_words():
 def test_ordinary_models_and_transforms_come_back(make):
     made = make()
     assert repr(stored_objects.loads(stored_objects.dumps({"model": made}))["model"]) == repr(made)
+
+
+def test_lightnings_hyperparameters_are_stored():
+    from lightning.fabric.utilities.data import AttributeDict
+
+    made = nn.Identity()
+    made.hparams = AttributeDict(width=3)
+    assert stored_objects.loads(stored_objects.dumps({"model": made}))["model"].hparams.width == 3
+
+
+@pytest.mark.parametrize(
+    "state", [{"_use_kernels": True}, {"trust_remote_code": True}, {"_attn_implementation_internal": "some/kernel"}]
+)
+def test_a_setting_that_fetches_code_is_not_loaded(state):
+    made = nn.Identity()
+    vars(made).update(state)
+    with pytest.raises(UsageError, match="could fetch code"):
+        stored_objects.loads(stored(made))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Call(library_objects.method, nn.Identity(), "train"),
+        Call(library_objects.with_options, nn.Linear, {}),
+        Call(library_objects.hyperparameters, "json", {}),
+        Call(library_objects.plain_kernel, "json", "loads"),
+    ],
+)
+def test_a_rebuilder_makes_only_what_it_is_for(value):
+    with pytest.raises(UsageError, match="so it is not loaded"):
+        stored_objects.loads(stored(value))
