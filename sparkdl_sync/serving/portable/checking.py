@@ -22,6 +22,10 @@ ROWS = 8
 _TOLERANCE = 1e-4
 
 
+class DifferenceError(SparkdlError):
+    """An export does not give the run's values."""
+
+
 class Written(NamedTuple):
     """What is known of a portable model once it is written."""
 
@@ -35,13 +39,19 @@ def validation_cells(dataset: Location, manifest: Manifest, inputs: Schema) -> C
     return inputs.cells_of(reader.rows_at(range(min(ROWS, manifest.splits["val"].group_rows[0]))))
 
 
+def single_rows(cells: Cells) -> list[Cells]:
+    """Make a batch of each row."""
+    rows = len(next(iter(cells.values())))
+    return [{source: own.slice(row, 1) for source, own in cells.items()} for row in range(rows)]
+
+
 def checked_difference(theirs: Any, ours: Any) -> float:
     """Give the largest difference of two sets of values. It raises unless they agree to four digits."""
     got = np.asarray(theirs, float).reshape(-1)
     expected = np.asarray(ours, float).reshape(-1)
     difference = float(np.abs(got - expected).max()) if got.shape == expected.shape else np.inf
     if not difference <= _TOLERANCE * max(1, np.abs(expected).max()):
-        raise SparkdlError(
+        raise DifferenceError(
             f"The export differs from the run by {difference:.2g}, so nothing was written. "
             "A model that draws random numbers in evaluation mode, or branches on its inputs' values, can cause that."
         )

@@ -30,6 +30,7 @@ from sparkdl_sync.storage import locate
 # By Arrow's names. The rest are `any`, because MLflow's types refuse null whole numbers and times after 2262.
 _INPUT_TYPES = {"string": "string", "double": "double", "float": "double", "bool": "boolean", "binary": "binary"}
 _OUTPUT_TYPES = {"string": "string", "double": "double", "bool": "boolean"}
+_KNOWN_LIBRARIES = {"torch", "transformers", "peft"}
 _SCRIPT = f"""import mlflow
 
 from {mlflow_scoring.__name__} import Scoring
@@ -79,11 +80,11 @@ def _save(exported: Exported, signature: ModelSignature, work: Path, folder: Pat
 
 
 def _stored_by_name(exported: Exported) -> bytes | None:
-    """Store a user's model and transform without a pickle of code, if all of their code is torch's own."""
+    """Store a user's model and transform without a pickle of code, if all of their code is a known library's."""
     if not exported.objects or exported.card.code:
         return None
     try:
-        return stored_objects.dumps(exported.objects) if _libraries(exported) <= {"torch"} else None
+        return stored_objects.dumps(exported.objects) if _libraries(exported) <= _KNOWN_LIBRARIES else None
     except UsageError:
         return None
 

@@ -25,7 +25,7 @@ from sparkdl_sync.formats.model_card import Exported, ModelCard
 from sparkdl_sync.formats.model_files import ONNX_PRODUCER
 from sparkdl_sync.images.decode import decode_image
 from sparkdl_sync.images.encode import png
-from sparkdl_sync.serving.portable.checking import Written, checked_difference, quiet
+from sparkdl_sync.serving.portable.checking import DifferenceError, Written, checked_difference, quiet, single_rows
 from sparkdl_sync.serving.portable.onnx_graph import Graph
 from sparkdl_sync.serving.predictor import Predictor
 from sparkdl_sync.serving.results import class_values
@@ -47,23 +47,33 @@ def write(exported: Exported, cells: Cells, file: Path) -> Written:
         raise UsageError("An ONNX file holds under 2 GB of weights. Export this model in another format.")
     schema = exported.card.inputs
     cells = {source: _decoded_whole(own, schema) for source, own in cells.items()}
-    singles = [
-        {source: own.slice(row, 1) for source, own in cells.items()} for row in range(len(cells[schema.sources[0]]))
-    ]
+    singles = single_rows(cells)
     graph = Graph(exported, singles[0]).eval()
     model = onnx.compose.add_prefix(_traced(graph, singles[0]), _INNER)
     _add_inputs(model, graph.ports)
     outputs = _add_outputs(model, exported.card)
     _describe(model, exported)
-    onnx.save(model, file)
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    predictor = Predictor(exported, torch.device("cpu"))
-    differences = []
-    for batch in singles if schema.image else [cells, singles[0]]:
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+
+    def values(batch: Cells) -> Any:
         fed = {port.name: array for port, array in zip(graph.ports, graph.feed(batch), strict=True)}
-        differences.append(checked_difference(session.run(outputs[:1], fed)[0], predictor.values(batch)))
+        return session.run(outputs[:1], fed)[0]
+
+    predictor = Predictor(exported, torch.device("cpu"))
+    alone = [predictor(row)["values"].combine_chunks().flatten().to_numpy() for row in singles]
+    differences = list(map(checked_difference, map(values, singles), alone))
     inputs = ", ".join(f"{port.name} ({port.dtype}, {' x '.join(map(str, port.shape))})" for port in graph.ports[:20])
     remarks = [f"It takes {inputs}{', …' if graph.ports[20:] else ''}, and gives {' and '.join(outputs)}."]
+    if not schema.image:
+        have_one_width = len({each.shape for each in alone}) == 1  # Otherwise there are values for each token.
+        try:
+            together = np.stack(alone) if have_one_width else predictor.values(cells)
+            differences.append(checked_difference(values(cells), together))
+        except DifferenceError:
+            for each in model.graph.input:
+                each.type.tensor_type.shape.dim[0].dim_value = 1
+            remarks.append("It takes one row at a time, because padding or other rows would change a row's values.")
+    onnx.save(model, file)
     if schema.image and exported.card.preprocessing.transform:
         remarks.append("Your transform is not in it, because that takes PIL images. Apply it first.")
     return Written(max(differences), remarks)
