@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sparkdl_sync.columns import arrays, number_text
 from sparkdl_sync.columns.arrays import Problems
-from sparkdl_sync.columns.column import Cells, Column, Names, Reading, explained
+from sparkdl_sync.columns.column import Cells, Column, Inheritance, Names, Reading, explained
 from sparkdl_sync.columns.declared import Declared, require_count
 from sparkdl_sync.columns.encoder import Encoder, Loading, OnnxInput, Rows
 from sparkdl_sync.columns.nominal import NominalColumn
@@ -112,9 +112,30 @@ class CategoryColumn(NominalColumn):
         return {(self.source, "missing"): missing, (self.source, "unseen"): max(0, int((indices == 0).sum()) - missing)}
 
     def with_vocabulary(self, names: Sequence[str]) -> tuple[Self, dict[str, bytes]]:
-        values = pa.array(
-            sorted(map(int, names)) if self.type == "int64" else self.in_order(names, self.key), self.type
-        )
+        values = sorted(map(int, names)) if self.type == "int64" else self.in_order(names, self.key)
+        return self._holding(pa.array(values, self.type))
+
+    @property
+    def is_fitted(self) -> bool:
+        return True
+
+    def following(self, old: Self, inheritance: Inheritance) -> tuple[Self, dict[str, bytes]]:
+        """Every value keeps its index. New ones come after or, for want of room, replace some that have gone."""
+        match = self.match if old.match == "exact" else old.match
+        column = self.changed(type=self.type if self.type == old.type else "string", match=match)
+        values = _values_in(inheritance.old_files[str(old.file)]).cast(column.type)
+        today = _values_in(inheritance.files[str(self.file)]).cast(column.type)
+        known = len(values)
+        # A further value can end the matching of other spellings, as `maybe` does that of `true` with `yes`.
+        while not (indices := _CategoryEncoder(column, values).converted(today)).all():
+            values = pa.concat_arrays([values, today.filter(pa.array(indices == 0))])
+        room = _room(inheritance.tables, least=max(known, len(today)) + 1, wanted=len(values) + 1) - 1
+        gone = np.setdiff1d(np.arange(known), indices - 1)[: len(values) - room]
+        order = np.arange(len(values) - len(gone))
+        order[gone] = np.arange(len(order), len(values))
+        return column._holding(values.take(order))
+
+    def _holding(self, values: pa.Array) -> tuple[Self, dict[str, bytes]]:
         sink = pa.BufferOutputStream()
         pq.write_table(pa.table({"value": values}), sink, use_dictionary=False)
         return self.changed(size=len(values) + 1), {str(self.file): sink.getvalue().to_pybytes()}
@@ -151,13 +172,12 @@ class CategoryColumn(NominalColumn):
 class _CategoryEncoder(ArrayEncoder):
     """Gives 0 for a value that is null or not in the vocabulary."""
 
-    def __init__(self, column: CategoryColumn, file: bytes) -> None:
+    def __init__(self, column: CategoryColumn, vocabulary: pa.Array) -> None:
         import pandas as pd  # Slow to import.
 
         super().__init__(column)
         self._key = column.key
-        values = _values_in(file).to_numpy(zero_copy_only=False)
-        self._index = pd.Index(values)
+        self._index = pd.Index(vocabulary.to_numpy(zero_copy_only=False))
         self._index.get_indexer(self._index[:1])  # This builds its hash table, before threads share it.
         self._is_text = column.type == "string"
 
@@ -167,6 +187,7 @@ class _CategoryEncoder(ArrayEncoder):
         return _other_spellings(by_key) | by_key
 
     def converted(self, values: pa.Array) -> NDArray[np.int64]:
+        values = values.cast(pa.string()) if self._is_text else values  # An earlier model may have had other ids too.
         given = values.drop_null().to_numpy(zero_copy_only=False)
         found = self._index.get_indexer(given) + 1
         for other in np.flatnonzero(found == 0).tolist() if self._is_text else ():
@@ -174,6 +195,11 @@ class _CategoryEncoder(ArrayEncoder):
         indices = np.zeros(len(values), np.int64)
         indices[arrays.flags(values.is_valid()) if values.null_count else slice(None)] = found
         return indices
+
+
+def _room(tables: Collection[int], least: int, wanted: int) -> int:
+    """Give the rows that a vocabulary may fill. It is not known which table is whose, so the tightest counts."""
+    return wanted if wanted in tables else min([wanted, *(rows for rows in tables if rows >= least)])
 
 
 def _other_spellings(by_key: Mapping[str, int]) -> dict[str, int]:
@@ -188,7 +214,7 @@ def _other_spellings(by_key: Mapping[str, int]) -> dict[str, int]:
 
 @functools.lru_cache(maxsize=256)
 def _encoder(column: CategoryColumn, file: bytes) -> _CategoryEncoder:
-    return _CategoryEncoder(column, file)
+    return _CategoryEncoder(column, _values_in(file))
 
 
 def _values_in(file: bytes) -> pa.Array:

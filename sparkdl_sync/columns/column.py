@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypedDict
 
 import numpy as np
@@ -39,6 +39,14 @@ class Reading(NamedTuple):
 
     values: pa.Array
     problems: Problems
+
+
+class Inheritance(NamedTuple):
+    """What a column needs to follow that of an earlier model."""
+
+    old_files: Mapping[str, bytes]
+    files: Mapping[str, bytes]
+    tables: Collection[int] = ()  # the rows of each of the model's embeddings, if it is already made
 
 
 class Column(Record, abc.ABC):
@@ -172,6 +180,17 @@ class Column(Record, abc.ABC):
     def fitted(self, sample: pa.Array | None, extremes: Mapping[str, float]) -> Self:
         """Add the column's statistics."""
         return self
+
+    # Starting from an earlier model
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the numbers that stand for a value depend on the rows that were trained on."""
+        return False
+
+    def following(self, old: Any, inheritance: Inheritance) -> tuple[Self, dict[str, bytes]]:
+        """Give a rule that encodes values as an earlier column of this kind did, and any file that it needs."""
+        return self.changed(size=self.size and max(self.size, old.size or 0)), {}
 
     # Feeding a model
 

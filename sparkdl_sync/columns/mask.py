@@ -23,13 +23,25 @@ from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.decode import Picture, UnreadableImageError, as_stored, turned
 
-_STAGED = pa.struct({"bytes": pa.binary(), "hash": pa.int64(), "most": pa.int64(), "has_grey": pa.bool_()})
+_STAGED = pa.struct(
+    {
+        "bytes": pa.binary(),
+        "hash": pa.int64(),
+        "most": pa.int64(),
+        "has_grey": pa.bool_(),
+        "palette": pa.list_(pa.list_(pa.int64())),
+    }
+)
 _WHITE = 255
+_WITH_PALETTES = ("PNG", "GIF", "BMP", "TIFF")
 _JPEG = b"\xff\xd8"
 # Values are stored in 16 bits, where a negative ignored one wraps round.
 _VALUES = 2**16
 # A stored mask notes its image's size under this key, because the image's crop follows from that.
 _IMAGE_SIZE = "image size"
+_ONE_PALETTE = "save all masks with one palette, or in grey with each pixel's class"
+# Pairs of an index and its colour, as 0xRRGGBB.
+Palette = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,7 @@ class Mask(Declared):
 class MaskColumn(Column):
     """It is stored upright, at its own resolution."""
 
-    of_spelling = frozenset({"image", "upright"})
+    of_spelling = frozenset({"image", "upright", "palette"})
     reads_files = True
     is_map = True
 
@@ -67,6 +79,7 @@ class MaskColumn(Column):
     most: int = 0  # the greatest class that occurs
     white_is_one: bool = False  # whether it has only 0 and 255, which are the classes 0 and 1
     classes: int | None = None  # the model's
+    palette: tuple[tuple[int, int], ...] = ()  # of the indices that occur in files with a palette
 
     @property
     def ignored(self) -> int | None:
@@ -119,13 +132,13 @@ class MaskColumn(Column):
                     self._staged(cell.as_py(), cells[self.image][row].as_py() if self.image in cells else None)
                 )
             except (UnreadableCellError, UnreadableImageError) as error:
-                staged.append((b"", 0, 0, False))
+                staged.append((b"", 0, 0, False, ()))
                 what = f"has the mask {cell}, which" if arrays.is_text(given.type) else "has a mask that"
                 why = error if isinstance(error, UnreadableCellError) else f"cannot be read ({error})"
                 problems[row] = f"{self.source} {what} {why}" if cell.is_valid else f"{self.source} is null"
         return Reading(pa.array(staged, _STAGED), problems)
 
-    def _staged(self, cell: Any, image: Any) -> tuple[bytes, int, int, bool]:
+    def _staged(self, cell: Any, image: Any) -> tuple[bytes, int, int, bool, Palette]:
         files = ImageColumn(name=self.name, source=self.source, stored=self.stored)
         content = b"" if isinstance(cell, list) else files.content(cell)
         if content.startswith(_JPEG):
@@ -144,8 +157,11 @@ class MaskColumn(Column):
         limit = self.classes or _VALUES // 2
         if len(unknown := known[(known < 0) | (known >= limit)]):
             raise UnreadableCellError(f"holds {unknown[0]:g}, neither the ignored value nor a class below {limit},")
+        palette = _palette(content, found.astype(np.int64))
+        if clash := _clash([*self.palette, *palette]):
+            raise UnreadableCellError(f"has another palette than in training, with {clash} ({_ONE_PALETTE}),")
         digest = hashing.of_bytes(np.array([*size, *values.shape]).tobytes() + values.tobytes()) >> 1
-        return _encoded(values, size), digest, int(found.max(initial=0)), not set(found) <= {0, _WHITE}
+        return _encoded(values, size), digest, int(found.max(initial=0)), not set(found) <= {0, _WHITE}, palette
 
     @staticmethod
     def _on(picture: Picture, values: NDArray[np.int64], *, upright: bool | None) -> NDArray[np.int64]:
@@ -177,11 +193,17 @@ class MaskColumn(Column):
         return text_bytes(staged.field("bytes")) + 4
 
     def extremes(self, staged: pa.Array) -> dict[str, float]:
-        return {name: max(staged.field(name).to_pylist(), default=0) for name in ("most", "has_grey")}
+        pairs = {f"{index}:{colour}": 1 for index, colour in staged.field("palette").flatten().to_pylist()}
+        return pairs | {name: max(staged.field(name).to_pylist(), default=0) for name in ("most", "has_grey")}
 
     def fitted(self, sample: pa.Array | None, extremes: Mapping[str, float]) -> Self:
+        pairs = (name.split(":") for name in extremes if ":" in name)
+        palette = tuple(sorted((int(index), int(colour)) for index, colour in pairs))
+        if clash := _clash(palette):
+            raise UsageError(f"The palettes of the masks in {self.source} disagree, with {clash}: {_ONE_PALETTE}.")
         white_is_one = extremes["most"] == _WHITE and not extremes["has_grey"]
-        return self.changed(most=1 if white_is_one else int(extremes["most"]), white_is_one=white_is_one)
+        most = 1 if white_is_one else int(extremes["most"])
+        return self.changed(most=most, white_is_one=white_is_one, palette=palette)
 
     def encoder(self, loading: Loading) -> Encoder:
         if any(loading.transforms):
@@ -235,6 +257,30 @@ def _plane(given: Any) -> NDArray[np.int64]:
     if planes.shape[2] >= 3 and (planes[:, :, :3] != planes[:, :, :1]).any():
         raise UnreadableCellError("has colours (save each pixel's class instead, in a grey or a palette PNG)")
     return planes[:, :, 0].astype(np.int64)
+
+
+def _palette(content: bytes, indices: NDArray[np.int64]) -> Palette:
+    """Give the colours of the indices in use. Those that the palette repeats, such as its filling, tell nothing."""
+    try:
+        with PIL.Image.open(io.BytesIO(content), formats=_WITH_PALETTES) as image:
+            entries = image.getpalette() if image.mode in ("P", "PA") else None
+    except PIL.UnidentifiedImageError:
+        return ()
+    colours = (np.reshape(entries or [], (-1, 3)) @ [2**16, 2**8, 1]).astype(int).tolist()
+    used = [index for index in indices.tolist() if index < len(colours)]
+    return [(index, colours[index]) for index in used if colours.index(colours[index]) == index]
+
+
+def _clash(palette: Palette) -> str | None:
+    """Find an index with two colours, or a colour with two indices. Either may then be what marks a class."""
+    colours: dict[int, int] = {}
+    indices: dict[int, int] = {}
+    for index, colour in palette:
+        if colours.setdefault(index, colour) != colour:
+            return f"the index {index} as both #{colours[index]:06x} and #{colour:06x}"
+        if indices.setdefault(colour, index) != index:
+            return f"the colour #{colour:06x} as both the index {indices[colour]} and {index}"
+    return None
 
 
 def _encoded(values: NDArray[Any], image_size: Sequence[int]) -> bytes:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sparkdl_sync.columns import arrays, ranks
 from sparkdl_sync.columns.arrays import Problems
-from sparkdl_sync.columns.column import Cells, Column, Names, Reading, Shape, explained
+from sparkdl_sync.columns.column import Cells, Column, Inheritance, Names, Reading, Shape, explained
 from sparkdl_sync.columns.encoder import Encoder, Loading, OnnxInput, Port, Rows
 from sparkdl_sync.columns.number_text import NumberSpelling, read_numbers, whole_numbers
 from sparkdl_sync.columns.profile import Profile
@@ -166,6 +166,13 @@ class NumberColumn(Column):
         if sample is not None:
             return self.changed(quantiles=tuple(map(ranks.quantiles_of, self.matrix(sample).T)))
         return self.changed(size=int(extremes["most"]) + 1) if extremes else self
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.is_ranked
+
+    def following(self, old: Self, inheritance: Inheritance) -> tuple[Self, dict[str, bytes]]:
+        return (self.changed(quantiles=old.quantiles), {}) if self.is_ranked else super().following(old, inheritance)
 
     def encoder(self, loading: Loading) -> Encoder:
         return RankEncoder(self) if self.is_ranked else ArrayEncoder(self)

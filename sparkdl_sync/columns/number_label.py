@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.classes import unknown_classes
-from sparkdl_sync.columns.column import Cells, Reading
+from sparkdl_sync.columns.column import Cells, Inheritance, Reading
 from sparkdl_sync.columns.encoder import Encoder, Loading, PlainEncoder, Rows
 from sparkdl_sync.columns.number import NumberColumn, NumberType
 from sparkdl_sync.errors import UsageError
@@ -63,6 +63,14 @@ class NumberLabel(NumberColumn):
         # The deviation of a constant would be its rounding.
         deviations = np.where(np.ptp(values, 0) > 0, values.std(0), 1)
         return label.changed(means=tuple(values.mean(0).tolist()), deviations=tuple(deviations.tolist()))
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.means is not None
+
+    def following(self, old: Self, inheritance: Inheritance) -> tuple[Self, dict[str, bytes]]:
+        is_alike = self.is_fitted and old.width == self.width and not old.is_flags
+        return self.changed(means=old.means, deviations=old.deviations) if is_alike else self, {}
 
     def encoder(self, loading: Loading) -> Encoder:
         """Whole numbers, and those that will be scaled, keep all their digits until it is known how they are used."""

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from sparkdl_sync.columns import arrays
-from sparkdl_sync.columns.column import Cells, Column, Names, Reading, text_bytes
+from sparkdl_sync.columns.column import Cells, Column, Inheritance, Names, Reading, text_bytes
 from sparkdl_sync.columns.declared import Declared, require_count
 from sparkdl_sync.columns.encoder import Encoder, Loading, OnnxInput, Port, Rows
 from sparkdl_sync.columns.profile import Profile
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import required
 
 if TYPE_CHECKING:
@@ -68,6 +70,18 @@ class TextColumn(Column):
 
     def row_bytes(self, staged: pa.Array) -> NDArray[np.int64]:
         return text_bytes(staged) + 4
+
+    def following(self, old: Self, inheritance: Inheritance) -> tuple[Self, dict[str, bytes]]:
+        """The tokens are the earlier model's, and only where a text is cut may change."""
+        content = inheritance.old_files[str(old.file)]
+        theirs = json.loads(content)
+        ours = json.loads(inheritance.files[str(self.file)])
+        is_users_choice = bool(inheritance.tables)  # A recipe's tokenizer goes with its model's name.
+        if is_users_choice and theirs["model"].get("vocab") != ours["model"].get("vocab"):
+            raise UsageError(f"The earlier model read {self.source} with another tokenizer. Give sds.Text that one.")
+        if theirs["truncation"] != ours["truncation"]:
+            content = json.dumps(theirs | {"truncation": ours["truncation"]}).encode()
+        return self.changed(size=old.size), {str(self.file): content}
 
     def encoder(self, loading: Loading) -> Encoder:
         return _encoder(self.stored, loading.files[str(self.file)])

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
-from sparkdl_sync.columns.declared import Declared
+from sparkdl_sync.columns.declared import Declared, column_of
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
-from sparkdl_sync.console import say
+from sparkdl_sync.console import say, some
 from sparkdl_sync.dataset import foreign
-from sparkdl_sync.dataset.manifest import is_dataset
+from sparkdl_sync.dataset.manifest import is_dataset, read_manifest
 from sparkdl_sync.driver import given_tables, own_copies
 from sparkdl_sync.driver.given_tables import GetExecutors
 from sparkdl_sync.driver.table_copies import GivenData, copy_table
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.recipes import init_from
 from sparkdl_sync.recipes.registry import recipe_of
-from sparkdl_sync.runs import lease
+from sparkdl_sync.runs import identity, lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.sources.layouts import parquet
@@ -45,8 +47,9 @@ def resolve_data(
     executors = given_tables.lazy_executors(stack, master, workers)
     if recipe_of(config).reads_images and _are_images_with_classes(config, given, executors):
         return _for_images(config, given, place, run, executors)
+    reading = init_from.for_reading(config, _label_of(config, given) or "label", run)
     with _writing(run):
-        return config, copy_table(config, given, run.data, executors, own_copies.recorded_copy(run))
+        return config, copy_table(reading, given, run.data, executors, own_copies.recorded_copy(run))
 
 
 def _for_images(
@@ -78,13 +81,45 @@ def _for_images(
 
 
 def _for_dataset(config: RunConfig, given: GivenData, dataset: Location, run: RunFolder) -> RunConfig:
-    if dataset.parent == run.data and run.is_started():
-        # The copy's columns are chosen already, so the arguments that chose them may stay in the user's call.
+    schema = read_manifest(dataset).schema
+    is_own_copy = dataset.parent == run.data and run.is_started()
+    # A copy of images has its own names for the columns that it was made from.
+    is_settled = (is_own_copy and schema.is_image_classes) or "newer defaults" in identity.ignored(run)
+    if not is_settled and (unmet := next(_unmet(config, given, schema), None)):
+        raise UsageError(
+            f"{dataset} is already prepared, {unmet}. Leave that out, or give the data that the dataset was made from."
+        )
+    if is_own_copy:
         chosen = run.config().data
         return _with_settings(config, image_column=chosen.image_column, label_column=chosen.label_column)
-    if given.weight or config.data.weight_column or config.data.label_separator:
-        raise UsageError(f"{dataset} has one class for each image, and no weights. Give the table that has them.")
     return _with_image_columns(config, given)
+
+
+def _unmet(config: RunConfig, given: GivenData, schema: Schema) -> Iterator[str]:
+    """Say what a call asks of a dataset's columns that they are not."""
+    data = config.data
+    label = schema.label
+    listed = given.features or data.features or filter(None, [data.image_column])
+    features = list(map(column_of, listed.values() if isinstance(listed, Mapping) else listed))
+    choices: dict[str, tuple[Sequence[object], Sequence[object]]] = {
+        "label": ([_label_of(config, given)], [label and label.source]),
+        "weight": ([given.weight or data.weight_column], [schema.weight and schema.weight.source]),
+        "features": (features, [source for feature in schema.features for source in feature.sources]),
+        "label_separator": ([data.label_separator], [getattr(label, "separator", None)]),
+        "task": ([data.task != "auto" and data.task], ["classification" if schema.classes else "regression"]),
+    }
+    for what, (asked, stored) in choices.items():
+        wanted, held = ([str(name).casefold() for name in names if name] for names in (asked, stored))
+        is_order_free = schema.layout != "joined"
+        if wanted and wanted != held and not (is_order_free and set(wanted) == set(held)):
+            yield f"with {f'the {what} {some(held)}' if held else f'no {what}'}, and this call asks for {some(wanted)}"
+    categories = {feature.source.casefold() for feature in schema.features if feature.kind == "category"}
+    if others := [name for name in data.categories if name.casefold() not in categories]:
+        yield f"with no category {some(others)}, which data.categories asks for"
+
+
+def _label_of(config: RunConfig, given: GivenData) -> str | None:
+    return column_of(given.label) if given.label else config.data.label_column
 
 
 def _are_images_with_classes(config: RunConfig, given: GivenData, executors: GetExecutors) -> bool:

@@ -330,3 +330,25 @@ def test_a_dict_whose_out_is_not_first_is_refused(tmp_path):
 def test_a_jpeg_and_a_third_value_beside_black_and_white_are_no_masks():
     assert "is a JPEG" in loaded(encoded(Image.fromarray(VALUES), "JPEG"))
     assert "besides 0 and 255" in loaded(png(np.where(VALUES == 2, 255, VALUES).astype(np.uint8)), white_is_one=True)
+
+
+@pytest.mark.parametrize(
+    ("second", "colours", "clash"),
+    [
+        (1, [0, 0, 0, 0, 255, 0], "index 1 as both #00ff00 and #ff0000"),
+        (2, [0, 0, 0, 9, 9, 9, 255, 0, 0], "#ff0000 as"),
+    ],
+    ids=["an index in two colours", "a colour at two indices"],
+)
+def test_masks_whose_palettes_disagree_are_refused(second, colours, clash, without_spark, tmp_path):
+    def mask(index, palette):
+        image = Image.fromarray((index * (VALUES > 0)).astype(np.uint8))
+        image.putpalette(palette)
+        return encoded(image, "PNG")
+
+    frame = pd.DataFrame(
+        {"photo": png(COLOURS[VALUES]), "mask": [mask(1, [0, 0, 0, 255, 0, 0]), mask(second, colours)]}
+    )
+    with pytest.raises(sds.UsageError, match=f"{clash}.*one palette"):
+        fit(net(), frame, tmp_path / "run")
+    assert "another palette than in training" in loaded(mask(second, colours), palette=((0, 0), (1, 0xFF0000)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.order import MicroBatch, evaluation_share
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.adoption import adopt
+from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.torch_private import map_tensors, tensors_in
 
 _MAX_FEATURE_BYTES = 2**30
@@ -42,7 +43,7 @@ _REPORT_SECONDS = 0.5
 class LastLayer:
     """A whole model with its pretrained weights, of which only the last layer is trained."""
 
-    def __init__(self, config: RunConfig, task: Task, weights: StartWeights, classes: Sequence[str]) -> None:
+    def __init__(self, config: RunConfig, task: Task, weights: StartWeights, spec: TaskSpec) -> None:
         self._config = config
         self._task = task
         self.model: Any = task.make_model()
@@ -52,7 +53,7 @@ class LastLayer:
         for parameter in layer.parameters():
             nn.init.zeros_(parameter)  # A class that the starting weights lack begins at zero.
         self._name = head_of(self.model)
-        adopt(self.model, weights, classes, self._name)
+        adopt(self.model, weights, spec, self._name)
         self._weights = {name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}
 
     def on_features(self, features: dict[str, Tensor], manifest: Manifest, device: torch.device) -> tuple[Task, Feeds]:

@@ -165,7 +165,7 @@ class LastLayerRecipe(FinetuneRecipe):
         config = training.config
         device = worker.processor.device
         task = self.task(config, training.spec, device)
-        layer = LastLayer(config, task, training.start_weights, training.spec.classes)
+        layer = LastLayer(config, task, training.start_weights, training.spec)
         extractor = FeatureExtractor(training, task, layer.model, worker)
         features = extractor.features(training.run.data, training.start_weights.file)
         return Setup(*layer.on_features(features, training.manifest, device), layer.whole_weights)
