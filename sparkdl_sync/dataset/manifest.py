@@ -90,6 +90,7 @@ class Manifest:
     skipped: int = 0
     duplicates: int = 0  # validation images that are also training images
     source: str = ""  # its layout, in words
+    group: str | None = None  # the column whose rows were kept together when some were held out
     foreign: Foreign | None = None
     splits: dict[str, Split]
     segments: tuple[Segment, ...] = ()

@@ -15,6 +15,7 @@ from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset import foreign
+from sparkdl_sync.dataset.writing.table_split import other_ids
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources import csv_reader
 from sparkdl_sync.sources.layouts import parquet
@@ -138,6 +139,7 @@ def with_paths_scattered(table: Table, schema: Schema, executors: GetExecutors) 
     from sparkdl_sync.cluster.spark.partitions import OnSpark
 
     names = [table.field(source).name for source in schema.sources if table.has(source)]
+    names += [name for name in other_ids(table, schema) if name not in names]
     partitions = OnSpark.of(executors().session(), table.partitions.select(names))
     rows = sum(partitions.results(lambda batches: sum(map(len, batches))))
     return replace(table, partitions=partitions.scattered(max(1, ceil_div(rows, _PATHS_IN_A_TASK))))

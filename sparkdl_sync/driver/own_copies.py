@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from sparkdl_sync.console import say
 from sparkdl_sync.dataset.manifest import is_dataset, read_manifest
 from sparkdl_sync.dataset.writing.preparation import Options
-from sparkdl_sync.dataset.writing.source_changes import change_in, listing_digest
+from sparkdl_sync.dataset.writing.source_changes import change_in, listing_digest, options_of
 from sparkdl_sync.driver.preparation import check_prepare, prepare
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.migrations import runs
@@ -56,7 +56,8 @@ def copy_frame(frame: DataFrame, hints: Hints, run: RunFolder) -> Location:
     # An unclear column is refused here, in the words of `fit` and not those of `prepare`.
     columns_of(frame, hints, ("features=, which also takes numbers", "label="))
     new = run.data / f"new-{uuid.uuid4().hex[:8]}"
-    manifest = prepare(frame, new, Options(), hints)
+    begun_on = recorded_copy(run) if identity.has_begun(run) else None
+    manifest = prepare(frame, new, options_of(read_manifest(begun_on)) if begun_on else Options(), hints)
     copy = run.data / f"images-{manifest.fingerprint[:16]}"
     if is_dataset(copy):
         new.remove()

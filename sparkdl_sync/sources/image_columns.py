@@ -17,6 +17,7 @@ from sparkdl_sync.columns.image import holds_images
 from sparkdl_sync.columns.spelling import is_no_label
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.images import arrays
+from sparkdl_sync.sources.other_columns import possible_ids
 
 # In order of preference.
 LABEL_COLUMNS = "label labels class class_name category target fine_label class_id label_id digit noun_id y".split()
@@ -35,10 +36,15 @@ class ImageColumns:
     label: str
     name: str | None = None
     split: str | None = None
+    others: tuple[str, ...] = ()  # that may be ids
 
     def names(self) -> list[str]:
-        """List the columns to read."""
+        """List the columns that have a role."""
         return list(dict.fromkeys(filter(None, [self.image, self.label, self.name, self.split])))
+
+    def wanted(self) -> list[str]:
+        """List the columns to read."""
+        return list(dict.fromkeys([*self.names(), *self.others]))
 
 
 def plain_name(title: str) -> str:
@@ -83,7 +89,8 @@ def choose_columns(
     if pa.types.is_nested(types[label]):
         raise UsageError(f"The column {label} of {where} has the type {types[label]}; a label is a number or a name.")
     split = _preferred(["split"], [name for name in types if name != label])
-    return ImageColumns(image, label, image if is_text(types[image]) else paths, split)
+    others = possible_ids(schema, [image, label, split])
+    return ImageColumns(image, label, image if is_text(types[image]) else paths, split, others)
 
 
 def image_column(schema: pa.Schema, where: object, option: str, coded: Sequence[str] = ()) -> str:

@@ -151,7 +151,7 @@ def test_much_repeated_rows_are_spread_alike_whatever_the_batches(copies, batch,
     train, val = splits[0]
     assert sorted(train + val) == sorted(values)
     for value, count in enumerate(copies):
-        assert val.count(value) in ((count // 10, -(-count // 10)) if count >= 5 else (0, count))
+        assert val.count(value) in (0, count)
 
 
 def test_too_many_different_words_among_numbers_are_refused(tmp_path):

@@ -4,12 +4,15 @@ import contextlib
 import hashlib
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from sparkdl_sync.cluster.spark.executors import Executors
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.dataset.writing import preparation
+from sparkdl_sync.driver import own_copies
 from sparkdl_sync.driver.given_data import GivenData, resolve_data
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.folder import RunFolder
@@ -141,3 +144,24 @@ def test_the_first_releases_copy_is_found_by_its_name_and_checked(photos, run):
         dataset_for(photos, run)
     shutil.rmtree(photos / "cat")
     assert dataset_for(photos, run) == copy
+
+
+def test_a_copy_that_an_earlier_release_split_by_names_is_compared_in_that_way(photos, run, monkeypatch):
+    class_folders(photos, {"ant": 30, "bee": 30})
+    copy = dataset_for(photos, run)
+    by_content = manifest_of(copy)["fingerprint"]
+    former = read_manifest(locate(write_dataset(photos, copy, former_split=True)))
+    monkeypatch.setattr(own_copies, "read_manifest", lambda _: replace(former, format_version=2))
+    os.utime(photos / "ant/000.png", (1, 1))
+    mark_finished(run, copy)
+    assert manifest_of(dataset_for(photos, run))["fingerprint"] == former.fingerprint != by_content
+
+
+def test_a_list_of_paths_has_changed_when_a_file_behind_it_has(photos, run):
+    labels = photos.parent / "lists/labels.csv"
+    labels.parent.mkdir()
+    labels.write_text("".join(f"{file},{file.parent.name}\n" for file in sorted(photos.rglob("*.png"))))
+    mark_finished(run, dataset_for(labels, run))
+    repaint_an_image(photos)
+    with pytest.raises(UsageError, match="has changed since"):
+        dataset_for(labels, run)

@@ -29,7 +29,7 @@ def columns_of(frame: DataFrame, hints: Hints, options: tuple[str, str]) -> imag
 def recognise(frame: DataFrame, hints: Hints, root: Location, work: Location) -> Labelled:
     """Compute a DataFrame once, keeping its images in `work`. `root` is where its relative paths start."""
     columns = columns_of(frame, hints, ("image_column=", "label_column="))
-    chosen = frame.select(*map(column, columns.names()))
+    chosen = frame.select(*map(column, columns.wanted()))
     try:
         folders = chosen.mapInArrow(functools.partial(_spool, columns, root, work), "folder string").collect()
     except Exception as error:
@@ -37,7 +37,7 @@ def recognise(frame: DataFrame, hints: Hints, root: Location, work: Location) ->
     files = (file for row in folders for file in Spool(work / row.folder).recorded())
     description = f"a DataFrame, with images in {columns.image} and labels in {columns.label}"
     splits = by_split((file.split, file) for file in files)
-    return numbered(Labelled(description, splits), {})
+    return numbered(Labelled(description, splits, other_columns=columns.others), {})
 
 
 def _spool(

@@ -23,15 +23,6 @@ from sparkdl_sync.text import storable
 Splits = Mapping[str, Sequence[File]]
 
 
-def hold_out(files: Sequence[File], fraction: float, seed: int) -> dict[str, list[File]]:
-    """Divide files into train and val, holding out a fraction of each class."""
-    splits: dict[str, list[File]] = {"train": [], "val": []}
-    chosen = shards.held_out([file.path for file in files], [file.label or "" for file in files], fraction, seed)
-    for file, held in zip(files, chosen, strict=True):
-        splits["val" if held else "train"].append(file)
-    return splits
-
-
 def shuffled(files: Sequence[File], seed: int) -> list[File]:
     """Shuffle files into an order that does not depend on the one they came in, even where two share a name."""
     files = sorted(files, key=lambda file: (file.path, file.label or "", file.size, file.stamp))
@@ -51,7 +42,9 @@ def write_plan(plan: Location, splits: Splits, classes: Sequence[str], storing: 
             if not files:
                 continue
             for number, run in enumerate(shards.files([min(file.size, most) for file in files])):
-                rows = [file._replace(label=index.get(file.label or "")) for file in files[run.start : run.stop]]
+                rows = [
+                    file._replace(label=index.get(file.label or ""), others="") for file in files[run.start : run.stop]
+                ]
                 line = json.dumps(rows).encode() + b"\n"
                 key = hashlib.sha256(ascii((storing, root)).encode() + line).hexdigest()
                 planned.append(Shard(split, f"part-{number:05d}.parquet", len(run), offset, len(line), key))
@@ -91,6 +84,7 @@ def build_manifest(
     storing: Storing,
     seed: int,
     duplicates: int,
+    group: str | None,
 ) -> Manifest:
     """Describe the dataset that the shards make."""
     splits = {}
@@ -98,7 +92,9 @@ def build_manifest(
         of_split = [shard for shard in written if shard.split == name]
         counts = Counter(label for shard in of_split for label in shard.class_rows.elements())
         if not counts:
-            raise UsageError(f"The {name} split would be empty. Give each class at least two readable images.")
+            raise UsageError(
+                f"The {name} split would be empty. Give each class at least two different, readable images."
+            )
         splits[name] = Split(
             rows=counts.total(),
             class_rows=tuple(counts[label] for label in range(len(classes))),
@@ -125,6 +121,7 @@ def build_manifest(
         seed=seed,
         schema=Schema.of_images(names, image, has_ids=True),
         duplicates=duplicates,
+        group=group,
         class_names=None if readable == names else readable,
         source=storable(found.description),
         skipped=sum(len(shard.skipped) for shard in written),

@@ -1,105 +1,120 @@
-"""Spreads the copies of a table's much repeated rows over its splits and its files.
+"""Keeps the copies of a row in one split, and spreads them over its files.
 
-A row's split and place follow from its hash, which keeps duplicates together and so out of each other's validation.
-But a row that is a large part of the table would then be wholly held out, or never, and would fill whole batches.
+Copies are rows with the same features, whatever their labels and weights. Only in a table of a few patterns, which new
+data will have again, do they lie in both splits.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.columns import arrays
-from sparkdl_sync.console import count, say
-from sparkdl_sync.dataset.writing.staged_rows import HELD_OUT_OF, IS_VAL, ORDER, orders_of, with_columns
+from sparkdl_sync.dataset.writing.staged_rows import HELD_OUT_OF, INPUTS, IS_VAL, ORDER, hashes_in, with_columns
 from sparkdl_sync.schedule.draws import splitmix
 from sparkdl_sync.sources.partitions import Batches, Partitions
 
-_FEW_DISTINCT = 100
+FEW_PATTERNS = 100
+FEW_IMAGES = 9
+_ROWS_OF_A_PATTERN = 4
+# Fewer identical rows than this may lie side by side.
+_MANY_COPIES = 5
 _ROWS_IN_A_TASK = 2_000_000
-_COPIES = "order_count"
-_COUNTED = pa.schema({ORDER: pa.int64(), IS_VAL: pa.bool_(), _COPIES: pa.int64()})
+_COPIES = "copies"
 
 
-def least_spread_copies(rows: int, distinct: int) -> int:
-    """Give the number of copies from which a row counts as much repeated.
+class Copies(NamedTuple):
+    """How a table's rows repeat."""
 
-    That is a thousandth of the table, but from 5 to 100. In a table of a few patterns, any repeated row counts.
-    """
-    if distinct <= _FEW_DISTINCT and rows >= 4 * distinct:
-        return 2
-    return min(max(rows // 1000, 5), 100)
+    rows: int
+    distinct: int  # by their features
+    varied: int = 0  # of those, the ones whose copies differ in label, weight or split
+    most: int = 0  # copies of any
+    dominant: Sequence[int] = ()  # the hashes of those that have more copies than rows are to be held out
+
+    def are_patterns(self, few: int, categories: float = 0, *, is_only_feature: bool = False) -> bool:
+        """Tell whether new rows will have the same features again. `categories` is the most values that any has."""
+        # Each product has many sales, which differ. Its rows are observations, and to hold them all out would lose it.
+        are_observations = 3 * categories >= self.distinct and (is_only_feature or 2 * self.varied >= self.distinct)
+        return self.rows >= _ROWS_OF_A_PATTERN * self.distinct and (self.distinct <= few or are_observations)
+
+    @property
+    def need_placing(self) -> bool:
+        return self.varied > 0 or self.most >= _MANY_COPIES or bool(self.dominant)
 
 
-def spread(rows: Partitions, total: int, *, hold_out: bool) -> Partitions | None:
-    """Give each copy an order of its own, and a split if `hold_out`. The result is None if no row needs that."""
-    tasks = ceil_div(total, _ROWS_IN_A_TASK)
-    counted = rows.select([ORDER, IS_VAL]).map(
-        lambda batches: (b for each in batches for b in _counted(each)), _COUNTED
+def count_copies(rows: Partitions, total: int) -> Copies:
+    """Count in one pass, in which only hashes move."""
+    hashes = rows.select([INPUTS, ORDER, IS_VAL])
+    counted = hashes.map(_counted, hashes.schema.append(pa.field(_COPIES, pa.int64())))
+    parts = counted.grouped([INPUTS], ceil_div(total, _ROWS_IN_A_TASK)).results(functools.partial(_copies, total))
+    return Copies(
+        total,
+        distinct=sum(part.distinct for part in parts),
+        varied=sum(part.varied for part in parts),
+        most=max(part.most for part in parts),
+        dominant=[key for part in parts for key in part.dominant],
     )
-    results = counted.grouped([ORDER], tasks).results(_variety)
-    distinct = sum(distinct for distinct, _ in results)
-    most = max(most for _, most in results)
-    least = least_spread_copies(total, distinct)
-    if most < least:
-        return None
-    if hold_out:
-        say(
-            f"Rows are much repeated ({count(distinct, 'distinct row')} in {total:,}, one of them {most:,} times), "
-            "so a tenth of their copies validate and the rest train. To validate on unseen rows, give val_data."
-        )
-    return rows.grouped([ORDER], tasks, [IS_VAL]).map(functools.partial(_spread, least, hold_out), rows.schema)
 
 
-def _counted(batch: pa.RecordBatch) -> list[pa.RecordBatch]:
-    counts = pa.table(batch).group_by([ORDER, IS_VAL]).aggregate([(ORDER, "count")])
-    return list(counts.select(_COUNTED.names).cast(_COUNTED).to_batches())
-
-
-def _variety(batches: Batches) -> tuple[int, int]:
-    """Give the number of distinct rows, and the most copies of any."""
-    counts = pa.Table.from_batches(list(batches), _COUNTED).group_by([ORDER, IS_VAL]).aggregate([(_COPIES, "sum")])
-    return len(counts), int(counts[f"{_COPIES}_sum"].to_numpy().max(initial=0))
-
-
-def _spread(least: int, hold_out: bool, batches: Batches) -> Batches:
-    """Go through sorted rows. The last row of a batch may have more copies in the next, so a few are held back."""
-    held: list[pa.RecordBatch] = []
-    passed = 0  # copies of the first held row that have gone out already
+def _counted(batches: Batches) -> Batches:
     for batch in batches:
-        (rows,) = pa.Table.from_batches([*held, batch], batch.schema).combine_chunks().to_batches()
-        copy, copies = _copy_numbers(rows, passed)
-        ready = len(rows) - min(int(copies[-1]), least)
-        yield _placed(rows, copy, copies >= least, hold_out).slice(0, ready)
-        held = [rows.slice(ready)]
-        passed = int(copy[ready])
-    for rows in held:
-        copy, copies = _copy_numbers(rows, passed)
-        yield _placed(rows, copy, copies >= least, hold_out)
+        names = batch.schema.names
+        counts = pa.table(batch).group_by(names).aggregate([([], "count_all")])
+        yield from counts.select([*names, "count_all"]).rename_columns([*names, _COPIES]).to_batches()
 
 
-def _copy_numbers(rows: pa.RecordBatch, passed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Give which copy each row is, from 0, and how many there are of it so far."""
-    orders = orders_of(rows)
-    is_val = arrays.flags(rows[IS_VAL])
-    starts = np.flatnonzero([True, *((orders[1:] != orders[:-1]) | (is_val[1:] != is_val[:-1]))])
-    lengths = np.diff([*starts, len(rows)])
-    earlier = np.where(np.arange(len(rows)) < lengths[0], passed, 0)
-    return arrays.positions_of(lengths) + earlier, np.repeat(lengths, lengths) + earlier
+def _copies(total: int, batches: Batches) -> Copies:
+    if not (counted := list(batches)):
+        return Copies(total, 0)
+    kinds = pa.Table.from_batches(counted).group_by([INPUTS, ORDER, IS_VAL]).aggregate([(_COPIES, "sum")])
+    distinct = kinds.group_by(INPUTS).aggregate([(f"{_COPIES}_sum", "sum"), (ORDER, "count")])
+    copies = distinct[f"{_COPIES}_sum_sum"].to_numpy()
+    is_varied = distinct[f"{ORDER}_count"].to_numpy() > 1
+    dominant = distinct[INPUTS].to_numpy()[copies > max(1, total / HELD_OUT_OF)]
+    return Copies(total, len(distinct), int(is_varied.sum()), int(copies.max()), dominant.tolist())
 
 
-def _placed(
-    rows: pa.RecordBatch, copy: NDArray[np.int64], is_spread: NDArray[np.bool_], hold_out: bool
-) -> pa.RecordBatch:
-    orders = orders_of(rows)
-    # The hash says which copy in ten validates, so that a tenth of all the rows do. One of two copies always trains.
-    is_tenth = (copy + (orders % np.uint64(HELD_OUT_OF)).astype(np.int64)) % HELD_OUT_OF == 0
-    changed = {
-        ORDER: np.where(is_spread, splitmix(orders, copy), orders).view(np.int64),
-        IS_VAL: np.where(is_spread & hold_out, is_tenth, arrays.flags(rows[IS_VAL])),
-    }
-    return with_columns(rows, changed)
+class Placing(NamedTuple):
+    """Gives each copy an order of its own, so that they fill no batch, and decides its split."""
+
+    copies: Copies
+    is_split: bool  # whether each row has its split already, from the user or from its id
+    are_patterns: bool = False
+    moves_rows: bool = True  # False if that is the user's
+
+    def placed(self, rows: Partitions) -> Partitions:
+        # The first copy decides for all. Among those that have a split, one that trains comes first.
+        then_by = [IS_VAL, ORDER] if self.is_split else [ORDER]
+        return rows.grouped([INPUTS], ceil_div(self.copies.rows, _ROWS_IN_A_TASK), then_by).map(self._map, rows.schema)
+
+    def _map(self, batches: Batches) -> Batches:
+        # A row's copies may go on in the next batch.
+        last, passed, was_val = None, 0, False
+        for batch in batches:
+            inputs = hashes_in(batch, INPUTS)
+            starts = np.flatnonzero([True, *(inputs[1:] != inputs[:-1])])
+            lengths = np.diff([*starts, len(batch)])
+            copy = arrays.positions_of(lengths)
+            is_first_val = np.repeat(arrays.flags(batch[IS_VAL])[starts], lengths)
+            if inputs[0] == last:
+                copy[: lengths[0]] += passed
+                is_first_val[: lengths[0]] = was_val
+            last, passed, was_val = inputs[-1], copy[-1] + 1, is_first_val[-1]
+            yield with_columns(batch, self._columns(batch, copy, is_first_val))
+
+    def _columns(self, rows: pa.RecordBatch, copy: np.ndarray, is_first_val: np.ndarray) -> dict[str, np.ndarray]:
+        orders = hashes_in(rows, ORDER)
+        orders = np.where(copy > 0, splitmix(orders, copy), orders).view(np.int64)
+        if not self.moves_rows or (self.are_patterns and self.is_split):
+            return {ORDER: orders}
+        if not self.are_patterns:
+            return {ORDER: orders, IS_VAL: is_first_val & ~np.isin(rows[INPUTS], self.copies.dominant)}
+        # The hash says which copy in ten validates, so that a tenth of all the rows do. Each then stands alone.
+        is_tenth = (copy + (hashes_in(rows, INPUTS) % np.uint64(HELD_OUT_OF)).astype(np.int64)) % HELD_OUT_OF == 0
+        return {ORDER: orders, INPUTS: orders, IS_VAL: is_tenth}

@@ -10,6 +10,7 @@ from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.writing import preparation
 from sparkdl_sync.dataset.writing.staging import Stage
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations import manifests
 from sparkdl_sync.sources import layouts
 from sparkdl_sync.sources.index import archives
 from sparkdl_sync.sources.index.tree import Mapper
@@ -44,10 +45,15 @@ def change_in(source: Location, hints: Hints, manifest: Manifest, work: Location
     if change := _change_in_names(found, manifest):
         return change
     try:
-        fresh = preparation.write_dataset(tree, found, stage, preparation.Options(), mapper)
+        fresh = preparation.write_dataset(tree, found, stage, options_of(manifest), mapper)
     except UsageError as error:
         return f"it can no longer be prepared ({str(error).splitlines()[0].rstrip(':.')})"
     return None if fresh.fingerprint == manifest.fingerprint else "some of its images, names or labels differ"
+
+
+def options_of(copy: Manifest) -> preparation.Options:
+    """Give the options with which a run's copy of a source can be made again."""
+    return preparation.Options(former_split=manifests.has_former_split(copy.format_version))
 
 
 def _change_in_names(found: Labelled, manifest: Manifest) -> str | None:
@@ -59,6 +65,6 @@ def _change_in_names(found: Labelled, manifest: Manifest) -> str | None:
     now = len(found.files())
     used = sum(split.rows for split in manifest.splits.values())
     # Unreadable images that have since been cleared away are no change.
-    if not used <= now <= used + manifest.skipped:
+    if not used <= now <= used + manifest.skipped + manifest.duplicates:
         return f"it has {now:,} images, and had {used + manifest.skipped:,}"
     return None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,11 +21,13 @@ from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.console import count, say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule.draws import splitmix, stream_seed
+from sparkdl_sync.sources import other_columns
 from sparkdl_sync.sources.partitions import Batches, Partitions
 from sparkdl_sync.sources.table import Binding, Table
 
 # These come after the values of the schema's columns.
 ORDER = "order"
+INPUTS = "inputs"  # the hash of the features alone, which a row's copies share
 IS_VAL = "is_val"
 _PROBLEM = "problem"
 _UNLABELLED = ""
@@ -54,20 +56,31 @@ class Census:
         self.unusable += other.unusable
 
 
-def staged(table: Table, schema: Schema, seed: int, split: str | None, *, needs_labels: bool) -> Partitions:
-    """Read a table. Without `split`, a tenth of its rows are held out. Without `needs_labels`, a row may lack one."""
+def staged(
+    table: Table, schema: Schema, seed: int, split: str | None, others: Sequence[str] = (), *, needs_labels: bool
+) -> Partitions:
+    """Read a table, and the keys of the columns `others`.
+
+    Without `split`, a tenth of its rows are held out. Without `needs_labels`, a row may lack one.
+    """
     lacks_weights = schema.weight is not None and not table.has(schema.weight.source)
     if schema.weight and lacks_weights:
         say(f"The rows to validate on have no column {schema.weight.source}, so they all weigh the same.")
     binding = table.bound(schema.changed(weight=None) if lacks_weights else schema)
-    selected = table.partitions.select(binding.selected)
-    stage = functools.partial(_stage, schema, binding, seed, split, needs_labels)
+    selected = table.partitions.select(list(dict.fromkeys([*binding.selected, *others])))
+    stage = functools.partial(_stage, schema, binding, seed, split, others, needs_labels)
     empty = pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in selected.schema.types], selected.schema.names)
     return selected.map(lambda batches: map(stage, batches), stage(empty).schema)
 
 
 def _stage(
-    schema: Schema, binding: Binding, seed: int, split: str | None, needs_labels: bool, batch: pa.RecordBatch
+    schema: Schema,
+    binding: Binding,
+    seed: int,
+    split: str | None,
+    others: Sequence[str],
+    needs_labels: bool,
+    batch: pa.RecordBatch,
 ) -> pa.RecordBatch:
     cells: Cells = binding(batch)
     if schema.weight and schema.weight.source not in cells:
@@ -82,18 +95,26 @@ def _stage(
             problems |= {
                 row: _UNLABELLED for row, why in of_column.items() if why.startswith(f"{column.source} is null")
             }
-    hashes = hashing.combined([column.hashes(own) for column, own in zip(schema.columns, values, strict=True)])
-    order = splitmix(hashes ^ np.uint64(stream_seed(seed, "rows")), 0)
+    hashes = [column.hashes(own) for column, own in zip(schema.columns, values, strict=True)]
+    stream = np.uint64(stream_seed(seed, "rows"))
+    order = splitmix(hashing.combined(hashes) ^ stream, 0)
+    keys = {ORDER: order, INPUTS: splitmix(hashing.combined(hashes[: len(schema.features)]) ^ stream, 0)}
+    keys |= {other_key(number): other_columns.keys_of(batch[name]) for number, name in enumerate(others)}
     is_val = np.full(len(batch), split == "val") if split else splitmix(order, 0) % np.uint64(HELD_OUT_OF) == 0
     reasons = (
         pa.array(map(problems.get, range(len(batch))), pa.string()) if problems else pa.nulls(len(batch), "string")
     )
-    names = [*(f"c{number}" for number in range(len(values))), ORDER, IS_VAL, _PROBLEM]
-    return pa.RecordBatch.from_arrays([*values, pa.array(order.view(np.int64)), pa.array(is_val), reasons], names)
+    names = [*(f"c{number}" for number in range(len(values))), *keys, IS_VAL, _PROBLEM]
+    signed = [pa.array(each.view(np.int64)) for each in keys.values()]  # Spark has no unsigned numbers.
+    return pa.RecordBatch.from_arrays([*values, *signed, pa.array(is_val), reasons], names)
 
 
-def orders_of(rows: pa.RecordBatch) -> NDArray[np.uint64]:
-    return np.asarray(rows[ORDER]).view(np.uint64)
+def other_key(number: int) -> str:
+    return f"other{number}"
+
+
+def hashes_in(rows: pa.RecordBatch, name: str = ORDER) -> hashing.Hashes:
+    return np.asarray(rows[name]).view(np.uint64)
 
 
 def with_columns(rows: pa.RecordBatch, changed: dict[str, np.ndarray]) -> pa.RecordBatch:
@@ -113,10 +134,10 @@ def usable(rows: Partitions) -> Partitions:
 
 
 def with_fewer_held_out(rows: Partitions, share: float) -> Partitions:
-    """Let only a share of the held-out rows validate, and the others train."""
+    """Let only a share of the held-out rows validate, and the others train. Copies stay together."""
 
     def narrowed(batch: pa.RecordBatch) -> pa.RecordBatch:
-        is_val = arrays.flags(batch[IS_VAL]) & (splitmix(orders_of(batch), 2) / 2.0**64 < share)
+        is_val = arrays.flags(batch[IS_VAL]) & (splitmix(hashes_in(batch, INPUTS), 2) / 2.0**64 < share)
         return with_columns(batch, {IS_VAL: is_val})
 
     return rows.map(lambda batches: map(narrowed, batches), rows.schema)
@@ -155,7 +176,7 @@ def _census_of(schema: Schema, batch: pa.RecordBatch) -> Census:
     sizes = row_bytes(schema, batch)
     for split, chosen in zip(SPLITS, (is_usable & ~is_val, is_usable & is_val), strict=True):
         counted.rows[split] = int(chosen.sum())
-        counted.hashes[split] = sum(orders_of(batch)[chosen].tolist())
+        counted.hashes[split] = sum(hashes_in(batch)[chosen].tolist())
         counted.bytes[split] = int(sizes[chosen].sum())
     return counted
 

@@ -14,7 +14,7 @@ from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.nominal import NominalColumn
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.dataset.writing.staged_rows import IS_VAL, orders_of
+from sparkdl_sync.dataset.writing.staged_rows import IS_VAL, hashes_in
 from sparkdl_sync.schedule.draws import splitmix
 from sparkdl_sync.sources.partitions import Batches, Partitions
 
@@ -51,7 +51,7 @@ def fitted(schema: Schema, rows: Partitions, train_rows: int) -> tuple[Schema, d
 
 def _observed(schema: Schema, share: float, batches: Batches) -> list[_Seen]:
     def of_batch(batch: pa.RecordBatch) -> Iterator[_Seen]:
-        is_chosen = (splitmix(orders_of(batch), 1) / 2.0**64 < share) & ~arrays.flags(batch[IS_VAL])
+        is_chosen = (splitmix(hashes_in(batch), 1) / 2.0**64 < share) & ~arrays.flags(batch[IS_VAL])
         for column, values in zip(schema.columns, batch.columns, strict=False):
             sampled = column.sampled(values)
             yield _Seen([] if sampled is None else [sampled.filter(pa.array(is_chosen))], column.extremes(values))

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +16,15 @@ import pyarrow as pa
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.schema import LABEL, Schema
 from sparkdl_sync.dataset.manifest import DataFile, Manifest, Split, is_dataset
 from sparkdl_sync.dataset.petastorm_metadata import common_metadata
 from sparkdl_sync.dataset.writing import class_warnings, repeats, staged_rows, statistics
 from sparkdl_sync.dataset.writing.files import write_file
-from sparkdl_sync.dataset.writing.staged_rows import IS_VAL, ORDER, SPLITS, Census, orders_of
+from sparkdl_sync.dataset.writing.staged_rows import IS_VAL, ORDER, SPLITS, Census, hashes_in
+from sparkdl_sync.dataset.writing.table_split import TableSplit, other_ids
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files
 from sparkdl_sync.schedule import shards
@@ -55,31 +57,52 @@ def write_for_training(
 
     `given_files` are the encoding files that do not follow from the rows, such as tokenizers.
     """
+    others = other_ids(table, schema) if val_table is None else ()
     with contextlib.ExitStack() as stack:
-        rows = stack.enter_context(both_splits(table, val_table, schema, seed, needs_labels=needs_labels).cached())
+        rows = both_splits(table, val_table, schema, seed, others, needs_labels=needs_labels)
+        rows = stack.enter_context(rows.cached())
+        split = TableSplit.of(schema, others, rows) if val_table is None else None
+        rows = split.by_group(rows, seed) if split else rows
         counted = staged_rows.census(schema, rows)
         staged_rows.require_usable(schema, counted)
         fingerprint = _fingerprint(schema, counted, given_files)
         dataset = folder / f"table-{fingerprint[:16]}"
         if is_dataset(dataset):
             return dataset
-        rows = staged_rows.usable(rows)
-        total = counted.rows.total()
-        if total and (spread := repeats.spread(rows, total, hold_out=val_table is None)):
-            rows = stack.enter_context(spread.cached())
-            counted = staged_rows.census(schema, rows)
-        if val_table is None and counted.rows["val"] > staged_rows.MOST_HELD_OUT:
-            rows = staged_rows.with_fewer_held_out(rows, staged_rows.MOST_HELD_OUT / counted.rows["val"])
-            counted = staged_rows.census(schema, rows)
-        if not all(counted.rows[split] for split in SPLITS):
-            raise UsageError(f"The data has {total} rows, too few to train and validate on. Give more, or val_data.")
+        rows, counted = _placed(staged_rows.usable(rows), schema, counted, split, stack)
+        if not all(map(counted.rows.get, SPLITS)):
+            raise UsageError(
+                f"The data has {counted.rows.total()} rows, too few to train and validate on. Give more, or val_data."
+            )
         schema, files = statistics.fitted(schema, rows, counted.rows["train"])
+        if len(schema.classes) == 1 and type(schema.label) is ClassColumn:
+            raise UsageError(
+                f"The label {schema.label.source} is {schema.classes[0]} in every row, so there is nothing to learn. "
+                "Is it the right column?"
+            )
         class_warnings.warn_of_combinations(schema.classes)
         tokenized = tuple(feature for feature in schema.features if feature.file in given_files)
         say_remarks(count_remarks(table, Schema(layout="named", features=tokenized), given_files))
         encoding_files.write(dataset, files | dict(given_files))
-        _write(rows, schema, counted, fingerprint, seed, dataset)
+        _write(rows, schema, counted, fingerprint, seed, dataset, split.group if split else None)
     return dataset
+
+
+def _placed(
+    rows: Partitions, schema: Schema, counted: Census, split: TableSplit | None, stack: contextlib.ExitStack
+) -> tuple[Partitions, Census]:
+    """Give the rows their final order and split. `split` is None if the user has split them."""
+    if not counted.rows:
+        return rows, counted
+    copies = repeats.count_copies(rows, counted.rows.total())
+    placing = split.placing(copies) if split else repeats.Placing(copies, is_split=True, moves_rows=False)
+    if copies.need_placing or placing.are_patterns:
+        rows = stack.enter_context(placing.placed(rows).cached())
+        counted = staged_rows.census(schema, rows)
+    if split and not split.group and counted.rows["val"] > staged_rows.MOST_HELD_OUT:
+        rows = staged_rows.with_fewer_held_out(rows, staged_rows.MOST_HELD_OUT / counted.rows["val"])
+        counted = staged_rows.census(schema, rows)
+    return rows, counted
 
 
 def write_for_evaluation(table: Table, schema: Schema, dataset: Location, *, needs_labels: bool) -> None:
@@ -92,11 +115,13 @@ def write_for_evaluation(table: Table, schema: Schema, dataset: Location, *, nee
         _write(staged_rows.usable(rows), schema, counted, _fingerprint(schema, counted, {}), 0, dataset)
 
 
-def both_splits(table: Table, val_table: Table | None, schema: Schema, seed: int, *, needs_labels: bool) -> Partitions:
+def both_splits(
+    table: Table, val_table: Table | None, schema: Schema, seed: int, others: Sequence[str] = (), *, needs_labels: bool
+) -> Partitions:
     """Read the rows that train and those that validate."""
     stage = functools.partial(staged_rows.staged, schema=schema, seed=seed, needs_labels=needs_labels)
     if val_table is None:
-        return stage(table, split=None)
+        return stage(table, split=None, others=others)
     return stage(table, split="train").union(stage(val_table, split="val"))
 
 
@@ -106,7 +131,15 @@ def _fingerprint(schema: Schema, counted: Census, files: Mapping[str, bytes]) ->
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _write(rows: Partitions, schema: Schema, counted: Census, fingerprint: str, seed: int, dataset: Location) -> None:
+def _write(
+    rows: Partitions,
+    schema: Schema,
+    counted: Census,
+    fingerprint: str,
+    seed: int,
+    dataset: Location,
+    group: str | None = None,
+) -> None:
     """Write the files, then Petastorm's description of them, and last the manifest."""
     counts = [max(1, ceil_div(counted.bytes[split], shards.FILE_BYTES)) for split in SPLITS]
     placed = rows.map(functools.partial(_with_files, counts), rows.schema.append(pa.field(_FILE, pa.int64())))
@@ -121,14 +154,16 @@ def _write(rows: Partitions, schema: Schema, counted: Census, fingerprint: str, 
         class_rows = tuple(by_class[index] for index in range(len(schema.classes)))
         splits[name] = Split(rows=counted.rows[name], class_rows=class_rows, files=tuple(each.file for each in own))
         (dataset / name / "_common_metadata").write(common_metadata(splits[name], schema))
-    Manifest(fingerprint=fingerprint, seed=seed, schema=schema, source="a table", splits=splits).write(dataset)
+    Manifest(fingerprint=fingerprint, seed=seed, schema=schema, source="a table", group=group, splits=splits).write(
+        dataset
+    )
 
 
 def _with_files(counts: list[int], batches: Batches) -> Batches:
     """Number each row's file: the even numbers train, and the odd ones validate."""
     for batch in batches:
         split = arrays.flags(batch[IS_VAL]).astype(np.int64)
-        files = 2 * (orders_of(batch) % np.array(counts, np.uint64)[split]).astype(np.int64) + split
+        files = 2 * (hashes_in(batch) % np.array(counts, np.uint64)[split]).astype(np.int64) + split
         yield pa.RecordBatch.from_arrays([*batch.columns, pa.array(files)], [*batch.schema.names, _FILE])
 
 
@@ -162,7 +197,7 @@ def _write_file(schema: Schema, fingerprint: str, place: Location, rows: pa.Reco
             class_rows.update(labels.to_numpy().tolist())
         return stored
 
-    orders = orders_of(rows)
+    orders = hashes_in(rows)
     digest = hashlib.sha256(fingerprint.encode() + orders.tobytes()).hexdigest()
     file = write_file(place, schema.arrow_schema(), staged_rows.row_bytes(schema, rows).tolist(), row_group, digest)
     return _WrittenFile(place.parent.name, file, sum(orders.tolist()), class_rows)

@@ -26,6 +26,11 @@ def has_other_hashes(version: int) -> bool:
     return version < 3
 
 
+def has_former_split(version: int) -> bool:
+    """Tell whether such a dataset held out images by their names, and validates on any copies of training images."""
+    return version < 3
+
+
 def upgraded_rows(table: pa.Table, stored: pa.Schema) -> pa.Table:
     """Give a row group in a schema's types. A table of numbers had the bytes of float32, and of float64 labels."""
     for number, field in enumerate(table.schema):

@@ -37,6 +37,7 @@ class File(NamedTuple):
     label: str | None = None
     fault: str | None = None  # why it cannot be used
     split: str | None = None  # where its own row names one
+    others: str = ""  # its row's other cells, which may say whose image it is
 
     @property
     def name(self) -> str:

@@ -62,6 +62,7 @@ class Labelled:
     exif_orientation: bool = True
     empty: Sequence[str] = ()  # class folders with no image
     respelt: Mapping[str, str] = field(default_factory=dict)  # labels that were other spellings of a class
+    other_columns: Sequence[str] = ()  # the names of the cells in each file's `others`
 
     def files(self) -> list[File]:
         """Give the images of all the splits."""

@@ -8,8 +8,11 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from sparkdl_sync.columns.spelling import is_no_label, trimmed
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources import other_columns
 from sparkdl_sync.sources.csv_text import split_lines, split_rows
 from sparkdl_sync.sources.image_columns import LABEL_COLUMNS, PATH_COLUMNS, plain_name, require_column
 from sparkdl_sync.sources.index.file import IMAGE_EXTENSIONS
@@ -25,6 +28,7 @@ class ListedImage(NamedTuple):
     path: str
     label: str | None
     split: str | None
+    others: str = ""
 
 
 class ListFormat(NamedTuple):
@@ -61,6 +65,7 @@ def rows_of(text: str, form: ListFormat, hints: Hints, name: str) -> list[Listed
     keys = list(map(plain_name, form.header))
     _, label = label_column(form, hints, name)
     split = next((column for column, key in enumerate(keys) if key == "split" and column != label), None)
+    ids = possible_ids(form, hints, name).values()
     rows = []
     for cells in islice(_cells(text, form.delimiter, name), form.first, None):
         path = _cell(cells, form.path_column)
@@ -69,12 +74,25 @@ def rows_of(text: str, form: ListFormat, hints: Hints, name: str) -> list[Listed
             if re.search("[\r\n]", path + _cell(cells, label)):
                 raise UsageError(f"{name} has a line break inside the row of '{path[:80]}'. Is a quote left open?")
             own_split = split_of_row(_cell(cells, split) or None)
-            rows.append(ListedImage(path.replace("\\", "/"), _label(_cell(cells, label)), own_split))
+            others = other_columns.joined(_cell(cells, column) for column in ids)
+            rows.append(ListedImage(path.replace("\\", "/"), _label(_cell(cells, label)), own_split, others))
     # A spreadsheet may save 7 as 7.0, and a person may pad it.
     if all(row.label is None or re.fullmatch(r"[-+]?[0-9]{1,18}([.,]0*)?", row.label) for row in rows):
         rows = [row._replace(label=row.label and str(int(re.split("[.,]", row.label)[0]))) for row in rows]
         rows = [row._replace(label=None) if row.label == "-1" else row for row in rows]
     return rows
+
+
+def possible_ids(form: ListFormat, hints: Hints, name: str) -> dict[str, int]:
+    """Give the title and the index of each column that may say whose image a row is."""
+    titles = _titles(form)
+    fields = [pa.field(title, pa.string()) for title in titles]
+    used = [label_column(form, hints, name)[0], "split"]
+    return {title: titles[title] for title in other_columns.possible_ids(fields, used)}
+
+
+def _titles(form: ListFormat) -> dict[str, int]:
+    return {form.header[i] if i < len(form.header) and form.header[i] else str(i + 1): i for i in form.filled}
 
 
 def _cell(row: Sequence[str], column: int | None) -> str:
@@ -130,7 +148,7 @@ def _format(rows: Sequence[list[str]], delimiter: str, hints: Hints) -> ListForm
 
 def label_column(form: ListFormat, hints: Hints, name: str) -> tuple[str, int]:
     """Give the title and the index of the column of labels."""
-    titles = {form.header[i] if i < len(form.header) and form.header[i] else str(i + 1): i for i in form.filled}
+    titles = _titles(form)
     if hints.label_column:
         return hints.label_column, titles[require_column(hints.label_column, list(titles), name)]
     others = {title: i for title, i in titles.items() if plain_name(title) != "split"}

@@ -33,6 +33,7 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Labelled |
     finder = _ImageFinder(tree, hints)
     lists = {}
     titles = set()
+    ids = {}
     for file in [given] if given else texts[:_MOST_TRIED]:
         try:
             start = _start_of(tree, file)
@@ -47,6 +48,7 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Labelled |
         if any(row.label for row in rows):
             lists[file] = rows
             titles.add(list_text.label_column(form, hints, file.path)[0])
+            ids[file] = list(list_text.possible_ids(form, hints, file.path))
     if not lists:
         if given:
             raise UsageError(
@@ -68,7 +70,9 @@ def recognise(tree: Tree, hints: Hints, given: File | None = None) -> Labelled |
     noun = "lists" if len(lists) > 1 else "list"
     description = f"the {noun} {', '.join(file.path for file in lists)}"
     description += f", with labels in the column {' and '.join(sorted(titles))}"
-    return numbered_by_file(Labelled(description, by_split(images)), tree)
+    # With a list for each split, no image is held out.
+    others = ids[next(iter(lists))] if len(lists) == 1 else ()
+    return numbered_by_file(Labelled(description, by_split(images), other_columns=others), tree)
 
 
 def _start_of(tree: Tree, file: File) -> str:
@@ -108,7 +112,8 @@ class _ImageFinder:
         found = self._look_up(paths)
         absent = File("", 0, fault="No such file or directory")
         return [
-            (row, found.get(p, absent)._replace(path=p, label=row.label)) for row, p in zip(rows, paths, strict=True)
+            (row, found.get(p, absent)._replace(path=p, label=row.label, others=row.others))
+            for row, p in zip(rows, paths, strict=True)
         ]
 
     def placing(self, file: File, paths: Sequence[str]) -> Callable[[str], str] | None:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from sparkdl_sync.columns.image import image_in
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.sources import delta, image_columns, petastorm_schema, table_formats
+from sparkdl_sync.sources import delta, image_columns, other_columns, petastorm_schema, table_formats
 from sparkdl_sync.sources.index.archives import require_no_bomb
 from sparkdl_sync.sources.index.file import WHOLE, File, opened
 from sparkdl_sync.sources.index.spool import Spool
@@ -48,6 +48,7 @@ def recognise(tree: Tree, hints: Hints) -> Labelled | None:
     contents = zip(files, tree.open_all(files, functools.partial(_rows, columns, tree.root)), strict=True)
     splits = by_split((row.split or split_in(file.path, columns.label), row) for file, rows in contents for row in rows)
     found = Labelled(f"Parquet, with images in {columns.image} and labels in {columns.label}", splits)
+    found.other_columns = columns.others
     return numbered(found, names, files[0].path) if names else numbered_by_file(found, tree)
 
 
@@ -153,14 +154,15 @@ def spooled(
     label = image_columns.label_in(row.get(columns.label))
     split = split_of_row(row.get(columns.split or ""))
     name = path or row.get(columns.name or "") or place or hashlib.sha256(content or b"").hexdigest()[:20]
+    others = other_columns.joined(map(row.get, columns.others))
     if content is not None:
-        return spool.add(name, content, label, split)
+        return spool.add(name, content, label, split)._replace(others=others)
     if not path:
-        return File(name, 0, label=label, fault="the image is null", split=split)
+        return File(name, 0, label=label, fault="the image is null", split=split, others=others)
     home = locate(path) if ":/" in path else root / path
     if (info := home.info()) is None:
-        return File(name, 0, label=label, fault="No such file or directory", split=split)
-    return File(name, info.size, info.modified, str(home), label=label, split=split)
+        return File(name, 0, label=label, fault="No such file or directory", split=split, others=others)
+    return File(name, info.size, info.modified, str(home), label=label, split=split, others=others)
 
 
 def _rows(
@@ -172,7 +174,7 @@ def _rows(
         fixed = partition_values(file)
         require_no_bomb(file, sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)))
         image_columns.require_column(columns.image, parquet.schema_arrow.names, file.path)
-        stored = [name for name in columns.names() if name in parquet.schema_arrow.names]
+        stored = [name for name in columns.wanted() if name in parquet.schema_arrow.names]
         batches: Iterable[pa.RecordBatch] = parquet.iter_batches(64, columns=stored, use_threads=False)
         unpacked = 0
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
