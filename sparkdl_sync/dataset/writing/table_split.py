@@ -31,25 +31,21 @@ class TableSplit(NamedTuple):
 
     schema: Schema
     others: Sequence[str]
-    samples: dict[str, Sample]  # by the name of a column
+    categories: float = 0  # the most values that any category among the features has
     group: str | None = None  # the column whose rows stay together
+    sample: Sample | None = None  # of that column
 
     @classmethod
     def of(cls, schema: Schema, others: Sequence[str], rows: Partitions) -> TableSplit:
-        """Look at every row once. Only a sample of each column's values comes to the driver."""
-        keys = _keys_by_column(schema, others)
-        samples = staged_rows.usable(rows).reduced(functools.partial(_sampled, schema, keys), _merged)
-        if not samples or not schema.label:
-            return cls(schema, others, samples)
-        classes = samples[schema.label.source].distinct if _may_have_classes(schema) else 1
-        candidates = {name: sample for name, sample in samples.items() if name != schema.label.source}
-        return cls(schema, others, samples, groups.find_id(candidates, schema.sources, classes))
+        """Look at every row once. No more than a sample of one column's values comes to the driver."""
+        sampled = functools.partial(_sampled, schema, _keys_by_column(schema, others))
+        return staged_rows.usable(rows).reduced(sampled, functools.partial(_decided, schema, others))
 
     def by_group(self, rows: Partitions, seed: int) -> Partitions:
         """Give each row the split of its group. One that is in none keeps its own."""
-        if self.group is None:
+        sample = self.sample
+        if self.group is None or sample is None:
             return rows
-        sample = self.samples[self.group]
         fraction = min(1 / HELD_OUT_OF, staged_rows.MOST_HELD_OUT / (sample.tied_rows + sample.distinct))
         is_held_out = groups.rule_for(sample, fraction, seed, by_class=_may_have_classes(self.schema))
         keys_of = _keys_by_column(self.schema, self.others)[self.group]
@@ -63,17 +59,15 @@ class TableSplit(NamedTuple):
 
     def placing(self, copies: repeats.Copies) -> repeats.Placing:
         """Decide where a row's copies go, and say so."""
-        features = self.schema.features
-        categories = [self.samples[each.source].distinct for each in features if isinstance(each, NominalColumn)]
         few = repeats.FEW_IMAGES if self.schema.image else repeats.FEW_PATTERNS
-        are_patterns = copies.are_patterns(few, max(categories, default=0), is_only_feature=len(features) == 1)
-        repeated = f"The features have {count(copies.distinct, 'pattern')} in {copies.rows:,} rows"
+        are_patterns = copies.are_patterns(few, self.categories, is_only_feature=len(self.schema.features) == 1)
+        repeated = f"Rows are repeated ({count(copies.distinct, 'distinct row')} in {copies.rows:,}, by their features)"
         if self.group:
             say(groups.announcement(self.group, "val_data"))
         elif are_patterns:
-            say(f"{repeated}, so a tenth of each one's rows validate. To validate on unseen patterns, give val_data.")
+            say(f"{repeated}, so a tenth of their copies validate. To validate on unseen rows, give val_data.")
         elif copies.distinct < 0.99 * copies.rows:
-            say(f"{repeated}. The rows of each stay in one split. To split otherwise, give val_data.")
+            say(f"{repeated}, and a row's copies stay in one split. To split otherwise, give val_data.")
         return repeats.Placing(copies, is_split=self.group is not None, are_patterns=are_patterns)
 
 
@@ -113,8 +107,15 @@ def _sampled(schema: Schema, keys: dict[str, _Keys], batches: Batches) -> dict[s
     return samples
 
 
-def _merged(partitions: Iterator[dict[str, Sample]]) -> dict[str, Sample]:
-    total: dict[str, Sample] = {}
+def _decided(schema: Schema, others: Sequence[str], partitions: Iterator[dict[str, Sample]]) -> TableSplit:
+    samples: dict[str, Sample] = {}
     for part in filter(None, partitions):
-        total = {name: Sample.merged([sample, part[name]]) for name, sample in total.items()} or part
-    return total
+        samples = {name: Sample.merged([sample, part[name]]) for name, sample in samples.items()} or part
+    if not samples:
+        return TableSplit(schema, others)
+    sizes = [samples[each.source].distinct for each in schema.features if isinstance(each, NominalColumn)]
+    group = None
+    if schema.label:
+        labels = samples.pop(schema.label.source)
+        group = groups.find_id(samples, schema.sources, labels.distinct if _may_have_classes(schema) else 1)
+    return TableSplit(schema, others, max(sizes, default=0), group, samples[group] if group else None)
