@@ -35,7 +35,7 @@ def test_rows_with_few_copies_stay_in_one_split_beside_a_much_repeated_one(tmp_p
     rows = [(x, "rare") for x in range(1, 301)] * 2 + [(0, "common")] * 10_010
     dataset = write_frame(tmp_path, pd.DataFrame(rows, columns=["x", "label"]), features=["x"], val_data=None)
     train, val = (Counter(x for x, _ in numbers_in(dataset, split)) for split in ("train", "val"))
-    assert (train[0], val[0]) == (10_010, 0)
+    assert (train[0], val[0]) == (9009, 1001)
     assert train.keys() & val.keys() == {0}
     assert train + val == Counter(x for x, _ in rows)
     assert 15 <= len(val) - 1 <= 45

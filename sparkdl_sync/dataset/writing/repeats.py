@@ -36,6 +36,12 @@ class Copies(NamedTuple):
     varied: int = 0  # of those, the ones whose copies differ in label, weight or split
     most: int = 0  # copies of any
     dominant: Sequence[int] = ()  # the hashes of those that have more copies than rows are to be held out
+    dominant_rows: int = 0
+
+    @property
+    def is_dominated(self) -> bool:
+        """Whether those few are most of the table, which a validation without them would not resemble."""
+        return 2 * self.dominant_rows > self.rows
 
     def are_patterns(self, few: int, categories: float = 0, *, is_only_feature: bool = False) -> bool:
         """Tell whether new rows will have the same features again. `categories` is the most values that any has."""
@@ -45,7 +51,7 @@ class Copies(NamedTuple):
 
     @property
     def need_placing(self) -> bool:
-        return self.varied > 0 or self.most >= _MANY_COPIES or bool(self.dominant)
+        return self.varied > 0 or self.most >= _MANY_COPIES
 
 
 def count_copies(rows: Partitions, total: int) -> Copies:
@@ -59,6 +65,7 @@ def count_copies(rows: Partitions, total: int) -> Copies:
         varied=sum(part.varied for part in parts),
         most=max(part.most for part in parts),
         dominant=[key for part in parts for key in part.dominant],
+        dominant_rows=sum(part.dominant_rows for part in parts),
     )
 
 
@@ -76,8 +83,11 @@ def _copies(total: int, batches: Batches) -> Copies:
     distinct = kinds.group_by(INPUTS).aggregate([(f"{_COPIES}_sum", "sum"), (ORDER, "count")])
     copies = distinct[f"{_COPIES}_sum_sum"].to_numpy()
     is_varied = distinct[f"{ORDER}_count"].to_numpy() > 1
-    dominant = distinct[INPUTS].to_numpy()[copies > max(1, total / HELD_OUT_OF)]
-    return Copies(total, len(distinct), int(is_varied.sum()), int(copies.max()), dominant.tolist())
+    is_dominant = copies > max(HELD_OUT_OF, total / HELD_OUT_OF)
+    dominant = distinct[INPUTS].to_numpy()[is_dominant].tolist()
+    return Copies(
+        total, len(distinct), int(is_varied.sum()), int(copies.max()), dominant, int(copies[is_dominant].sum())
+    )
 
 
 class Placing(NamedTuple):
@@ -111,10 +121,15 @@ class Placing(NamedTuple):
     def _columns(self, rows: pa.RecordBatch, copy: np.ndarray, is_first_val: np.ndarray) -> dict[str, np.ndarray]:
         orders = hashes_in(rows, ORDER)
         orders = np.where(copy > 0, splitmix(orders, copy), orders).view(np.int64)
-        if not self.moves_rows or (self.are_patterns and self.is_split):
+        if not self.moves_rows:
             return {ORDER: orders}
-        if not self.are_patterns:
-            return {ORDER: orders, IS_VAL: is_first_val & ~np.isin(rows[INPUTS], self.copies.dominant)}
+        is_dominant = np.isin(rows[INPUTS], self.copies.dominant)
+        is_pattern = self.are_patterns | (is_dominant & self.copies.is_dominated)
         # The hash says which copy in ten validates, so that a tenth of all the rows do. Each then stands alone.
         is_tenth = (copy + (hashes_in(rows, INPUTS) % np.uint64(HELD_OUT_OF)).astype(np.int64)) % HELD_OUT_OF == 0
-        return {ORDER: orders, INPUTS: orders, IS_VAL: is_tenth}
+        of_pattern = arrays.flags(rows[IS_VAL]) if self.is_split else is_tenth
+        return {
+            ORDER: orders,
+            INPUTS: np.where(is_pattern, orders, rows[INPUTS]),
+            IS_VAL: np.where(is_pattern, of_pattern, is_first_val & ~is_dominant),
+        }

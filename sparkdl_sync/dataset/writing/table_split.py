@@ -66,6 +66,8 @@ class TableSplit(NamedTuple):
             say(groups.announcement(self.group, "val_data"))
         elif are_patterns:
             say(f"{repeated}, so a tenth of their copies validate. To validate on unseen rows, give val_data.")
+        elif copies.is_dominated:
+            say(f"{repeated}. A few are most of the table, so only their copies both train and validate.")
         elif copies.distinct < 0.99 * copies.rows:
             say(f"{repeated}, and a row's copies stay in one split. To split otherwise, give val_data.")
         return repeats.Placing(copies, is_split=self.group is not None, are_patterns=are_patterns)
