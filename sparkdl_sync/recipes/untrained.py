@@ -76,9 +76,10 @@ def _of_images(name: str, weights: str | None) -> Exported:
 def _of_text(name: str) -> Exported:
     say(f"Fetching the weights of {name}.")
     with text_models.opened(name) as source:
-        encoder = loaded_model(required("transformers").AutoModel, source).float()
+        encoder, found = loaded_model(required("transformers").AutoModel, source, output_loading_info=True)
         if encoder.main_input_name != "input_ids" or encoder.config.is_encoder_decoder:
             raise UsageError(f"{name} is no encoder of text. For images, give a timm model, such as resnet18.a1_in1k.")
+        text_models.require_whole(name, found["missing_keys"])
         pooling = text_models.pooling(name, source) or Pooling()
         pooling.require_supported()
         tokenizer = text_models.tokenizer_file(name, source, max_tokens=None)
@@ -91,7 +92,7 @@ def _of_text(name: str) -> Exported:
         embedding=Embedding(),
     )
     files = {TOKENIZER: tokenizer, TRANSFORMER: text_models.described(encoder.config, pooling)}
-    return Exported(_Encoder(), card, _saved(encoder), files=files)
+    return Exported(_Encoder(), card, _saved(encoder.float()), files=files)
 
 
 def _saved(model: nn.Module) -> bytes:

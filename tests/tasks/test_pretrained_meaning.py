@@ -92,6 +92,15 @@ def test_an_unknown_step_trains_but_gives_no_embedding(tmp_path):
         run.transform(FRAME, "embedding")
 
 
+def test_an_encoder_whose_weights_are_missing_is_refused(tmp_path):
+    name = texts.save_model(tmp_path / "model", AutoModel, "bert")
+    safetensors.torch.save_file({"other.weight": torch.ones(1)}, tmp_path / "model" / "model.safetensors")
+    with pytest.raises(sds.UsageError, match="lack embeddings"):
+        sds.Pretrained(name)
+    with pytest.raises(sds.UsageError, match="lack embeddings"):
+        barely_trained(name, [0, 1], tmp_path / "run")
+
+
 @pytest.mark.parametrize(
     ("kind", "names", "labels", "rows"),
     [

@@ -11,14 +11,14 @@ import json
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 
-from sparkdl_sync.console import say
+from sparkdl_sync.console import say, some
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import loaded_model, quiet_transformers, required
 from sparkdl_sync.recipes.text import head, sentence_files
@@ -161,6 +161,7 @@ def fetch_weights(name: str, target: Location) -> None:
         auto = transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
         model, found = loaded_model(auto, source, output_loading_info=True)
     encoder = f"{model.base_model_prefix}." if has_head else ""
+    require_whole(name, [key for key in found["missing_keys"] if key.startswith(encoder)])
     given = {}
     for key, value in model.state_dict().items():
         # The library draws what the files lack, such as a pooler. Those must follow from the run's seed instead.
@@ -168,6 +169,12 @@ def fetch_weights(name: str, target: Location) -> None:
             stored = key.removeprefix(encoder) if key.startswith(encoder) else head.PREFIX + key
             given[stored] = value.detach().float().contiguous().clone()
     target.write(safetensors.torch.save(given))
+
+
+def require_whole(name: str, missing: Iterable[str]) -> None:
+    """Refuse an encoder whose files lack weights, which the library would draw at random. A pooler is often absent."""
+    if lacking := sorted(key for key in missing if "pooler" not in key):
+        raise UsageError(f"The files of {name} lack {some(lacking)}. Save the whole model with save_pretrained.")
 
 
 def kept_file(folder: Location, kind: str, *identity: Any) -> Location:
