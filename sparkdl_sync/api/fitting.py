@@ -48,6 +48,8 @@ def fit(
     metrics: Mapping[str, Callable[..., Any]] | Sequence[str | Callable[..., Any]] | None = None,
     transform: Callable[..., Any] | None = None,
     val_transform: Callable[..., Any] | None = None,
+    outputs: str | None = None,
+    allow: str | Sequence[str] | None = None,
     **settings: Any,
 ) -> Run:
     """Train a model, or resume from the newest checkpoint if `run` holds an unfinished training.
@@ -69,10 +71,14 @@ def fit(
         val_data: A table to validate on. By default a tenth of `data` is held out, up to about a million rows.
         loss: A function of (outputs, labels) that gives the batch's mean. By default cross-entropy or squared error.
         step: In place of `loss`, a function of (model, batch) that gives the batch's mean loss, or a dict of `loss`
-            and other values to log. The batch is a dict by feature. A LightningModule brings its own step.
+            and other values to log. Its `weight` is what the loss is a mean over, if not rows.
+            The batch is a dict by feature. A LightningModule brings its own step.
         metrics: Names of built-in metrics, and more such functions. Each is computed on the whole validation split.
         transform: From a PIL image to a tensor, or from one batch of features to another.
         val_transform: For validation and scoring, where it differs.
+        outputs: What your model gives, where running it does not tell: "logits", "probabilities",
+            "log_probabilities" or "values".
+        allow: What the trial of your parts would refuse, and is meant: "micro_batch_loss", "padding" or "state".
         **settings: Changes to the recipe, such as `epochs=5` or `lr={"warmup": "none"}`. `lr` may be a number, and
             `optimizer` may be a built-in one's name, or a function from parameters to an optimizer.
 
@@ -90,6 +96,8 @@ def fit(
         "metrics": own_metrics or None,
         "transform": transform,
         "val_transform": val_transform,
+        "outputs": outputs,
+        "allow": allow,
     }
     given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
     settings = _spelt_out(settings)

@@ -36,10 +36,12 @@ def configured(
 
     is_chosen_for_them = "micro_batch" not in settings
     settings = with_micro_batch(settings, folder)
-    if is_chosen_for_them and (micro := settings.get("micro_batch", 0)) > _USUAL_MICRO_BATCH:
+    micro = settings.get("micro_batch", 0)
+    if is_chosen_for_them and micro > _USUAL_MICRO_BATCH and micro % _USUAL_MICRO_BATCH:
         say(f"Using micro_batch={micro}, because batch_size is not a multiple of {_USUAL_MICRO_BATCH}.")
-    parts = _with_lightning(OwnParts(trial.built(model, resolve(CUSTOM, settings).seed, sizes), **given), folder)
-    parts = _with_modes(parts, folder)
+    built = trial.built(model, resolve(CUSTOM, settings).seed, sizes)
+    parts = trial.checked_words(OwnParts(built, has_micro_batch=not is_chosen_for_them, **given))
+    parts = _with_modes(_with_lightning(parts, folder), folder)
     if parts.step:
         _check_step(parts, settings)
         settings = _STEP_DEFAULTS | (_LIGHTNING_DEFAULTS if parts.model_optimizer else {}) | settings
@@ -59,12 +61,13 @@ def with_micro_batch(settings: dict[str, Any], folder: RunFolder) -> dict[str, A
 
     A smaller one would weaken batch norm, and a loss whose negatives are the other rows.
     """
-    batch = settings.get("batch_size")
+    batch = settings["batch_size"] if "batch_size" in settings else resolve(CUSTOM, {}).batch_size
     if "micro_batch" in settings or not isinstance(batch, int) or batch < 1:
         return dict(settings)
     chosen = next(size for size in range(min(batch, _USUAL_MICRO_BATCH), batch + 1) if batch % size == 0)
-    if chosen > _USUAL_MICRO_BATCH and identity.has_begun(folder) and (stored := folder.config()).batch_size == batch:
-        chosen = stored.micro_batch
+    if identity.has_begun(folder) and (stored := folder.config()).batch_size == batch:
+        was_chosen_for_them = chosen > _USUAL_MICRO_BATCH or stored.micro_batch == batch
+        chosen = stored.micro_batch if was_chosen_for_them else chosen
     return settings | {"micro_batch": chosen}
 
 
@@ -91,14 +94,14 @@ def _with_lightning(parts: OwnParts, folder: RunFolder) -> OwnParts:
     if parts.optimizer:
         say("The model's configure_optimizers is not used, because you gave optimizer=.")
     model_optimizer = None if parts.optimizer else lightning.configured_optimizer
-    return replace(parts, step=lightning.LightningStep(), model_optimizer=model_optimizer)
+    return replace(parts, step=lightning.training_step, model_optimizer=model_optimizer)
 
 
 def _with_modes(parts: OwnParts, folder: RunFolder) -> OwnParts:
     """Keep the parts that were given in evaluation mode so, unless the run ignores that."""
     from sparkdl_sync.recipes.custom import lightning, modes
 
-    kept = modes.given_in_eval(parts.model, is_lightning=isinstance(parts.step, lightning.LightningStep))
+    kept = modes.given_in_eval(parts.model, is_lightning=parts.step is lightning.training_step)
     if not kept:
         return parts
     names = some(modes.outermost(kept))

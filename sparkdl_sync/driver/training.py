@@ -6,7 +6,8 @@ import time
 from collections.abc import Collection
 
 from sparkdl_sync.cluster.launch.launcher import Request
-from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.config.resolve import validate
+from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.announcement import announce
@@ -15,11 +16,11 @@ from sparkdl_sync.driver.gangs import GangSource
 from sparkdl_sync.driver.training_plan import (
     TrainingPlan,
     check_workers,
-    definition_of,
     is_finished,
     memory_need,
     plan_training,
 )
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_card
 from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.recipes.task_spec import task_spec
@@ -47,14 +48,19 @@ def train(
     plan = plan_training(config, dataset, run, workers, min_workers, parts)
     config = plan.config
     recipe = plan.recipe
-    if plan.finished or folder.checkpoints.steps():
-        for notice in identity.notices(folder, plan.definition):
-            say(notice)
-    if not plan.finished:
+    definition = plan.definition
+    finished = plan.finished
+    if parts or not finished:
         spec = task_spec(recipe, config, plan.dataset, plan.manifest, parts, folder)
-        definition = plan.definition
-        if parts:
-            definition = definition.without_changing_values(definition_of(recipe, config, parts))
+        if spec.one_pass_reason:
+            config = _in_one_pass(config, spec.one_pass_reason, max(workers or 1, min_workers or 1))
+            return train(config, dataset, run, workers, gangs, min_workers, parts, given)
+        definition = definition.joined(spec.training)
+        finished = is_finished(folder, config, plan.manifest, definition)
+    if finished or folder.checkpoints.steps():
+        for notice in identity.notices(folder, definition):
+            say(notice)
+    if not finished:
         fetch_weights(plan)
         with (
             folder.writing(),
@@ -72,8 +78,17 @@ def train(
                     Driver(job, plan.geometry, definition, held, started).run(gangs, plan.request)
                 card = model_card.read_card(folder.model)
                 model_card.say_carried(folder.model, card.carried_columns(card.schema))
-                return
+                return None
     say(f"{run} is already finished; nothing to do.")
+    return None
+
+
+def _in_one_pass(config: RunConfig, reason: str, workers: int) -> RunConfig:
+    """Make each step one micro-batch, for a loss that needs all of its rows at once."""
+    if workers > 1:
+        raise UsageError(f"{reason} One pass has work for one worker, so leave workers= out for that.")
+    say(f"{reason} Using micro_batch={config.batch_size}, on one worker.")
+    return validate(flatten(config.model_dump()) | {"micro_batch": config.batch_size, "lanes": 1})
 
 
 def fetch_weights(plan: TrainingPlan) -> None:

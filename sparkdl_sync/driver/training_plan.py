@@ -125,7 +125,7 @@ def _whole_image_settings(config: RunConfig, begun: RunConfig | None) -> dict[st
 
 
 def definition_of(recipe: Recipe, config: RunConfig, parts: OwnParts | None) -> Definition:
-    """Describe a user's parts as they are now, and the files of weights that the settings name."""
+    """Describe a user's parts as far as that needs no trial, and the files of weights that the settings name."""
     definition = recipe.definition(parts)
     return definition.model_copy(update={"values": definition.values | start_weights.checksums(config)})
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparkdl_sync.torch_private import map_tensors, tensors_in
@@ -43,3 +44,8 @@ class Batch:
     def tensors(self) -> list[Tensor]:
         """List the batch's tensors, in a fixed order."""
         return tensors_in(self.inputs) + tensors_in(self.targets) + ([] if self.drawn is None else [self.drawn])
+
+
+def twice(nest: Any) -> Any:
+    """Repeat the only row of some inputs or targets."""
+    return map_tensors(lambda tensor: torch.cat([tensor, tensor]) if tensor.shape[:1] == (1,) else tensor, nest)

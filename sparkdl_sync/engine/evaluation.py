@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -73,7 +75,24 @@ def evaluate(
             reported = time.monotonic()
             worker.send(Evaluating(min(done * collective.size, feed.split.rows)))
     worker.heartbeat.reach_exchange()
-    return tally.combined()
+    combined = tally.combined()
+    combined.metrics.update(task.step.validated_whole(model, functools.partial(_from_every_worker, worker)))
+    return combined
+
+
+def _from_every_worker(worker: Worker, own: Tensor) -> list[Tensor]:
+    """Gather tensors of any shape and type, without the empty ones. Each worker fills in its own, so a sum gathers."""
+    collective = worker.collective
+    content = safetensors.torch.save({"own": own.detach().cpu().contiguous()})
+    sizes = torch.zeros(collective.size, dtype=torch.int64, device=worker.processor.device)
+    sizes[collective.rank] = len(content)
+    collective.start_sum(sizes, "sizes of states").wait()
+    joined = sizes.new_zeros(int(sizes.sum()), dtype=torch.int32)
+    pieces = joined.split(sizes.tolist())
+    pieces[collective.rank].copy_(torch.frombuffer(bytearray(content), dtype=torch.uint8))
+    collective.start_sum(joined, "states").wait()
+    gathered = (safetensors.torch.load(piece.byte().cpu().numpy().tobytes())["own"] for piece in pieces)
+    return [tensor.to(own.device) for tensor in gathered if tensor.numel()] or [own]
 
 
 class _Tally:

@@ -39,6 +39,10 @@ class Step(ABC):
         """Give the outputs that the metrics take, and the loss of an evaluation."""
         return None, self(model, batch)
 
+    def validated_whole(self, model: nn.Module, gather: Callable[[Tensor], list[Tensor]]) -> dict[str, float]:
+        """End an evaluation with any values that the model has added up itself. `gather` gives each worker's tensor."""
+        return {}
+
 
 class Metric(NamedTuple):
     name: str

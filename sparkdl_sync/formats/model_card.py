@@ -19,6 +19,7 @@ from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.schema import Image
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.computation import Computation
 from sparkdl_sync.formats.migrations import cards
 from sparkdl_sync.formats.model_files import CARD, has_model
 from sparkdl_sync.formats.outputs import Outputs
@@ -34,10 +35,13 @@ MODEL_RAISED = "The model or its transform raised "
 
 @dataclass(frozen=True)
 class LossUse:
-    """How a user's loss is to be called."""
+    """How a user's loss is to be called, and how its values, or a step's, add up over micro-batches."""
 
     takes_all_outputs: bool = False  # or else it gets the model's main output alone
+    takes_flat_labels: bool = False  # or else numbers come in the shape of the outputs
     weighs_rows: bool = False  # whether its mean divides by a weight, and not by the number of rows
+    weight_of_a_row: float = 1  # about; sums of that scale suit float16 and exact runs
+    sum_factor: int | None = None  # If it is a sum and no mean, this undoes the division by the batch's size.
     ignored_label: int | None = None
 
 
@@ -50,6 +54,8 @@ class ModelCall:
     takes_integers: bool = False  # for a list of features, where float32 fails
     taken: tuple[str, ...] | None = None  # of a step's dict, the part that `forward` takes
     fault: str | None = None  # why a model that a step has trained cannot be applied by itself
+    needs_two_rows: bool = False  # as where `squeeze()` would take the dimension of the rows away
+    is_random: bool = False  # whether its outputs depend on draws in evaluation mode too
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,10 @@ class StepUse:
 
     trained: tuple[str, ...] = ()  # the names of its values besides the loss, in training
     validated: tuple[str, ...] = ()  # and in validation
-    # If its loss is a mean over targets that count, such as tokens: about how many a row has.
-    targets_in_a_row: float | None = None
+    returns_weight: bool = True  # or else `weight` is a value like any other, as in runs of 0.1.0
+    # Of a LightningModule.
+    metric_modules: dict[str, str] = field(default_factory=dict)  # the submodule behind each logged metric
+    micro_batches_in_a_batch: int = 1  # that share a batch_idx
 
 
 class Preprocessing(Record):
@@ -103,8 +111,7 @@ class ModelCard:
     loss_use: LossUse = field(default_factory=LossUse)
     call: ModelCall = field(default_factory=ModelCall)
     step_use: StepUse = field(default_factory=StepUse)
-    python: str | None = None
-    code: dict[str, str] = field(default_factory=dict)
+    computation: Computation | None = None  # what its code gave when it was trained
     # Of a model that gives embeddings. No stored card has this.
     embedding: Embedding | None = None
 
@@ -116,11 +123,7 @@ class ModelCard:
                 f"The model's forward method does not work on its features ({self.call.fault}). "
                 "Name its arguments as the features are, or apply run.model yourself."
             )
-        features = self.schema.features
-        taken = self.call.taken
-        if taken is not None and (self.schema.image or not self.preprocessing.transform):
-            features = tuple(each for each in features if each.name in taken or f"{each.name}_mask" in taken)
-        return Schema(layout=self.schema.layout, features=features)
+        return scored_columns(self.schema, self.call, has_transform=self.preprocessing.transform)
 
     @property
     def has_probabilities(self) -> bool:
@@ -162,6 +165,14 @@ class Exported:
         return hashlib.sha256(
             _json().dump_json(self.card) + repr(vars(self.recipe)).encode() + self.weights
         ).hexdigest()
+
+
+def scored_columns(schema: Schema, call: ModelCall, *, has_transform: bool) -> Schema:
+    """Keep the features that `forward` takes, or that a transform may make those of."""
+    features = schema.features
+    if call.taken is not None and (schema.image or not has_transform):
+        features = tuple(each for each in features if each.name in call.taken or f"{each.name}_mask" in call.taken)
+    return Schema(layout=schema.layout, features=features)
 
 
 def write_card(folder: Location, card: ModelCard) -> None:

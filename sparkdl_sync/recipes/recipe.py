@@ -239,7 +239,9 @@ class Recipe:
         """Give any files to put beside the weights, for those who load them without this package."""
         return {}
 
-    def read_objects(self, folder: Location, card: ModelCard, given: dict[str, Any] | None) -> dict[str, Any]:
+    def read_objects(
+        self, folder: Location, card: ModelCard, files: Mapping[str, bytes], given: dict[str, Any] | None
+    ) -> dict[str, Any]:
         """Give the Python objects that a stored model needs. `given` ones stand in for stored ones."""
         return {}
 

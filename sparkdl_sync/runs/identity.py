@@ -32,10 +32,9 @@ def record(folder: RunFolder, config: RunConfig, dataset: Location, fingerprint:
 
 
 def record_definition(folder: RunFolder, given: Definition, *, is_resumed: bool) -> None:
-    """Write down a run's code and starting weights. A resumed run keeps those that it began with."""
-    kept = _recorded_definition(folder) if is_resumed and _definition_file(folder).exists() else given
-    names = {"code": definition.with_stored_names(kept.code), "values": definition.with_stored_names(kept.values)}
-    _definition_file(folder).write_json({"format_version": identities.VERSION} | kept.model_dump() | names)
+    """Write down what a run computes. A resumed run keeps what it began with, and adds what its record lacks."""
+    kept = _recorded_definition(folder).joined(given) if is_resumed and _definition_file(folder).exists() else given
+    _definition_file(folder).write_json({"format_version": identities.VERSION} | kept.for_storage().model_dump())
 
 
 def require_same_result(
@@ -91,7 +90,7 @@ def _recorded_definition(folder: RunFolder) -> Definition:
     if not file.exists():
         return Definition()
     try:
-        return Definition.model_validate(identities.read(file, definition.digest))
+        return Definition.model_validate(identities.read(file))
     except ValidationError:
         raise UsageError(f"{file} is damaged. Delete it to carry on without the check of your code.") from None
 

@@ -10,6 +10,8 @@ from sparkdl_sync.formats import model_files
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 
+_OF_A_TEXT_MODEL = (".safetensors", "model.bin", "config.json", "tokenizer.json", "vocab.txt")
+
 
 @dataclass(frozen=True)
 class StartWeights:
@@ -37,6 +39,9 @@ def checksums(config: RunConfig) -> dict[str, str | None]:
             file = model_folder(file) / model_files.WEIGHTS
         if file and file.exists():
             digests[f"the weights in {setting}"] = f"#{file.sha256()[:16]}"
+    if config.domain == "text" and (folder := locate(config.model)).is_dir():
+        files = sorted(each.name for each in folder.list() if each.name.endswith(_OF_A_TEXT_MODEL))
+        digests |= {f"{name} in model": f"#{(folder / name).sha256()[:16]}" for name in files}
     return digests
 
 

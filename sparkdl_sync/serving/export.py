@@ -57,8 +57,8 @@ def read_exported(folder: Location, objects: dict[str, Any] | None = None) -> Ex
     """Read a model's files. `objects` stand in for a user's stored model and transform."""
     card = model_card.read_card(folder)
     recipe = recipe_named(card.kind)
-    objects = recipe.read_objects(folder, card, objects)
     files = encoding_files.read_checked(folder, card.files)
+    objects = recipe.read_objects(folder, card, files, objects)
     return Exported(recipe, card, (folder / model_files.WEIGHTS).read(), objects, files)
 
 

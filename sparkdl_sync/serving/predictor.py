@@ -21,7 +21,8 @@ from sparkdl_sync.columns.arrays import Problems
 from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.dataset.loader import InputEncoder
+from sparkdl_sync.dataset.loader import InputEncoder, taken
+from sparkdl_sync.engine.batch import twice
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.formats.model_card import Exported
@@ -120,7 +121,8 @@ class Predictor:
         for row in range(size):
             if row not in problems:
                 groups[tuple(own[row] for own in lengths)].append(row)
-        most = self._loader.rows_at_once
+        # Each batch starts from the same seed, so a row that is alone in one always gets the same draws.
+        most = 1 if self._card.call.is_random else self._loader.rows_at_once
         batches = [group[start : start + most] for group in groups.values() for start in range(0, len(group), most)]
         return _Window(
             size, rows, problems, [pair for batch in batches for pair in self._readable(rows, batch, problems)]
@@ -129,7 +131,7 @@ class Predictor:
     def _readable(self, rows: Rows, numbers: list[int], problems: Problems) -> list[tuple[list[int], Any]]:
         """Load some rows. Those whose image cannot be decoded are found by halves, and join the `problems`."""
         try:
-            return [(numbers, self._loaded(_taken(rows, numbers)))]
+            return [(numbers, self._loaded(taken(rows, numbers)))]
         except UnreadableImageError as error:
             if len(numbers) == 1:
                 problems[numbers[0]] = str(error)
@@ -142,14 +144,14 @@ class Predictor:
         for numbers, loaded in window.batches:
 
             def apply(some: Sequence[int], numbers: list[int] = numbers, loaded: Any = loaded) -> list[NDArray[Any]]:
-                return self._values(loaded if some is numbers else self._loaded(_taken(window.rows, some)), len(some))
+                return self._values(loaded if some is numbers else self._loaded(taken(window.rows, some)), len(some))
 
             results = apply(numbers) if self._is_trusted else row_errors.apply_by_halves(apply, numbers)
             outcomes.update(zip(numbers, results, strict=True))
         values = {row: outcome for row, outcome in outcomes.items() if not isinstance(outcome, Exception)}
         errors = {row: outcome for row, outcome in outcomes.items() if isinstance(outcome, Exception)}
         if values:
-            self._good_row = _taken(window.rows, [next(iter(values))])
+            self._good_row = taken(window.rows, [next(iter(values))])
         elif errors and not self._works():
             first = next(iter(errors.values()))
             raise SparkdlError(f"No row could be scored. {row_errors.reason(first)}") from first
@@ -167,7 +169,9 @@ class Predictor:
 
     @torch.no_grad()
     def _values(self, loaded: Any, rows: int) -> list[NDArray[Any]]:
-        values = self._apply(self._finished(loaded)).cpu().numpy()
+        inputs = self._finished(loaded)
+        is_doubled = rows == 1 and self._card.call.needs_two_rows
+        values = (self._apply(twice(inputs))[:1] if is_doubled else self._apply(inputs)).cpu().numpy()
         if len(values) != rows:
             raise ValueError(f"there are {len(values)} outputs for {rows} rows")
         return list(values)
@@ -178,7 +182,7 @@ class Predictor:
         rows = self._good_row or inputs.read(inputs.made_up(_MADE_UP_ROWS))[0]
 
         def apply(some: Sequence[int]) -> list[NDArray[Any]]:
-            return self._values(self._loaded(_taken(rows, some)), len(some))
+            return self._values(self._loaded(taken(rows, some)), len(some))
 
         outcomes = row_errors.apply_by_halves(apply, range(1 if self._good_row else _MADE_UP_ROWS))
         return not all(isinstance(outcome, Exception) for outcome in outcomes)
@@ -196,13 +200,6 @@ def _ahead(load: Callable[[Cells], _Window], windows: Iterable[Cells], threads: 
             if len(started) > threads:
                 yield started.popleft().result()
         yield from (future.result() for future in started)
-
-
-def _taken(rows: Rows, numbers: Sequence[int]) -> Rows:
-    indices = pa.array(numbers, pa.int64())
-    return {
-        name: [own[n] for n in numbers] if isinstance(own, list) else own.take(indices) for name, own in rows.items()
-    }
 
 
 def _fractions(rows: Rows) -> Problems:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.formats.computation import Computation
 from sparkdl_sync.formats.model_card import LossUse, ModelCall, StepUse
-from sparkdl_sync.formats.outputs import Outputs
+from sparkdl_sync.formats.outputs import Form, Outputs
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,6 +30,9 @@ class OwnParts:
     step: Callable[..., Any] | None = None  # in place of `loss`
     model_optimizer: Callable[[nn.Module], Any] | None = None  # in place of `optimizer`, which takes parameters
     kept_in_eval: Sequence[str] = ()  # the model's submodules that stay in evaluation mode
+    outputs: Form | None = None  # what the model gives, where the user says
+    allow: Collection[str] = ()  # the names of the trial's findings that are meant
+    has_micro_batch: bool = False  # whether the user chose the size of a pass
 
     def optimizer_for(self, model: nn.Module) -> Any:
         """Make the user's optimizer, or give None if there is none."""
@@ -64,7 +68,10 @@ class TaskSpec:
     merged_rows: int = 0  # the most that one pass may take, if the model treats each row by itself
     derived_buffers: Sequence[str] = ()  # those that follow from the weights alone, where the weights are averaged
     warnings: Sequence[str] = ()
-    code: Mapping[str, str] = field(default_factory=dict)  # digests of the user's functions that scoring calls
+    label_map: Sequence[int] = ()  # for each of the dataset's classes, its index among the model's own
+    one_pass_reason: str | None = None  # why a step cannot be split into micro-batches
+    training: Computation = field(default_factory=Computation)  # what the parts compute in training
+    scoring: Computation | None = None  # and in scoring
 
     @classmethod
     def of(cls, manifest: Manifest, own: OwnParts | None = None) -> TaskSpec:

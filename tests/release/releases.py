@@ -36,7 +36,7 @@ def pinned_runs(*names):
 def forget(run, part):
     """Make a run look as if a release that did not know some part of a definition had begun it."""
     identity = json.loads((run / "identity.json").read_text())
-    del identity["values"][part]
+    identity["values"].pop(part, None)
     (run / "identity.json").write_text(json.dumps(identity))
     record = json.loads((run / "run.json").read_text())
     del record["ignores"]

@@ -38,6 +38,8 @@ def _with_schema(card: Content) -> Content:
         "means": label.get("means"),
         "deviations": label.get("deviations"),
     }
+    if targets := card.get("step_use", {}).get("targets_in_a_row"):
+        card["loss_use"] = card.get("loss_use", {}) | {"weighs_rows": True, "weight_of_a_row": targets}
     return card | {
         "format_version": VERSION,
         "kind": _KIND_BY_LIBRARY.get(card["library"], "images"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -89,18 +89,6 @@ def spare_batch_norms(model: nn.Module, rows: int) -> None:
         for module in model.modules():
             if isinstance(module, BATCH_NORMS):
                 module.eval()
-
-
-def padding_warnings(schema: Schema, call: ModelCall) -> Iterator[str]:
-    """Name the features that are padded for a model which is not told where."""
-    names = [feature.name for feature in schema.features]
-    for feature in schema.features:
-        if feature.is_ragged and feature.name not in call.masks and f"{feature.name}_mask" not in names:
-            yield (
-                f"The rows of {feature.source} differ in length, and are padded with zeros to the longest in their "
-                "batch in training. Unless the model ignores zeros, it then learns from the padding. To be told where "
-                f"the padding is, give a dict of features, and let forward take {feature.name}_mask."
-            )
 
 
 def _parameters(model: nn.Module) -> Sequence[inspect.Parameter]:

@@ -2,67 +2,160 @@
 
 from __future__ import annotations
 
-import dis
+import contextlib
 import inspect
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from sparkdl_sync.columns.schema import LABEL
 from sparkdl_sync.console import some
+from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.recipes.custom.loss import read_weight
+from sparkdl_sync.recipes.custom.step import OwnStep, StepResult, logged_means, plain_name
+from sparkdl_sync.tasks.spec import TaskSpec
+from sparkdl_sync.torch_private import map_tensors
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _HONOURED = ("training_step", "validation_step", "configure_optimizers")
 # A Trainer's `fit` would not call these either.
 _NOT_IN_FIT = ("test_", "predict_", "on_test_", "on_predict_", "to_", "load_from_checkpoint")
 _OF_DATA = ("prepare_data", "train_dataloader", "val_dataloader")
-# Without a Trainer these raise, or stay at 0 for the whole run.
-_OF_A_TRAINER = ("trainer", "current_epoch", "global_step", "logger", "optimizers", "lr_schedulers", "all_gather")
+_ONLY_A_TRAINER = (
+    f"which only Lightning's Trainer can honour. fit uses {', '.join(_HONOURED)} and self.log. "
+    "Remove the rest, or run your Trainer with sds.run."
+)
 
 
-class LightningStep:
-    """Calls `training_step` or `validation_step`, and gives a dict of the loss and of what they log."""
-
-    def __call__(self, model: Any, batch: Any, number: int, *, training: bool) -> dict[str, Any]:
-        logged: dict[str, Any] = {}
-        validates = not training and "validation_step" in _overridden(type(model))
-        method = model.validation_step if validates else model.training_step
-        loss = _loss_in(_with_logging(model, method, batch, number, logged))
-        if validates:
-            # What validation_step returns need not be a loss.
-            loss = next((logged[name] for name in ("val_loss", "val/loss", "loss") if name in logged), loss)
-            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                loss = _loss_in(_with_logging(model, model.training_step, batch, number, {}))
-        return logged | {"loss": loss}
+def training_step(model: Any, batch: Any, index: int) -> Any:
+    """This is the `step` of a LightningModule."""
+    return _called(model.training_step, batch, index)
 
 
-def _loss_in(returned: Any) -> Any:
-    return returned.get("loss") if isinstance(returned, Mapping) else returned
+def own_step(spec: TaskSpec, step: Callable[..., Any], device: torch.device) -> OwnStep:
+    """Adapt a LightningModule's steps, or else a user's function."""
+    return (LightningStep if step is training_step else OwnStep)(spec, step, device)
 
 
-def _with_logging(model: Any, method: Any, batch: Any, number: int, logged: dict[str, Any]) -> Any:
-    """Call a step, and put what it logs into `logged`."""
+class LightningStep(OwnStep):
+    """Calls `training_step` or `validation_step`, and takes what they log."""
 
-    def log(name: str, value: Any, *_: Any, reduce_fx: Any = "mean", **__: Any) -> None:
+    def argument(self, batch: Batch) -> Any:
+        """Without a dict of features, it gets what a DataLoader would give: a tensor, or a pair."""
+        named = super().argument(batch)
+        if isinstance(batch.inputs, Mapping):
+            return named
+        return (batch.inputs, named[LABEL]) if self._spec.has_label else batch.inputs
+
+    def validated_whole(self, model: nn.Module, gather: Callable[[Tensor], list[Tensor]]) -> dict[str, float]:
+        """Compute each metric of torchmetrics that is logged, from the states of all the workers."""
+        values = {}
+        for name, path in self._spec.step_use.metric_modules.items():
+            metric: Any = model.get_submodule(path)
+            with metric.sync_context(lambda state, group: gather(state), distributed_available=lambda: True):
+                values[name] = float(_computed(metric).float().mean())
+        _reset_metrics(model)
+        return values
+
+    def _result(self, model: Any, batch: Batch, *, training: bool) -> StepResult:
+        index = batch.number // self._spec.step_use.micro_batches_in_a_batch
+        given = self.argument(batch)
+        if training or "validation_step" not in _overridden(type(model)):
+            return self._trained(model, given, index, training=training)
+        with _without_trainer(model, log := _Log(computes_metrics=False)):
+            returned = _called(model.validation_step, given, index)
+        # What validation_step returns need not be a loss.
+        loss = log.values.get("loss", returned.get("loss") if isinstance(returned, Mapping) else returned)
+        if isinstance(loss, (int, float)) or getattr(loss, "shape", None) in ((), (1,)):
+            mean = torch.as_tensor(loss, device=self._device).float().mean()
+            weight = log.counts.get("loss", returned.get("weight") if isinstance(returned, Mapping) else None)
+            return log.result(*read_weight(mean, weight))
+        with _kept_metrics(model):
+            return log.result(*self._trained(model, given, index, training=False)[:2])
+
+    def _trained(self, model: Any, given: Any, index: int, *, training: bool) -> StepResult:
+        with _without_trainer(model, log := _Log(computes_metrics=training)):
+            returned = self._step(model, given, index)
+        if training:
+            _reset_metrics(model)
+        if isinstance(returned, Mapping):
+            returned = {name: returned[name] for name in ("loss", "weight") if name in returned}
+        return log.result(*self._read(returned)[:2])
+
+
+@dataclass
+class _Log:
+    """What a step has logged. A metric that is not computed goes on adding up its batches."""
+
+    computes_metrics: bool
+    values: dict[str, Any] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    metrics: dict[str, nn.Module] = field(default_factory=dict)
+
+    def result(self, loss: Tensor, weight: Tensor | None) -> StepResult:
+        return StepResult(loss, weight, logged_means(self.values), self.counts, self.metrics)
+
+    def log(self, name: str, value: Any, *_: Any, reduce_fx: Any = "mean", batch_size: Any = None, **__: Any) -> None:
         if getattr(reduce_fx, "__name__", reduce_fx) not in ("mean", "default"):
             raise UsageError(f"{name} is logged with reduce_fx={reduce_fx!r}, and only means are logged. Leave it out.")
-        # A metric's own `compute` is wrapped in an exchange with the other workers.
-        logged[name] = type(value).compute(value) if _is_metric(value) else value
+        name = plain_name(name)
+        if not _is_metric(value):
+            self.values[name] = value
+            self.counts |= {} if batch_size is None else {name: int(batch_size)}
+        elif self.computes_metrics:
+            self.values[name] = _computed(value)
+        else:
+            self.metrics[name] = value
 
-    def log_dict(values: Mapping[str, Any], *_: Any, **options: Any) -> None:
+    def log_dict(self, values: Mapping[str, Any], *_: Any, **options: Any) -> None:
         for name, value in values.items():
-            log(name, value, **options)
+            self.log(name, value, **options)
 
-    vars(model).update(log=log, log_dict=log_dict)
+
+class _NoTrainer:
+    """Without this, `current_epoch` and `global_step` would stay at 0 for the whole run."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise UsageError(f"The module asks its Trainer for {name}, {_ONLY_A_TRAINER}")
+
+
+@contextlib.contextmanager
+def _without_trainer(model: Any, log: _Log) -> Iterator[None]:
+    model.trainer = _NoTrainer()
+    vars(model).update(log=log.log, log_dict=log.log_dict)
     try:
-        return method(batch, number) if len(inspect.signature(method).parameters) > 1 else method(batch)
+        yield
     finally:
+        model.trainer = None
         del model.log, model.log_dict
-        for metric in filter(_is_metric, model.modules()):
-            metric.reset()
+
+
+@contextlib.contextmanager
+def _kept_metrics(model: nn.Module) -> Iterator[None]:
+    """Keep a `training_step` that only stands in for the loss from adding to the validation's metrics."""
+    metrics: list[Any] = list(filter(_is_metric, model.modules()))
+    states = [(metric, map_tensors(Tensor.clone, metric.metric_state)) for metric in metrics]
+    yield
+    for metric, state in states:
+        vars(metric).update(state)
+
+
+def _called(method: Callable[..., Any], batch: Any, index: int) -> Any:
+    return method(batch, index) if len(inspect.signature(method).parameters) > 1 else method(batch)
+
+
+def _computed(metric: Any) -> Any:
+    """An instance's own `compute` is wrapped in an exchange through torch.distributed."""
+    return type(metric).compute(metric)
+
+
+def _reset_metrics(model: Any) -> None:
+    for metric in filter(_is_metric, model.modules()):
+        metric.reset()
 
 
 def has_training_step(model: object) -> bool:
@@ -72,7 +165,8 @@ def has_training_step(model: object) -> bool:
 
 def configured_optimizer(model: Any) -> torch.optim.Optimizer:
     """Give the one optimizer of `configure_optimizers`."""
-    configured = model.configure_optimizers()
+    with _without_trainer(model, _Log(computes_metrics=False)):
+        configured = model.configure_optimizers()
     name = f"{type(model).__name__}.configure_optimizers"
     things = list(_flattened(configured))
     optimizers = [thing for thing in things if isinstance(thing, torch.optim.Optimizer)]
@@ -91,24 +185,14 @@ def require_honoured(model: Any) -> None:
     kind = type(model)
     faults = [name for name in _overridden(kind) if not name.startswith((*_HONOURED, *_NOT_IN_FIT, *_OF_DATA))]
     faults += [] if model.automatic_optimization else ["automatic_optimization=False"]
-    words = _words_reached(kind)
-    faults += [f"self.{name}" for name in _OF_A_TRAINER if name in words]
     if faults:
-        raise UsageError(
-            f"{kind.__name__} has {some(faults, 20)}, which only Lightning's Trainer can honour. fit uses "
-            f"{', '.join(_HONOURED)} and self.log. Remove the rest, or run your Trainer with sds.run."
-        )
+        raise UsageError(f"{kind.__name__} has {some(faults, 20)}, {_ONLY_A_TRAINER}")
 
 
 def lightning_warnings(model: Any) -> Iterator[str]:
     """Name what is done otherwise than by a Trainer."""
     if loaders := [name for name in _OF_DATA if name in _overridden(type(model))]:
         yield f"{some(loaders)} is not used, because the rows come from data=."
-    if metrics := [name for name, module in model.named_modules() if _is_metric(module)]:
-        yield (
-            f"The torchmetrics in {some(metrics)} are computed on each micro-batch, and then averaged. That is wrong "
-            'for one such as AUC or F1, which metrics=["auc", "f1"] computes on the whole split.'
-        )
 
 
 def _is_lightnings(kind: type) -> bool:
@@ -130,25 +214,6 @@ def _overridden(kind: type) -> list[str]:
     theirs = {name for base in kind.__mro__ if _is_lightnings(base) for name in vars(base)}
     methods = [name for name, member in _own_members(kind).items() if inspect.isfunction(member)]
     return [name for name in methods if name in theirs and not name.startswith("_") and not hasattr(nn.Module, name)]
-
-
-def _words_reached(kind: type) -> set[str]:
-    """Collect the attributes that the honoured methods name, and those of the methods that they name in turn."""
-    methods = {
-        name: inspect.unwrap(member) for name, member in _own_members(kind).items() if inspect.isfunction(member)
-    }
-    words = {*_HONOURED, "forward"}
-    while reached := [methods.pop(name) for name in words & methods.keys()]:
-        for method in reached:
-            words |= _attributes_of_self(method)
-    return words
-
-
-def _attributes_of_self(method: Any) -> set[str]:
-    pairs = itertools.pairwise(dis.get_instructions(method))
-    # From Python 3.13, one instruction may load two variables.
-    after_self = (then for first, then in pairs if first.argrepr.rpartition(" ")[2] == "self")
-    return {each.argval for each in after_self if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
 
 
 def _flattened(configured: Any) -> Iterator[Any]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparkdl_sync.engine.device import full_precision
@@ -15,14 +17,27 @@ from sparkdl_sync.tasks.outputs import OutputMath, main_output
 from sparkdl_sync.torch_private import map_tensors
 
 
-def name_of(function: object) -> str:
-    """Name a function, or the class of a callable object."""
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def in_float32(returned: Any) -> Any:
     """Undo mixed precision in all that a model returned."""
     return map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, returned)
+
+
+def read_weight(loss: Tensor, given: Any) -> tuple[Tensor, Tensor | None]:
+    """Give a mean, and the weight that a user returned with it. A mean of nothing is NaN, and is cut off its graph."""
+    if given is None:
+        return loss, None
+    weight = torch.as_tensor(given, device=loss.device).detach().float().sum()
+    return loss if weight else torch.zeros_like(loss), weight
+
+
+def summed(loss: Tensor, weight: Tensor | None, rows: int, use: LossUse) -> Loss:
+    """Turn what a user's code gave for a micro-batch into a term of the step's sum."""
+    if use.sum_factor:
+        return Loss(loss * use.sum_factor)
+    if weight is None:
+        return Loss(loss * rows)
+    weight = weight / use.weight_of_a_row
+    return Loss(loss * weight, weight)
 
 
 class OwnLoss:
@@ -34,21 +49,14 @@ class OwnLoss:
         self._use = use
 
     def __call__(self, returned: Any, labels: Tensor) -> Loss:
+        use = self._use
         main = main_output(returned)
         targets = self._math.targets(main, labels)
-        given = in_float32(returned) if self._use.takes_all_outputs else main
+        means = WeightedMeans()
         # CUDA's autocast refuses BCELoss, and would round the products in any other.
-        with full_precision(main.device.type):
-            return self._weighted(given, targets) if self._use.weighs_rows else self._plain(given, targets)
-
-    def _plain(self, given: Any, targets: Tensor) -> Loss:
-        value = self._function(given, targets)
-        is_sum = getattr(self._function, "reduction", "") == "sum"
-        return Loss(value if is_sum else value.mean() * len(targets))
-
-    def _weighted(self, given: Any, targets: Tensor) -> Loss:
-        with WeightedMeans() as means:
-            value = self._function(given, targets)
-        if means.divisor is None:
-            return Loss(value.mean() * len(targets))
-        return Loss(value.mean() * means.divisor, means.weight)
+        with full_precision(main.device.type), means if use.weighs_rows else contextlib.nullcontext():
+            given = in_float32(returned) if use.takes_all_outputs else main
+            value = self._function(given, targets.flatten() if use.takes_flat_labels else targets)
+        named = value if isinstance(value, Mapping) else {"loss": value}
+        loss, weight = read_weight(named["loss"].mean(), named.get("weight"))
+        return summed(loss, means.weight if weight is None else weight, len(targets), use)

@@ -14,8 +14,8 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.task import Metric, Metrics, Step
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.held_tensors import on_device
+from sparkdl_sync.recipes.custom.lightning import own_step
 from sparkdl_sync.recipes.custom.loss import OwnLoss
-from sparkdl_sync.recipes.custom.step import own_step
 from sparkdl_sync.tasks import losses
 from sparkdl_sync.tasks.losses import LossFunction, LossStep
 from sparkdl_sync.tasks.measured import goals_of, own_metrics, possible_metrics, usual_metrics

@@ -17,7 +17,7 @@ from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.idle import Reasons
 from sparkdl_sync.config.schema import CUSTOM, Image, RunConfig
-from sparkdl_sync.console import count, say, some
+from sparkdl_sync.console import count
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_files
@@ -28,7 +28,7 @@ from sparkdl_sync.recipes.features import Features, named_features
 from sparkdl_sync.recipes.images.recipe import activation_mb, one_image
 from sparkdl_sync.recipes.recipe import Architecture, Forward, Recipe, Setup, Training
 from sparkdl_sync.recipes.selection import Selection
-from sparkdl_sync.runs.definition import PYTHON, Definition, changed_code, with_stored_names
+from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.storage import Location
@@ -81,7 +81,7 @@ class CustomRecipe(Recipe):
     def definition(self, parts: OwnParts | None) -> Definition:
         if parts is None:
             return Definition()
-        from sparkdl_sync.recipes.custom.signature import definition_of
+        from sparkdl_sync.recipes.custom.identity.starting_point import definition_of
 
         return definition_of(parts)
 
@@ -160,13 +160,15 @@ class CustomRecipe(Recipe):
 
     def task(self, config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
         from sparkdl_sync.engine.randomness import dropouts
+        from sparkdl_sync.recipes.custom.single_rows import DoublingStep
 
         parts = _parts(spec)
-        task = super().task(config, spec, device, label_map)
+        task = super().task(config, spec, device, label_map or spec.label_map)
         # A GPU's dropout draws other masks for a part of a tensor than for a whole one.
         may_merge = device.type == "cpu" or not dropouts(parts.model)
         return replace(
             task,
+            step=DoublingStep(task.step) if spec.call.needs_two_rows else task.step,
             make_optimizer=lambda model: parts.optimizer_for(model) or task.make_optimizer(model),
             micro_batches_in_a_pass=max(1, spec.merged_rows // config.micro_batch) if may_merge else 1,
             kept_in_eval=parts.kept_in_eval,
@@ -190,23 +192,20 @@ class CustomRecipe(Recipe):
         super().initialise(model, training, worker)
 
     def card_fields(self, spec: TaskSpec) -> dict[str, Any]:
-        return {"own_loss": spec.has_own_loss, "python": PYTHON, "code": with_stored_names(spec.code)}
+        return {"own_loss": spec.has_own_loss, "computation": spec.scoring}
 
-    def read_objects(self, folder: Location, card: ModelCard, given: dict[str, Any] | None) -> dict[str, Any]:
+    def read_objects(
+        self, folder: Location, card: ModelCard, files: Mapping[str, bytes], given: dict[str, Any] | None
+    ) -> dict[str, Any]:
         """A user's classes are stored by name, so the weights get whatever code has that name now."""
         from sparkdl_sync.formats import stored_objects
-        from sparkdl_sync.recipes.custom.signature import scoring_code
+        from sparkdl_sync.recipes.custom.identity.scoring import require_same_scoring
 
         file = folder / model_files.OBJECTS
         if not given and not file.exists():
             raise UsageError(f"The model in {folder} could not be stored whole. Give it: sds.load(run, model=...).")
         objects: dict[str, Any] = given or stored_objects.loads(file.read())
-        now = scoring_code(objects["model"], objects.get("transform")) if card.code else {}
-        if changed := changed_code(card.python or "", card.code, now):
-            say(
-                f"Warning: the code of {some(changed)} has changed since the model was trained, so its predictions may "
-                "be wrong and its metrics no longer hold. Restore the code, or train again in a new run folder."
-            )
+        require_same_scoring(card, files, objects["model"], objects.get("transform"), is_given=bool(given))
         return objects
 
     def stored_spec(self, exported: Exported) -> TaskSpec:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,8 +22,7 @@ from sparkdl_sync.engine.task import Loss, Step
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.forward import apply_model, spare_batch_norms
 from sparkdl_sync.recipes.custom.held_tensors import on_device
-from sparkdl_sync.recipes.custom.lightning import LightningStep, lightning_warnings
-from sparkdl_sync.recipes.custom.loss import in_float32
+from sparkdl_sync.recipes.custom.loss import in_float32, read_weight, summed
 from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
 from sparkdl_sync.tasks.outputs import in_own_type
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -34,16 +33,21 @@ class StepResult(NamedTuple):
     """The means over a batch that a step has returned."""
 
     loss: Tensor
+    weight: Tensor | None  # what the loss is a mean over, if the step says
     values: dict[str, Tensor]
+    counts: Mapping[str, int] = {}  # of the values that are no means over the rows
+    metrics: Mapping[str, nn.Module] = {}  # those that add up a whole validation themselves
 
 
 class OwnStep(Step):
     """Calls a user's step with a dict, and turns the means that it returns into sums."""
 
-    def __init__(self, spec: TaskSpec, step: Callable[..., Any]) -> None:
+    weighs_rows = True  # Any step may skip a batch.
+
+    def __init__(self, spec: TaskSpec, step: Callable[..., Any], device: torch.device) -> None:
         self._spec = spec
-        self._step = step
-        self.weighs_rows = spec.step_use.targets_in_a_row is not None
+        self._step = on_device(step, device)
+        self._device = device
         self.logged = spec.step_use.trained
         self.validated = spec.step_use.validated
 
@@ -67,44 +71,41 @@ class OwnStep(Step):
     def result(self, model: nn.Module, batch: Batch, *, training: bool) -> StepResult:
         """Run the step on a finished batch."""
         with _BceInFloat32() if torch.is_autocast_enabled("cuda") else contextlib.nullcontext():
-            return _read(self._returned(model, batch, training=training))
+            return self._result(model, batch, training=training)
 
-    def warnings(self, model: nn.Module) -> Iterable[str]:
-        """Name what its author would not expect."""
-        return ()
+    def _result(self, model: nn.Module, batch: Batch, *, training: bool) -> StepResult:
+        return self._read(self._step(model, self.argument(batch)))
 
-    def _returned(self, model: nn.Module, batch: Batch, *, training: bool) -> Any:
-        return self._step(model, self.argument(batch))
+    def _read(self, returned: Any) -> StepResult:
+        """Take a loss, a dict with a `loss`, a loss and a dict, the output of a Hugging Face model, or None."""
+        if returned is None:
+            zero = torch.zeros((), device=self._device)
+            return StepResult(zero, zero, {})
+        loss = returned
+        named: dict[str, Any] = {}
+        if hasattr(returned, "loss"):
+            loss = returned.loss
+        elif isinstance(returned, Mapping) and "loss" in returned:
+            loss = returned["loss"]
+            named = dict(returned)
+        elif isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping):
+            loss, named = returned[0], dict(returned[1])
+        if not isinstance(loss, Tensor):
+            raise UsageError(
+                f"The step gave a {type(loss).__name__} as its loss. Return a tensor, or a dict of it and other "
+                'values, as in {"loss": loss, "recall": recall}.'
+            )
+        weight = named.pop("weight", None) if self._spec.step_use.returns_weight else None
+        return StepResult(*read_weight(loss.float().mean(), weight), logged_means(named))
 
     def _summed(self, model: nn.Module, batch: Batch, *, training: bool) -> Loss:
-        unit = self._spec.step_use.targets_in_a_row
+        use = self._spec.loss_use
         means = WeightedMeans()
-        with means if unit else contextlib.nullcontext():
-            loss, values = self.result(model, batch, training=training)
-        logs = _logs(values, self.logged if training else self.validated, batch.size, loss)
-        if unit and means.divisor is not None and means.weight is not None:
-            return Loss(loss * means.divisor / unit, means.weight / unit, logs)
-        return Loss(loss * batch.size, None, logs)
-
-
-class _OfLightning(OwnStep):
-    """Without a dict of features, a LightningModule gets what a DataLoader would give: a tensor, or a pair."""
-
-    def argument(self, batch: Batch) -> Any:
-        named = super().argument(batch)
-        if isinstance(batch.inputs, Mapping):
-            return named
-        return (batch.inputs, named[LABEL]) if self._spec.has_label else batch.inputs
-
-    def warnings(self, model: nn.Module) -> Iterable[str]:
-        return lightning_warnings(model)
-
-    def _returned(self, model: nn.Module, batch: Batch, *, training: bool) -> Any:
-        return self._step(model, self.argument(batch), batch.number, training=training)
-
-
-def own_step(spec: TaskSpec, step: Callable[..., Any], device: torch.device) -> OwnStep:
-    return (_OfLightning if isinstance(step, LightningStep) else OwnStep)(spec, on_device(step, device))
+        with means if use.weighs_rows else contextlib.nullcontext():
+            result = self.result(model, batch, training=training)
+        weight = means.weight if result.weight is None else result.weight
+        logs = _logs(result, self.logged if training else self.validated, batch.size, weight)
+        return summed(result.loss, weight, batch.size, use)._replace(logs=logs)
 
 
 class _BceInFloat32(TorchFunctionMode):
@@ -119,36 +120,29 @@ class _BceInFloat32(TorchFunctionMode):
             return function(*in_float32(args), **in_float32(kwargs or {}))
 
 
-def _logs(values: dict[str, Tensor], names: Sequence[str], rows: int, like: Tensor) -> Tensor | None:
-    """Give each value's sum over the rows, and their number. Both are 0 for a value that this batch lacks."""
-    if unknown := [name for name in values if name not in names]:
+def _logs(result: StepResult, names: Sequence[str], rows: int, weight: Tensor | None) -> Tensor | None:
+    """Give each value's sum, and what that is divided by. Both are 0 for a value that this batch lacks."""
+    if unknown := [name for name in result.values if name not in names]:
         warnings.warn(f"{some(unknown)} is not logged, because the step did not give it in its trial.", stacklevel=1)
-    zero = like.new_zeros(())
-    pairs = [(values[name].to(zero) * rows, zero + rows) if name in values else (zero, zero) for name in names]
-    return torch.stack([torch.stack(pair) for pair in pairs]) if pairs else None
+    zero = result.loss.new_zeros(())
+    pairs = []
+    for name in names:
+        count = result.counts.get(name, rows) if name in result.values else 0
+        pairs.append(torch.stack([result.values[name].to(zero) * count if count else zero, zero + count]))
+    if not pairs:
+        return None
+    logs = torch.stack(pairs)
+    # Where everything is masked, a value is often 0 / 0.
+    return logs if weight is None else logs.masked_fill((weight == 0) & logs[:, :1].isnan(), 0)
 
 
-def _read(returned: Any) -> StepResult:
-    """Take a loss, a dict with a `loss`, a loss and a dict, or the output of a Hugging Face model."""
-    loss = returned
-    named: Mapping[str, Any] = {}
-    if hasattr(returned, "loss"):
-        loss = returned.loss
-    elif isinstance(returned, Mapping) and "loss" in returned:
-        loss = returned["loss"]
-        named = returned
-    elif isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping):
-        loss, named = returned
-    if not isinstance(loss, Tensor):
-        raise UsageError(
-            f"The step gave a {type(loss).__name__} as its loss. Return a tensor, or a dict of it and other values, "
-            'as in {"loss": loss, "recall": recall}.'
-        )
+def logged_means(named: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Give the values besides the loss, by their plain names."""
     values = {plain_name(name): _mean(name, value) for name, value in named.items()}
     values.pop("loss", None)
     if "count" in values:
         raise UsageError("The step gives a value called count, and val_count is the number of rows. Rename it.")
-    return StepResult(loss.float().mean(), values)
+    return values
 
 
 def plain_name(name: str) -> str:

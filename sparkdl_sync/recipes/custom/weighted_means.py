@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _SIGNATURES = {function: inspect.signature(function) for function in (functional.cross_entropy, functional.nll_loss)}
+_USUAL_IGNORED = -100
 
 
 class WeightedMeans(TorchFunctionMode):
@@ -24,9 +25,8 @@ class WeightedMeans(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.weight: Tensor | None = None
-        self.divisor: Tensor | None = None  # the weight, or 1 where that is 0
         self.ignored_label: int | None = None
-        self.has_class_weights = False
+        self.may_weigh_rows = False  # whether other rows may well weigh more or less than these
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -36,20 +36,23 @@ class WeightedMeans(TorchFunctionMode):
         call = _SIGNATURES[function].bind(*args, **(kwargs or {}))
         call.apply_defaults()
         given = call.arguments
-        if given["target"].is_floating_point():  # The mean over probabilities is a plain one.
+        targets, class_weights, ignored = given["target"], given["weight"], given["ignore_index"]
+        if targets.is_floating_point():  # The mean over probabilities is a plain one.
             return function(**given)
-        self.ignored_label = given["ignore_index"]
+        self.ignored_label = ignored
         if given["reduction"] != "mean" or given["size_average"] is not None or given["reduce"] is not None:
             return function(**given)
-        total = _total_weight(given["target"], given["weight"], given["ignore_index"])
-        # Weights of any scale then add up to about the number of rows, which suits float16 and exact sums.
-        unit = 1 if given["weight"] is None else given["weight"].mean()
-        divisor = torch.where(total > 0, total, unit)
+        total = _total_weight(targets, class_weights, ignored)
         if self.weight is None:
-            self.weight = total / unit
-            self.divisor = divisor / unit
-            self.has_class_weights = given["weight"] is not None
-        return function(**given | {"reduction": "sum"}) / divisor
+            self.weight = total if class_weights is None else total / class_weights.mean()
+            self.may_weigh_rows = class_weights is not None or ignored != _USUAL_IGNORED
+        # The graph must stay as it is, because a checkpoint computes its part again outside this block.
+        if class_weights is not None and given["input"].requires_grad:
+            given["input"] = given["input"].view_as(given["input"])
+            given["input"].register_hook(lambda gradient: gradient.masked_fill(total == 0, 0))
+        value = function(**given)
+        value.data.masked_fill_(total == 0, 0)
+        return value
 
 
 def _total_weight(targets: Tensor, class_weights: Tensor | None, ignored: int) -> Tensor:

@@ -81,7 +81,9 @@ def _save(exported: Exported, signature: ModelSignature, work: Path, folder: Pat
 
 def _stored_by_name(exported: Exported) -> bytes | None:
     """Store a user's model and transform without a pickle of code, if all of their code is a known library's."""
-    if not exported.objects or exported.card.code:
+    computation = exported.card.computation
+    is_torchs = getattr(exported.objects.get("transform"), "__module__", "torch").startswith("torch")
+    if not exported.objects or not is_torchs or (computation and computation.source):
         return None
     try:
         return stored_objects.dumps(exported.objects) if _libraries(exported) <= _KNOWN_LIBRARIES else None

@@ -37,8 +37,9 @@ def fit(table, tmp_path):
     usual = {"exact": True, "epochs": 2, "batch_size": 16, "micro_batch": 4, "gangs": inline.in_this_process}
 
     def fit(model, run="run", data=table, **options):
-        names = ("loss", "step", "optimizer", "metrics", "transform", "val_transform")
-        parts = {name: options.pop(name) for name in names if name in options and not isinstance(options[name], str)}
+        names = ("loss", "step", "optimizer", "metrics", "transform", "val_transform", "outputs", "allow")
+        is_setting = {"optimizer": isinstance(options.get("optimizer"), str)}
+        parts = {name: options.pop(name) for name in names if name in options and not is_setting.get(name)}
         return functools.partial(fit_locally, **usual)(model, data, tmp_path / run, parts, **options)
 
     return fit

@@ -12,7 +12,7 @@ import sparkdl_sync as sds
 from sparkdl_sync.api import own_model
 from sparkdl_sync.cluster.launch.channel import pack, unpack
 from sparkdl_sync.config.resolve import resolve
-from sparkdl_sync.recipes.custom import modes, signature
+from sparkdl_sync.recipes.custom import modes
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -79,7 +79,7 @@ def test_a_run_from_before_modes_were_kept_goes_on_as_it_began(fit, tmp_path):
     model = with_norm().train()
     whole = fit(model, "whole")
     fit(model, max_steps=2)
-    forget(tmp_path / "run", signature.KEPT_IN_EVAL)
+    forget(tmp_path / "run", "the parts in evaluation mode")
     model[0].eval()
     fit(model, max_steps=4)
     assert weights_of(fit(model)) == weights_of(whole)

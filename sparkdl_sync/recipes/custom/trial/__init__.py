@@ -2,6 +2,6 @@
 
 from sparkdl_sync.recipes.custom.trial.model import built, takes_sizes
 from sparkdl_sync.recipes.custom.trial.optimizer import own_rate
-from sparkdl_sync.recipes.custom.trial.parts import tried
+from sparkdl_sync.recipes.custom.trial.parts import checked_words, tried
 
-__all__ = ["built", "own_rate", "takes_sizes", "tried"]
+__all__ = ["built", "checked_words", "own_rate", "takes_sizes", "tried"]

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from sparkdl_sync.columns.number import NumberColumn
+from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import ModelCall
 from sparkdl_sync.recipes.custom import forward
-from sparkdl_sync.recipes.custom.loss import OwnLoss, name_of
-from sparkdl_sync.recipes.custom.trial import masks
-from sparkdl_sync.recipes.custom.trial.loss_use import ignored_label, loss_use, loss_warnings
-from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt, try_metrics
+from sparkdl_sync.recipes.custom.loss import OwnLoss
+from sparkdl_sync.recipes.custom.trial import masks, meaning
+from sparkdl_sync.recipes.custom.trial.loss_use import ignored_label, loss_use, untrained_outputs
+from sparkdl_sync.recipes.custom.trial.probe import Finding, Probe, attempt, try_metrics
+from sparkdl_sync.recipes.custom.trial.whole_batch import find_rows_that_count
 from sparkdl_sync.tasks.outputs import main_output, math_of
 from sparkdl_sync.tasks.spec import TaskSpec
 
@@ -24,9 +26,12 @@ class LossProbe(Probe):
         self.note(call=forward.call_for(parts.model, self.spec.schema, has_transform=parts.transform is not None))
         self._evaluated = attempt(f"The model fails on {_given(self.spec)}", lambda: _first_outputs(self))
 
-    def examine(self) -> Iterator[str]:
+    def examine(self) -> Iterator[Finding]:
         trained = attempt("Training fails", lambda: self.returned(training=True))
-        _understand(self, self._evaluated, trained)
+        _learn_call(self, self._evaluated, trained)
+        if self.parts.loss:
+            attempt("The loss fails", lambda: find_rows_that_count(self))
+        yield from meaning.note_behaviour(self)
         self.note(input_shape=tuple(getattr(self.inputs(training=True), "shape", ())[1:]))
         yield from try_metrics(self, main_output(self._evaluated))
         model = self.parts.model
@@ -35,8 +40,7 @@ class LossProbe(Probe):
                 f"Only the forward method of {type(model).__name__} is used, and not Lightning's training_step, "
                 "validation_step or configure_optimizers. Those train a LightningModule in a new run, without loss=."
             )
-        yield from loss_warnings(self.config, self.spec, trained, self.many_labels())
-        yield from forward.padding_warnings(self.spec.schema, self.spec.call)
+        yield from untrained_outputs(self.spec.loss_use, trained)
 
 
 def _given(spec: TaskSpec) -> str:
@@ -75,8 +79,8 @@ def _first_outputs(probe: Probe) -> Any:
             raise as_floats from None
 
 
-def _understand(probe: Probe, evaluated: Any, trained: Any) -> None:
-    """Find out what is learnt, and how the loss is called."""
+def _learn_call(probe: Probe, evaluated: Any, trained: Any) -> None:
+    """Find out what may be learnt, and how the loss is called."""
     outputs = main_output(evaluated)
     if outputs.ndim == 0 or len(outputs) != probe.count:
         raise UsageError(
@@ -84,7 +88,14 @@ def _understand(probe: Probe, evaluated: Any, trained: Any) -> None:
         )
     loss = probe.parts.loss
     ignored = ignored_label(loss, trained)
-    probe.note_outputs(outputs.shape[1:], None if loss is None else name_of(loss), ignored)
+    try:
+        meaning.note_shape(probe, outputs.shape[1:], ignored)
+    except meaning.ShapeError:
+        # A user's own function may compare any outputs with numbers, such as a mean and a variance.
+        is_own = loss is not None and not getattr(loss, "__module__", "").startswith("torch.")
+        if not (is_own and isinstance(probe.spec.schema.label, NumberLabel) and probe.spec.schema.layout != "joined"):
+            raise
+        meaning.note_unexplained(probe)
     batch = probe.batch(training=False)
     labels = probe.labels(batch)
     is_mask = bool(probe.spec.schema.label and probe.spec.schema.label.is_map)

@@ -1,22 +1,20 @@
-"""Finds out how a user's loss is to be called, and whether its micro-batches add up to the whole step."""
+"""Finds out how a user's loss is to be called."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.formats.model_card import LossUse
-from sparkdl_sync.recipes.custom.loss import OwnLoss
+from sparkdl_sync.recipes.custom.trial.crossings import Crossings
 from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
-from sparkdl_sync.tasks.outputs import main_output, math_of
-from sparkdl_sync.tasks.spec import TaskSpec
+from sparkdl_sync.tasks.outputs import main_output
 from sparkdl_sync.torch_private import map_tensors, tensors_in
 
 
@@ -37,69 +35,40 @@ def loss_use(loss: Callable[..., Any] | None, returned: list[Any], targets: Tens
     """Try a loss on what the model `returned` for the same rows, in evaluation and in training."""
     if loss is None:
         return LossUse()
-    means = WeightedMeans()
-
-    def accepts(outputs: Any) -> bool:
-        try:
-            with means:
-                loss(outputs, targets)
-        except Exception:
-            return False
-        return True
-
+    main = main_output(returned[-1])
     # torch's own losses take only a tensor, though a Hugging Face model returns more.
     several = [outputs for outputs in returned if not isinstance(outputs, Tensor)]
-    takes_all = bool(several) and all(map(accepts, several))
-    if not takes_all:
-        accepts(main_output(returned[-1]))
-    return LossUse(takes_all, weighs_rows=means.weight is not None, ignored_label=ignored)
+    # A loss may squeeze the outputs, for labels as a DataLoader would give them.
+    forms = [targets, targets.flatten()] if targets.shape[1:] == (1,) else [targets]
+    for given in filter(None, [several, [main]]):
+        for labels in forms:
+            calls = [called(loss, outputs, labels) for outputs in given]
+            if all(calls):
+                return LossUse(
+                    given is several, labels is not targets, weighs_rows=calls[-1] == "weighs", ignored_label=ignored
+                )
+    return LossUse(ignored_label=ignored)
 
 
-def loss_warnings(config: RunConfig, spec: TaskSpec, returned: Any, labels: Tensor) -> Iterator[str]:
-    """Name what the step does differently from plain torch. There are more `labels` than `returned` has rows."""
-    assert spec.own is not None
-    function = spec.own.loss
+def called(loss: Callable[..., Any], returned: Any, labels: Tensor) -> Literal["weighs", "works"] | None:
+    """Tell whether a loss works on labels in their shape, without comparing each with every row's outputs."""
+    leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()), returned)
+    crossings = Crossings(len(labels))
+    means = WeightedMeans()
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad(), crossings, means:
+            value = loss(map_tensors(Tensor.clone, leaves), labels)
+    except Exception:
+        return None
+    if crossings.slip:
+        return None
+    return "weighs" if means.weight is not None or isinstance(value, Mapping) else "works"
+
+
+def untrained_outputs(use: LossUse, returned: Any) -> Iterator[str]:
     tensors = tensors_in(vars(returned) if dataclasses.is_dataclass(returned) else returned)
-    if len(tensors) > 1 and not spec.loss_use.takes_all_outputs:
+    if len(tensors) > 1 and not use.takes_all_outputs:
         yield (
             "The model returns several tensors, and the loss takes only the logits or the first, so the others are "
             "not trained. To train them, give a loss= that takes all that the model returns."
         )
-    if getattr(function, "reduction", "") == "sum":
-        yield "The loss sums over its rows, and the sum is divided by batch_size. Scale lr to make up for that."
-    elif function is not None and config.batch_size > config.micro_batch:
-        loss = OwnLoss(function, math_of(spec.outputs), spec.loss_use)
-        if not _adds_up(loss, returned if spec.loss_use.takes_all_outputs else main_output(returned), labels):
-            yield (
-                f"The loss is not a mean over its rows, so its values on micro-batches of {config.micro_batch} are "
-                f"averaged, in validation too. To compute it on the whole step, set micro_batch={config.batch_size}."
-            )
-
-
-def _adds_up(loss: OwnLoss, returned: Any, labels: Tensor) -> bool:
-    """Compare the loss of made-up outputs with what the step makes of two uneven parts of them."""
-    rows = len(main_output(returned))
-    generator = torch.Generator().manual_seed(0)
-
-    def has_rows(tensor: Tensor, count: int) -> bool:
-        return tensor.ndim > 0 and len(tensor) == count
-
-    def made_up(tensor: Tensor) -> Tensor:
-        """A new model gives every row much the same loss. These values suit logits and probabilities alike."""
-        if not has_rows(tensor, rows) or not tensor.is_floating_point():
-            return tensor
-        return torch.rand(len(labels), *tensor.shape[1:], generator=generator) * 0.9 + 0.05
-
-    def summed(span: slice) -> tuple[Tensor, Tensor | int]:
-        part = map_tensors(lambda tensor: tensor[span] if has_rows(tensor, len(labels)) else tensor, outputs)
-        total, weight, _ = loss(part, labels[span])
-        return total, len(labels[span]) if weight is None else weight
-
-    cut = len(labels) // 3
-    try:
-        outputs = map_tensors(made_up, returned)
-        whole, first, second = map(summed, (slice(None), slice(cut), slice(cut, None)))
-    except Exception:  # The loss needs outputs of a kind that we cannot make up.
-        return True
-    combined = (first[0] + second[0]) / (first[1] + second[1])
-    return not whole[0].isfinite() or torch.allclose(combined, whole[0] / whole[1], rtol=1e-4, atol=1e-7)

@@ -2,31 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.recipes.custom.trial.loss_use import called
 from sparkdl_sync.tasks.outputs import main_output
 from sparkdl_sync.torch_private import map_tensors
-
-
-class _Broadcasts(TorchFunctionMode):
-    """Notes whether outputs and masks meet as rows x rows, as they do if only one of them has a channel."""
-
-    def __init__(self, masks: Tensor) -> None:
-        super().__init__()
-        self._crossed = (len(masks), *masks.shape)
-        self.found = False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        self.found |= isinstance(result, Tensor) and result.shape == self._crossed
-        return result
 
 
 def require_clear_output(returned: Any) -> None:
@@ -37,15 +22,7 @@ def require_clear_output(returned: Any) -> None:
 
 def takes_classes(loss: Callable[..., Any], returned: Any, masks: Tensor) -> bool:
     """Tell whether a loss of one channel takes masks as they are, and not as floats in the shape of the outputs."""
-    for given in (returned, main_output(returned)):
-        try:
-            with warnings.catch_warnings(action="ignore"), _Broadcasts(masks) as broadcasts:
-                warnings.filterwarnings("error", "Using a target size")  # So torch's own losses tell of it.
-                loss(given, masks)
-        except Exception:
-            continue
-        return not broadcasts.found
-    return False
+    return any(called(loss, given, masks) for given in (returned, main_output(returned)))
 
 
 def require_ignoring(loss: Callable[[Any, Tensor], Any], returned: Any, masks: Tensor, ignore: int) -> None:

@@ -14,6 +14,7 @@ from sparkdl_sync.engine import nests
 from sparkdl_sync.engine.optim.optimizer_state import OptimizerState
 from sparkdl_sync.engine.randomness import kept_randomness, seed_generators
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.recipes.custom.trial.probe import Fault, Finding
 from sparkdl_sync.tasks.spec import OwnParts
 
 _STEPS = 3
@@ -43,13 +44,13 @@ def own_rate(parts: OwnParts) -> float | None:
     return float(optimizer.param_groups[0]["lr"])
 
 
-def optimizer_warnings(parts: OwnParts) -> Iterator[str]:
+def optimizer_findings(parts: OwnParts) -> Iterator[Finding]:
     """Take a few steps on made-up gradients, with a resume and without, and name what goes wrong."""
     if parts.optimizer is None:
         return
     try:
         with kept_randomness(), warnings.catch_warnings(action="ignore"):
-            whole = _Rehearsal(parts.model, parts.optimizer)
+            whole = Rehearsal(parts.model, parts.optimizer)
             whole.take(range(_STEPS))
             resumed = whole.resumed()
             for rehearsal in (whole, resumed):
@@ -59,16 +60,19 @@ def optimizer_warnings(parts: OwnParts) -> Iterator[str]:
         return
     name = type(whole.optimizer).__name__
     if whole.sets_own_rate:
-        yield f"{name} changes its own lr, but the schedule of the lr settings replaces it before every step."
+        yield Fault(f"{name} changes its own lr, which the lr settings would replace. Use those alone.")
     pairs = zip(whole.parameters.values(), resumed.parameters.values(), strict=True)
     if not all(torch.allclose(one, other, rtol=0, atol=0, equal_nan=True) for one, other in pairs):
-        yield (
+        yield Fault(
             f"{name} has state that its state_dict() leaves out, or that is not made of tensors and plain values. "
-            "A resume will change the result."
+            "A resume would change the result. Keep it in the optimizer's state or its groups.",
+            "state",
         )
 
 
-class _Rehearsal:
+class Rehearsal:
+    """An optimizer on small parameters that stand for a model's."""
+
     def __init__(self, model: nn.Module, make: Callable[..., Any]) -> None:
         self._model = model
         self._make = make
@@ -93,9 +97,9 @@ class _Rehearsal:
             self.optimizer.step()
             self.sets_own_rate |= self._current_rates() != self._rates
 
-    def resumed(self) -> _Rehearsal:
+    def resumed(self) -> Rehearsal:
         """Do what a new worker does: make an optimizer, then load the weights and the optimizer's state."""
-        other = _Rehearsal(self._model, self._make)
+        other = Rehearsal(self._model, self._make)
         for name, parameter in other.parameters.items():
             parameter.data.copy_(self.parameters[name])
         tensors: dict[str, torch.Tensor] = {}

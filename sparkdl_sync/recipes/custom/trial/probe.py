@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import random
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,28 +16,43 @@ from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
-from sparkdl_sync.dataset.loader import labels_of
+from sparkdl_sync.dataset.loader import labels_of, taken
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.engine.randomness import seed_generators
+from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.loss import in_float32
 from sparkdl_sync.recipes.custom.recipe import CustomRecipe
-from sparkdl_sync.recipes.custom.trial.meaning import outputs_of
+from sparkdl_sync.recipes.custom.trial.sample import unlike_rows
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks.outputs import math_of
+from sparkdl_sync.tasks.outputs import main_output, math_of
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.tasks.supervised import metric_value
 
-# The model sees the few, and the loss and the metrics see made-up outputs for the many.
 _FEW_ROWS = 4
 _MANY_ROWS = 64
+# The sample is chosen from so many rows. It is larger where a row costs little.
+_ROWS_READ = 1024
+_SAMPLE_ROWS = {"light": 61, "heavy": 7}
+_MOST_LIGHT_PARAMETERS = 10**6
 _SEED = 0
 # One worker holds the outputs of a whole validation, for a user's metrics.
 MOST_OUTPUT_BYTES = 2**30
+
+
+class Fault(NamedTuple):
+    """A reason why the result would be wrong."""
+
+    text: str
+    name: str | None = None  # by which a user may allow it
+
+
+# A text is a warning.
+Finding = Fault | str
 
 
 class Probe(ABC):
@@ -49,9 +65,18 @@ class Probe(ABC):
         self.val_rows = manifest.splits["val"].rows
         split = manifest.splits["train"]
         reader = SplitReader(dataset, manifest, "train", self.task.loader.columns)
-        self.rows = min(_MANY_ROWS, split.group_rows[0])
-        self._rows = reader.rows_at(range(self.rows))
+        self.rows_read = min(_ROWS_READ, split.group_rows[0])
+        self._rows = reader.rows_at(range(self.rows_read))
+        self.rows = min(_MANY_ROWS, self.rows_read)
         self.count = min(_FEW_ROWS, self.rows)
+        self.sample = unlike_rows(self._rows, _SAMPLE_ROWS["light" if self._is_light else "heavy"])
+        self.number = 0  # of every batch
+
+    @property
+    def _is_light(self) -> bool:
+        sized = [each for each in self.parts.model.parameters() if not nn.parameter.is_lazy(each)]
+        is_small = sum(map(Tensor.numel, sized)) <= _MOST_LIGHT_PARAMETERS
+        return is_small and self.task.loader.is_light
 
     @property
     def parts(self) -> OwnParts:
@@ -63,33 +88,36 @@ class Probe(ABC):
         self.spec = replace(self.spec, **found)
         self.task = CustomRecipe().task(self.config, self.spec, torch.device("cpu"))
 
-    def note_outputs(self, shape: Sequence[int], loss: str | None, ignored: int | None) -> None:
-        """Note what the model gives, from the shape of one row's outputs."""
-        outputs = outputs_of(self.spec, shape, loss, ignored, self.config.image.shape)
-        schema = self.spec.schema
-        if schema.label and outputs.are_positions:
-            schema = schema.changed(label=schema.label.for_classes(outputs.position_classes))
-        self.note(outputs=outputs, schema=schema)
+    def plain_task(self, **use: Any) -> Task:
+        """Give the task without blending its rows, and with any changes to how its loss is used."""
+        config = self.config.model_copy(update={"mixup": 0, "cutmix": 0})
+        spec = replace(self.spec, loss_use=replace(self.spec.loss_use, **use))
+        return CustomRecipe().task(config, spec, torch.device("cpu"))
 
     @abstractmethod
     def first_pass(self) -> None:
         """Apply the user's own model, so that its lazy layers take their shapes and draw their weights."""
 
     @abstractmethod
-    def examine(self) -> Iterator[str]:
-        """Find out, on copies, how the parts are to be called and what the model gives. Yield any warnings."""
+    def examine(self) -> Iterator[Finding]:
+        """Find out, on copies, how the parts are to be called and what the model gives."""
 
     def model(self, *, training: bool) -> nn.Module:
         """Give the model in the mode that a worker would."""
         return self.task.in_mode(self.parts.model, training=training)
 
-    def some(self, numbers: range, *, training: bool = False) -> Batch:
+    def some(self, numbers: Sequence[int], *, training: bool = False) -> Batch:
         """Load some of the rows."""
-        rows = {name: column[numbers.start : numbers.stop] for name, column in self._rows.items()}
+        rows = taken(self._rows, numbers)
         planned = MicroBatch(0, 0, 0, np.array(numbers), ())
         inputs = self.task.loader.inputs.loader(0, training=training)(planned, rows)
         targets = self.task.loader.targets.loader(0, training=training)(planned, rows)
-        return Batch(inputs, targets, len(numbers), _SEED)
+        return Batch(inputs, targets, len(numbers), _SEED, self.number)
+
+    def plain_batch(self, numbers: Sequence[int]) -> Batch:
+        """Finish some rows as for validation, and without their weights."""
+        batch = self.task.finish(self.some(numbers), training=False)
+        return replace(batch, targets=labels_of(batch.targets))
 
     def batch(self, *, training: bool) -> Batch:
         batch = self.some(range(self.count), training=training)
@@ -120,48 +148,82 @@ class Probe(ABC):
         return torch.arange(count) * classes // count
 
 
-def try_metrics(probe: Probe, outputs: Tensor) -> Iterator[str]:
-    """Call a user's metrics, and warn if the validation split is too large for them."""
+def metric_values(probe: Probe, outputs: Tensor, rows: slice = slice(None)) -> Iterator[tuple[str, Tensor]]:
+    """Call a user's metrics on many labels, or on some of those. The outputs are repeated to match."""
+    if not probe.parts.metrics:
+        return
     labels = probe.many_labels()
     repeated = outputs[torch.arange(len(labels)) % len(outputs)]
     targets = math_of(probe.spec.outputs).targets(repeated, labels)
     for name, metric in probe.parts.metrics.items():
-        attempt(f"The metric {name} fails", functools.partial(metric_value, metric, repeated, targets))
-    if probe.parts.metrics and probe.val_rows * (repeated[0].nbytes + targets[0].nbytes) > MOST_OUTPUT_BYTES:
-        probe.note(whole_metrics=False)
         yield (
-            f"The outputs for {probe.val_rows:,} validation rows would take over 1 GB, so your metrics are averaged "
-            "over micro-batches. That is wrong for one such as AUC, which needs a smaller validation split."
+            name,
+            attempt(f"The metric {name} fails", functools.partial(metric_value, metric, repeated[rows], targets[rows])),
         )
 
 
-def validation_warnings(probe: Probe) -> Iterator[str]:
-    """Name what is random in validation.
+def try_metrics(probe: Probe, outputs: Tensor) -> Iterator[Finding]:
+    """Call a user's metrics. If the validation split is too large for them, they must be means over its rows."""
+    whole = dict(metric_values(probe, outputs))
+    if not whole or probe.val_rows * (outputs[0].nbytes + probe.many_labels()[0].nbytes) <= MOST_OUTPUT_BYTES:
+        return
+    probe.note(whole_metrics=False)
+    rows = len(probe.many_labels())
+    cut = rows // 3
+    first, second = (dict(metric_values(probe, outputs, part)) for part in (slice(cut), slice(cut, None)))
+    if others := [
+        name for name in whole if not whole[name].isclose(first[name].lerp(second[name], 1 - cut / rows), 1e-4)
+    ]:
+        yield Fault(
+            f"The metric {some(others)} is no mean over rows, and the outputs for all {probe.val_rows:,} validation "
+            "rows would take over 1 GB. Give a smaller val_data, or use a built-in metric."
+        )
+
+
+def randomness_findings(probe: Probe) -> Iterator[Finding]:
+    """Find what is random in validation.
 
     A transform that may leave these few rows alone still draws a random number to decide that.
     """
     seed_generators(_SEED)
-    untouched = _next_draws()
-    inputs = probe.inputs(training=False)
-    if _next_draws() != untouched:
+    untouched = next_draws()
+    probe.inputs(training=False)
+    if next_draws() != untouched:
         name = "val_transform" if probe.parts.val_transform else "transform"
-        yield (
-            f"The {name} draws random numbers, and is used for validation and scoring, so those will be random too. "
+        yield Fault(
+            f"The {name} draws random numbers, and is used for validation and scoring, so those would be random too. "
             "Give a val_transform that draws none."
         )
+    if probe.spec.call.fault:
         return
-    if probe.parts.step:  # Its model may have no forward method.
-        return
-    seed_generators(_SEED + 1)
-    with unchanged_buffers(probe.parts.model):
-        CustomRecipe().forward(probe.spec)(probe.parts.model.eval(), inputs)
-    drawn = _next_draws()
-    seed_generators(_SEED + 1)
-    if drawn != _next_draws():
+    outputs = []
+    for seed in (1, 2):
+        inputs = probe.inputs(training=False)
+        seed_generators(seed)
+        with unchanged_buffers(model := probe.model(training=False)):
+            outputs.append(main_output(CustomRecipe().forward(probe.spec)(model, inputs)))
+    if not torch.allclose(outputs[0], outputs[1], equal_nan=True):
+        probe.note(call=replace(probe.spec.call, is_random=True))
         yield (
-            "The model draws random numbers in evaluation mode, so validation and scoring will be random too. "
-            "Unless that is meant, pass training=self.training to functional dropout."
+            "The model draws random numbers in evaluation mode, so each row is scored by itself, with the same seed. "
+            "That is slow. Unless the draws are meant, pass training=self.training to functional dropout."
         )
+
+
+def note_single_rows(probe: Probe) -> None:
+    """Find out whether the parts can take a batch of one row."""
+    row = probe.sample[-1:]
+    try:
+        with unchanged_buffers(probe.parts.model), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Using a target size")
+            probe.task.loss(probe.model(training=True), probe.task.stage(probe.some(row, training=True)))
+            probe.task.measure(probe.model(training=False), probe.some(row))
+            inputs = probe.plain_batch(row).inputs
+            forward = CustomRecipe().forward(probe.spec)
+            takes_one = bool(probe.spec.call.fault) or len(main_output(forward(probe.parts.model, inputs))) == 1
+    except Exception:
+        takes_one = False
+    probe.note(call=replace(probe.spec.call, needs_two_rows=not takes_one))
 
 
 def alignment_warnings(config: RunConfig, spec: TaskSpec) -> Iterator[str]:
@@ -175,7 +237,7 @@ def alignment_warnings(config: RunConfig, spec: TaskSpec) -> Iterator[str]:
         )
 
 
-def _next_draws() -> tuple[float, float, float]:
+def next_draws() -> tuple[float, float, float]:
     return random.random(), np.random.random(), torch.rand(()).item()
 
 

@@ -13,15 +13,17 @@ from torch import Tensor, nn
 
 from sparkdl_sync.console import some
 from sparkdl_sync.engine.buffers import unchanged_buffers
+from sparkdl_sync.recipes.custom.trial.probe import Fault, Finding
 from sparkdl_sync.tasks.spec import OwnParts
 
-_DEPENDS = "The result will depend on the number of workers and on resumes."
+_DEPENDS = "The result would depend on the number of workers and on resumes."
 # These keep means, which the step combines as their authors would expect.
 _TORCHS_OWN = ("torch.nn.modules.", "torch.nn.utils.")
 _DEEPEST = 3
+_STATE = "state"
 
 
-def state_warnings(parts: OwnParts, training_loss: Callable[[], Tensor]) -> Iterator[str]:
+def state_findings(parts: OwnParts, training_loss: Callable[[], Tensor]) -> Iterator[Finding]:
     """Run the same training pass twice, and compare what the two leave behind.
 
     An attribute that only keeps a pass's results is the same after both, and so is not taken for state.
@@ -38,23 +40,31 @@ def state_warnings(parts: OwnParts, training_loss: Callable[[], Tensor]) -> Iter
     written = _changed(parameters, _digests(model.named_parameters()))
     written += [f"{name}.weight" for name, layer in model.named_modules() if _renormalises(layer)]
     if written:
-        yield (
+        yield Fault(
             f"The forward pass writes to the parameter {some(list(dict.fromkeys(written)))}, and that is not shared "
-            f"between workers. {_DEPENDS} Keep such state in a buffer, and leave max_norm out of embeddings."
+            f"between workers. {_DEPENDS} Keep such state in a buffer, and leave max_norm out of embeddings.",
+            _STATE,
         )
-    if evolving := _changed(attributes, _digests(_attributes(parts))):
-        yield (
-            f"Every pass changes {some(evolving)}, which is neither saved nor shared between workers. "
-            "If the loss depends on it, so does the result on workers and resumes. Keep it in a buffer of the model."
+    is_repeated = torch.allclose(first_loss, second_loss, rtol=1e-5, atol=0, equal_nan=True)
+    evolving = _changed(attributes, _digests(_attributes(parts)))
+    # A list that only grows is a log, unless the loss shows otherwise.
+    if counters := [name for name in evolving if not (is_repeated and isinstance(attributes.get(name), list))]:
+        yield Fault(
+            f"Every pass changes {some(counters)}, which is neither saved nor shared between workers. "
+            "If the loss depends on it, so does the result on workers and resumes. Keep it in a buffer of the model.",
+            _STATE,
         )
-    elif not written and not torch.allclose(first_loss, second_loss, rtol=1e-5, atol=0, equal_nan=True):
-        yield (
+    elif not written and not is_repeated:
+        yield Fault(
             f"Two passes over the same rows, with the same seed, gave different losses. {_DEPENDS} Keep state in "
-            "the model's buffers, and draw from the global generators of torch, numpy or random."
+            "the model's buffers, and draw from the global generators of torch, numpy or random.",
+            _STATE,
         )
     after = dict(model.named_buffers())
     if resized := [name for name in changed_buffers if name not in buffers or after[name].shape != buffers[name][0]]:
-        yield f"Training creates or resizes the buffer {some(resized)}, so it cannot be combined. {_DEPENDS}"
+        yield Fault(
+            f"Training creates or resizes the buffer {some(resized)}, so it cannot be combined. {_DEPENDS}", _STATE
+        )
     if own := [name for name in changed_buffers if name not in resized and not is_torchs(model, name)]:
         yield (
             f"Training changes the buffer {some(own)}. Each step applies the mean of its micro-batches' changes, "

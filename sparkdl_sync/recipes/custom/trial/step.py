@@ -3,62 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from sparkdl_sync.columns.schema import LABEL
 from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import LossUse, StepUse
 from sparkdl_sync.recipes.custom import forward
+from sparkdl_sync.recipes.custom.lightning import lightning_warnings, training_step
 from sparkdl_sync.recipes.custom.step import OwnStep, StepResult
-from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt, try_metrics
+from sparkdl_sync.recipes.custom.trial import meaning
+from sparkdl_sync.recipes.custom.trial.probe import Finding, Probe, attempt, try_metrics
+from sparkdl_sync.recipes.custom.trial.whole_batch import find_rows_that_count
+from sparkdl_sync.recipes.custom.weighted_means import WeightedMeans
 from sparkdl_sync.tasks.outputs import main_output
-
-_OF_CLASSES = (functional.cross_entropy, functional.nll_loss)
-_KNOWN_LOSSES = (
-    *_OF_CLASSES,
-    functional.binary_cross_entropy,
-    functional.binary_cross_entropy_with_logits,
-    functional.huber_loss,
-    functional.l1_loss,
-    functional.mse_loss,
-    functional.smooth_l1_loss,
-)
-_USUAL_IGNORED = -100
-
-
-class _Call(NamedTuple):
-    """A call of one of torch's losses."""
-
-    function: Callable[..., Any]
-    outputs: Tensor
-    targets: Tensor
-    options: dict[str, Any]
-    value: Tensor
-
-
-class _LossCalls(TorchFunctionMode):
-    """Within the block, notes the calls of torch's own losses."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[_Call] = []
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        value = function(*args, **(kwargs or {}))
-        if function in _KNOWN_LOSSES:
-            self.calls.append(_Call(function, args[0], args[1], kwargs or {}, value))
-        return value
 
 
 class StepProbe(Probe):
@@ -71,33 +34,62 @@ class StepProbe(Probe):
         schema = self.spec.schema
         if schema.label and schema.layout == "named" and any(each.name == LABEL for each in schema.features):
             raise UsageError('The step gets the label as batch["label"], and a feature has that name too. Rename it.')
-        unexplained = self.spec.outputs.changed(kind="unexplained", classes=())
-        self.note(call=forward.masks_for_step(schema), outputs=unexplained)
+        unexplained = self.spec.outputs.changed(kind="unexplained", form="values", classes=())
+        use = StepUse(returns_weight=not self.spec.keeps_former_defaults)
+        self.note(call=forward.masks_for_step(schema), outputs=unexplained, step_use=use)
         if any(map(torch.nn.parameter.is_lazy, self.parts.model.parameters())):
-            self._take_step(training=False)
+            self._take_step(range(self.count), training=False)
 
-    def examine(self) -> Iterator[str]:
+    def examine(self) -> Iterator[Finding]:
+        self._take_step(range(self.count), training=True)
+        validated, _ = self._take_step(range(self.count), training=False)
+        # A step may need the training's own inputs. The later checks then say that they are left out.
+        with _unless_it_fails():
+            find_rows_that_count(self)
         with torch.enable_grad():
-            trained, _ = self._take_step(training=True)
+            trained, means = self._take_step(self.sample, training=True)
         if not trained.loss.requires_grad:
             raise UsageError(
                 "The step's loss does not depend on a parameter that is trained. "
                 "Look for a detach(), an item() or a no_grad() in it."
             )
-        validated, calls = self._take_step(training=False)
-        in_a_row = _targets_in_a_row(validated, calls, self)
-        self.note(step_use=StepUse(tuple(trained.values), tuple(validated.values), in_a_row))
-        yield from _try_forward(self, calls)
-        yield from self._step.warnings(self.parts.model)
+        later, _ = self._take_step(self.sample, training=False)
+        paths = {module: path for path, module in self.parts.model.named_modules()}
+        modules = {**validated.metrics, **later.metrics}
+        if loose := [name for name, metric in modules.items() if metric not in paths]:
+            raise UsageError(f"The metric that is logged as {loose[0]} is no part of the module. Make it in __init__.")
+        names = dict.fromkeys([*validated.values, *later.values, *modules])
+        step_use = replace(
+            self.spec.step_use,
+            trained=tuple(trained.values),
+            validated=tuple(name for name in names if name != "loss"),
+            metric_modules={name: paths[metric] for name, metric in modules.items()},
+        )
+        self.note(step_use=step_use, loss_use=LossUse(weighs_rows=means.may_weigh_rows))
+        yield from _try_forward(self, means.ignored_label)
+        if self.parts.step is training_step:
+            yield from lightning_warnings(self.parts.model)
 
-    def _take_step(self, *, training: bool) -> tuple[StepResult, list[_Call]]:
-        batch = attempt("The transform fails", lambda: self.finished(training=training))
+    def _take_step(self, rows: Sequence[int], *, training: bool) -> tuple[StepResult, WeightedMeans]:
+        loaded = self.some(rows, training=training)
+        staged = self.task.stage(loaded) if training else loaded
+        batch = attempt("The transform fails", lambda: self.task.finish(staged, training=training))
         model = self.model(training=training)
         given = _described(self._step.argument(batch))
         what = f"The step fails in {'training' if training else 'validation'}, on {given}"
-        with unchanged_buffers(model), _LossCalls() as watch:
+        with unchanged_buffers(model), WeightedMeans() as means:
             forward.spare_batch_norms(model, batch.size)
-            return attempt(what, lambda: self._step.result(model, batch, training=training)), watch.calls
+            return attempt(what, lambda: self._step.result(model, batch, training=training)), means
+
+
+@contextlib.contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception:
+        return
 
 
 def _described(given: Any) -> str:
@@ -111,20 +103,7 @@ def _described(given: Any) -> str:
     return type(given).__name__
 
 
-def _targets_in_a_row(result: StepResult, calls: list[_Call], probe: Probe) -> float | None:
-    """Tell whether the loss is one mean over targets that may weigh unevenly, and about how many a row has."""
-    if len(calls) != 1 or calls[0].function not in _OF_CLASSES:
-        return None
-    _, _, targets, options, value = calls[0]
-    if targets.is_floating_point() or options["reduction"] != "mean" or not torch.equal(value.float(), result.loss):
-        return None
-    may_ignore = options["ignore_index"] != _USUAL_IGNORED or bool((targets == _USUAL_IGNORED).any())
-    if targets.numel() <= probe.count and options["weight"] is None and not may_ignore:
-        return None
-    return 2.0 ** round(math.log2(targets.numel() / probe.count))  # A power of two divides without rounding.
-
-
-def _try_forward(probe: Probe, calls: list[_Call]) -> Iterator[str]:
+def _try_forward(probe: Probe, ignored: int | None) -> Iterator[Finding]:
     """Find out how the model scores rows by itself, and what its outputs mean."""
     inputs = probe.inputs(training=False)
     if isinstance(inputs, Mapping):
@@ -139,7 +118,7 @@ def _try_forward(probe: Probe, calls: list[_Call]) -> Iterator[str]:
         yield f"The model's forward method does not work on the features, so the run cannot score rows ({fault})."
     else:
         if probe.spec.has_label:
-            _note_meaning(probe, outputs, calls)
+            yield from _note_meaning(probe, outputs, ignored)
     if probe.spec.outputs.are_explained:
         yield from try_metrics(probe, outputs)
     elif probe.parts.metrics:
@@ -149,26 +128,13 @@ def _try_forward(probe: Probe, calls: list[_Call]) -> Iterator[str]:
         )
 
 
-def _note_meaning(probe: Probe, outputs: Tensor, calls: list[_Call]) -> None:
-    """Take the outputs for predictions if they suit a label of names, or if a known loss compares them with it."""
-    labels = probe.finished(training=False).targets
-    compared = (
-        call for call in calls if _hold_the_same(call.outputs, outputs) and _hold_the_same(call.targets, labels)
-    )
-    call = next(compared, None)
-    label = probe.spec.schema.label
-    if call is None and not probe.spec.classes and not (label and label.is_map):
+def _note_meaning(probe: Probe, outputs: Tensor, ignored: int | None) -> Iterator[Finding]:
+    """Take the outputs for predictions if their shape suits the label, and the step treats them so."""
+    try:
+        meaning.note_shape(probe, outputs.shape[1:], ignored)
+    except meaning.ShapeError:
+        if probe.parts.outputs:
+            raise
         return
-    name = call.function.__name__ if call else None
-    ignored = call.options.get("ignore_index") if call else None
-    with contextlib.suppress(UsageError):
-        probe.note_outputs(outputs.shape[1:], name, ignored)
-        probe.note(loss_use=LossUse(ignored_label=ignored))
-
-
-def _hold_the_same(one: Tensor, other: Tensor) -> bool:
-    """Compare two tensors' values, whatever their shapes. A step may also take the log of the softmax itself."""
-    if one.numel() != other.numel():
-        return False
-    forms = [other, other.log_softmax(1)] if other.is_floating_point() and other.ndim > 1 else [other]
-    return any(torch.allclose(one.flatten().float(), form.flatten().float(), atol=1e-6) for form in forms)
+    probe.note(loss_use=replace(probe.spec.loss_use, ignored_label=ignored))
+    yield from meaning.note_behaviour(probe)
