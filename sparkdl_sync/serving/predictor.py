@@ -33,6 +33,7 @@ from sparkdl_sync.serving.export import build_model, loading_of, spec_of
 from sparkdl_sync.serving.large_models import InStorage, whole
 from sparkdl_sync.serving.results import results_of
 from sparkdl_sync.tasks.outputs import main_output, math_of
+from sparkdl_sync.torch_private import tensors_in
 
 _MODELS_KEPT = 2
 # So many rows are read at once, and their results held, unless they have images.
@@ -77,6 +78,8 @@ class Predictor:
         if not self._is_trusted:
             row_errors.check_lookups(self._model)
         self._apply = _applied(self._model, exported, device)
+        if card.call.needs_two_rows:
+            self._apply = functools.partial(_with_two_rows, self._apply)
         self._good_row: Rows | None = None  # The last that was scored. It shows later whether the model still works.
 
     def __call__(self, cells: Cells, inputs: Schema | None = None) -> pa.Table:
@@ -169,9 +172,7 @@ class Predictor:
 
     @torch.no_grad()
     def _values(self, loaded: Any, rows: int) -> list[NDArray[Any]]:
-        inputs = self._finished(loaded)
-        is_doubled = rows == 1 and self._card.call.needs_two_rows
-        values = (self._apply(twice(inputs))[:1] if is_doubled else self._apply(inputs)).cpu().numpy()
+        values = self._apply(self._finished(loaded)).cpu().numpy()
         if len(values) != rows:
             raise ValueError(f"there are {len(values)} outputs for {rows} rows")
         return list(values)
@@ -221,6 +222,10 @@ def _applied(model: nn.Module, exported: Exported, device: torch.device) -> Call
     forward = recipe.forward(spec)
     math = math_of(exported.card.outputs, device)
     return lambda inputs: math.predict(main_output(forward(model, inputs)))
+
+
+def _with_two_rows(apply: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+    return apply(twice(inputs))[:1] if len(tensors_in(inputs)[0]) == 1 else apply(inputs)
 
 
 @contextlib.contextmanager

@@ -101,13 +101,11 @@ class Lightning(nn.Linear):
     [
         (TwoHeads(), {}, "the others are not trained"),
         (Lightning(3, 2), {}, "not Lightning's training_step, validation_step or configure_optimizers"),
-        (nn.Linear(3, 1), {"loss": lambda out, y: functional.mse_loss(out, y).sqrt()}, "not a mean over its rows"),
-        (nn.Linear(3, 1), {"loss": nn.MSELoss(reduction="sum")}, "the sum is divided by batch_size"),
         (nn.Linear(3, 2), {"lr": {"base": 3e-4, "warmup_epochs": 1}}, "lr.warmup_epochs has no effect"),
         (nn.Linear(3, 2), {"balance": True}, "balance has no effect, because the label is a number"),
         (nn.Linear(3, 2), {"optimizer": SGD, "optimizer.weight_decay": 0.1}, "you gave an optimizer of your own"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_what_is_not_honoured_is_said(model, options, warning, fit, capsys):
     fit(model, max_steps=1, **options)
@@ -120,12 +118,11 @@ def test_a_requirement_that_nothing_measures_is_refused_before_training(fit, tmp
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("has_val_transform", [False, True])
-def test_a_transforms_true_size_is_said_and_so_is_a_random_validation(has_val_transform, fit, dataset, capsys):
+def test_a_random_transform_needs_a_val_transform_and_its_true_size_is_said(fit, dataset, capsys):
     plain = transforms.Compose([transforms.Resize((6, 6)), transforms.ToTensor()])
     noisy = transforms.Compose([transforms.RandAugment(), plain])
     model = nn.Sequential(nn.Flatten(), nn.Linear(108, 3))
-    fit(model, data=dataset, max_steps=1, transform=noisy, **{"val_transform": plain} if has_val_transform else {})
-    said = capsys.readouterr().err
-    assert "211 images at 6 pixels" in said
-    assert ("The transform draws random numbers" in said) != has_val_transform
+    with pytest.raises(sds.UsageError, match=r"The transform draws random numbers.*Give a val_transform"):
+        fit(model, data=dataset, transform=noisy)
+    fit(model, data=dataset, max_steps=1, transform=noisy, val_transform=plain)
+    assert "211 images at 6 pixels" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import re
 
 import numpy as np
 import pytest
@@ -126,16 +127,17 @@ class Forgetful(torch.optim.SGD):
 
 
 @pytest.mark.parametrize(
-    ("model", "parts", "warning"),
+    ("model", "parts", "fault"),
     [
         (Counting, {}, "Every pass changes model.calls"),
         (Clamping, {}, "writes to the parameter weight"),
         (nn.Linear, {"optimizer": Forgetful}, "Forgetful has state that its state_dict() leaves out"),
     ],
 )
-def test_state_that_cannot_be_kept_is_named_before_training(model, parts, warning, fit, capsys):
-    fit(model(3, 2), max_steps=1, **parts)
-    assert warning in capsys.readouterr().err
+def test_state_that_cannot_be_kept_is_refused_unless_it_is_allowed(model, parts, fault, fit):
+    with pytest.raises(sds.UsageError, match=rf'{re.escape(fault)}.*allow="state"'):
+        fit(model(3, 2), **parts)
+    assert fit(model(3, 2), max_steps=1, allow="state", **parts).status["step"] == 1
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3)

@@ -166,7 +166,7 @@ def test_a_lightning_module(fit, tmp_path):
         logits = model(X[rows])
         return functional.cross_entropy(logits, CLASSES[rows]) + 0.01 * next(numbers) * logits.square().mean()
 
-    numbers = iter([*range(ROWS // MICRO)] * EPOCHS)
+    numbers = iter([number * MICRO // BATCH for number in range(ROWS // MICRO)] * EPOCHS)
     model = Classifier()
     data = write_named_table(tmp_path / "data", x=X, label=CLASSES)
     expected = plain_loop(model, loss_of, stored_order(data, "train", "x", X))
@@ -229,6 +229,8 @@ class WithHooks(OfPairs):
     def on_train_epoch_end(self):
         pass
 
+
+class WithEpochs(OfPairs):
     def forward(self, x):
         return self.net(x) * self.current_epoch
 
@@ -238,14 +240,15 @@ class WithHooks(OfPairs):
     [
         (WithScheduler, {}, "the scheduler StepLR"),
         (WithTwoOptimizers, {}, "gives 2 optimizers"),
-        (WithHooks, {}, r"on_train_epoch_end, automatic_optimization=False, self\.current_epoch"),
+        (WithHooks, {}, "on_train_epoch_end, automatic_optimization=False"),
+        (WithEpochs, {}, "asks its Trainer for current_epoch"),
         (nn.Linear(3, 1), {"step": lambda model, batch: batch["y"]}, r"'x': float32\[4, 3\], 'label'.*KeyError: 'y'"),
         (nn.Linear(3, 1), {"step": lambda model, batch: model(batch["x"]).sum().item()}, "gave a float as its loss"),
         (nn.Linear(3, 1), {"step": lambda model, batch: model(batch["x"]).detach()}, "does not depend on a parameter"),
         (nn.Linear(3, 3), {"step": denoise, "loss": nn.MSELoss()}, "loss= cannot apply"),
         (nn.Linear(3, 3), {"step": denoise, "best": "recall"}, "measures only train_loss, train_first, val_loss"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_cannot_be_honoured_is_refused_by_name(model, options, error, fit, tmp_path):
     with pytest.raises(sds.UsageError, match=error):
