@@ -25,7 +25,9 @@ def following(model, batch):
     return (model(batch["x"]) - batch["label"]).square()
 
 
-@pytest.mark.parametrize("options", [{"best": "loss"}, {"step": following}], ids=["best", "a teacher that moves"])
+@pytest.mark.parametrize(
+    "options", [{"best": "loss"}, {"step": following, "allow": "state"}], ids=["best", "a teacher that moves"]
+)
 def test_a_resume_from_another_draw_has_the_runs_own_frozen_weights(options, fit, tmp_path):
     first = Adapted()
     whole = fit(first, "whole", **options)

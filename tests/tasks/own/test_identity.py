@@ -167,6 +167,7 @@ def test_a_change_is_named_with_the_way_to_start_anew(old, new, named, again):
     ],
 )
 def test_what_cannot_affect_the_result_is_no_change(old, new, again, capsys):
+    torch.manual_seed(1)
     again(edited(old, new))
     said = capsys.readouterr().err
     assert "already finished" in said
@@ -189,8 +190,8 @@ def test_a_notebook_that_became_a_file_resumes_in_another_process_with_other_ker
 
 def test_a_change_is_let_through_once_the_record_is_deleted(fit, tmp_path):
     names = executed(NOTEBOOK)
-    whole = fit(names["model"], "whole", **names["options"])
     fit(names["model"], max_steps=2, **names["options"])
+    whole = fit(names["model"], "whole", **names["options"])
     names = edited("calls.append(len(x))", "pass")
     with pytest.raises(sds.UsageError, match=r"delete .*identity\.json"):
         fit(names["model"], **names["options"])

@@ -56,7 +56,7 @@ class Recomputing(nn.Sequential):
         (Dropping(3, 2), {}),
         (Recomputing(nn.Sequential(nn.Linear(3, 3), nn.Dropout()), nn.Linear(3, 2)), {}),
         (nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)), {}),
-        (nn.Linear(3, 1), {"loss": lambda out, y: functional.mse_loss(out, y).sqrt()}),
+        (nn.Linear(3, 1), {"loss": lambda out, y: functional.mse_loss(out, y).sqrt(), "allow": "micro_batch_loss"}),
         (nn.Linear(3, 1), {"step": lambda model, batch: model(batch["x"]).square()}),
         (nn.Sequential(nn.Linear(3, 2**19), nn.Tanh(), nn.Tanh(), nn.AdaptiveAvgPool1d(2)), {}),
     ],
