@@ -22,6 +22,7 @@ from sparkdl_sync.driver.table_copies import GivenData
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_files
+from sparkdl_sync.recipes import init_from
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import PathLike, locate
 from sparkdl_sync.tasks.spec import OwnParts
@@ -127,7 +128,7 @@ def fit(
             given_data = given_data._replace(needs=own_model.needs_of(parts, has_step=step is not None))
         config, dataset = resolve_data(config, given_data, folder, stack, master, workers)
         if parts is None and callable(recipe):
-            sizes = open_dataset(dataset, config.data)[1].schema.sizes
+            sizes = init_from.sizes(config, dataset, open_dataset(dataset, config.data)[1].schema, folder)
             settings |= flatten({"data": config.data.model_dump(exclude_unset=True)})
             config, parts = own_model.configured(recipe, given, settings, folder, sizes)
         train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)

@@ -69,9 +69,10 @@ class Run(os.PathLike[str]):
     @functools.cached_property
     def model(self) -> nn.Module:
         """The exported model, on the CPU and in evaluation mode."""
+        from sparkdl_sync.recipes import origins
         from sparkdl_sync.serving.export import build_model
 
-        return build_model(self._exported)
+        return origins.with_mark(build_model(self._exported), self._exported)
 
     def transform(self, frame: DataFrame, output: str = "prediction", *, layer: str | None = None) -> DataFrame:
         """Add `prediction`, `error` and, for classes, the vector `probability` to a Spark or a pandas DataFrame.

@@ -18,6 +18,7 @@ from sparkdl_sync.driver.gangs import check_request
 from sparkdl_sync.errors import RequirementError, UsageError
 from sparkdl_sync.formats import model_files
 from sparkdl_sync.formats.migrations import runs
+from sparkdl_sync.recipes import init_from
 from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.runs import events, identity, lease, start_weights
@@ -66,7 +67,7 @@ def plan_training(
         require_mixed(dataset, manifest)
     folder.require_usable()
     begun = folder.config() if "newer defaults" in identity.ignored(folder) else None
-    config = completed_config(recipe, config, manifest, begun)
+    config = completed_config(recipe, init_from.with_preprocessing(config, folder, parts), manifest, begun)
     geometry = Geometry.of(config, manifest.splits["train"].rows)
     check_workers(config, geometry.lanes, workers, min_workers)
     require_files(root, manifest)
