@@ -16,6 +16,7 @@ from sparkdl_sync.resources import shipped
 from sparkdl_sync.storage import locate
 
 _DEFAULTS = flatten(RunConfig().model_dump())
+_SPELT_OUT = {"model", "lanes", "exact", "lr", "optimizer", "image", "data", "finetune", "checkpoint", "loader"}
 # By default, hogwild's workers meet after so many steps.
 _HOGWILD_STEPS = 100
 # What other tools call our settings.
@@ -36,7 +37,11 @@ def given_settings(recipe: str, overrides: Mapping[str, Any]) -> list[str]:
     """Name the settings that the user chose: the overrides, and what their own recipe changes in its base."""
     changed = []
     if recipe not in built_in_recipes():
-        base = read_tree(recipe, {}).get("base")
+        tree = read_tree(recipe, {})
+        # A run's config.yaml spells out every setting, and so does not show which were chosen.
+        if tree.keys() >= _SPELT_OUT:
+            return list(flatten(dict(overrides)))
+        base = tree.get("base")
         before = flatten(validate(_read_recipe(base) if base else {}).model_dump())
         after = flatten(resolve(recipe, overrides).model_dump())
         changed = [name for name in after if after[name] != before[name]]

@@ -71,6 +71,8 @@ def _warnings(job: TrainingJob, geometry: Geometry, given_settings: Collection[s
         is_table=job.spec.schema.image is None,
         is_prepared=job.manifest.foreign is None and job.dataset.parent != job.run.data,
         has_named_classes=bool(job.spec.class_rows),
+        predicts_classes=bool(job.spec.classes) or job.spec.outputs.are_positions,
+        has_begun=job.checkpoint is not None,
     )
     yield from idle_settings(config, given_settings, known, job.recipe.idle_settings(config, job.spec))
     yield from job.spec.warnings
