@@ -101,15 +101,27 @@ class Lightning(nn.Linear):
     [
         (TwoHeads(), {}, "the others are not trained"),
         (Lightning(3, 2), {}, "not Lightning's training_step, validation_step or configure_optimizers"),
-        (nn.Linear(3, 2), {"lr": {"base": 3e-4, "warmup_epochs": 1}}, "lr.warmup_epochs has no effect"),
-        (nn.Linear(3, 2), {"balance": True}, "balance has no effect, because the label is a number"),
-        (nn.Linear(3, 2), {"optimizer": SGD, "optimizer.weight_decay": 0.1}, "you gave an optimizer of your own"),
     ],
-    ids=range(5),
+    ids=range(2),
 )
 def test_what_is_not_honoured_is_said(model, options, warning, fit, capsys):
     fit(model, max_steps=1, **options)
     assert warning in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"lr": {"base": 3e-4, "warmup_epochs": 1}}, "lr.warmup_epochs has no effect"),
+        ({"balance": True}, "balance has no effect, because the label is not one named class"),
+        ({"optimizer": SGD, "optimizer.weight_decay": 0.1}, "you gave an optimizer of your own"),
+    ],
+    ids=range(3),
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(options, reason, fit, tmp_path):
+    with pytest.raises(sds.UsageError, match=reason):
+        fit(nn.Linear(3, 2), **options)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_requirement_that_nothing_measures_is_refused_before_training(fit, tmp_path):
