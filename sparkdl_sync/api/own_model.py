@@ -10,7 +10,7 @@ from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import CUSTOM, RunConfig
 from sparkdl_sync.console import say, some
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.formats.migrations import runs
+from sparkdl_sync.formats.migrations import identities, runs
 from sparkdl_sync.recipes.selection import ModelNeeds
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
@@ -53,6 +53,7 @@ def configured(
         raise UsageError("balance weighs only the default loss. Give your own loss its weights instead.")
     if identity.has_begun(folder):
         runs.require_same_hash(folder.root, parts)
+        identities.require_same_kinds(folder.root / "identity.json", parts)
     return resolve(CUSTOM, settings | {"model": CUSTOM}), parts
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Literal, Self
 
@@ -95,11 +96,12 @@ class TagsColumn(ClassColumn):
         return {self.source: arrays.as_lists(names, arrays.lengths_of(tags))}
 
     def encoder(self, loading: Loading) -> Encoder:
-        return PlainEncoder(self.stored, self._flags)
+        return PlainEncoder(self.stored, functools.partial(self._flags, loading.label_map))
 
-    def _flags(self, tags: pa.Array) -> NDArray[np.float32]:
+    def _flags(self, label_map: Sequence[int], tags: pa.Array) -> NDArray[np.float32]:
         flags = np.zeros((len(tags), len(self.classes)), np.float32)
-        flags[arrays.owners_of(arrays.lengths_of(tags)), tags.flatten().to_numpy()] = 1
+        indices = tags.flatten().to_numpy()
+        flags[arrays.owners_of(arrays.lengths_of(tags)), np.take(label_map, indices) if label_map else indices] = 1
         return flags
 
 

@@ -28,7 +28,7 @@ from sparkdl_sync.runs import identity, lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.retries import retrying
-from sparkdl_sync.tasks.spec import OwnParts
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import TrainingJob
 
 
@@ -51,7 +51,7 @@ def train(
     definition = plan.definition
     finished = plan.finished
     if parts or not finished:
-        spec = task_spec(recipe, config, plan.dataset, plan.manifest, parts, folder)
+        spec = _spec_of(plan, parts)
         if spec.one_pass_reason:
             config = _in_one_pass(config, spec.one_pass_reason, max(workers or 1, min_workers or 1))
             return train(config, dataset, run, workers, gangs, min_workers, parts, given)
@@ -81,6 +81,16 @@ def train(
                 return None
     say(f"{run} is already finished; nothing to do.")
     return None
+
+
+def _spec_of(plan: TrainingPlan, parts: OwnParts | None) -> TaskSpec:
+    try:
+        return task_spec(plan.recipe, plan.config, plan.dataset, plan.manifest, parts, plan.folder)
+    except UsageError as error:
+        if parts and error.__cause__ and identity.has_begun(plan.folder):
+            others = f"{plan.folder.root} holds a run with a model, loss, step and transform that did not fail."
+            raise UsageError(f"{error}\n{others}") from error.__cause__
+        raise
 
 
 def _in_one_pass(config: RunConfig, reason: str, workers: int) -> RunConfig:

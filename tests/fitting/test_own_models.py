@@ -75,14 +75,15 @@ def test_neither_the_rows_order_nor_workers_nor_a_resume_change_a_users_model(fr
     factory = functools.partial(awkward(), dropout=0.3)
     settings = {"features": FEATURES, "label": "y", "exact": True, "epochs": 3, "batch_size": 27, "micro_batch": 9}
     settings["transform"] = lambda x: x + 0.1 * torch.randn_like(x) * np.random.rand()
+    settings["val_transform"] = nn.Identity()
     whole = sds.fit(factory, data=frame, run=tmp_path / "whole", workers=1, **settings)
     sds.fit(factory, data=frame[::-1], run=tmp_path / "cut", workers=3, max_steps=14, **settings)
     assert weights_of(sds.fit(factory, data=frame, run=tmp_path / "cut", workers=2, **settings)) == weights_of(whole)
-    with pytest.raises(sds.UsageError, match="model: Awkward -> Linear"):
+    with pytest.raises(sds.UsageError, match="the outputs, on the same rows"):
         sds.fit(nn.Linear(5, 1), data=frame, run=tmp_path / "cut", **settings)
     with pytest.raises(sds.UsageError, match=r"sds\.load\(run, model="):
         _ = sds.load(whole).model
-    assert torch.equal(sds.load(whole, model=factory).model.out.weight, whole.model.out.weight)
+    assert torch.equal(sds.load(whole, model=factory, transform=nn.Identity()).model.out.weight, whole.model.out.weight)
 
 
 @pytest.mark.parametrize(

@@ -83,13 +83,17 @@ def test_commands_keep_their_arguments_and_flags(released):
             assert before["flags"][flag]["required"], f"{name} {flag}"
 
 
+# The changelog has the upgrade step.
+CHANGED = {"image.flip": False}
+
+
 def test_settings_keep_their_names_and_defaults(released):
     defaults = flatten(RunConfig().model_dump(mode="json"))
-    assert {name: defaults[name] for name in released["settings"]} == released["settings"]
+    assert {name: defaults[name] for name in released["settings"]} == released["settings"] | CHANGED
 
 
 def test_recipes_keep_their_values(released):
     for recipe, values in released["recipes"].items():
-        expected = released["settings"] | values
+        expected = released["settings"] | values | ({} if recipe.startswith("imagenet") else CHANGED)
         resolved = flatten(resolve(recipe, {}).model_dump(mode="json"))
         assert {name: resolved[name] for name in expected} == expected, recipe
