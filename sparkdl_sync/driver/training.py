@@ -54,7 +54,7 @@ def train(
         spec = _spec_of(plan, parts)
         if spec.one_pass_reason:
             config = _in_one_pass(config, spec.one_pass_reason, max(workers or 1, min_workers or 1))
-            return train(config, dataset, run, workers, gangs, min_workers, parts, given)
+            plan = plan_training(config, dataset, run, workers, min_workers, parts)
         definition = definition.joined(spec.training)
         finished = is_finished(folder, config, plan.manifest, definition)
     if finished or folder.checkpoints.steps():
@@ -78,9 +78,8 @@ def train(
                     Driver(job, plan.geometry, definition, held, started).run(gangs, plan.request)
                 card = model_card.read_card(folder.model)
                 model_card.say_carried(folder.model, card.carried_columns(card.schema))
-                return None
+                return
     say(f"{run} is already finished; nothing to do.")
-    return None
 
 
 def _spec_of(plan: TrainingPlan, parts: OwnParts | None) -> TaskSpec:

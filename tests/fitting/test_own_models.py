@@ -79,7 +79,7 @@ def test_neither_the_rows_order_nor_workers_nor_a_resume_change_a_users_model(fr
     whole = sds.fit(factory, data=frame, run=tmp_path / "whole", workers=1, **settings)
     sds.fit(factory, data=frame[::-1], run=tmp_path / "cut", workers=3, max_steps=14, **settings)
     assert weights_of(sds.fit(factory, data=frame, run=tmp_path / "cut", workers=2, **settings)) == weights_of(whole)
-    with pytest.raises(sds.UsageError, match="the outputs, on the same rows"):
+    with pytest.raises(sds.UsageError, match="holds a run with other code"):
         sds.fit(nn.Linear(5, 1), data=frame, run=tmp_path / "cut", **settings)
     with pytest.raises(sds.UsageError, match=r"sds\.load\(run, model="):
         _ = sds.load(whole).model

@@ -67,11 +67,14 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
         said = list(_warnings(probe.spec, _findings(probe)))
         derived = derived_buffers(probe) if config.ema else ()
         # A step, and what was warned of or allowed, may depend on the size of a batch.
-        merged = merged_rows(probe) if config.may_merge and not (said or parts.allow or parts.step) else 0
+        may_merge = config.may_merge and not (said or parts.allow or parts.step or probe.spec.one_pass_reason)
+        merged = merged_rows(probe) if may_merge else 0
         note_single_rows(probe)
         training = training_computation(probe, parts)
         scoring = _scoring(probe, parts)
-    micro_batches = 1 if spec.keeps_former_defaults else config.batch_size // config.micro_batch
+    micro_batches = (
+        1 if spec.keeps_former_defaults or probe.spec.one_pass_reason else config.batch_size // config.micro_batch
+    )
     return replace(
         probe.spec,
         own=parts,
