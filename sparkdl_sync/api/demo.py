@@ -10,10 +10,11 @@ from sparkdl_sync.api.results import Run
 from sparkdl_sync.cluster.launch.hardware import host_gpus
 from sparkdl_sync.cluster.spark.session import spark_context
 from sparkdl_sync.console import say
+from sparkdl_sync.dataset.manifest import MANIFEST
 from sparkdl_sync.dataset.writing import staging
-from sparkdl_sync.dataset.writing.staging import is_own_dataset
 from sparkdl_sync.resources import PACKAGE
 from sparkdl_sync.storage import Location
+from sparkdl_sync.storage.replacing import json_with
 
 _WORKERS = 2
 
@@ -24,7 +25,7 @@ def demo(folder: Location, master: str | None) -> Run:
     names = itertools.chain(["run"], (f"run-{number}" for number in itertools.count(2)))
     run = next(folder / name for name in names if not (folder / name).exists())
     folder.require_writable()
-    is_prepared = is_own_dataset(dataset)
+    is_prepared = _is_manifest(dataset / MANIFEST)
     if not is_prepared:
         staging.require_free(dataset, overwrite=False)
     say("Starting Spark.")
@@ -35,3 +36,7 @@ def demo(folder: Location, master: str | None) -> Run:
         return fit(
             "small-images", data=str(dataset), run=str(run), workers=_WORKERS, device=device, epochs=8, batch_size=64
         )
+
+
+def _is_manifest(file: Location) -> bool:
+    return file.exists() and not file.is_dir() and json_with("fingerprint", "splits")(file)

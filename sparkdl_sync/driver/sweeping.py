@@ -26,7 +26,7 @@ from sparkdl_sync.report import sweep as view
 from sparkdl_sync.runs import lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.replacing import require_replaceable
+from sparkdl_sync.storage.replacing import require_replaceable, write_unless_refused
 
 _POLL_SECONDS = 0.3
 
@@ -94,7 +94,7 @@ def sweep(
     rows = view.rows(cases, out)
     files = {"sweep.json": json.dumps(view.facts(rows), indent=1)} | view.files(rows, out.name)
     for name, text in files.items():
-        require_replaceable(out / name, view.OUTPUTS[name]).write(text.encode(errors="replace"))
+        write_unless_refused(out / name, view.OUTPUTS[name], text.encode(errors="replace"))
     failures = [error for error in errors if not isinstance(error, RunStoppedError)]
     return rows, next(iter(failures or errors), None)
 

@@ -14,6 +14,7 @@ from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.serving.export import read_exported
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.default_file_system import on_default_file_system
+from sparkdl_sync.storage.receipts import Receipt
 from sparkdl_sync.storage.replacing import Output, remove_own, require_replaceable
 
 _OWN_FOLDER = "sparkdl-sync"
@@ -23,9 +24,7 @@ _STAGE_PATH = re.compile(
     rf"|{_OWN_FOLDER}/(stage\.json|model\.json|model\.safetensors|module\.pt)?"
     rf"|{_OWN_FOLDER}/{encoding_files.FOLDER}/({encoding_files.NAME})?"
 )
-_STAGE = Output(
-    "a saved stage", own_paths=lambda folder: _STAGE_PATH.fullmatch if (folder / _OWN_FOLDER).is_dir() else None
-)
+_STAGE = Output("a saved stage", kind="stage", marker=_OWN_FOLDER)
 
 
 def _located(path: str) -> Location:
@@ -90,6 +89,7 @@ class Writer(MLWriter):
             model_card.write_card(folder, exported.card)
             model_card.say_carried(place, exported.card.carried_columns(exported.card.schema))
         (folder / "stage.json").write_json({"format_version": stages.VERSION})
+        Receipt(place, _STAGE.kind).record(_STAGE_PATH.fullmatch)
 
 
 class Reader(MLReader[Any]):

@@ -20,9 +20,9 @@ _LEFT = 56
 _RIGHT = 18
 _TOP = 12
 _BOTTOM = 38
-# Our plots are recognised by this, so a release that changes picture.svg must still know the old start.
+# A plot from before there were receipts begins like this.
 _PICTURE_START = re.compile(rb'<svg xmlns="[^"]+" viewBox="0 -22 \d+ \d+" role="img" font-size="11" ')
-PICTURE = Output("a plot", lambda file: bool(_PICTURE_START.match(head(file, 200))))
+PICTURE = Output("a plot", kind="plot", looks_like=lambda file: bool(_PICTURE_START.match(head(file, 200))))
 
 
 class Line(NamedTuple):

@@ -9,16 +9,14 @@ from typing import Any
 from tqdm import tqdm
 
 from sparkdl_sync.config.metric_names import higher_is_better
-from sparkdl_sync.console import say
-from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.report import predictions
 from sparkdl_sync.report.charts import Chart, Line, colour, counting, lay_out
 from sparkdl_sync.report.rendering import render
 from sparkdl_sync.report.summary import PHASES, Summary, bottleneck, step_times, summarise, useful_batch
 from sparkdl_sync.runs.folder import RunFolder
-from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.replacing import Output, head, require_replaceable
+from sparkdl_sync.storage import Location, replacing
+from sparkdl_sync.storage.replacing import Output, head
 
 FILE_NAME = "report.html"
 _REVIEW_VERSION = 1
@@ -26,12 +24,12 @@ _MOST_CLASSES = 20
 _MOST_SETTINGS = 8
 _MOST_ATTEMPTS = 100
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-# Our pages are recognised by this, so a release that changes base.html must still know the old one.
+# A page from before there were receipts begins like this.
 _PAGE_START = (
     '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
 )
-PAGE = Output("a report", lambda file: head(file, len(_PAGE_START)) == _PAGE_START.encode())
+PAGE = Output("a report", kind="page", looks_like=lambda file: head(file, len(_PAGE_START)) == _PAGE_START.encode())
 
 
 def shown(name: str, value: float) -> str:
@@ -43,20 +41,13 @@ def shown(name: str, value: float) -> str:
 
 def write(folders: Sequence[RunFolder], out: Location) -> None:
     """Write the page about some runs. It replaces only an earlier page of ours."""
-    place = require_replaceable(out, PAGE)
-    place.parent.require_writable()
-    place.write(page(folders).encode(errors="replace"), private=True)  # It shows images and labels.
+    replacing.write(out, PAGE, page(folders).encode(errors="replace"), private=True)  # It shows images and labels.
 
 
 def write_in_run(folder: RunFolder) -> None:
-    """Write a run's own report.html. A user's file of that name is no reason for the run to fail."""
-    out = folder.root / FILE_NAME
-    try:
-        place = require_replaceable(out, PAGE)
-    except UsageError:
-        say(f"Left {out} alone, because sparkdl-sync did not write it. `report --out FILE` writes the page elsewhere.")
-    else:
-        place.write(page([folder]).encode(errors="replace"))
+    """Write a run's own report.html. A page that a user wrote or edited is no reason for the run to fail."""
+    advice = "`report --out FILE` writes the page elsewhere."
+    replacing.write_unless_refused(folder.root / FILE_NAME, PAGE, page([folder]).encode(errors="replace"), advice)
 
 
 def page(folders: Sequence[RunFolder]) -> str:

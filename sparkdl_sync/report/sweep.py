@@ -26,7 +26,7 @@ _POINTS = 60
 HEADER = ("case", "batch", "steps", "runs", "error, %", "at the end, %")
 # What a sweep writes beside its runs.
 OUTPUTS = {
-    "sweep.json": Output("a sweep's table", json_with("cases")),
+    "sweep.json": Output("a sweep's table", kind="sweep", looks_like=json_with("cases")),
     "sweep.html": page.PAGE,
     "batch-size.svg": PICTURE,
     "batch-size-at-end.svg": PICTURE,

@@ -136,12 +136,12 @@ def write(target: Location, output: Output, content: Content, *, private: bool =
     receipt.write_with(content, private=private)
 
 
-def write_unless_refused(target: Location, output: Output, content: bytes) -> None:
+def write_unless_refused(target: Location, output: Output, content: bytes, advice: str = "") -> None:
     """Write a file that comes at the end of long work, which is not to fail because a user's file is in the way."""
     try:
         write(target, output, content)
     except UsageError as refusal:
-        say(f"Left a file alone. {refusal}")
+        say(f"Left a file alone. {refusal}\n{advice}".strip())
 
 
 def remove_own(folder: Location, own: OwnPaths) -> None:

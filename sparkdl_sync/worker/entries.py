@@ -33,6 +33,7 @@ from sparkdl_sync.serving.review import review
 from sparkdl_sync.storage.retries import retrying
 from sparkdl_sync.tasks.measured import goals_of
 from sparkdl_sync.tasks.standing import standing_of
+from sparkdl_sync.torch_private import before_each_process_group
 from sparkdl_sync.worker.jobs import DoctorJob, EvaluationJob, FunctionJob, TrainingJob
 
 
@@ -180,13 +181,8 @@ def _suit_existing_scripts(placement: Placement) -> None:
     if torch.distributed.is_initialized():
         torch.distributed.init_process_group = lambda *_, **__: None
     else:
-        start_group = torch.distributed.init_process_group
-
-        def start_if_allowed(*args: Any, **kwargs: Any) -> Any:
-            meet_sites_demand("torch", placement)  # Horovod's ring may be encrypted, but this group would not be.
-            return start_group(*args, **kwargs)
-
-        torch.distributed.init_process_group = start_if_allowed
+        # Horovod's ring may be encrypted, but a group of torch's would not be.
+        before_each_process_group(lambda: meet_sites_demand("torch", placement))
     if placement.cuda:
         os.environ["LOCAL_RANK"] = "0"
         set_device = torch.cuda.set_device

@@ -104,6 +104,9 @@ def test_predictions_that_a_user_has_added_to_are_theirs(cli, project):
         ("predict run photos/val scores.csv --overwrite", "scores.csv"),
         ("predict run photos/val scores.parquet --overwrite", "scores.parquet"),
         ("inspect data --sheet sheet.png", "sheet.png"),
+        ("report run", "run/report.html"),
+        ("prepare photos data --overwrite", "data/_manifest.json"),
+        ("prepare photos data --overwrite", "data/train/part-00000.parquet"),
     ],
 )
 def test_an_output_with_one_byte_changed_is_kept_and_the_refusals_command_frees_its_place(line, name, cli, project):
@@ -185,6 +188,21 @@ def test_a_run_does_not_replace_a_users_page_with_its_report(project, capsys):
     page.write_in_run(RunFolder(locate(project / "run")))
     assert contents(project / "run").items() >= own.items()
     assert "report --out FILE" in capsys.readouterr().err
+
+
+def test_a_run_leaves_notes_in_its_page_and_keeps_a_page_that_has_no_receipt(project):
+    run = RunFolder(locate(project / "run"))
+    file = project / "run" / "report.html"
+    noted = file.read_bytes().replace(b"</h1>", b"</h1>Epoch 3 was the best.")
+    file.write_bytes(noted)
+    page.write_in_run(run)
+    assert file.read_bytes() == noted
+
+    (project / "run" / f".report.html{NAME}").unlink()
+    for _ in range(2):
+        page.write_in_run(run)
+    assert [kept.read_bytes() for kept in file.parent.glob("report-earlier-*.html")] == [noted]
+    assert file.read_bytes() != noted
 
 
 def test_runs_of_one_name_get_log_folders_of_their_own_and_a_file_in_the_way_is_refused(tmp_path):

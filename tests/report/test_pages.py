@@ -71,20 +71,20 @@ def test_of_many_classes_the_matrix_shows_the_most_confused(stored):
 def test_a_new_report_and_a_released_one_are_recognised_as_ours(stored):
     folder = RunFolder(locate(stored.run("built-in-finished")))
     report = folder.root / "report.html"
-    assert page.PAGE.is_own_file(report)
+    assert page.PAGE.looks_like(report)
     page.write([folder], report)
-    assert page.PAGE.is_own_file(report)
+    assert page.PAGE.looks_like(report)
 
 
 @pytest.mark.parametrize("name", ["sweep.html", "curves.svg"])
 def test_a_released_sweeps_file_is_recognised_as_ours(name, stored):
-    assert sweep.OUTPUTS[name].is_own_file(locate(stored.root / "sweep" / name))
+    assert sweep.OUTPUTS[name].looks_like(locate(stored.root / "sweep" / name))
 
 
 @pytest.mark.parametrize("name", ["sweep.html", "curves.svg", "batch-size.svg", "batch-size-at-end.svg"])
 def test_a_new_sweeps_file_is_recognised_as_ours(name, sweep_files, tmp_path):
     (tmp_path / name).write_text(sweep_files[name])
-    assert sweep.OUTPUTS[name].is_own_file(locate(tmp_path / name))
+    assert sweep.OUTPUTS[name].looks_like(locate(tmp_path / name))
 
 
 def test_a_sweeps_plots_are_valid_svg_and_stand_in_its_page(sweep_files):

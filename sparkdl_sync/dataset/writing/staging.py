@@ -7,19 +7,19 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sparkdl_sync.dataset.manifest import DUPLICATES, MANIFEST, SKIPPED, read_manifest, require_files
+from sparkdl_sync.dataset.manifest import MANIFEST, Manifest, read_manifest, require_files
 from sparkdl_sync.errors import RunBusyError, UsageError
 from sparkdl_sync.runs import lease
-from sparkdl_sync.storage import Location, full_disk
-from sparkdl_sync.storage.replacing import Output, OwnPaths, discard, hand_on_access, head, require_replaceable
+from sparkdl_sync.storage import Location, full_disk, receipts
+from sparkdl_sync.storage.replacing import Output, discard, hand_on_access, require_replaceable
 
 _LEASES = ".lease"
 # Every path that a dataset can have.
 DATASET_PATH = re.compile(
-    r"_manifest\.json|_skipped\.jsonl|_duplicates\.jsonl"
+    rf"_manifest\.json|_skipped\.jsonl|_duplicates\.jsonl|{re.escape(receipts.NAME)}"
     r"|(train|val|test)/(part-\d{5,}\.parquet|_common_metadata|_metadata)?"
 )
-_MANIFEST_START = re.compile(rb'\{\s*"format_version":\s*\d+,\s*"fingerprint":')
+DATASET = Output("a dataset", kind="dataset", marker=MANIFEST)
 
 
 class Stage(NamedTuple):
@@ -72,20 +72,22 @@ def staged(dataset: Location, *, overwrite: bool) -> Iterator[Stage]:
                 require_free(dataset, overwrite=overwrite)
                 yield stage
                 # Fails if executors wrote to their own disks.
-                require_files(stage.dataset, read_manifest(stage.dataset))
+                manifest = read_manifest(stage.dataset)
+                require_files(stage.dataset, manifest)
             except UsageError:
                 is_over = True
                 raise
             held.check(now=True)
             # A file may have been put there meanwhile. The stage then stays, so that no work is lost.
             require_free(dataset, overwrite=overwrite)
-            hand_on_access(dataset, stage.dataset)
-            if dataset.exists():
-                dataset.rename(replaced)
-            try:
-                stage.dataset.rename(dataset)
-            finally:
-                _restore(replaced, dataset)
+            with receipts.Receipt(dataset, DATASET.kind).moving(stage.dataset, _digests(manifest)):
+                hand_on_access(dataset, stage.dataset)
+                if dataset.exists():
+                    dataset.rename(replaced)
+                try:
+                    stage.dataset.rename(dataset)
+                finally:
+                    _restore(replaced, dataset)
             is_over = True
     except RunBusyError:
         raise RunBusyError(f"Another prepare is writing {dataset}. Wait for it, or choose another path.") from None
@@ -93,6 +95,10 @@ def staged(dataset: Location, *, overwrite: bool) -> Iterator[Stage]:
         if is_over:
             with contextlib.suppress(OSError):  # The next prepare clears what is left.
                 discard(folder, _is_staged)
+
+
+def _digests(manifest: Manifest) -> receipts.Digests:
+    return {f"{name}/{file.name}": file.sha256 for name, split in manifest.splits.items() for file in split.files}
 
 
 def _hidden_folder(dataset: Location) -> Location:
@@ -107,34 +113,3 @@ def _restore(replaced: Location, dataset: Location) -> None:
         discard(replaced, DATASET_PATH.fullmatch)
     else:
         replaced.rename(dataset)
-
-
-def is_own_dataset(folder: Location) -> bool:
-    """Tell whether `prepare` wrote a dataset here. The folder may hold other files too."""
-    return _own_paths(folder) is not None
-
-
-def _own_paths(dataset: Location) -> OwnPaths | None:
-    """Give the test for the paths that the manifest lists.
-
-    A manifest that begins like ours and is damaged further on still shows that the usual names are ours.
-    """
-    info = (dataset / MANIFEST).info()
-    if info is None or info.is_dir:
-        return None
-    try:
-        manifest = read_manifest(dataset)
-    except UsageError:
-        return DATASET_PATH.fullmatch if _MANIFEST_START.match(head(dataset / MANIFEST, 100)) else None
-    paths = {MANIFEST}
-    if manifest.skipped:
-        paths.add(SKIPPED)
-    if manifest.duplicates:
-        paths.add(DUPLICATES)
-    for name, split in manifest.splits.items():
-        paths |= {f"{name}/", f"{name}/_common_metadata", f"{name}/_metadata"}
-        paths |= {f"{name}/{file.name}" for file in split.files}
-    return paths.__contains__
-
-
-DATASET = Output("a dataset", own_paths=_own_paths)

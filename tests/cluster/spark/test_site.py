@@ -1,5 +1,6 @@
 """What Spark's settings say about a site's traffic, and what follows for GPUs and for older builds of Horovod."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -59,10 +60,19 @@ def test_nccl_and_a_horovod_without_tls_are_clear_across_hosts_and_refused_where
 
 
 def test_a_users_own_process_group_beside_horovod_is_refused_where_it_would_be_in_clear(monkeypatch):
+    imported_beforehand = torch.distributed.init_process_group
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # A group changes it.
+
     def start_group(hosts, site):
-        monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend: backend)
-        entries._suit_existing_scripts(SimpleNamespace(rank_info=assign_ranks(hosts)[0], cuda=False, site=site))
-        return torch.distributed.init_process_group("gloo")
+        c10d = torch.distributed.distributed_c10d
+        with monkeypatch.context() as patch:
+            patch.setattr(c10d, "_new_process_group_helper", c10d._new_process_group_helper)
+            entries._suit_existing_scripts(SimpleNamespace(rank_info=assign_ranks(hosts)[0], cuda=False, site=site))
+            imported_beforehand("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        backend = torch.distributed.get_backend()
+        torch.distributed.destroy_process_group()
+        return backend
 
     assert start_group(["a", "b"], Site("encrypted")) == "gloo"
     assert start_group(["a", "a"], Site("encrypted", AES)) == "gloo"

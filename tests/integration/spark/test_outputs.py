@@ -10,7 +10,7 @@ import sparkdl_sync as sds
 from sparkdl_sync.dataset.writing import preparation
 from sparkdl_sync.driver.prediction import check_prediction, predict
 from sparkdl_sync.storage import locate
-from tests.strangers import contents, put
+from tests.strangers import contents, edit, put
 
 
 def test_a_table_of_our_predictions_may_be_replaced_until_a_user_adds_to_it(spark, exact_run, dataset, tmp_path):
@@ -44,6 +44,10 @@ def test_a_saved_stage_is_replaced_only_when_asked_and_only_if_it_holds_nothing_
     second.write().overwrite().save(path)
     assert ours.stat().st_mode & 0o777 == 0o755
     assert sds.Estimator.load(path).getOrDefault("model") == "small-images"
+
+    edit(ours / "stage.json")
+    with pytest.raises(sds.UsageError, match=r"stage\.json changed"):
+        second.write().overwrite().save(path)
 
     put(tmp_path / "stage", "metadata/_notes.md")
     before = contents(tmp_path)
