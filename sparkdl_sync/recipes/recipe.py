@@ -279,7 +279,7 @@ class Recipe:
         """Give the function from a batch's inputs to each row's embedding."""
         from sparkdl_sync.recipes.embeddings import Embedder
 
-        return Embedder(model, self.forward(spec), layer)
+        return Embedder(model, self.forward(spec), layer, outputs=spec.outputs if spec.own else None)
 
 
 def image_settings(config: RunConfig, schema: Schema, *, is_small: bool) -> dict[str, Any]:

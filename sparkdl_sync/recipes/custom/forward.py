@@ -42,6 +42,8 @@ def call_for(model: nn.Module, schema: Schema, *, has_transform: bool) -> ModelC
     masks = tuple(name for name in arrays if f"{name}_mask" in taken and f"{name}_mask" not in names)
     if has_transform and not schema.image:
         return ModelCall(masks)
+    if [feature.kind for feature in schema.features] == ["text"] and names[0] not in taken and "input_ids" in taken:
+        return ModelCall(is_positional=True)  # A Hugging Face model would take any name, and ignore it.
     unknown = [] if takes_any else [name for name in names if name not in taken]
     if unknown and len(names) == 1 and len(required_arguments(model)) <= 1:
         return ModelCall(is_positional=True)
