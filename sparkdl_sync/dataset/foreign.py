@@ -15,14 +15,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkdl_sync.columns import hashing
 from sparkdl_sync.columns.image import image_in, spread_of
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.dataset import integrity
 from sparkdl_sync.dataset.manifest import DataFile, Foreign, Manifest, RowGroup, Split
+from sparkdl_sync.dataset.writing import image_split
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.images.decode import Picture, UnreadableImageError
-from sparkdl_sync.schedule import order, shards
-from sparkdl_sync.sources import image_columns, table_formats
+from sparkdl_sync.schedule import order
+from sparkdl_sync.sources import image_columns, other_columns, table_formats
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Folder, Listing, walk
 from sparkdl_sync.sources.layouts import parquet
@@ -31,6 +33,8 @@ from sparkdl_sync.storage import Location
 
 _OPTIONS = ("data.image_column=NAME", "data.label_column=NAME")
 _VAL_FRACTION = 0.1
+_READERS = 16
+_ROWS_READ_AT_ONCE = 64
 _SAMPLED_IMAGES = 16
 _SAMPLED_BYTES = 2**16
 _MOST_WITHOUT_PARQUET = 2000
@@ -50,25 +54,38 @@ class _LabelledGroup(NamedTuple):
         return [label for label, name in zip(self.labels, self.splits, strict=True) if name == split]
 
 
-def describe(dataset: Location, image_column: str | None, label_column: str | None) -> tuple[Location, Manifest] | None:
-    """Give the folder that the files are named from, and their manifest. A path with no Parquet gives None."""
+def describe(
+    dataset: Location, image_column: str | None, label_column: str | None, *, former_split: bool = False
+) -> tuple[Location, Manifest] | None:
+    """Give the folder that the files are named from, and their manifest. A path with no Parquet gives None.
+
+    With `former_split`, rows are held out by their numbers, as they were for a run of an earlier release.
+    """
     tree = list_on_driver(dataset)
     if not parquet.data_files(tree):
         return None
     files, schema = parquet.current_files(tree)
     columns, names = parquet.describe(tree, files, Hints(None, image_column, label_column), _OPTIONS, schema)
     is_small = sum(file.size for file in files) <= integrity.SMALL_BYTES
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(_READERS) as pool:
         by_file = pool.map(lambda file: _groups(tree.root, file, columns, hash_whole=is_small), files)
         groups = [group for some in by_file for group in some]
     respelt = usual_spellings(Counter(label for group in groups for label in group.labels if label is not None))
     for group in groups if respelt else ():
         group.labels[:] = [label and respelt.get(label, label) for label in group.labels]
-    _complete_splits(groups, dataset)
+    present = {name for group in groups for name in group.splits}
+    if "train" not in present:
+        raise UsageError(f"{dataset} has no labelled rows to train on. Give the folder that holds its training split.")
+    kept_together = None
+    if "val" not in present and "test" in present:
+        for group in groups:
+            group.splits[:] = ["val" if name == "test" else name for name in group.splits]
+    elif "val" not in present:
+        kept_together = _hold_out(groups, tree.root, columns, former_split=former_split)
     classes = class_order({label for group in groups for label in group.labels if label is not None}, names, dataset)
     labels = {label: index for index, label in enumerate(classes)}
-    present = [name for name in ("train", "val", "test") if any(name in group.splits for group in groups)]
-    splits = {name: _split(name, groups, labels, tree.root) for name in present}
+    used = [name for name in ("train", "val", "test") if any(name in group.splits for group in groups)]
+    splits = {name: _split(name, groups, labels, tree.root) for name in used}
     sides = _sides(tree.root, next(group.file for group in groups if "train" in group.splits), columns, dataset)
     identity = [columns.names(), [(g.file.path, g.file.size, g.bytes, g.labels, g.splits) for g in groups]]
     former = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
@@ -79,6 +96,7 @@ def describe(dataset: Location, image_column: str | None, label_column: str | No
         seed=0,
         schema=Schema.of_images(list(classes.values()), {"sides": spread_of(sides)}),
         source=f"Parquet that is read where it lies, with images in {columns.image} and labels in {columns.label}",
+        group=kept_together,
         foreign=Foreign(
             image_column=columns.image,
             label_column=columns.label,
@@ -176,24 +194,42 @@ def _values(table: pa.Table, file: File, column: str | None, meaning: Callable[[
     return [meaning(parquet.partition_values(file).get(column or ""))] * table.num_rows
 
 
-def _complete_splits(groups: Sequence[_LabelledGroup], dataset: Location) -> None:
-    """Make sure that there is a validation split: the test split, or failing that a part of each class."""
-    present = {name for group in groups for name in group.splits}
-    if "train" not in present:
-        raise UsageError(f"{dataset} has no labelled rows to train on. Give the folder that holds its training split.")
-    if "val" in present:
-        return
-    source = "test" if "test" in present else "train"
-    rows = [(group, i) for group in groups for i, name in enumerate(group.splits) if name == source]
+def _hold_out(
+    groups: Sequence[_LabelledGroup], root: Location, columns: image_columns.ImageColumns, *, former_split: bool
+) -> str | None:
+    """Let a part of each class validate, and give the column whose rows were kept together."""
+    rows = [(group, i) for group in groups for i, name in enumerate(group.splits) if name]
     labels = [group.labels[i] or "" for group, i in rows]
-    if source == "test":
-        held = [True] * len(rows)
+    if former_split:
+        held = image_split.by_names([str(number) for number in range(len(rows))], labels, _VAL_FRACTION, 0)
     else:
-        held = shards.held_out([str(number) for number in range(len(rows))], labels, _VAL_FRACTION, 0)
-    if not any(held):
-        raise UsageError(f"No class of {dataset} has two rows, so none can be held out. Check {_OPTIONS[1]}.")
-    for (group, i), is_held in zip(rows, held, strict=True):
-        group.splits[i] = "val" if is_held else source
+        with ThreadPoolExecutor(_READERS) as pool:
+            files = dict.fromkeys(group.file for group in groups)
+            keys = np.concatenate(list(pool.map(lambda file: _keys(root, file, columns), files)), axis=1)
+        contents, *others = keys[:, [bool(name) for group in groups for name in group.splits]]
+        by_column = dict(zip(columns.others, others, strict=True))
+        held = image_split.by_content(contents, labels, by_column, _VAL_FRACTION, 0)
+    if not any(held.flags):
+        raise UsageError(f"No class of {root} has two different rows, so none can be held out. Check {_OPTIONS[1]}.")
+    for group, i in itertools.compress(rows, held.flags):
+        group.splits[i] = "val"
+    return held.group
+
+
+def _keys(root: Location, file: File, columns: image_columns.ImageColumns) -> hashing.Hashes:
+    """Read a whole file. Give the hashes of its images, and below them the keys of each column that may be an id."""
+    contents = []
+    others = []
+    fixed = parquet.partition_values(file)
+    with file.home(root).open() as stream, parquet.readable(file):
+        stored = pq.ParquetFile(stream, buffer_size=2**20)
+        names = [name for name in (columns.image, *columns.others) if name in stored.schema_arrow.names]
+        for batch in stored.iter_batches(_ROWS_READ_AT_ONCE, columns=names, use_threads=False):
+            for row in batch.to_pylist():
+                content, path = image_in(row[columns.image])
+                contents.append(hashing.of_bytes(content or ascii(path).encode()))
+                others.append(other_columns.joined(map((fixed | row).get, columns.others)))
+    return np.stack([np.array(contents, np.uint64), *other_columns.keys_in(others, columns.others).values()])
 
 
 def _split(name: str, groups: Sequence[_LabelledGroup], labels: dict[str, int], root: Location) -> Split:

@@ -5,16 +5,24 @@ from __future__ import annotations
 from sparkdl_sync.config.schema import Data
 from sparkdl_sync.dataset import integrity
 from sparkdl_sync.dataset.manifest import Manifest, is_dataset, read_manifest
+from sparkdl_sync.runs import identity
+from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
 
 
-def open_dataset(dataset: Location, columns: Data | None = None) -> tuple[Location, Manifest]:
-    """Give the folder that holds a dataset, and a manifest by which readers can tell that a file has changed."""
+def open_dataset(
+    dataset: Location, columns: Data | None = None, run: RunFolder | None = None
+) -> tuple[Location, Manifest]:
+    """Give the folder that holds a dataset, and a manifest by which readers can tell that a file has changed.
+
+    Rows that have to be held out are those that `run` began with.
+    """
     if not is_dataset(dataset) and dataset.exists() and not is_dataset(dataset.parent):
         from sparkdl_sync.dataset import foreign  # Slow to import.
 
         columns = columns or Data()
-        if described := foreign.describe(dataset, columns.image_column, columns.label_column):
+        is_former = run is not None and "newer defaults" in identity.ignored(run)
+        if described := foreign.describe(dataset, columns.image_column, columns.label_column, former_split=is_former):
             return described
     manifest = read_manifest(dataset)
     return dataset, integrity.stamped(dataset, manifest)

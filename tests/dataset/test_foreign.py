@@ -16,7 +16,9 @@ from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.driver.training import train
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.schedule import order
+from sparkdl_sync.runs import identity
+from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.schedule import order, shards
 from sparkdl_sync.storage import locate
 from tests import inline, layouts
 from tests.images import encoded, pixels
@@ -51,6 +53,28 @@ def test_a_tenth_of_each_class_is_held_out_and_a_row_without_a_label_is_left_out
     train, val = (read_all(file, split, Data(label_column="kind")) for split in ("train", "val"))
     assert Counter(label for _, label in val) == {0: 3, 1: 3, 2: 3}
     assert sorted(train + val) == sorted((raw, n // 30) for n, raw in enumerate(images[:89]))
+
+
+def test_copies_and_the_images_of_a_patient_stay_on_one_side(tmp_path):
+    photos = [encoded(pixels(n, 4, 4)) for n in range(120)]
+    patients = [n // 4 for n in range(120)]
+    columns = {"image": photos * 2, "patient": patients * 2, "label": [patient % 2 for patient in patients] * 2}
+    saved(tmp_path, {"all.parquet": parquet(columns, row_group_size=50)})
+    train, val = ({photos.index(raw) // 4 for raw, _ in read_all(tmp_path, split)} for split in ("train", "val"))
+    assert (len(train), len(val), open_dataset(locate(tmp_path))[1].group) == (26, 4, "patient")
+    del columns["patient"]
+    saved(tmp_path, {"all.parquet": parquet(columns, row_group_size=50)})
+    train, val = (set(read_all(tmp_path, split)) for split in ("train", "val"))
+    assert (len(train), len(val)) == (108, 12)
+
+
+def test_a_run_of_an_earlier_release_keeps_the_rows_that_it_held_out_by_their_numbers(tmp_path, monkeypatch):
+    file, images = sorted_table(tmp_path)
+    monkeypatch.setattr(identity, "ignored", lambda _: ["newer defaults"])
+    root, manifest = open_dataset(locate(file), Data(label_column="kind"), RunFolder(locate(tmp_path / "run")))
+    held = shards.held_out(list(map(str, range(89))), ["ant"] * 30 + ["bee"] * 30 + ["cat"] * 29, 0.1, 0)
+    validating = SplitReader(root, manifest, "val", ["image", "label"]).rows_at(range(9))["image"]
+    assert list(validating) == [images[n] for n in np.flatnonzero(held)]
 
 
 def test_sorted_rows_that_are_few_are_shuffled_whole_and_train_alike_on_any_gang(tmp_path):
