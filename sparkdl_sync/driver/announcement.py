@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from sparkdl_sync.config import metric_names
 from sparkdl_sync.config.idle import Circumstances, idle_settings
 from sparkdl_sync.console import count, one_line, say
+from sparkdl_sync.dataset.writing import groups, image_split
 from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.schedule import order, rates
 from sparkdl_sync.schedule.steps import Geometry
@@ -20,6 +21,8 @@ def announce(job: TrainingJob, geometry: Geometry, workers: int | None, given_se
     total = geometry.total_steps(config.epochs, config.max_steps)
     if job.manifest.foreign:
         say(f"The data is {job.manifest.source}; {count(job.manifest.splits['val'].rows, 'row')} of it validate.")
+        if job.manifest.group:
+            say(groups.announcement(job.manifest.group, image_split.OTHERWISE))
     say(
         f"Training {job.recipe.title(config)} on {_samples(job, geometry)}: "
         f"{count(total, 'step')} of {config.batch_size}, peak learning rate {rates.peak_rate(config):.4g}"

@@ -138,7 +138,7 @@ def _write_table(
 
 def _opened(folder: RunFolder, card: ModelCard, dataset: Location, split: str) -> tuple[Location, Manifest]:
     """Open a dataset that suits the model."""
-    dataset, manifest = open_dataset(dataset, folder.config().data)
+    dataset, manifest = open_dataset(dataset, folder.config().data, folder)
     are_images = card.schema.is_image_classes and manifest.schema.is_image_classes
     if not are_images and not runs.was_trained_on(runs.read(folder.root), manifest):
         raise UsageError(f"{dataset} was prepared for another model. Give the table that it was made from.")

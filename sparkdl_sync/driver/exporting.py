@@ -113,7 +113,7 @@ def _validation_cells(run: RunFolder, inputs: Schema) -> Cells:
     recorded = locate(record["dataset"])
     own_copy = run.data / recorded.name  # The run may have been moved.
     try:
-        dataset, manifest = open_dataset(own_copy if own_copy.exists() else recorded, run.config().data)
+        dataset, manifest = open_dataset(own_copy if own_copy.exists() else recorded, run.config().data, run)
         require_files(dataset, manifest)
     except (UsageError, PermissionError):
         return {}

@@ -60,12 +60,17 @@ def plan_training(
     """Check the settings, the data and the run folder, and work out what to ask of the cluster."""
     folder = RunFolder(run)
     recipe = recipe_of(config)
-    root, manifest = open_dataset(dataset, config.data)
+    root, manifest = open_dataset(dataset, config.data, folder)
     if manifest.foreign:
         from sparkdl_sync.dataset.foreign import require_mixed
 
         require_mixed(dataset, manifest)
     folder.require_usable()
+    if manifest.schema.is_image_classes and len(manifest.classes) == 1 and not identity.has_begun(folder):
+        raise UsageError(
+            f"The only class of {dataset} is {manifest.classes[0]}, so there is nothing to learn. "
+            "Give data with two classes or more, such as a folder for each."
+        )
     begun = folder.config() if "newer defaults" in identity.ignored(folder) else None
     config = completed_config(recipe, init_from.with_preprocessing(config, folder, parts), manifest, begun)
     geometry = Geometry.of(config, manifest.splits["train"].rows)
