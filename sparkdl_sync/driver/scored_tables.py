@@ -14,6 +14,7 @@ from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.prediction_output import NAMES, PREFIX
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.model_card import Exported, ModelCard
+from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.sources.remarks import count_remarks, say_remarks
 from sparkdl_sync.sources.survey import checked_against
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from pyspark.sql import DataFrame
 
+    from sparkdl_sync.cluster.spark.scoring import Predict
     from sparkdl_sync.serving.large_models import InStorage
 
 
@@ -74,6 +76,8 @@ def scored_on_spark(
     is_reachable = folder and (not folder.is_local or is_local(frame.sparkSession.conf.get("spark.master", "")))
     binding = table.bound(inputs)
     predict = functools.partial(_predict, for_executors(exported, folder if is_reachable else None), inputs, binding)
+    if values_as == "highest" and exported.card.outputs.thresholds:
+        predict = functools.partial(_with_chosen_probability, exported.card.outputs, predict)
     added = added_names(table, exported.card, names)
     return with_scores(frame, binding.selected, predict, exported.card.results, added, values_as)
 
@@ -111,6 +115,13 @@ def _predict(
     from sparkdl_sync.serving.predictor import predictor
 
     return predictor(model, device, threads).predict(map(binding, batches), inputs)
+
+
+def _with_chosen_probability(outputs: Outputs, predict: Predict, *arguments: Any) -> Iterator[pa.RecordBatch]:
+    """Keep only the predicted class's probability, which thresholds may have chosen though it is not the highest."""
+    for results in predict(*arguments):
+        chosen = [values and [values[outputs.choices(values)]] for values in results["values"].to_pylist()]
+        yield pa.RecordBatch.from_arrays([results["prediction"], chosen, results["error"]], schema=results.schema)
 
 
 def _scored_here(

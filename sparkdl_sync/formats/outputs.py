@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from sparkdl_sync.columns.classes import ClassColumn, TagsColumn
 from sparkdl_sync.columns.column import Column
@@ -23,6 +25,7 @@ class Outputs(Record):
     classes: tuple[str, ...] = ()  # in their order
     class_names: tuple[str, ...] | None = None  # readable ones, if the classes are not
     positive: str | None = None  # of two classes, the one that precision, recall and F1 are about
+    thresholds: tuple[float, ...] | None = None  # A row gets the class whose probability is highest over its threshold.
     position_classes: int = 0  # how many there are, for a class at each position
     has_one_channel: bool = False  # whether a position has one output, for the second of two classes
     keeps_masks: bool = False  # or else a loss of one channel gets them as floats, in the shape of the outputs
@@ -92,6 +95,10 @@ class Outputs(Record):
     def predict_index(self) -> bool:
         """Whether a row's label is the index of its class."""
         return self.kind in ("classes", "binary")
+
+    def choices(self, probabilities: ArrayLike) -> Any:
+        """Give the index of the predicted class, for one row or for each of several."""
+        return np.divide(probabilities, self.thresholds or 1).argmax(-1)
 
     def prediction_type(self, label: Column | None) -> pa.DataType:
         """A prediction has the type that the label had, as far as it can."""

@@ -13,6 +13,7 @@ from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
+from sparkdl_sync.tasks.balance import balanced
 from sparkdl_sync.tasks.measured import goals_of, possible_metrics
 from sparkdl_sync.tasks.positive import positive_class
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
@@ -44,6 +45,8 @@ def task_spec(
     spec = recipe.tried(config, init_from.continued(config, spec, run), dataset, manifest)
     _require_measured(config, spec, manifest.splits["val"].rows)
     goals_of(config, spec).check()
+    if config.balance and not keeps_former_defaults:
+        spec = balanced(spec, dataset, manifest)
     return replace(spec, outputs=spec.outputs.changed(positive=positive_class(config, spec)))
 
 

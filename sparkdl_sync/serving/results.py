@@ -37,11 +37,11 @@ def class_values(card: ModelCard) -> pa.Array:
 
 
 def _predictions(card: ModelCard, values: list[NDArray[Any]], lists: pa.Array) -> pa.Array:
-    """Give the likeliest class, the labels that are likelier than not, or the numbers."""
+    """Give the chosen class, the labels that are likelier than not, or the numbers."""
     kind = card.prediction_type
     if not card.outputs.are_flags:
         if card.outputs.choose_class:
-            return class_values(card).take(np.stack(values).argmax(1))
+            return class_values(card).take(card.outputs.choices(np.stack(values)))
         return lists if arrays.is_list(kind) else lists.flatten()
     is_likely = lists.flatten().to_numpy() > 0.5
     if not arrays.is_text(kind.value_type):

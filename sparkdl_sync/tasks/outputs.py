@@ -54,6 +54,14 @@ class OutputMath(ABC):
     class_weights: Tensor | None = None
     label_smoothing: float = 0
 
+    def __post_init__(self) -> None:
+        thresholds = self.outputs.thresholds
+        self._thresholds = torch.tensor(thresholds, device=self.device) if thresholds else None
+        # With class weights, a loss would draw the outputs towards the probabilities of equally common classes.
+        self._shifts = (
+            -self._thresholds.log() if self._thresholds is not None and self.class_weights is not None else None
+        )
+
     def targets(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Give labels as a loss takes them. Numbers get the outputs' shape, so that nothing is broadcast by mistake."""
         return labels.float().reshape(outputs.shape)
@@ -76,6 +84,10 @@ class OutputMath(ABC):
         """Give, for each row, the probability of each class or the predicted numbers."""
         return _flat(outputs)
 
+    def scores(self, probabilities: Tensor) -> Tensor:
+        """Give the values of which the highest is that of a row's predicted class."""
+        return probabilities if self._thresholds is None else probabilities / self._thresholds
+
     def measure(self, outputs: Tensor, truth: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         """Give each row's value of the metrics that are means. It may leave out those that are not named."""
         return {}
@@ -92,8 +104,9 @@ class Classes(OutputMath):
 
     def losses(self, outputs: Tensor, labels: Tensor, reduction: str = "none") -> Tensor:
         targets = self.targets(outputs, labels)
+        logits = _logits_of_classes(outputs, self.outputs)
         return functional.cross_entropy(
-            _logits_of_classes(outputs, self.outputs),
+            logits if self._shifts is None else logits + self._shifts,
             targets,
             self.class_weights,
             reduction=reduction,
@@ -107,7 +120,8 @@ class Classes(OutputMath):
         return outputs if self.outputs.form == "probabilities" else outputs.softmax(1)
 
     def measure(self, outputs: Tensor, truth: Tensor, names: Collection[str]) -> dict[str, Tensor]:
-        return {f"top{top}": _hits(outputs, truth, top) for top in (1, 5) if f"top{top}" in names}
+        scores = outputs if self._thresholds is None else self.scores(self.predict(outputs))
+        return {f"top{top}": _hits(scores, truth, top) for top in (1, 5) if f"top{top}" in names}
 
 
 class Distribution(Classes):
@@ -126,6 +140,9 @@ class Labels(OutputMath):
     def losses(self, outputs: Tensor, labels: Tensor, reduction: str = "none") -> Tensor:
         targets = self.targets(outputs, labels)
         weights = None if self.class_weights is None else self.class_weights[targets.long()]
+        if self._shifts is not None:
+            logits = _logits_of_flags(outputs, self.outputs) + self._shifts.diff()
+            return functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction=reduction)
         if self.outputs.form not in _BOUNDED:
             return functional.binary_cross_entropy_with_logits(outputs, targets, weights, reduction=reduction)
         with full_precision(outputs.device.type):  # CUDA's autocast refuses this loss.
@@ -153,7 +170,7 @@ class Binary(Labels):
         return torch.cat([1 - positive, positive], 1)
 
     def measure(self, outputs: Tensor, truth: Tensor, names: Collection[str]) -> dict[str, Tensor]:
-        return {"top1": _hits(self.predict(outputs), truth, 1)}
+        return {"top1": _hits(self.scores(self.predict(outputs)), truth, 1)}
 
 
 class Positions(OutputMath):
@@ -178,8 +195,7 @@ class Positions(OutputMath):
     def _logits(self, outputs: Tensor) -> Tensor:
         if not self.outputs.has_one_channel:
             return _logits_of_classes(outputs, self.outputs)
-        second = _probabilities(outputs, self.outputs).logit(1e-7) if self.outputs.form in _BOUNDED else outputs
-        second = second.reshape(second.shape[0], 1, -1)
+        second = _logits_of_flags(outputs, self.outputs).reshape(outputs.shape[0], 1, -1)
         return torch.cat([torch.zeros_like(second), second], 1)
 
 
@@ -188,6 +204,7 @@ class Numbers(OutputMath):
     """A regression's values. If they have a scale, the model gives them in its units. Logits predict a fraction."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         scale = (self.outputs.means, self.outputs.deviations)
         self._scale = [torch.tensor(each, dtype=torch.float64, device=self.device) for each in scale if each]
 
@@ -244,6 +261,10 @@ def math_of(outputs: Outputs, device: torch.device | None = None) -> OutputMath:
 
 def _logits_of_classes(values: Tensor, outputs: Outputs) -> Tensor:
     return values.clamp(min=_LEAST_PROBABILITY).log() if outputs.form == "probabilities" else values
+
+
+def _logits_of_flags(values: Tensor, outputs: Outputs) -> Tensor:
+    return _probabilities(values, outputs).logit(1e-7) if outputs.form in _BOUNDED else values
 
 
 def _probabilities(values: Tensor, outputs: Outputs) -> Tensor:

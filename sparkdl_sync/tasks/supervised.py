@@ -67,9 +67,9 @@ class LabelMetrics(Metrics):
         kept = {"outputs": main, "targets": targets, "weights": weights, "truth": truth, "probabilities": predicted}
         counts = None
         if self._outputs.choose_class:
-            best = predicted.max(1)
-            kept[SAMPLE] = torch.stack([truth, best.indices, best.values, counted], 1)
-            counts = metrics.count_classes(truth.clamp(min=0), best.indices, counted, len(self._outputs.classes))
+            chosen = self._math.scores(predicted).argmax(1)
+            kept[SAMPLE] = torch.stack([truth, chosen, predicted.gather(1, chosen[:, None])[:, 0], counted], 1)
+            counts = metrics.count_classes(truth.clamp(min=0), chosen, counted, len(self._outputs.classes))
         elif self._outputs.are_positions:
             counts = self._count_positions(truth, predicted.long(), weights, means)
         elif self._outputs.are_flags:

@@ -31,6 +31,7 @@ from sparkdl_sync.serving import large_models
 from sparkdl_sync.serving.export import build_model, export_model
 from sparkdl_sync.serving.review import review
 from sparkdl_sync.storage.retries import retrying
+from sparkdl_sync.tasks.balance import start_at_shares
 from sparkdl_sync.tasks.measured import goals_of
 from sparkdl_sync.tasks.standing import standing_of
 from sparkdl_sync.torch_private import before_each_process_group
@@ -60,6 +61,9 @@ def _train(job: TrainingJob, worker: Worker) -> dict[str, Any]:
     state = TrainState(config, task, worker.processor)
     if worker.is_first and not job.checkpoint:
         job.recipe.initialise(state.model, job, worker)
+        if job.spec.outputs.thresholds:
+            known = job.start_weights.classes if job.start_weights else ()
+            start_at_shares(state.model, job.spec.outputs, job.spec.classes if known is None else known)
     start_alike(state, job.checkpoint, worker)
     judge = functools.partial(standing_of, job.spec.outputs)
     trainer = Trainer(config, task, state, feeds, job.run.checkpoints, worker, judge)
