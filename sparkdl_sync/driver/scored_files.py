@@ -103,7 +103,8 @@ def _cells(card: ModelCard, result: dict[str, Any]) -> list[Any]:
             ",".join(name for name, value in zip(classes, values, strict=True) if value > 0.5),
             max(values),
         ]
-    return [classes[values.index(max(values))], max(values)]
+    chosen = card.outputs.choices(values)
+    return [classes[chosen], values[chosen]]
 
 
 def _join(parts: Sequence[Location], schema: pa.Schema, out: Location, *, is_csv: bool) -> None:

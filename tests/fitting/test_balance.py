@@ -1,6 +1,7 @@
 """With `balance`, rare classes are found, and the probabilities are still those of the data."""
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -51,6 +52,13 @@ def test_a_short_run_of_a_recipe_is_calibrated_too(tmp_path):
     run, rows = fit("tabular", NAMES, tmp_path, epochs=3)
     assert np.stack(run.transform(rows).probability)[:, 0].mean() == pytest.approx(IS_RARE.mean(), abs=0.015)
     assert run.metrics["val_recall"] > 0.6
+
+
+def test_the_onnx_file_predicts_by_the_same_thresholds(tmp_path):
+    run, rows = fit(lambda: nn.Linear(1, 2), NAMES, tmp_path / "run", epochs=3, lr=0.1)
+    session = onnxruntime.InferenceSession(run.export(tmp_path / "model.onnx"))
+    (predictions,) = session.run(["prediction"], {"x": X[:, 0].astype(np.float32)})
+    assert predictions.tolist() == run.transform(rows).prediction.tolist()
 
 
 def test_a_single_probability_is_that_of_the_prediction():

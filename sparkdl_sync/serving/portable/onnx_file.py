@@ -141,7 +141,7 @@ def _add_inputs(model: onnx.ModelProto, ports: Sequence[Port]) -> None:
 
 
 def _add_outputs(model: onnx.ModelProto, card: ModelCard) -> list[str]:
-    """Name the values, and add the likeliest class where rows have one. The values' name comes first."""
+    """Name the values, and add the predicted class where rows have one. The values' name comes first."""
     graph = model.graph
     name = "probability" if card.has_probabilities else "prediction"
     graph.node.append(helper.make_node("Identity", [graph.output[0].name], [name]))
@@ -151,7 +151,13 @@ def _add_outputs(model: onnx.ModelProto, card: ModelCard) -> list[str]:
         return [name]
     classes = class_values(card).to_numpy(zero_copy_only=False)
     graph.initializer.append(onnx.numpy_helper.from_array(classes, f"{_INNER}/classes"))
-    graph.node.append(helper.make_node("ArgMax", [name], [f"{_INNER}/best"], axis=1, keepdims=0))
+    scores = name
+    if card.outputs.thresholds:
+        scores = f"{_INNER}/scores"
+        thresholds = np.array(card.outputs.thresholds, np.float32)
+        graph.initializer.insert(0, onnx.numpy_helper.from_array(thresholds, f"{_INNER}/thresholds"))
+        graph.node.append(helper.make_node("Div", [name, f"{_INNER}/thresholds"], [scores]))
+    graph.node.append(helper.make_node("ArgMax", [scores], [f"{_INNER}/best"], axis=1, keepdims=0))
     graph.node.append(helper.make_node("Gather", [f"{_INNER}/classes", f"{_INNER}/best"], ["prediction"]))
     graph.output.append(helper.make_tensor_value_info("prediction", graph.initializer[-1].data_type, ["rows"]))
     return [name, "prediction"]
