@@ -42,7 +42,8 @@ class Run(os.PathLike[str]):
     @property
     def metrics(self) -> dict[str, float]:
         """`train_loss`, `val_loss`, `val_count` and the others: the latest, or once exported those of the model."""
-        return dict(self.status["metrics"])
+        # A model that is loaded stays, even if the run is trained further.
+        return dict(self._exported.card.metrics if "_exported" in vars(self) else self.status["metrics"])
 
     @property
     def history(self) -> pd.DataFrame:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
@@ -238,16 +237,6 @@ class Require(Section):
             name: Bound(float(given[2:]), given[0]) if isinstance(given, str) else Bound(given, "")
             for name, given in self.model_dump(exclude_none=True).items()
         }
-
-    def unmet(self, metrics: Mapping[str, float]) -> list[str]:
-        """Describe the bounds of a known direction that the metrics miss."""
-        missed = []
-        for name, (limit, side) in self.bounds().items():
-            rises = side == ">" if side else metric_names.higher_is_better(name)
-            value = metrics.get(name, math.nan)
-            if rises is not None and not (value >= limit if rises else value <= limit):
-                missed.append(f"{name} is {value:.4g}, and require.{name}={limit:g}")
-        return missed
 
 
 class RunConfig(Section):

@@ -24,6 +24,7 @@ from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.runs import events, identity, lease, start_weights
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.runs.goals import Goals
 from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.schedule import memory
 from sparkdl_sync.schedule.steps import Geometry
@@ -162,7 +163,8 @@ def is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, defini
             "Raise epochs or max_steps, or give a new run folder."
         )
     finished = has_succeeded and (step == total or status["stopped_early"]) and model_files.has_model(folder.model)
-    if finished and (unmet := config.require.unmet(status["metrics"])):
+    goals = Goals(config, "newer defaults" in identity.ignored(folder))
+    if finished and (unmet := goals.unmet(status["metrics"])):
         raise RequirementError(f"{folder.root} is finished, but {'; '.join(unmet)}.")
     return finished
 

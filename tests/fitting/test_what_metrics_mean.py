@@ -134,6 +134,8 @@ def test_a_bound_has_its_own_side_or_that_of_best(fit):
     with pytest.raises(sds.RequirementError, match=r"require\.val_miss>=99"):
         fit(3 * X, require={"miss": ">=99"}, **options)
     fit(3 * X, require={"miss": "<=99"}, **options)
+    with pytest.raises(sds.UsageError, match="not known which way"):
+        fit(3 * X, require={"miss": 99}, **options)
     fit(3 * X, run="best", best="min:miss", require={"miss": 99}, **options)
     assert resolve("custom", parse_pairs(["require.miss<=99"])) == resolve("custom", {"require": {"val_miss": "<= 99"}})
 
@@ -148,6 +150,14 @@ def test_a_run_of_the_last_release_keeps_its_direction_and_its_second_class(fit)
     run = fit(labels, best="spread", require={"spread": 0}, **options)
     assert run.metrics["val_spread"] == run.history.val_spread.max()
     assert run.status["positive"] == "legit"
+    assert fit(labels, best="spread", require={"spread": 0}, **options).status["attempts"] == 2
+
+
+def test_a_loaded_model_keeps_its_metrics_when_its_run_is_trained_further(fit):
+    first = fit(3 * X, 1, epochs=1)
+    predictions = first.transform(pd.DataFrame({"x": X})).prediction
+    assert fit(3 * X, 1).metrics["val_mse"] < first.metrics["val_mse"]
+    assert first.metrics["val_mse"] == pytest.approx(((predictions - 3 * X) ** 2).mean(), rel=1e-5)
 
 
 def test_several_labels_lead_with_f1_and_the_best_weights_go_by_it(fit):

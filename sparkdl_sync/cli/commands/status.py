@@ -30,6 +30,10 @@ def execute(arguments: Namespace) -> None:
         "step": f"{status['step']:,} of {status['total_steps']:,} ({count(status['epoch'], 'epoch')} done)",
         "metrics": one_line(metrics_line(status["metrics"])),
     }
+    if status["latest_metrics"] and status["model_step"] is not None and status["state"] != "succeeded":
+        rows["metrics"] += f" (of the model of step {status['model_step']:,})"
+        rows["latest"] = one_line(metrics_line(status["latest_metrics"]))
+    rows["positive"] = status["positive"] and one_line(status["positive"])
     if status["best_step"]:
         rows["best"] = f"the checkpoint of step {status['best_step']:,}"
     rows["attempts"] = str(status["attempts"])
