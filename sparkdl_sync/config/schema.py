@@ -330,6 +330,11 @@ class RunConfig(Section):
         return self.finetune.mode != "none"
 
     @property
+    def starts_at_shares(self) -> bool:
+        """Whether a new last layer begins with the share of each class. Other models begin as their authors' do."""
+        return self.balance or self.is_pretrained or self.model == TABM
+
+    @property
     def keeps_best(self) -> bool:
         """Whether the best weights are exported, and not the last."""
         return self.best is not None or self.patience is not None

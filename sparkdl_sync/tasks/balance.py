@@ -6,7 +6,7 @@ shares in them. A prediction divides them out again, as Spark's `thresholds` do.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,6 @@ import numpy as np
 
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.dataset.manifest import Manifest
-from sparkdl_sync.formats.outputs import Outputs
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import TaskSpec
 
@@ -32,22 +31,21 @@ def balanced(spec: TaskSpec, dataset: Location, manifest: Manifest) -> TaskSpec:
         spec = replace(spec, class_rows=_class_rows(label, len(spec.classes), dataset, manifest))
     if len(set(spec.class_rows)) < 2:
         return spec
-    # A class that no row has gets the highest threshold, or the least probability would make it the prediction.
-    rows = [each or max(spec.class_rows) for each in spec.class_rows]
-    return replace(spec, outputs=spec.outputs.changed(thresholds=tuple(each / sum(rows) for each in rows)))
+    return replace(spec, outputs=spec.outputs.changed(thresholds=_shares(spec.class_rows)))
 
 
-def start_at_shares(model: nn.Module, outputs: Outputs, known_classes: Collection[str]) -> None:
+def start_at_shares(model: nn.Module, spec: TaskSpec, known_classes: Collection[str]) -> None:
     """Add the log of each class's share to the last bias, which a short run would take too long to learn.
 
     `known_classes` have theirs from the weights that the run starts from.
     """
     import torch
 
-    assert outputs.thresholds is not None
-    shifts = torch.tensor(outputs.thresholds).log()
-    shifts = (shifts - shifts.mean()) * torch.tensor([name not in known_classes for name in outputs.classes])
-    shifts = shifts if outputs.take_softmax else shifts.diff()
+    if not spec.outputs.predict_index:
+        return
+    shifts = torch.tensor(_shares(spec.class_rows)).log()
+    shifts = (shifts - shifts.mean()) * torch.tensor([name not in known_classes for name in spec.classes])
+    shifts = shifts if spec.outputs.take_softmax else shifts.diff()
     biases = [
         parameter
         for name, parameter in model.named_parameters()
@@ -55,6 +53,12 @@ def start_at_shares(model: nn.Module, outputs: Outputs, known_classes: Collectio
     ]
     if biases:
         biases[-1].data += shifts.to(biases[-1])
+
+
+def _shares(class_rows: Sequence[int]) -> tuple[float, ...]:
+    """A class that no row has gets the highest, or the least probability would make it the prediction."""
+    rows = [each or max(class_rows) for each in class_rows]
+    return tuple(each / sum(rows) for each in rows)
 
 
 def _class_rows(label: NumberLabel, classes: int, dataset: Location, manifest: Manifest) -> list[int]:

@@ -61,9 +61,9 @@ def _train(job: TrainingJob, worker: Worker) -> dict[str, Any]:
     state = TrainState(config, task, worker.processor)
     if worker.is_first and not job.checkpoint:
         job.recipe.initialise(state.model, job, worker)
-        if job.spec.outputs.thresholds:
+        if config.starts_at_shares and job.spec.class_rows:
             known = job.start_weights.classes if job.start_weights else ()
-            start_at_shares(state.model, job.spec.outputs, job.spec.classes if known is None else known)
+            start_at_shares(state.model, job.spec, job.spec.classes if known is None else known)
     start_alike(state, job.checkpoint, worker)
     judge = functools.partial(standing_of, job.spec.outputs)
     trainer = Trainer(config, task, state, feeds, job.run.checkpoints, worker, judge)

@@ -23,7 +23,7 @@ NAMES = np.where(IS_RARE, "fraud", "legit")
 
 def fit(model, labels, folder, **settings):
     rows = pd.DataFrame({"x": X[:, 0], "label": labels})
-    settings |= {"balance": True, "metrics": ["recall"], "batch_size": 500, "micro_batch": 500}
+    settings = {"balance": True, "metrics": ["recall"], "batch_size": 500, "micro_batch": 500} | settings
     return sds.fit(model, data=rows, val_data=rows, features=["x"], run=folder, **settings), rows[["x"]]
 
 
@@ -48,10 +48,11 @@ def test_the_probabilities_are_the_datas_and_the_predictions_a_balanced_models(t
     assert bare.numpy() == pytest.approx(probabilities[:, 1], abs=1e-6)
 
 
-def test_a_short_run_of_a_recipe_is_calibrated_too(tmp_path):
-    run, rows = fit("tabular", NAMES, tmp_path, epochs=3)
+@pytest.mark.parametrize("balance", [True, False])
+def test_a_short_run_of_a_recipe_is_calibrated_too(tmp_path, balance):
+    run, rows = fit("tabular", NAMES, tmp_path, epochs=3, balance=balance)
     assert np.stack(run.transform(rows).probability)[:, 0].mean() == pytest.approx(IS_RARE.mean(), abs=0.015)
-    assert run.metrics["val_recall"] > 0.6
+    assert (run.metrics["val_recall"] > 0.6) == balance
 
 
 def test_the_onnx_file_predicts_by_the_same_thresholds(tmp_path):
