@@ -120,7 +120,7 @@ def test_what_is_not_honoured_is_said(model, options, warning, fit, capsys):
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(options, reason, fit, tmp_path):
     with pytest.raises(sds.UsageError, match=reason):
-        fit(nn.Linear(3, 2), **options)
+        fit(nn.Linear(3, 1), **options)
     assert not (tmp_path / "run").exists()
 
 
