@@ -104,6 +104,7 @@ class ModelCard:
     schema: Schema
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each encoding file
+    weights: str | None = None  # and that of the weights, which are written first
     step: int = 0
     metrics: dict[str, int | float] = field(default_factory=dict)
     # Of a user's own model.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import safetensors.torch
@@ -30,7 +31,8 @@ def export_model(
     progress: RunProgress,
 ) -> None:
     """Write a model's files. The card comes last, and so marks a whole export."""
-    (folder / model_files.WEIGHTS).write(safetensors.torch.save(weights))
+    content = safetensors.torch.save(weights)
+    (folder / model_files.WEIGHTS).write(content)
     for name, source in recipe.source_files(config).items():
         (folder / name).write(source)
     encoding_files.write(folder, spec.files)
@@ -43,6 +45,7 @@ def export_model(
         schema=spec.schema,
         preprocessing=preprocessing_of(spec.schema, config.image, has_transform=transforms.evaluation is not None),
         files=encoding_files.digests(spec.files),
+        weights=hashlib.sha256(content).hexdigest(),
         step=progress.step,
         metrics=progress.metrics,
         loss_use=spec.loss_use,
@@ -59,7 +62,13 @@ def read_exported(folder: Location, objects: dict[str, Any] | None = None) -> Ex
     recipe = recipe_named(card.kind)
     files = encoding_files.read_checked(folder, card.files)
     objects = recipe.read_objects(folder, card, files, objects)
-    return Exported(recipe, card, (folder / model_files.WEIGHTS).read(), objects, files)
+    weights = (folder / model_files.WEIGHTS).read()
+    if card.weights not in (None, hashlib.sha256(weights).hexdigest()):
+        raise UsageError(
+            f"{folder / model_files.WEIGHTS} is damaged, or is newer than the {model_files.CARD} beside it. "
+            "Delete it and repeat the train command, which exports it again."
+        )
+    return Exported(recipe, card, weights, objects, files)
 
 
 def build_model(exported: Exported) -> nn.Module:

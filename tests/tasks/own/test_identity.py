@@ -119,7 +119,7 @@ SEEN = [
     ("beta=1", "beta=2", "the outputs"),
     ("[2, 2, 2]", "[2, 2, 2.1]", "the training inputs"),
     ("1.0, 2.0, 3.0", "1.0, 2.5, 3.0", "the validation inputs"),
-    ("* self.heat", "* self.heat.detach()", "the gradient"),
+    ("self.drop(inner)", "self.drop(inner.detach())", "the gradient"),
     ("Dropout(0.1)", "Dropout(0.11)", "model.drop.p: 0.1 -> 0.11"),
     ("[1.0, 3.0]", "[1.0, 4.0]", "loss.weight: [1, 3] -> [1, 4]"),
     ("3.0]))", "3.0]), label_smoothing=0.1)", "the loss,"),

@@ -47,21 +47,23 @@ def with_fixed_weights(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, fixed)
 
 
-def recorded(model: nn.Module, parts: Mapping[str, Any], *computations: Compute) -> Computation:
-    """Run each computation twice. One that fails on the fixed weights of `model` has only what it gave until then."""
+def recorded(
+    model: nn.Module, parts: Mapping[str, Any], *computations: Compute, tolerances: Mapping[str, float] = {}
+) -> Computation:
+    """Run each computation twice. One that fails on the fixed weights of `model` has only what it gave until then.
+
+    `tolerances` are relative, for the results that do not round as the model's outputs do.
+    """
     first, watch = _once(model, parts, computations)
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data.mul_(1 + _NUDGE)
     second, later = _once(model, parts, computations)
-    least = max(_LEAST_TOLERANCE, rounding_of(model))
-    results = {
-        name: Result(
-            numbers=numbers, tolerance=least * math.hypot(*numbers) + _MARGIN * math.dist(numbers, second[name])
-        )
-        for name, numbers in first.items()
-        if name in second
-    }
+    usual = max(_LEAST_TOLERANCE, rounding_of(model))
+    results = {}
+    for name in filter(second.__contains__, first):
+        least = tolerances.get(name, usual) * math.hypot(*first[name])
+        results[name] = Result(numbers=first[name], tolerance=least + _MARGIN * math.dist(first[name], second[name]))
     values = {name: text if later.values.get(name) == text else None for name, text in watch.values.items()}
     return Computation(results=results, source=watch.source, values=values)
 

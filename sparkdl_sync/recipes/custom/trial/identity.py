@@ -19,6 +19,13 @@ from sparkdl_sync.torch_private import tensors_in
 
 Results = Iterator[tuple[str, Iterable[Tensor]]]
 _UPDATES = 3
+# Rounding may move an activation across the kink of a ReLU, and some optimizers compute in bfloat16.
+_TOLERANCES = {
+    "the training inputs": 1e-4,
+    "the validation inputs": 1e-4,
+    "the gradient": 0.05,
+    "the optimizer's updates": 0.01,
+}
 
 
 def training_computation(probe: Probe, given: OwnParts) -> Computation:
@@ -58,7 +65,7 @@ def training_computation(probe: Probe, given: OwnParts) -> Computation:
 
     named = {name: getattr(parts, name) for name in ("loss", "step", "optimizer", "transform", "val_transform")}
     named |= {f"the metric {name}": metric for name, metric in parts.metrics.items()}
-    computation = recorded(model, named, train, validate, update)
+    computation = recorded(model, named, train, validate, update, tolerances=_TOLERANCES)
     outputs = probe.spec.outputs
     meaning = {
         "what the model gives": f"{outputs.kind} as {outputs.form}",
