@@ -54,6 +54,10 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for hooks in kinds for hook in hooks.values()]
 
 
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def blank_parametrized(plain: type[nn.Module], tensor_names: Sequence[str]) -> nn.Module:
     """Make a parametrized layer with no state. The public way would initialise its tensors."""
     layer = plain.__new__(plain)

@@ -79,7 +79,8 @@ def fit(
         val_transform: For validation and scoring, where it differs.
         outputs: What your model gives, where running it does not tell: "logits", "probabilities",
             "log_probabilities" or "values".
-        allow: What the trial of your parts would refuse, and is meant: "micro_batch_loss", "padding" or "state".
+        allow: What the trial of your parts would refuse, and is meant: "micro_batch_loss", "padding",
+            "row_mixing" or "state".
         **settings: Changes to the recipe, such as `epochs=5` or `lr={"warmup": "none"}`. `lr` may be a number, and
             `optimizer` may be a built-in one's name, or a function from parameters to an optimizer.
 

@@ -13,8 +13,10 @@ import numpy as np
 
 from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.dataset.loader import taken
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.dataset.unlike_rows import ROWS_READ, unlike_rows
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.storage import Location
 
@@ -34,9 +36,10 @@ class Written(NamedTuple):
 
 
 def validation_cells(dataset: Location, manifest: Manifest, inputs: Schema) -> Cells:
-    """Give the first validation rows, as a user would."""
+    """Give the most unlike of the first validation rows, as a user would."""
     reader = SplitReader(dataset, manifest, "val", inputs.arrow_schema().names)
-    return inputs.cells_of(reader.rows_at(range(min(ROWS, manifest.splits["val"].group_rows[0]))))
+    rows = reader.rows_at(range(min(ROWS_READ, manifest.splits["val"].group_rows[0])))
+    return inputs.cells_of(taken(rows, unlike_rows(rows, ROWS)))
 
 
 def single_rows(cells: Cells) -> list[Cells]:
@@ -53,7 +56,7 @@ def checked_difference(theirs: Any, ours: Any) -> float:
     if not difference <= _TOLERANCE * max(1, np.abs(expected).max()):
         raise DifferenceError(
             f"The export differs from the run by {difference:.2g}, so nothing was written. "
-            "A model that draws random numbers in evaluation mode, or branches on its inputs' values, can cause that."
+            "A model that draws random numbers in evaluation mode, or branches on its inputs, can cause that."
         )
     return difference
 

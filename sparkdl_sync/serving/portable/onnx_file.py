@@ -39,6 +39,7 @@ _VALUES = "values"
 _MOST_WEIGHT_BYTES = 2**31 - 2**26
 # A length of 0 or 1 in an example would be taken for fixed.
 _EXAMPLE_LENGTH = 3
+_LONGEST_TRIED = 4096
 
 
 def write(exported: Exported, cells: Cells, file: Path) -> Written:
@@ -88,14 +89,7 @@ def _decoded_whole(cells: pa.Array, schema: Schema) -> pa.Array:
 
 
 def _traced(graph: Graph, row: Cells) -> onnx.ModelProto:
-    examples = []
-    for port, fed in zip(graph.ports, graph.feed(row), strict=True):
-        free = [isinstance(length, str) for length in port.shape]
-        shape = [
-            max(length, _EXAMPLE_LENGTH) if is_free else length for length, is_free in zip(fed.shape, free, strict=True)
-        ]
-        is_looked_up = port.indices is not None
-        examples.append(torch.tensor(np.zeros(shape, np.int64) if is_looked_up else np.resize(fed, shape)))
+    examples = _examples(graph, row)
     dynamic = tuple(
         {axis: torch.export.Dim.DYNAMIC for axis, length in enumerate(port.shape) if isinstance(length, str)}
         for port in graph.ports
@@ -104,7 +98,7 @@ def _traced(graph: Graph, row: Cells) -> onnx.ModelProto:
         with quiet():
             program = torch.onnx.export(
                 graph,
-                tuple(examples),
+                examples,
                 dynamo=True,
                 dynamic_shapes=(dynamic,),
                 output_names=[_VALUES],
@@ -118,8 +112,35 @@ def _traced(graph: Graph, row: Cells) -> onnx.ModelProto:
             "on a tensor's values. The format mlflow takes any model."
         ) from error
     assert program is not None
+    _require_one_branch(graph, row, program)
     traced: onnx.ModelProto = program.model_proto
     return traced
+
+
+def _examples(graph: Graph, row: Cells, steps: int | None = None) -> tuple[torch.Tensor, ...]:
+    """Make the graph's inputs from a row. `steps` is the length of every sequence."""
+    examples = []
+    for port, fed in zip(graph.ports, graph.feed(row), strict=True):
+        shape = list(fed.shape)
+        for axis in (axis for axis, length in enumerate(port.shape) if isinstance(length, str)):
+            shape[axis] = steps if steps and axis else max(shape[axis], _EXAMPLE_LENGTH)
+        is_looked_up = port.indices is not None
+        examples.append(torch.tensor(np.zeros(shape, np.int64) if is_looked_up else np.resize(fed, shape)))
+    return tuple(examples)
+
+
+def _require_one_branch(graph: Graph, row: Cells, program: Any) -> None:
+    """A trace follows one branch of an `if` on a length, and ONNX forgets for which lengths that holds."""
+    ranges = program.exported_program.range_constraints.values()
+    beyond = {length for each in ranges for length in (each.lower - 1, each.upper + 1) if 1 < length <= _LONGEST_TRIED}
+    for steps in beyond:
+        examples = _examples(graph, row, int(steps))
+        try:
+            with torch.no_grad():
+                expected = graph(*examples)
+        except Exception:  # The model has no such branch, as past its last position.
+            continue
+        checked_difference(program(*examples)[0], expected)
 
 
 def _add_inputs(model: onnx.ModelProto, ports: Sequence[Port]) -> None:

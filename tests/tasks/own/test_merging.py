@@ -52,7 +52,7 @@ class Recomputing(nn.Sequential):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        (Centred(3, 2), {}),
+        (Centred(3, 2), {"allow": "row_mixing"}),
         (Dropping(3, 2), {}),
         (Recomputing(nn.Sequential(nn.Linear(3, 3), nn.Dropout()), nn.Linear(3, 2)), {}),
         (nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)), {}),

@@ -26,8 +26,12 @@ _CLEAR = 0.8
 
 
 def sample_outputs(probe: Probe, *, training: bool) -> Tensor:
+    return main_output(sample_returned(probe, training=training))
+
+
+def sample_returned(probe: Probe, *, training: bool) -> Any:
     with steady(probe.model(training=training)) as model:
-        return main_output(CustomRecipe().forward(probe.spec)(model, probe.plain_batch(probe.sample).inputs))
+        return CustomRecipe().forward(probe.spec)(model, probe.plain_batch(probe.sample).inputs)
 
 
 def joint_form(outputs: Tensor) -> Form | None:
@@ -86,9 +90,9 @@ def _nearest_parameters(outputs: Tensor) -> Iterator[Tensor]:
 class LossBehaviour:
     """Gives a user's loss or step made-up outputs in place of the model's, and reads the gradient."""
 
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, probe: Probe, outputs: Tensor) -> None:
         self._probe = probe
-        self.outputs = sample_outputs(probe, training=True).detach()
+        self.outputs = outputs.detach().float()
         self.labels: Tensor = probe.plain_batch(probe.sample).targets
         # These suit logits and probabilities alike.
         middling = 0.3 + 0.4 * torch.rand(self.outputs.shape, generator=torch.Generator().manual_seed(0))
@@ -98,6 +102,10 @@ class LossBehaviour:
     def is_known(self) -> bool:
         """Whether the loss takes the outputs at all."""
         return _is_telling(self._usual)
+
+    @property
+    def strength(self) -> float:
+        return float(self._usual.nan_to_num().abs().sum())
 
     def favours(self, flags: Tensor) -> bool:
         """Tell whether the loss raises the outputs that are flagged, and lowers the others."""

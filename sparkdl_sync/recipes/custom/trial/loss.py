@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+
 from sparkdl_sync.columns.number import NumberColumn
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.console import some
@@ -14,7 +16,7 @@ from sparkdl_sync.recipes.custom import forward
 from sparkdl_sync.recipes.custom.loss import OwnLoss
 from sparkdl_sync.recipes.custom.trial import masks, meaning
 from sparkdl_sync.recipes.custom.trial.loss_use import ignored_label, loss_use, untrained_outputs
-from sparkdl_sync.recipes.custom.trial.probe import Finding, Probe, attempt, try_metrics
+from sparkdl_sync.recipes.custom.trial.probe import Fault, Finding, Probe, attempt, try_metrics
 from sparkdl_sync.recipes.custom.trial.whole_batch import find_rows_that_count
 from sparkdl_sync.tasks.outputs import main_output, math_of
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -39,6 +41,11 @@ class LossProbe(Probe):
             yield (
                 f"Only the forward method of {type(model).__name__} is used, and not Lightning's training_step, "
                 "validation_step or configure_optimizers. Those train a LightningModule in a new run, without loss=."
+            )
+        if isinstance(loss := self.parts.loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
+            yield Fault(
+                "The loss has parameters, and only the model's are trained. "
+                "Move them into the model and give a step=, or call the loss's requires_grad_(False)."
             )
         yield from untrained_outputs(self.spec.loss_use, trained)
 
@@ -90,11 +97,13 @@ def _learn_call(probe: Probe, evaluated: Any, trained: Any) -> None:
     ignored = ignored_label(loss, trained)
     try:
         meaning.note_shape(probe, outputs.shape[1:], ignored)
-    except meaning.ShapeError:
+    except meaning.ShapeError as error:
         # A user's own function may compare any outputs with numbers, such as a mean and a variance.
         is_own = loss is not None and not getattr(loss, "__module__", "").startswith("torch.")
-        if not (is_own and isinstance(probe.spec.schema.label, NumberLabel) and probe.spec.schema.layout != "joined"):
+        if not (is_own and isinstance(probe.spec.schema.label, NumberLabel)):
             raise
+        if probe.spec.schema.layout == "joined" and probe.parts.outputs != "values":
+            raise UsageError(f'{error} To have the outputs predicted as they are, give outputs="values".') from None
         meaning.note_unexplained(probe)
     batch = probe.batch(training=False)
     labels = probe.labels(batch)

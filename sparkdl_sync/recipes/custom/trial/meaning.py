@@ -6,7 +6,7 @@ A label's type cannot say: Spark ML's are all doubles.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 from torch.nn import functional
@@ -16,9 +16,16 @@ from sparkdl_sync.columns.column import Column
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.outputs import OutputKind, Outputs, numbered
-from sparkdl_sync.recipes.custom.trial.behaviour import LossBehaviour, form_of, joint_form, sample_outputs
+from sparkdl_sync.recipes.custom.trial.behaviour import (
+    LossBehaviour,
+    form_of,
+    joint_form,
+    sample_outputs,
+    sample_returned,
+)
 from sparkdl_sync.recipes.custom.trial.class_order import in_models_order
 from sparkdl_sync.recipes.custom.trial.probe import Fault, Finding, Probe
+from sparkdl_sync.torch_private import tensors_in
 
 
 class ShapeError(UsageError):
@@ -55,10 +62,16 @@ def note_shape(probe: Probe, shape: Sequence[int], ignored: int | None) -> None:
 
 def note_behaviour(probe: Probe) -> Iterator[Finding]:
     """Settle what the shape leaves open, or say why it cannot be settled."""
-    loss = LossBehaviour(probe) if probe.spec.has_own_loss else None
+    loss = LossBehaviour(probe, sample_outputs(probe, training=True)) if probe.spec.has_own_loss else None
     if probe.spec.outputs.kind == "regression":
         yield from _settle_numbers(probe, loss)
-    elif loss and not probe.parts.outputs:
+    elif loss and probe.parts.outputs == "values":
+        schema = probe.spec.schema
+        if isinstance(schema.label, NumberLabel) and not probe.parts.step:  # The loss has been tried on indices.
+            probe.note(schema=schema.changed(label=schema.label.changed(own_type="int64")))
+        note_unexplained(probe)
+    elif loss and not probe.parts.outputs and probe.spec.outputs.are_explained:
+        yield from _check_rivals(probe, loss)
         yield from _check_direction(probe, loss)
     outputs = probe.spec.outputs
     said = probe.parts.outputs
@@ -122,18 +135,36 @@ def _note_chances(probe: Probe, label: NumberLabel, loss: LossBehaviour | None) 
     return True
 
 
+def _check_rivals(probe: Probe, loss: LossBehaviour) -> Iterator[Finding]:
+    """The first of several heads predicts, unless one is called logits. It must be the one that counts most."""
+    returned = sample_returned(probe, training=True)
+    if hasattr(returned, "logits") or (isinstance(returned, Mapping) and "logits" in returned):
+        return
+    alike = (each for each in tensors_in(returned)[1:] if each.shape == loss.outputs.shape)
+    for rival in (LossBehaviour(probe, each) for each in alike):
+        if rival.is_known and rival.favours(_flags(rival)) and rival.strength > 1.2 * loss.strength:
+            yield Fault(
+                "Predictions come from the first tensor that the model returns, and the loss counts a later one for "
+                'more. Return that one first. If the first does predict, give outputs="logits".'
+            )
+
+
 def _check_direction(probe: Probe, loss: LossBehaviour) -> Iterator[Finding]:
-    """A loss for classes must raise the output of a row's own class."""
+    """A loss for classes must raise the output of a row's own class, against all the others."""
     outputs = probe.spec.outputs
     label = probe.spec.schema.label
-    if not outputs.are_explained or (loss.is_known and loss.favours(_flags(loss))):
+    has_spare_outputs = (
+        isinstance(label, NumberLabel) and outputs.take_softmax and label.range[1] + 1 < len(outputs.classes)
+    )
+    are_all_classes = not has_spare_outputs or outputs.form != "logits" or loss.ignores_shift()
+    if loss.is_known and loss.favours(_flags(loss)) and are_all_classes:
         return
     is_plausible = bool(probe.spec.schema.classes or (label and label.is_map)) or outputs.form != "logits"
     if not probe.parts.step:
         yield Fault(
-            "The loss does not raise the output of a row's own class, so the highest output would not be its "
-            "prediction. Let the model return the scores of the classes first, with the highest for the likeliest. "
-            'If it does, give outputs="logits".'
+            "The loss does not raise the output of a row's own class above all others, so the highest would not be "
+            "its prediction. Let the model return the scores of the classes first, with the highest for the likeliest. "
+            'If it does, give outputs="logits". To have the outputs predicted as they are, give outputs="values".'
         )
     elif loss.is_known or not is_plausible:
         note_unexplained(probe)

@@ -15,16 +15,27 @@ from sparkdl_sync.console import some
 from sparkdl_sync.engine.randomness import kept_randomness, seed_generators
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule import draws
-from sparkdl_sync.torch_private import blank_parametrized
+from sparkdl_sync.torch_private import blank_parametrized, has_gradient_hooks
 
 
-def built(model: nn.Module | Callable[..., nn.Module], seed: int, sizes: Mapping[str, int] | None = None) -> nn.Module:
+def built(
+    model: nn.Module | Callable[..., nn.Module],
+    seed: int,
+    sizes: Mapping[str, int] | None = None,
+    *,
+    refuses_hooks: bool = False,
+) -> nn.Module:
     """Copy a module, or call a factory, whose first weights then follow from the seed."""
     with kept_randomness():
         seed_generators(draws.stream_seed(seed, "weights"))
         given = model if isinstance(model, nn.Module) else _called(model, sizes or {})
     if not isinstance(given, nn.Module):
         raise UsageError(f"The model's factory returned a {type(given).__name__}, not a torch.nn.Module.")
+    if refuses_hooks and (hooked := [name for name, each in given.named_parameters() if has_gradient_hooks(each)]):
+        raise UsageError(
+            f"The parameter {some(hooked)} has a hook on its gradient, which no copy of the model keeps. Do that in "
+            "forward instead: torch.where(is_trained, weight, weight.detach()) freezes a part of a weight."
+        )
     module = _copied(given)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise UsageError("The model has no parameter to train. Unfreeze at least one.")

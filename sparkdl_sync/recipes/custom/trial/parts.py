@@ -22,14 +22,8 @@ from sparkdl_sync.recipes.custom.trial.identity import training_computation
 from sparkdl_sync.recipes.custom.trial.loss import LossProbe
 from sparkdl_sync.recipes.custom.trial.merging import merged_rows
 from sparkdl_sync.recipes.custom.trial.optimizer import optimizer_findings
-from sparkdl_sync.recipes.custom.trial.probe import (
-    Finding,
-    Probe,
-    alignment_warnings,
-    attempt,
-    note_single_rows,
-    randomness_findings,
-)
+from sparkdl_sync.recipes.custom.trial.probe import Finding, Probe, alignment_warnings, attempt
+from sparkdl_sync.recipes.custom.trial.scoring import note_single_rows, scoring_findings
 from sparkdl_sync.recipes.custom.trial.state import state_findings
 from sparkdl_sync.recipes.custom.trial.step import StepProbe
 from sparkdl_sync.recipes.custom.trial.whole_batch import padding_faults, weighing_faults
@@ -37,7 +31,7 @@ from sparkdl_sync.recipes.preprocessing import preprocessing_of
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 
-_ALLOWED = ("micro_batch_loss", "padding", "state")
+_ALLOWED = ("micro_batch_loss", "padding", "row_mixing", "state")
 _FORMS = ("logits", "probabilities", "log_probabilities", "values")
 
 
@@ -90,7 +84,7 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
 def _findings(probe: Probe) -> Iterator[Finding]:
     yield from probe.examine()
     yield from attempt("The step fails" if probe.parts.step else "Training fails", lambda: _state_findings(probe))
-    yield from randomness_findings(probe)
+    yield from scoring_findings(probe)
     yield from optimizer_findings(probe.parts)
     yield from alignment_warnings(probe.config, probe.spec)
     try:

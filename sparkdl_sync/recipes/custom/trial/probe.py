@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import random
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -19,24 +18,22 @@ from sparkdl_sync.console import some
 from sparkdl_sync.dataset.loader import labels_of, taken
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.dataset.unlike_rows import ROWS_READ, unlike_rows
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.buffers import unchanged_buffers
-from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.loss import in_float32
 from sparkdl_sync.recipes.custom.recipe import CustomRecipe
-from sparkdl_sync.recipes.custom.trial.sample import unlike_rows
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
-from sparkdl_sync.tasks.outputs import main_output, math_of
+from sparkdl_sync.tasks.outputs import math_of
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.tasks.supervised import metric_value
 
 _FEW_ROWS = 4
 _MANY_ROWS = 64
-# The sample is chosen from so many rows. It is larger where a row costs little.
-_ROWS_READ = 1024
+# The sample is larger where a row costs little.
 _SAMPLE_ROWS = {"light": 61, "heavy": 7}
 _MOST_LIGHT_PARAMETERS = 10**6
 _SEED = 0
@@ -65,7 +62,7 @@ class Probe(ABC):
         self.val_rows = manifest.splits["val"].rows
         split = manifest.splits["train"]
         reader = SplitReader(dataset, manifest, "train", self.task.loader.columns)
-        self.rows_read = min(_ROWS_READ, split.group_rows[0])
+        self.rows_read = min(ROWS_READ, split.group_rows[0])
         self._rows = reader.rows_at(range(self.rows_read))
         self.rows = min(_MANY_ROWS, self.rows_read)
         self.count = min(_FEW_ROWS, self.rows)
@@ -178,52 +175,6 @@ def try_metrics(probe: Probe, outputs: Tensor) -> Iterator[Finding]:
             f"The metric {some(others)} is no mean over rows, and the outputs for all {probe.val_rows:,} validation "
             "rows would take over 1 GB. Give a smaller val_data, or use a built-in metric."
         )
-
-
-def randomness_findings(probe: Probe) -> Iterator[Finding]:
-    """Find what is random in validation.
-
-    A transform that may leave these few rows alone still draws a random number to decide that.
-    """
-    seed_generators(_SEED)
-    untouched = next_draws()
-    probe.inputs(training=False)
-    if next_draws() != untouched:
-        name = "val_transform" if probe.parts.val_transform else "transform"
-        yield Fault(
-            f"The {name} draws random numbers, and is used for validation and scoring, so those would be random too. "
-            "Give a val_transform that draws none."
-        )
-    if probe.spec.call.fault:
-        return
-    outputs = []
-    for seed in (1, 2):
-        inputs = probe.inputs(training=False)
-        seed_generators(seed)
-        with unchanged_buffers(model := probe.model(training=False)):
-            outputs.append(main_output(CustomRecipe().forward(probe.spec)(model, inputs)))
-    if not torch.allclose(outputs[0], outputs[1], equal_nan=True):
-        probe.note(call=replace(probe.spec.call, is_random=True))
-        yield (
-            "The model draws random numbers in evaluation mode, so each row is scored by itself, with the same seed. "
-            "That is slow. Unless the draws are meant, pass training=self.training to functional dropout."
-        )
-
-
-def note_single_rows(probe: Probe) -> None:
-    """Find out whether the parts can take a batch of one row."""
-    row = probe.sample[-1:]
-    try:
-        with unchanged_buffers(probe.parts.model), warnings.catch_warnings():
-            warnings.filterwarnings("error", "Using a target size")
-            probe.task.loss(probe.model(training=True), probe.task.stage(probe.some(row, training=True)))
-            probe.task.measure(probe.model(training=False), probe.some(row))
-            inputs = probe.plain_batch(row).inputs
-            forward = CustomRecipe().forward(probe.spec)
-            takes_one = bool(probe.spec.call.fault) or len(main_output(forward(probe.parts.model, inputs))) == 1
-    except Exception:
-        takes_one = False
-    probe.note(call=replace(probe.spec.call, needs_two_rows=not takes_one))
 
 
 def alignment_warnings(config: RunConfig, spec: TaskSpec) -> Iterator[str]:

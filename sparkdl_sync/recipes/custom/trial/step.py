@@ -133,7 +133,7 @@ def _note_meaning(probe: Probe, outputs: Tensor, ignored: int | None) -> Iterato
     try:
         meaning.note_shape(probe, outputs.shape[1:], ignored)
     except meaning.ShapeError:
-        if probe.parts.outputs:
+        if probe.parts.outputs not in (None, "values"):
             raise
         return
     probe.note(loss_use=replace(probe.spec.loss_use, ignored_label=ignored))

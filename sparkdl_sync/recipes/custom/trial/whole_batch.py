@@ -120,7 +120,8 @@ def weighing_faults(probe: Probe) -> Iterator[Finding]:
     elif whole.draws:
         yield "The loss draws random numbers for its rows in a way that hides whether it is a mean over them."
     elif probe.config.largest_batch > probe.config.micro_batch or probe.spec.has_weights:
-        yield from _unsplittable(probe, whole, parts)
+        # If its cross-entropy's weight does not fit, it has further terms.
+        yield from _unsplittable(probe, whole, parts, may_be_one_mean=returns_weight or whole.weight == whole.rows)
 
 
 def _sum_factor(probe: Probe) -> int | None:
@@ -129,7 +130,7 @@ def _sum_factor(probe: Probe) -> int | None:
     return 1 if getattr(probe.parts.loss, "reduction", "") == "sum" else None
 
 
-def _unsplittable(probe: Probe, whole: _Pass, parts: Sequence[_Pass]) -> Iterator[Finding]:
+def _unsplittable(probe: Probe, whole: _Pass, parts: Sequence[_Pass], *, may_be_one_mean: bool) -> Iterator[Finding]:
     config = probe.config
     own = probe.parts
     name = "micro_batch_loss"
@@ -140,7 +141,7 @@ def _unsplittable(probe: Probe, whole: _Pass, parts: Sequence[_Pass]) -> Iterato
     if compares_rows and own.has_micro_batch:
         return  # It sees the rows that its author chose.
     one_pass = f"The whole batch's gradient takes one pass, with micro_batch={config.batch_size}."
-    if not compares_rows and _is_weighted_mean(probe, whole, parts):
+    if may_be_one_mean and not compares_rows and _is_weighted_mean(probe, whole, parts):
         yield Fault(
             "The loss is a mean over something else than its rows, such as tokens, so its micro-batches would not add "
             "up. Return what it divides by, such as mask.sum(), as in "

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.encoder import Rows
 
+ROWS_READ = 1024  # to choose from
+
 
 def unlike_rows(rows: Rows, count: int) -> list[int]:
     """Give the numbers of some rows, from the shortest to the longest, or else in the order of the last column."""
