@@ -154,6 +154,11 @@ class Image(Section):
         """The height and the width of the model's input."""
         return self.size if isinstance(self.size, tuple) else (self.size or 224, self.size or 224)
 
+    @property
+    def centre_fraction(self) -> float:
+        """The part of each side that a centre crop keeps. For photographs it is by default 224 of 256."""
+        return self.crop_fraction or {"photo": 0.875, "small": 1.0}[self.pipeline]
+
 
 class Finetune(Section):
     mode: Literal["none", "head", "full"] = "none"

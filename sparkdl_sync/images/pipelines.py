@@ -23,11 +23,6 @@ from sparkdl_sync.schedule.order import MicroBatch
 _DECODED_CACHE_BYTES = 256 * 2**20
 
 
-def crop_fraction(settings: Image) -> float:
-    """Give the part of each side that a centre crop keeps. For photographs it is by default 224 of 256."""
-    return settings.crop_fraction or {"photo": 0.875, "small": 1.0}[settings.pipeline]
-
-
 @dataclass(frozen=True)
 class View:
     """Decides where each sample's pixels go, from its draws and its size alone. An image and its maps share it."""
@@ -40,7 +35,7 @@ class View:
         """Give the part of an image that evaluation sees."""
         if not self.settings.centre_crop:
             return Box(0, 0, height, width)
-        return augment.centre_box(height, width, crop_fraction(self.settings), self.settings.shape)
+        return augment.centre_box(height, width, self.settings.centre_fraction, self.settings.shape)
 
     def crop_draws(self, batch: MicroBatch) -> list[list[float] | None]:
         """Give what `crop` needs for each sample, which is None unless it is cropped at random."""

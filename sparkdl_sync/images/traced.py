@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import Image
-from sparkdl_sync.images.pipelines import crop_fraction
 
 # torch resizes bytes with weights that are whole numbers of 16 bits, with at most this many after the point.
 _MOST_FRACTION_BITS = 22
@@ -24,7 +23,7 @@ class TracedCrop(nn.Module):
         self._size = settings.shape
         self._crops = settings.centre_crop
         self._is_cubic = settings.interpolation == "bicubic"
-        self.fraction = nn.Buffer(torch.tensor(crop_fraction(settings), dtype=torch.float64))
+        self.fraction = nn.Buffer(torch.tensor(settings.centre_fraction, dtype=torch.float64))
         self.units = nn.Buffer(2.0 ** torch.arange(_MOST_FRACTION_BITS + 1, dtype=torch.float64))
         self.mean = nn.Buffer(torch.tensor(settings.mean).view(3, 1, 1))
         self.std = nn.Buffer(torch.tensor(settings.std).view(3, 1, 1))

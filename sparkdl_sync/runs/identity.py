@@ -67,7 +67,7 @@ def require_same_result(
 
 def has_begun(folder: RunFolder) -> bool:
     """Tell whether a run holds any work that a command would continue."""
-    return folder.is_started() and bool(folder.checkpoints.steps() or folder.status()["state"] == "succeeded")
+    return folder.is_started() and bool(folder.checkpoints.steps() or folder.status().get("state") == "succeeded")
 
 
 def ignored(folder: RunFolder) -> list[str]:

@@ -45,6 +45,8 @@ def start_at_shares(model: nn.Module, spec: TaskSpec, known_classes: Collection[
         return
     shifts = torch.tensor(_shares(spec.class_rows)).log()
     shifts = (shifts - shifts.mean()) * torch.tensor([name not in known_classes for name in spec.classes])
+    if known_classes:  # A new class starts as their mean, and must not take all their rows.
+        shifts = shifts.clamp(max=0)
     shifts = shifts if spec.outputs.take_softmax else shifts.diff()
     biases = [
         parameter

@@ -68,7 +68,7 @@ class LabelMetrics(Metrics):
         counts = None
         if self._outputs.choose_class:
             chosen = self._math.scores(predicted).argmax(1)
-            kept[SAMPLE] = torch.stack([truth, chosen, predicted.gather(1, chosen[:, None])[:, 0], counted], 1)
+            kept[SAMPLE] = torch.stack([truth, chosen, predicted.gather(1, chosen.unsqueeze(1)).squeeze(1), counted], 1)
             counts = metrics.count_classes(truth.clamp(min=0), chosen, counted, len(self._outputs.classes))
         elif self._outputs.are_positions:
             counts = self._count_positions(truth, predicted.long(), weights, means)

@@ -131,7 +131,7 @@ class Mean(nn.Module):
 
 def test_a_row_beside_a_longer_one_scores_as_it_does_alone(tmp_path):
     table = pd.DataFrame({"steps": [[1.0 + n] * (1 + n % 7) for n in range(60)], "label": X[:60]})
-    run = sds.fit(Mean, data=table, features={"steps": "steps"}, run=tmp_path, epochs=1, lr=1e-6)
+    run = sds.fit(Mean, data=table, features={"steps": "steps"}, run=tmp_path, epochs=1, lr=1e-6, allow="padding")
     alone = [run.model(torch.tensor([steps])).item() for steps in table.steps]
     assert run.transform(table).prediction.tolist() == pytest.approx(alone)
 

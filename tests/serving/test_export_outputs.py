@@ -124,7 +124,7 @@ class MeanWithPadding(nn.Module):
 
 def test_onnx_takes_one_row_where_padding_would_change_it(tmp_path):
     name = texts.save_tokenizer(tmp_path / "tokenizer")
-    run, frame = on_texts(MeanWithPadding, name, [0, 1], tmp_path, loss=nn.NLLLoss())
+    run, frame = on_texts(MeanWithPadding, name, [0, 1], tmp_path, loss=nn.NLLLoss(), allow="padding")
     session = onnxruntime.InferenceSession(run.export(tmp_path / "model.onnx"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 

@@ -36,5 +36,5 @@ def test_an_array_label_stays_on_its_image_unless_augmentation_is_asked_for(tmp_
         fit_locally(nn.Conv2d(3, 2, 1), table, tmp_path / "a", image={"size": 8}, **settings).metrics["val_miou"] == 1
     )
     assert "at random" not in capsys.readouterr().err
-    fit_locally(nn.Conv2d(3, 2, 1), table, tmp_path / "b", image={"size": 8, "augment": True}, **settings)
+    fit_locally(nn.Conv2d(3, 2, 1), table, tmp_path / "b", image={"size": 8, "augment": True}, max_steps=1, **settings)
     assert "flipped at random, and y is not" in capsys.readouterr().err

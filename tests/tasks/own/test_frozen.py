@@ -22,7 +22,7 @@ class Adapted(nn.Module):
 
 def following(model, batch):
     model.teacher.weight.data.lerp_(model.student.weight.detach(), 0.1 * model.training)
-    return (model(batch["x"]) - batch["label"]).square()
+    return (model(batch["x"])[:, 0] - batch["label"]).square()
 
 
 @pytest.mark.parametrize(
