@@ -92,7 +92,8 @@ def words_of(settings):
 
 
 def weights_of(run):
-    return (locate(run) / "model" / "model.safetensors").read()
+    """Give their digest, because pytest would take hours to show how two files differ."""
+    return (locate(run) / "model" / "model.safetensors").sha256()
 
 
 def copied(folder, location):

@@ -95,7 +95,10 @@ def test_a_stock_dataset_of_each_codec_gives_the_pixels_and_labels_that_were_wri
 def test_stock_datasets_train_as_they_are_in_either_environment(seen, out, exact_settings, tmp_path):
     classes, metrics = seen["trained on stock"]
     assert (classes, metrics["val_count"], metrics["val_top1"] > 0.9) == (["ant", "bee", "cat"], 21, True)
-    assert weights_of(train_locally(out / "ndarray", tmp_path, 1, **exact_settings)) == weights_of(out / "png-run")
+    assert weights_of(train_locally(out / "png", tmp_path / "png", 1, **exact_settings)) == weights_of(out / "png-run")
+    # The held-out rows go by the stored bytes, so another codec has others.
+    of_arrays = train_locally(out / "ndarray", tmp_path / "ndarray", 1, **exact_settings).metrics
+    assert (of_arrays["val_count"], of_arrays["val_top1"] > 0.9) == (21, True)
 
 
 def test_stock_petastorm_reads_a_typed_dataset_that_spark_35_wrote(seen):
