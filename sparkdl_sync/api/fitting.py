@@ -177,7 +177,8 @@ def _with_objects(folder: RunFolder, parts: OwnParts) -> Run:
         if not (folder.model / model_files.OBJECTS).exists():
             (folder.model / model_files.OBJECTS).write(stored_objects.dumps(objects))
     except UsageError:
-        say("The weights are saved. To use them later, give the model again: sds.load(run, model=...).")
+        also = ", transform=..." if parts.scoring_transform else ""
+        say(f"The weights are saved. To use them later, give the model again: sds.load(run, model=...{also}).")
     run = Run(str(folder.root), objects)
     run._parts = replace(parts, model=objects["model"])
     return run

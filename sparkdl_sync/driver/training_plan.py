@@ -163,6 +163,7 @@ def is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, defini
             "Raise epochs or max_steps, or give a new run folder."
         )
     finished = has_succeeded and (step == total or status["stopped_early"]) and model_files.has_model(folder.model)
+    finished = finished and config.named_metrics.keys() <= status["metrics"].keys()  # A new one must be measured.
     goals = Goals(config, "newer defaults" in identity.ignored(folder))
     if finished and (unmet := goals.unmet(status["metrics"])):
         raise RequirementError(f"{folder.root} is finished, but {'; '.join(unmet)}.")

@@ -94,8 +94,11 @@ class Trainer:
             self._report(StoppedEarly(progress.step))
         self._stepper.finish()
         self._return_to_best()
-        # An earlier attempt may have done the last validation.
-        return self._evaluation or self._evaluate(may_pause=False)
+        # An earlier attempt may have done the last validation, perhaps with fewer metrics.
+        evaluation = self._evaluation or self._evaluate(may_pause=False)
+        added = {name: value for name, value in evaluation.named("val").items() if name not in progress.metrics}
+        progress.metrics = progress.metrics | added
+        return evaluation
 
     def standing(self, evaluation: Evaluation) -> Standing:
         """Compare a validation with chance, and with the epochs before it."""

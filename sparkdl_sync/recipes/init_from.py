@@ -117,9 +117,13 @@ def continued(config: RunConfig, spec: TaskSpec, run: RunFolder | None) -> TaskS
         schema, files = continuation.following(origin, spec.schema, spec.files, tables)
         scales = Outputs.for_label(schema.label).model_dump(include={"means", "deviations"})
         spec = replace(spec, schema=schema, files=files, outputs=spec.outputs.changed(**scales))
+        if spec.own and len(schema.classes) == 2 and set(schema.classes) == set(origin.classes):
+            spec = spec.with_classes(origin.classes)  # One output goes on standing for the same class.
+            schema = spec.schema
         if is_new and not config.init_from:
             _require_same_rows(origin, schema, tables)
-        decided = None if schema.is_image_classes else Origin(columns=schema, files=files, classes=schema.classes)
+        is_decided = spec.label_map or not schema.is_image_classes
+        decided = Origin(columns=schema, files=files, classes=schema.classes) if is_decided else None
     elif is_new and config.init_from:
         _require_no_encoding(config, spec.schema)
     if run and is_new:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from sparkdl_sync.config import metric_names
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.errors import UsageError, did_you_mean
@@ -57,16 +58,20 @@ def _require_measured(config: RunConfig, spec: TaskSpec, val_rows: int) -> None:
     for name, setting in config.named_metrics.items():
         if name not in measured:
             fault = "can never be met" if setting.startswith("require") else "cannot be measured"
-            advice = (
-                " For a regression, set data.task=regression."
-                if not spec.schema.is_one_image and not spec.own and spec.classes
-                else ""
-            )
             raise UsageError(
                 f"{setting} {fault}, because this run measures only {', '.join(measured)}."
-                f"{did_you_mean(name, measured) or advice}"
+                f"{_why_unmeasured(name, spec) or did_you_mean(name, measured)}"
             )
     if "val_auc" in config.named_metrics and spec.validates_one_class:
         raise UsageError("AUC needs two classes, and the rows that validate have one. Give val_data with both.")
     if "val_auc" in config.named_metrics and 4 * val_rows * len(spec.classes) > _MOST_PROBABILITY_BYTES:
         raise UsageError(f"AUC over {val_rows:,} rows and {len(spec.classes):,} classes would take over 1 GB. Use f1.")
+
+
+def _why_unmeasured(name: str, spec: TaskSpec) -> str:
+    short = metric_names.short_name(name)
+    if short in metric_names.BUILT_IN and not spec.outputs.are_explained:
+        return " Training does not draw the model's outputs towards a label, so they are taken to predict none."
+    if short in metric_names.OF_NUMBERS and spec.classes and not (spec.own or spec.schema.is_one_image):
+        return " For a regression, set data.task=regression."
+    return ""

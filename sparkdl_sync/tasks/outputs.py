@@ -88,6 +88,16 @@ class OutputMath(ABC):
         """Give the values of which the highest is that of a row's predicted class."""
         return probabilities if self._thresholds is None else probabilities / self._thresholds
 
+    def balanced(self, outputs: Tensor) -> Tensor:
+        """Divide the thresholds out, in the outputs' own form, so that the likeliest class is the predicted one."""
+        if self._thresholds is None:
+            return outputs
+        logits = self.scores(self.predict(outputs).clamp(min=_LEAST_PROBABILITY)).log()
+        values = logits.log_softmax(1)
+        if self.outputs.kind == "binary":
+            values = (values[:, 1] if self.outputs.form in _BOUNDED else logits.diff()).reshape(outputs.shape)
+        return values.exp() if self.outputs.form == "probabilities" else values
+
     def measure(self, outputs: Tensor, truth: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         """Give each row's value of the metrics that are means. It may leave out those that are not named."""
         return {}

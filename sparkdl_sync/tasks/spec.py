@@ -95,6 +95,22 @@ class TaskSpec:
         """Describe images with one class each, where no dataset says more."""
         return replace(cls.for_schema(Schema.of_images(list(map(str, classes)))), **fields)
 
+    def with_classes(self, classes: Sequence[str]) -> TaskSpec:
+        """Put the label's classes in another order. There may be more of them, which no row has."""
+        assert self.schema.label is not None
+        before = self.schema.classes
+        rows = dict(zip(before, self.class_rows, strict=False))
+        readable = dict(zip(before, self.outputs.class_names or (), strict=False))
+        names = tuple(readable.get(name, name) for name in classes) if readable else None
+        places = {name: place for place, name in enumerate(classes)}
+        return replace(
+            self,
+            schema=self.schema.changed(label=self.schema.label.changed(classes=tuple(classes))),
+            outputs=self.outputs.changed(classes=tuple(classes), class_names=names),
+            class_rows=tuple(rows.get(name, 0) for name in classes) if rows else (),
+            label_map=[places[before[index]] for index in self.label_map or range(len(before))],
+        )
+
     @property
     def has_label(self) -> bool:
         """Whether the rows have a label. A user's step needs none."""

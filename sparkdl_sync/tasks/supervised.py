@@ -60,11 +60,12 @@ class LabelMetrics(Metrics):
             name: ((values.double() * counted).sum(), counted.double().sum())
             for name, values in self._math.measure(main, truth, self.means).items()
         }
+        shown = self._math.balanced(main) if self._batch_metrics or self._whole_metrics else main
         for name, metric in self._batch_metrics.items():
-            means[name] = (metric_value(metric, main, targets).to(main.device) * batch.size, batch.size)
+            means[name] = (metric_value(metric, shown, targets).to(main.device) * batch.size, batch.size)
 
         predicted = self._math.predict(main)
-        kept = {"outputs": main, "targets": targets, "weights": weights, "truth": truth, "probabilities": predicted}
+        kept = {"outputs": shown, "targets": targets, "weights": weights, "truth": truth, "probabilities": predicted}
         counts = None
         if self._outputs.choose_class:
             chosen = self._math.scores(predicted).argmax(1)

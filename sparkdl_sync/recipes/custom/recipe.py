@@ -17,7 +17,7 @@ from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.idle import Reasons
 from sparkdl_sync.config.schema import CUSTOM, Image, RunConfig
-from sparkdl_sync.console import count
+from sparkdl_sync.console import count, some
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_files
@@ -125,6 +125,8 @@ class CustomRecipe(Recipe):
             yield f"The step gets micro-batches of {training.config.micro_batch}, and is validated on {rows}."
         if not has_step or spec.outputs.are_explained:
             yield from super().remarks(training)
+        if spec.outputs.kind == "binary" and spec.schema.classes:
+            yield f"The model's output stands for {some(spec.classes[1:])}, whose label is 1."
 
     @contextlib.contextmanager
     def for_workers(self, spec: TaskSpec, run: RunFolder) -> Iterator[tuple[Recipe, TaskSpec]]:
@@ -203,7 +205,10 @@ class CustomRecipe(Recipe):
 
         file = folder / model_files.OBJECTS
         if not given and not file.exists():
-            raise UsageError(f"The model in {folder} could not be stored whole. Give it: sds.load(run, model=...).")
+            also = ", transform=..." if card.preprocessing.transform else ""
+            raise UsageError(
+                f"The model in {folder} could not be stored whole. Give it: sds.load(run, model=...{also})."
+            )
         objects: dict[str, Any] = given or stored_objects.loads(file.read())
         require_same_scoring(card, files, objects["model"], objects.get("transform"), is_given=bool(given))
         return objects

@@ -52,8 +52,9 @@ def across_rows():
         (nn.Linear(3, 1), {"loss": LearntScale()}, "has parameters", {"loss": LearntScale().requires_grad_(False)}),
         (across_rows, {}, "depend on the other rows", {"allow": "row_mixing"}),
         (nn.Linear(3, 2), {"transform": lambda x: x - x.mean(0)}, "depend on the other rows", None),
+        (nn.Linear(3, 2), {"loss": nn.NLLLoss()}, "takes log-probabilities", {"loss": nn.CrossEntropyLoss()}),
     ],
-    ids=["a hook", "auxiliary head first", "a slice", "a learnt loss", "batch_first", "a batch's mean"],
+    ids=["a hook", "auxiliary head first", "a slice", "a learnt loss", "batch_first", "a batch's mean", "no softmax"],
 )
 def test_it_is_refused_with_a_line_that_works(model, parts, refusal, mend, fit):
     with pytest.raises(sds.UsageError, match=refusal):

@@ -130,6 +130,10 @@ class LossBehaviour:
         far = self._gradient(60 * flags - 30, is_rounded=True)
         return bool(far.abs().sum() < 1e-6 * self._usual.abs().sum()) and self.beyond(flags) == "logits"
 
+    def is_linear(self, flags: Tensor) -> bool:
+        """Tell whether the loss raises the flagged outputs as much when they are far above the others."""
+        return not self.ignores_shift() and torch.allclose(self._gradient(60 * flags - 30), self._usual)
+
     def draws_to_labels(self) -> bool:
         """Tell whether outputs a little above or below the label are drawn back to it, as far as can be seen."""
         labels = self.labels.float().reshape(self.outputs.shape)

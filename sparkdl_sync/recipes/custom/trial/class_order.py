@@ -1,16 +1,17 @@
-"""Keeps the order in which a pretrained classifier names its classes."""
+"""Puts the classes in the order of a model's outputs."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from torch import nn
 
 from sparkdl_sync.columns.classes import ClassColumn
+from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.outputs import numbered
+from sparkdl_sync.tasks.positive import positive_class
 from sparkdl_sync.tasks.spec import TaskSpec
 
 
@@ -32,15 +33,18 @@ def in_models_order(spec: TaskSpec, model: nn.Module, width: int) -> TaskSpec:
             f"model.config.id2label = {dict(enumerate(label.classes[:3]))}."
         )
     spelt = dict(zip(found, label.classes, strict=True))
-    classes = tuple(spelt.get(index, name) for index, name in enumerate(theirs))
-    rows = dict(zip(found, spec.class_rows, strict=False))
-    return replace(
-        spec,
-        schema=spec.schema.changed(label=label.changed(classes=classes)),
-        outputs=spec.outputs.changed(class_names=None),
-        class_rows=tuple(rows.get(index, 0) for index in range(width)) if rows else (),
-        label_map=[found[index] for index in spec.label_map or range(len(found))],
-    )
+    return spec.with_classes([spelt.get(index, name) for index, name in enumerate(theirs)])
+
+
+def with_positive_last(config: RunConfig, spec: TaskSpec) -> TaskSpec:
+    """Let a model's only output stand for the positive class, as `pos_weight` and a user's metrics take it to.
+
+    An order that comes from an earlier run stays.
+    """
+    is_open = isinstance(spec.schema.label, ClassColumn) and not (spec.label_map or spec.keeps_former_defaults)
+    if spec.outputs.kind == "binary" and is_open and positive_class(config, spec) == spec.classes[0]:
+        return spec.with_classes(spec.classes[::-1])
+    return spec
 
 
 def _named_outputs(model: nn.Module, width: int) -> list[str]:

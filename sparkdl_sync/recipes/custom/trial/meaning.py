@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 from torch.nn import functional
@@ -23,7 +24,7 @@ from sparkdl_sync.recipes.custom.trial.behaviour import (
     sample_outputs,
     sample_returned,
 )
-from sparkdl_sync.recipes.custom.trial.class_order import in_models_order
+from sparkdl_sync.recipes.custom.trial.class_order import in_models_order, with_positive_last
 from sparkdl_sync.recipes.custom.trial.probe import Fault, Finding, Probe
 from sparkdl_sync.torch_private import tensors_in
 
@@ -53,6 +54,8 @@ def note_shape(probe: Probe, shape: Sequence[int], ignored: int | None) -> None:
                 f"The model has {count} outputs, and the data has {len(classes)} classes. Give it as many."
             )
         outputs = outputs.changed(kind="labels" if has_tags else _kind_of_class(width), classes=classes)
+        spec = with_positive_last(probe.config, replace(spec, outputs=outputs))
+        outputs = spec.outputs
     schema = spec.schema
     if label and outputs.are_positions:
         schema = schema.changed(label=label.for_classes(outputs.position_classes))
@@ -70,6 +73,13 @@ def note_behaviour(probe: Probe) -> Iterator[Finding]:
         if isinstance(schema.label, NumberLabel) and not probe.parts.step:  # The loss has been tried on indices.
             probe.note(schema=schema.changed(label=schema.label.changed(own_type="int64")))
         note_unexplained(probe)
+    elif loss and _is_turned_round(probe, loss):
+        other, meant = probe.spec.classes
+        yield Fault(
+            f"The model's one output stands for {meant}, whose label is 1, and the loss lowers it for that class. "
+            "Give the loss the label as it is."
+            + (f" To have the output stand for {other}, give positive={other!r}." if probe.spec.schema.classes else "")
+        )
     elif loss and not probe.parts.outputs and probe.spec.outputs.are_explained:
         yield from _check_rivals(probe, loss)
         yield from _check_direction(probe, loss)
@@ -135,6 +145,12 @@ def _note_chances(probe: Probe, label: NumberLabel, loss: LossBehaviour | None) 
     return True
 
 
+def _is_turned_round(probe: Probe, loss: LossBehaviour) -> bool:
+    """Without `outputs=`, a step's output need not predict the label at all."""
+    is_prediction = probe.spec.outputs.kind == "binary" and (probe.parts.outputs or not probe.parts.step)
+    return bool(is_prediction) and loss.is_known and loss.favours(1 - _flags(loss))
+
+
 def _check_rivals(probe: Probe, loss: LossBehaviour) -> Iterator[Finding]:
     """The first of several heads predicts, unless one is called logits. It must be the one that counts most."""
     returned = sample_returned(probe, training=True)
@@ -158,6 +174,11 @@ def _check_direction(probe: Probe, loss: LossBehaviour) -> Iterator[Finding]:
     )
     are_all_classes = not has_spare_outputs or outputs.form != "logits" or loss.ignores_shift()
     if loss.is_known and loss.favours(_flags(loss)) and are_all_classes:
+        if outputs.take_softmax and loss.is_linear(_flags(loss)) and form_of(probe, training=True) is None:
+            yield Fault(
+                "The loss takes log-probabilities, as NLLLoss does, and the model gives logits, so it would fall "
+                'without end. End the model in log_softmax, or use cross-entropy. If meant, give outputs="logits".'
+            )
         return
     is_plausible = bool(probe.spec.schema.classes or (label and label.is_map)) or outputs.form != "logits"
     if not probe.parts.step:
