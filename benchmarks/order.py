@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DistributedSampler, TensorDataset
 
 from sparkdl_sync.schedule.order import EpochOrder
+from sparkdl_sync.schedule.shares import Deal
 from sparkdl_sync.schedule.steps import Geometry
 
 SAMPLES = 1_281_167
@@ -27,8 +28,9 @@ def ours(workers: int) -> int:
     rows = [ROWS_IN_GROUP] * (SAMPLES // ROWS_IN_GROUP) + [SAMPLES % ROWS_IN_GROUP]
     order = EpochOrder(geometry, rows, 0, 0, whole=False)
     steps = geometry.steps(0, geometry.steps_per_epoch)
+    deal = Deal.even(geometry.lanes, workers)
     return sum(
-        len(order.micro_batch(j).samples) for step in steps for j in geometry.share(step.micro_batches, 0, workers)
+        len(order.micro_batch(j).samples) for step in steps for j in deal.share(step.micro_batches, 0)
     )
 
 

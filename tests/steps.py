@@ -10,6 +10,7 @@ from sparkdl_sync.engine.comm.collective import Alone
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.schedule.shares import Deal
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.tasks.spec import TaskSpec
 from tests.recipes.tasks import build_task
@@ -46,7 +47,7 @@ class Steps:
         numbers = []
         done = self.state.progress.step
         for step in self.geometry.steps(done, done + count):
-            share = self.geometry.share(step.micro_batches, self.collective.rank, self.collective.size)
+            share = Deal.even(self.geometry.lanes, self.collective.size).share(step.micro_batches, self.collective.rank)
             batches = [self.batch(step.epoch, number) for number in share]
             numbers.append(self.stepper.take(step, share, iter(batches), rate)[0].numbers)
         return numbers

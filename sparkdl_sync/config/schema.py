@@ -200,6 +200,7 @@ class Budget(Section):
 class Exchange(Section):
     shared_memory: bool = True
     bucket_mb: Positive = 25
+    follow_pace: bool = True
 
 
 class Loader(Section):

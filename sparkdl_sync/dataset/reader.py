@@ -60,6 +60,8 @@ class SplitReader:
         self._held: dict[int, _Group] = {}
         self._whole: pa.RecordBatch | None = None
         self._windows: dict[int, range | tuple[int, ...]] = {}
+        self._turn = 0
+        self._last_turns: dict[int, int] = {}  # of each lane
         self._cache = DiskCache(cache_bytes)
         self._guard = integrity.Guard()
         self.memory_bytes = 0
@@ -89,8 +91,13 @@ class SplitReader:
         for group in new:
             self._held[group] = self._load(group)
         rows = self._taken(groups, samples - self._starts[groups])
+        self._turn += 1
+        self._last_turns |= dict.fromkeys(windows, self._turn)
         if new or not windows.items() <= self._windows.items():
             self._windows |= windows
+            # Lanes take turns. One that has missed two rounds has gone to another worker.
+            oldest = self._turn - 2 * len(self._windows)
+            self._windows = {lane: own for lane, own in self._windows.items() if self._last_turns[lane] >= oldest}
             for group in self._held.keys() - set().union(*self._windows.values()):
                 self.memory_bytes -= self._held.pop(group).memory
         return rows

@@ -334,7 +334,8 @@ class _Attempt:
             {"rank": slow_rank, "host": self._hosts[slow_rank], "ratio": round(ratio, 1)}
             for slow_rank, ratio in self._pace.slow().items()
         ]
-        self._times[rank] = {**beat.times, "host": self._hosts[rank]}
+        work = {"micro_batches": beat.micro_batches, "busy_seconds": beat.busy_seconds}
+        self._times[rank] = {**beat.times, **work, "host": self._hosts[rank]}
         if time.monotonic() - self._times_recorded_at > _TIMES_SECONDS:
             self._record_times()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,7 @@ class Feed:
                 say("CUDA would not pin the loader's shared memory, so each batch is copied once more.")
         else:
             self._reader = open_reader()
+            self._reading = threading.Lock()  # The thread of an order that was given up may be in its last read.
             self._load = task.loader.inputs.loader(self.split.rows, training=training)
         self.uses_processes = self._ring is not None
         # Threads would only take turns with the training for its core and for the interpreter.
@@ -136,7 +138,8 @@ class Feed:
     def _jobs(self, order: Iterable[MicroBatch]) -> Iterator[tuple[int, Callable[[], Batch]]]:
         """Yield, for each micro-batch, the memory that it will take and a function that makes it."""
         for planned in order:
-            rows = self._reader.rows(planned)
+            with self._reading:
+                rows = self._reader.rows(planned)
             loaded = len(planned.samples) * self._sample_bytes
             size = max(stored_bytes(rows) + loaded, self._budget // loading.MOST_BATCHES_AHEAD)
             yield size, functools.partial(self._loaded_batch, planned, rows)

@@ -89,7 +89,7 @@ class Heartbeat:
 
 @dataclass
 class _Lap:
-    micro_batches: int
+    micro_batches: int = 0
     marks: list[Any] = field(default_factory=list)
     waits: list[tuple[Any, Any]] = field(default_factory=list)
 
@@ -104,11 +104,16 @@ class Stopwatch:
         self._heartbeat = heartbeat
         self._cuda = cuda
         self._laps: deque[_Lap] = deque()
+        self.pace = 0.0  # the seconds to load and compute a micro-batch, in the latest step that is known
 
-    def start(self, micro_batches: int) -> None:
+    def start(self) -> None:
         """Begin a step."""
-        self._laps.append(_Lap(micro_batches))
+        self._laps.append(_Lap())
         self.mark()
+
+    def count(self, micro_batches: int) -> None:
+        """Note a pass over so many micro-batches."""
+        self._laps[-1].micro_batches += micro_batches
 
     @contextlib.contextmanager
     def waiting_for_data(self) -> Iterator[None]:
@@ -129,6 +134,8 @@ class Stopwatch:
             first, *later = lap.marks
             computed, summed, whole = (self._seconds(first, mark) for mark in later)
             waited = sum(self._seconds(started, ended) for started, ended in lap.waits)
+            if lap.micro_batches:
+                self.pace = computed / lap.micro_batches
             self._heartbeat.add_step(
                 lap.micro_batches, busy=computed, data=min(waited, computed), exchange=summed - computed, whole=whole
             )

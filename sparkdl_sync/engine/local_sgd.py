@@ -30,6 +30,8 @@ class LocalStepper:
     `sharing` is the number of workers that update the same weights as this one.
     """
 
+    paces: Sequence[float] = ()  # The shares stay even, because here they decide the result.
+
     def __init__(self, config: RunConfig, task: Task, state: TrainState, worker: Worker, sharing: int = 1) -> None:
         self._config = config
         self._state = state

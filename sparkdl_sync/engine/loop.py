@@ -30,7 +30,12 @@ from sparkdl_sync.runs.messages import BatchGrown, Message, StoppedEarly, Valida
 from sparkdl_sync.schedule import draws, noise, order
 from sparkdl_sync.schedule.passes import merged, passes
 from sparkdl_sync.schedule.rates import rate_of_step
+from sparkdl_sync.schedule.shares import Deal, Dealer
 from sparkdl_sync.schedule.steps import Geometry, Step
+
+# About what a new deal costs. A worker that takes over a streamed lane must first read its row groups.
+_CHANGE_SECONDS_IN_MEMORY = 0.02
+_CHANGE_SECONDS_STREAMED = 2.0
 
 
 def _stepper_class(config: RunConfig) -> type[Stepper | LocalStepper]:
@@ -64,6 +69,9 @@ class Trainer:
         self._worker = worker
         self._first_step = state.progress.step
         self._geometry = Geometry.of(config, feeds.train.split.rows).grown(state.progress.growth)
+        self._is_shuffled_whole = order.shuffled_whole(feeds.train.split.group_bytes)
+        self._epoch_order = functools.lru_cache(2)(self._new_epoch_order)
+        self._dealer = self._new_dealer()
         self._stepper = _stepper_class(config)(config, task, state, worker)
         self._journal = Journal(
             state.progress, self._geometry.samples, config.micro_batch, self._report, task.step.logged
@@ -78,18 +86,9 @@ class Trainer:
         """
         progress = self._progress
         self._close_step(ends_epoch=progress.samples_seen % self._geometry.samples == 0)
-        with contextlib.closing(self._feeds.train.batches(self._order())) as batches, self._writer:
+        with self._writer:
             while progress.step < self._last_step:
-                step = self._geometry.step(progress.step + 1)
-                rate = rate_of_step(self._config, self._geometry, step)
-                share = [numbers[0] for numbers in self._passes(step)]
-                self._journal.add(self._stepper.take(step, share, batches, rate, gather=self._wants_checkpoint(step)))
-                if self._config.growth.enabled and step.number % noise.DECIDE_EVERY == 0:
-                    self._grow(step)
-                if self._stepper.is_gathered:
-                    self._close_step(ends_epoch=step.ends_epoch)
-                    if self._worker.heartbeat.pause_wanted and step.number < self._last_step:
-                        self._pause()
+                self._take_steps(self._dealer.deal)
         if self._is_out_of_patience and progress.step < self._planned_steps:
             self._report(StoppedEarly(progress.step))
         self._stepper.finish()
@@ -99,6 +98,22 @@ class Trainer:
         added = {name: value for name, value in evaluation.named("val").items() if name not in progress.metrics}
         progress.metrics = progress.metrics | added
         return evaluation
+
+    def _take_steps(self, deal: Deal) -> None:
+        """Train for as long as a deal holds, and with it all that is read ahead."""
+        with contextlib.closing(self._feeds.train.batches(self._order(deal))) as batches:
+            while self._progress.step < self._last_step and self._dealer.deal is deal:
+                step = self._geometry.step(self._progress.step + 1)
+                rate = rate_of_step(self._config, self._geometry, step)
+                share = [numbers[0] for numbers in self._passes(deal, step)]
+                self._journal.add(self._stepper.take(step, share, batches, rate, gather=self._wants_checkpoint(step)))
+                self._dealer.see(self._stepper.paces)
+                if self._config.growth.enabled and step.number % noise.DECIDE_EVERY == 0:
+                    self._grow(step)
+                if self._stepper.is_gathered:
+                    self._close_step(ends_epoch=step.ends_epoch)
+                    if self._worker.heartbeat.pause_wanted and step.number < self._last_step:
+                        self._pause()
 
     def standing(self, evaluation: Evaluation) -> Standing:
         """Compare a validation with chance, and with the epochs before it."""
@@ -130,40 +145,30 @@ class Trainer:
         progress.metrics = best.metrics
         self._evaluation = None
 
-    def _share(self, micro_batches: range) -> list[int]:
-        collective = self._worker.collective
-        return self._geometry.share(micro_batches, collective.rank, collective.size)
-
-    def _passes(self, step: Step) -> list[Sequence[int]]:
-        return passes(self._config, step, self._share(step.micro_batches), self._task.micro_batches_in_a_pass)
-
-    def _order(self) -> Iterator[order.MicroBatch]:
-        """Give this worker's micro-batches for the rest of the run, so that loading runs on across epochs."""
+    def _new_dealer(self) -> Dealer:
+        """While a growing batch is small, its steps take the lanes in turn, and several lanes are dealt as one."""
         geometry = self._geometry
-        if self._task.micro_batches_in_a_pass > 1:
-            return self._merged_passes(geometry.steps(self._progress.step, self._last_step))
-        may_grow = self._config.growth.enabled
-        end = self._config.epochs * geometry.samples if may_grow else geometry.samples_after(self._last_step)
-        return self._micro_batches_between(self._progress.samples_seen, end)
+        per_step = geometry.step(self._progress.step + 1).batch_size // geometry.micro_batch
+        lanes = geometry.lanes if geometry.lanes % per_step else per_step
+        change_seconds = _CHANGE_SECONDS_IN_MEMORY if self._is_shuffled_whole else _CHANGE_SECONDS_STREAMED
+        return Dealer(lanes, per_step, self._worker.collective.size, change_seconds)
 
-    def _micro_batches_between(self, start: int, end: int) -> Iterator[order.MicroBatch]:
-        geometry = self._geometry
-        for epoch in range(start // geometry.samples, ceil_div(end, geometry.samples)):
-            first = max(start - epoch * geometry.samples, 0)
-            last = min(end - epoch * geometry.samples, geometry.samples)
-            numbers = range(first // geometry.micro_batch, ceil_div(last, geometry.micro_batch))
-            yield from map(self._epoch_order(epoch).micro_batch, self._share(numbers))
+    def _passes(self, deal: Deal, step: Step) -> list[Sequence[int]]:
+        share = deal.share(step.micro_batches, self._worker.collective.rank)
+        return passes(self._config, step, share, self._task.micro_batches_in_a_pass)
 
-    def _merged_passes(self, steps: Iterator[Step]) -> Iterator[order.MicroBatch]:
-        for epoch, of_epoch in itertools.groupby(steps, lambda step: step.epoch):
-            epoch_order = self._epoch_order(epoch)
-            for numbers in itertools.chain.from_iterable(map(self._passes, of_epoch)):
-                yield merged(list(map(epoch_order.micro_batch, numbers)))
+    def _order(self, deal: Deal) -> Iterator[order.MicroBatch]:
+        """Give this worker's passes for the rest of the run, so that loading runs on across epochs."""
+        steps = self._geometry.steps(self._progress.step, self._last_step)
+        return (
+            merged(list(map(self._epoch_order(step.epoch).micro_batch, numbers)))
+            for step in steps
+            for numbers in self._passes(deal, step)
+        )
 
-    def _epoch_order(self, epoch: int) -> order.EpochOrder:
-        split = self._feeds.train.split
-        whole = order.shuffled_whole(split.group_bytes)
-        return order.EpochOrder(self._geometry, split.group_rows, self._config.seed, epoch, whole=whole)
+    def _new_epoch_order(self, epoch: int) -> order.EpochOrder:
+        rows = self._feeds.train.split.group_rows
+        return order.EpochOrder(self._geometry, rows, self._config.seed, epoch, whole=self._is_shuffled_whole)
 
     def _grow(self, step: Step) -> None:
         """Let the batch follow the noise. Rank 0 decides, because another kind of processor may round differently."""
@@ -175,6 +180,7 @@ class Trainer:
         if (size := int(decided)) != step.batch_size:
             progress.growth.append((step.number, size))
             self._geometry = self._geometry.grown(progress.growth)
+            self._dealer = self._new_dealer()
             self._report(BatchGrown(step.number, size))
 
     def _wants_checkpoint(self, step: Step) -> bool:

@@ -39,7 +39,7 @@ class Sums(NamedTuple):
 
 
 def extra_sizes(task: Task, buffers: RunningBuffers) -> list[int]:
-    """Give the lengths of what is summed beside the gradients: the scalars, the logged values and the buffers."""
+    """Give the lengths of what passes add beside the gradients: the scalars, the logged values and the buffers."""
     return [_SCALAR_SUMS, 2 * len(task.step.logged), buffers.size]
 
 
@@ -52,6 +52,7 @@ class EagerPass:
         state: TrainState,
         processor: Processor,
         buckets: GradientBuckets,
+        extras: Tensor,
         buffers: RunningBuffers,
         gain: float,
     ) -> None:
@@ -61,7 +62,7 @@ class EagerPass:
         self._buckets = buckets
         self._buffers = buffers
         self._gain = gain
-        scalars, logged, buffer_changes = buckets.extras.split(extra_sizes(task, buffers))
+        scalars, logged, buffer_changes = extras.split(extra_sizes(task, buffers))
         self.sums = Sums._make([buckets.gradients, *scalars, logged.view(-1, 2), buffer_changes])
 
     def run(self, batch: Batch, batch_size: int, on_complete: OnComplete | None, *, measure_noise: bool) -> None:

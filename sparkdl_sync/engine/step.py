@@ -19,6 +19,7 @@ from sparkdl_sync.engine.heartbeat import Stopwatch
 from sparkdl_sync.engine.journal import Outcome
 from sparkdl_sync.engine.micro_batch import EagerPass, extra_sizes
 from sparkdl_sync.engine.optim import lazy_rows
+from sparkdl_sync.engine.paces import Paces
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.replay import Replayer
 from sparkdl_sync.engine.state import TrainState
@@ -34,7 +35,8 @@ _BLOCK = 1024
 class Stepper:
     """Takes the steps of one worker. `gain` multiplies the gradients and the changes to running statistics.
 
-    After a step, `is_gathered` says whether rank 0 holds the whole state, and so may checkpoint. All workers agree.
+    After a step, `is_gathered` says whether rank 0 holds the whole state, and so may checkpoint, and `paces`
+    has each worker's recent seconds for a micro-batch. All workers agree on both.
     """
 
     def __init__(self, config: RunConfig, task: Task, state: TrainState, worker: Worker, gain: float = 1) -> None:
@@ -53,17 +55,22 @@ class Stepper:
         )
         tables = lazy_rows.sparse_tables(state.model) if is_lazy else []
         self._sparse = SparseGradients(tables, worker.collective, exact=config.exact)
+        sizes = [sum(extra_sizes(task, self._buffers)), worker.collective.size]
         self._buckets = GradientBuckets(
             state.model.named_parameters(),
             worker.collective,
-            extras=sum(extra_sizes(task, self._buffers)),
+            extras=sum(sizes),
             exact=config.exact,
             track_use=not task.is_static and config.local_steps == 1,
             bucket_bytes=config.exchange.bucket_mb * 2**20,
             compressor=self._compressor,
             apart=set(tables),
         )
-        self._eager = EagerPass(task, state, processor, self._buckets, self._buffers, gain)
+        of_passes, of_paces = self._buckets.extras.split(sizes)
+        self._eager = EagerPass(task, state, processor, self._buckets, of_passes, self._buffers, gain)
+        has_choice = config.exchange.follow_pace and 1 < worker.collective.size < config.lane_count
+        self._paces = Paces(of_paces, worker.collective.rank) if has_choice else None
+        self.paces: Sequence[float] = ()
         self._replayer = Replayer(self._eager, config, worker) if processor.uses_graphs and task.is_static else None
         self.is_gathered = True
         self.gather_seconds = 0.0
@@ -79,12 +86,14 @@ class Stepper:
         If any worker asks to `gather`, rank 0 holds the whole state afterwards. The request travels with the gradients.
         """
         sums = self._eager.sums
-        self._watch.start(len(share))
+        self._watch.start()
         self._task.in_mode(self._state.model, training=True)
         self._buckets.zero()
         self._buffers.begin_step()
         self._accumulate(step, share, batches)
         sums.gather_requests.fill_(gather)
+        if self._paces:
+            self._paces.offer(self._watch.pace)
         self._watch.mark()
 
         self._heartbeat.reach_exchange()
@@ -104,6 +113,8 @@ class Stepper:
             self._update_buffers(step, share)
         self._update(step, rate, touched)
         self._watch.stop()
+        if self._paces:
+            self.paces = self._paces.read()
         self._state.progress.step = step.number
         self._state.progress.samples_seen = step.samples_before + step.samples
         numbers = torch.stack([mean_loss, *squared_norms])
@@ -130,6 +141,7 @@ class Stepper:
                 self._eager.run(batch, step.batch_size, on_complete, measure_noise=number in measured)
             self._sparse.collect()
             self._buffers.collect_irregular(self._eager.sums.buffer_changes, number)
+            self._watch.count(len(batch.parts) or 1)
             self._heartbeat.count_batch()
 
     def _measured(self, step: Step) -> range:

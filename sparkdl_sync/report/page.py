@@ -13,7 +13,7 @@ from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.report import predictions
 from sparkdl_sync.report.charts import Chart, Line, colour, counting, lay_out
 from sparkdl_sync.report.rendering import render
-from sparkdl_sync.report.summary import PHASES, Summary, bottleneck, step_times, summarise, useful_batch
+from sparkdl_sync.report.summary import PHASES, Summary, bottleneck, slow_workers, step_times, summarise, useful_batch
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, replacing
 from sparkdl_sync.storage.replacing import Output, head
@@ -136,6 +136,7 @@ def _details(run: Summary, folder: RunFolder) -> dict[str, Any]:
         "useful_batch": useful_batch(run),
         "step_times": times,
         "bottleneck": bottleneck(times) if times else "",
+        "slow_workers": list(slow_workers(times)),
         "remarks": list(filter(None, [_best(run, folder), *remarks(run.status)])),
         "review": review,
         "by_class": predictions.by_class(review, _MOST_CLASSES) if review else [],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from sparkdl_sync.runs.folder import RunFolder
 
 POINTS = 300
 PHASES = ("data", "compute", "exchange")
+_SLOW_RATIO = 1.4
 _ADVICE = {
     "data": ("loading data", ". Give workers more cores, or prepare images with --max-side."),
     "compute": ("computing", ", so more or faster workers would help."),
@@ -119,6 +121,8 @@ class StepTime(NamedTuple):
 
     host: str
     phases: dict[str, float]
+    share: float = 0  # of the micro-batches, if they were counted
+    pace: float = 0  # the seconds for one of them
 
     @property
     def total(self) -> float:
@@ -128,10 +132,27 @@ class StepTime(NamedTuple):
 
 def step_times(times: list[StoredEvent]) -> list[StepTime]:
     """Turn each worker's total times into those of an average step."""
+    counts = [worker.get("micro_batches", 0) for worker in times]
     return [
-        StepTime(worker["host"], {phase: worker[phase] / max(worker["steps"], 1) for phase in PHASES})
-        for worker in times
+        StepTime(
+            worker["host"],
+            {phase: worker[phase] / max(worker["steps"], 1) for phase in PHASES},
+            share=count and count / sum(counts),
+            pace=count and worker["busy_seconds"] / count,
+        )
+        for worker, count in zip(times, counts, strict=True)
     ]
+
+
+def slow_workers(workers: list[StepTime]) -> Iterator[str]:
+    """Name each worker that has taken much longer for a micro-batch than the others."""
+    usual = statistics.median_low([worker.pace for worker in workers if worker.pace] or [0])
+    for rank, worker in enumerate(workers):
+        if worker.pace > _SLOW_RATIO * usual:
+            yield (
+                f"Rank {rank} on {worker.host} is slow: a micro-batch takes it {worker.pace / usual:.1f} times as "
+                f"long, and it has computed {worker.share:.0%} of them."
+            )
 
 
 def bottleneck(workers: list[StepTime]) -> str:

@@ -127,7 +127,7 @@ class TimesMeasured(Event):
 
     kind = "times"
 
-    workers: list[dict[str, float | str]]  # by rank: the `times` of a `Beat`, and the "host"
+    workers: list[dict[str, float | str]]  # by rank: the "host", and a `Beat`'s times and micro-batches
 
 
 class Interrupted(Event):

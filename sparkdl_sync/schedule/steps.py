@@ -1,4 +1,4 @@
-"""Cuts a run into epochs, steps and numbered micro-batches, and deals those to workers."""
+"""Cuts a run into epochs, steps and numbered micro-batches."""
 
 from __future__ import annotations
 
@@ -88,10 +88,6 @@ class Geometry:
     def steps(self, done: int, total: int) -> Iterator[Step]:
         """Yield the steps after the first `done`, up to `total`."""
         return map(self.step, range(done + 1, total + 1))
-
-    def share(self, micro_batches: range, rank: int, workers: int) -> list[int]:
-        """List the micro-batches that one worker computes. There may be none."""
-        return [j for j in micro_batches if j % self.lanes % workers == rank]
 
     def _stages(self) -> list[_Stage]:
         stages = [_Stage(0, 0, self.batch_size)]

@@ -9,6 +9,7 @@ from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.schedule import order, shards
+from sparkdl_sync.schedule.shares import Deal
 from sparkdl_sync.schedule.steps import Geometry
 
 SAMPLES, WORKERS = 1_281_167, 256
@@ -23,11 +24,12 @@ def test_every_sample_is_seen_once_by_balanced_workers_that_read_little_more_tha
     geometry = Geometry.of(resolve("imagenet-1h", {}), SAMPLES)
     steps = list(geometry.steps(0, geometry.total_steps(1, None)))
     seen, loads, work = np.zeros(SAMPLES, int), [], np.zeros((len(steps), WORKERS), int)
+    deal = Deal.even(geometry.lanes, WORKERS)
     for rank in range(WORKERS):
         reader = counting_reader(split, loads)
         plan = order.EpochOrder(geometry, split.group_rows, 0, 0, whole=order.shuffled_whole(split.group_bytes))
         for step in steps:
-            for batch in map(plan.micro_batch, geometry.share(step.micro_batches, rank, WORKERS)):
+            for batch in map(plan.micro_batch, deal.share(step.micro_batches, rank)):
                 reader.rows(batch)
                 np.add.at(seen, batch.samples, 1)
                 work[step.number - 1, rank] += 1

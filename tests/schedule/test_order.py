@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.schedule.order import EpochOrder, evaluation_share
+from sparkdl_sync.schedule.shares import Deal
 from sparkdl_sync.schedule.steps import Geometry
 
 IMAGENET = 1_281_167
@@ -46,7 +47,7 @@ def test_workers_share_each_step_without_gap_or_overlap(plan, workers):
     geometry, _ = plan
     steps = list(geometry.steps(0, 2 * geometry.steps_per_epoch))
     for step in steps:
-        shares = [geometry.share(step.micro_batches, rank, workers) for rank in range(workers)]
+        shares = [Deal.even(geometry.lanes, workers).share(step.micro_batches, rank) for rank in range(workers)]
         assert sorted(j for share in shares for j in share) == list(step.micro_batches)
     assert [j for step in steps for j in step.micro_batches] == 2 * list(range(geometry.micro_batches))
     assert sum(step.samples for step in steps) == 2 * geometry.samples

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.schedule.passes import passes
+from sparkdl_sync.schedule.shares import Deal
 from sparkdl_sync.schedule.steps import Geometry
 
 
@@ -11,7 +12,7 @@ def test_a_steps_passes_hold_each_micro_batch_once_and_the_measured_one_alone(sa
     config = RunConfig(batch_size=4 * count, micro_batch=4, noise_every=2)
     geometry = Geometry.of(config, samples)
     step = geometry.step(number)
-    shares = [geometry.share(step.micro_batches, rank, workers) for rank in range(workers)]
+    shares = [Deal.even(geometry.lanes, workers).share(step.micro_batches, rank) for rank in range(workers)]
     taken = [list(each) for share in shares for each in passes(config, step, share, most)]
     assert sorted(micro for each in taken for micro in each) == list(step.micro_batches)
     assert all(0 < len(each) <= most for each in taken)

@@ -17,6 +17,7 @@ from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Loss, Step, Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.recipes.custom.modes import given_in_eval
+from sparkdl_sync.schedule.shares import Deal
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.worker.entries import joined, tune_horovod
 
@@ -125,7 +126,7 @@ def by_the_engine(seed, way, collective):
     geometry = Geometry.of(config, STEPS * BATCH)
     numbers = []
     for step in geometry.steps(0, STEPS):
-        share = geometry.share(step.micro_batches, collective.rank, collective.size)
+        share = Deal.even(geometry.lanes, collective.size).share(step.micro_batches, collective.rank)
         numbers.append(stepper.take(step, share, map(micro_batch, share), RATE)[0].numbers.tolist())
     return flat(model.parameters()).tolist(), numbers[0][1] if config.can_measure_noise else None
 
