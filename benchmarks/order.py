@@ -29,9 +29,7 @@ def ours(workers: int) -> int:
     order = EpochOrder(geometry, rows, 0, 0, whole=False)
     steps = geometry.steps(0, geometry.steps_per_epoch)
     deal = Deal.even(geometry.lanes, workers)
-    return sum(
-        len(order.micro_batch(j).samples) for step in steps for j in deal.share(step.micro_batches, 0)
-    )
+    return sum(len(order.micro_batch(j).samples) for step in steps for j in deal.share(step.micro_batches, 0))
 
 
 def baseline(workers: int) -> int:

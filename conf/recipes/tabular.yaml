@@ -1,21 +1,23 @@
 # A table as it is. The model is a small TabM (arXiv 2410.24210), with embeddings for numbers (arXiv 2203.05556).
-# The rate, the decay of weights and the clipping are those papers' defaults.
+# The values were chosen on eight public tables, and docs/results.md reports on others.
 domain: table
 model: tabm
 # A small table gets more epochs, up to 100, until it has had min_steps.
-epochs: 20
-min_steps: 1000
-batch_size: 256
+epochs: 5
+min_steps: 500
+batch_size: 512
 micro_batch: 64
 best: val_loss
-patience: 16
+patience: 6
 clip_norm: 1
+# Unless they are given, ema is 0.98 and optimizer.adamw_lr is lr.base.
 lr:
-  base: 0.002
-  base_batch: 256
+  base: 0.025
+  base_batch: 512
   scaling: sqrt
-  warmup_epochs: 1
+  warmup_from: 0
+  warmup_epochs: 0.5
   decay: cosine
 optimizer:
-  name: adamw
-  weight_decay: 0.0003
+  name: muon
+  weight_decay: 0.05

@@ -44,7 +44,7 @@ def fit(
     label: Source | None = None,
     weight: str | None = None,
     val_data: PathLike | DataFrame | None = None,
-    loss: Callable[..., Any] | None = None,
+    loss: Callable[..., Any] | str | None = None,
     step: Callable[..., Any] | None = None,
     metrics: Mapping[str, Callable[..., Any]] | Sequence[str | Callable[..., Any]] | None = None,
     transform: Callable[..., Any] | None = None,
@@ -71,6 +71,7 @@ def fit(
         weight: The column of the rows' weights, in the loss and the built-in metrics.
         val_data: A table to validate on. By default a tenth of `data` is held out, up to about a million rows.
         loss: A function of (outputs, labels) that gives the batch's mean. By default cross-entropy or squared error.
+            For `tabular` it is a name: "poisson", "tweedie" or "quantile".
         step: In place of `loss`, a function of (model, batch) that gives the batch's mean loss, or a dict of `loss`
             and other values to log. Its `weight` is what the loss is a mean over, if not rows.
             The batch is a dict by feature. A LightningModule brings its own step.
@@ -91,6 +92,9 @@ def fit(
     own_metrics, built_in_metrics = _split_metrics(metrics)
     if built_in_metrics:
         settings["metrics"] = built_in_metrics
+    if isinstance(loss, str) and not callable(recipe):
+        settings["tabular.loss"] = loss
+        loss = None
     own = {
         "loss": loss,
         "step": step,

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files
 from sparkdl_sync.runs import events
 from sparkdl_sync.runs.folder import RunFolder
@@ -52,6 +53,19 @@ class Run(os.PathLike[str]):
 
         rows = events.history(self._folder.events_file)
         return pd.DataFrame(rows, columns=None if rows else ["step", "epoch", "lr", "train_loss"])
+
+    @property
+    def importance(self) -> pd.Series:
+        """For `tabular`, by column: how much `val_loss` rises when the column's values are shuffled among the rows."""
+        import pandas as pd
+
+        file = self._folder.review_file
+        if not (rises := file.exists() and file.read_json().get("importance")):
+            raise UsageError(
+                f"{self.path} has no importance of columns. "
+                "The recipe tabular measures it when it finishes, for a model of up to 300 inputs."
+            )
+        return pd.Series(rises, name="importance")
 
     @property
     def classes(self) -> list[str]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Floats = NDArray[np.float64]
-BINS = 48
+BINS = 128
 # A gap that takes this much of a bin would leave the bin's other values with nearly one rank.
 _WIDE_GAP = 0.9
 

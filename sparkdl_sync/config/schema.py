@@ -180,6 +180,20 @@ class Text(Section):
     max_tokens: Count = 256
 
 
+class Tabular(Section):
+    """The model and the loss of the recipe `tabular`."""
+
+    width: Annotated[Count, Field(le=8192)] = 128
+    depth: Annotated[Count, Field(le=32)] = 2
+    dropout: Annotated[Amount, Field(lt=1)] = 0
+    members: Annotated[Count, Field(le=64)] = 4
+    embedding: Annotated[Count, Field(ge=2, le=256)] = 12
+    bins: Annotated[Count, Field(le=1024)] = 128
+    loss: Literal["auto", "poisson", "tweedie", "quantile"] = "auto"
+    power: Annotated[Amount, Field(gt=1, lt=2)] = 1.5
+    quantile: Annotated[Positive, Field(lt=1)] = 0.5
+
+
 class Checkpoint(Section):
     every_steps: Count | None = None
     every_seconds: Annotated[Positive, BeforeValidator(_seconds)] | None = None  # None goes by a checkpoint's cost
@@ -277,6 +291,7 @@ class RunConfig(Section):
     growth: Growth = Growth()
     image: Image = Image()
     text: Text = Text()
+    tabular: Tabular = Tabular()
     data: Data = Data()
     finetune: Finetune = Finetune()
 

@@ -21,6 +21,9 @@ from sparkdl_sync.formats.migrations import manifests
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location, locate
 
+# Joining takes twice the memory for a moment, and pays only where images are small.
+_MOST_JOINED_IMAGE_BYTES = 64 * 2**20
+
 
 def stored_bytes(rows: Rows) -> int:
     """Estimate the memory that some rows take."""
@@ -58,6 +61,8 @@ class SplitReader:
         self._places = [(file, *numbered) for file in split.files for numbered in enumerate(file.row_groups)]
         self._starts = np.concatenate([[0], np.cumsum(split.group_rows)])
         self._held: dict[int, _Group] = {}
+        most_bytes = min(memory_bytes // 2, _MOST_JOINED_IMAGE_BYTES) if self._has_bytes else memory_bytes // 2
+        self._may_hold_whole = sum(split.group_bytes) <= most_bytes
         self._whole: pa.RecordBatch | None = None
         self._windows: dict[int, range | tuple[int, ...]] = {}
         self._turn = 0
@@ -68,10 +73,11 @@ class SplitReader:
 
     def rows(self, batch: MicroBatch) -> Rows:
         """Read a micro-batch, and let go of the row groups that no lane needs any longer."""
-        if not self._has_bytes and self._whole is None and batch.window == range(len(self._places)):
+        if self._may_hold_whole and self._whole is None and batch.window == range(len(self._places)):
             self._hold_whole()
         if self._whole is not None:
-            return dict(zip(self._whole.schema.names, self._whole.take(batch.samples).columns, strict=True))
+            taken = zip(self._whole.schema.names, self._whole.take(batch.samples).columns, strict=True)
+            return {name: values.to_pylist() if arrays.is_binary(values.type) else values for name, values in taken}
         return self._rows(batch.samples, {part.lane: part.window for part in batch.parts or [batch]})
 
     def rows_at(self, samples: Sequence[int]) -> Rows:
@@ -79,11 +85,10 @@ class SplitReader:
         return self._rows(np.asarray(samples, np.int64), {0: ()})
 
     def _hold_whole(self) -> None:
-        """Join the row groups of a split that is shuffled whole, if it fits, so that a batch is one look-up."""
-        if sum(group.bytes for *_, group in self._places) <= self._budget // 2:
-            groups = pa.Table.from_batches([self._read(group) for group in range(len(self._places))])
-            self._whole = groups.combine_chunks().to_batches()[0]
-            self.memory_bytes += self._whole.nbytes
+        """Join the row groups of a split that is shuffled whole, so that a batch is one look-up."""
+        groups = pa.Table.from_batches([self._read(group) for group in range(len(self._places))])
+        self._whole = groups.combine_chunks().to_batches()[0]
+        self.memory_bytes += self._whole.nbytes
 
     def _rows(self, samples: NDArray[np.int64], windows: dict[int, range | tuple[int, ...]]) -> Rows:
         groups = np.searchsorted(self._starts, samples, "right") - 1

@@ -113,12 +113,12 @@ def completed_config(
     sized = config.image.model_copy(update={"size": completed.get("image.size", config.image.size)})
     if manifest.schema.maps(sized.shape):
         completed |= _whole_image_settings(config, begun)
-    if begun:
-        completed |= runs.former_defaults(config, begun)
     if config.min_steps:
         steps_per_epoch = Geometry.of(config, manifest.splits["train"].rows).steps_per_epoch
         needed = min(_MOST_EPOCHS, ceil_div(config.min_steps, steps_per_epoch))
         completed |= {"epochs": max(config.epochs, needed), "min_steps": None}
+    if begun:
+        completed |= runs.former_defaults(config, begun)
     for name, path in (("init_from", config.init_from), ("finetune.weights", config.finetune.weights)):
         completed[name] = path and str(locate(path))
     return validate(flatten(config.model_dump()) | completed)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
 
-from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.averaging import derive_again
 from sparkdl_sync.engine.batch import Batch

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.engine.batch import Batch
-from sparkdl_sync.engine.randomness import dropping_by_part, seed_generators
+from sparkdl_sync.engine.by_part import layers_by_part
+from sparkdl_sync.engine.randomness import seed_generators
 
 
 class Loss(NamedTuple):
@@ -94,7 +95,8 @@ class Task:
         goal: The best checkpoint goes by the first of these metrics, and then by the next.
         is_static: Whether the code is known to run the same kernels on every full micro-batch, to use every
             parameter, and to draw only from torch. Such a task can be replayed from a CUDA graph.
-        micro_batches_in_a_pass: How many may be merged. More than one needs a model that treats each row by itself.
+        micro_batches_in_a_pass: How many may be merged. More than one needs a model that treats each row by itself,
+            but for the layers that `layers_by_part` knows.
         kept_in_eval: The names of the submodules that stay in evaluation mode during training.
         derived_buffers: The names of the buffers that a training pass computes from the weights alone.
     """
@@ -131,7 +133,7 @@ class Task:
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         """Sum the loss over a staged batch."""
         finished = self.finish(batch, training=True)
-        with dropping_by_part(model, batch.parts):
+        with layers_by_part(model, batch.parts):
             return self.step(model, finished)
 
     def rehearse(self, model: nn.Module, batch: Batch) -> None:

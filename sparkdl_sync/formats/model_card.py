@@ -16,7 +16,7 @@ from pydantic.dataclasses import dataclass
 from sparkdl_sync.columns.category import CategoryColumn
 from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.config.schema import Image
+from sparkdl_sync.config.schema import Image, Tabular
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.computation import Computation
@@ -107,6 +107,7 @@ class ModelCard:
     weights: str | None = None  # and that of the weights, which are written first
     step: int = 0
     metrics: dict[str, int | float] = field(default_factory=dict)
+    tabular: Tabular | None = None
     # Of a user's own model.
     own_loss: bool = False
     loss_use: LossUse = field(default_factory=LossUse)

@@ -33,6 +33,9 @@ class Outputs(Record):
     # A regression that has these gives each number less its mean, over its deviation.
     means: tuple[float, ...] | None = None
     deviations: tuple[float, ...] | None = None
+    # One that has a power has the Tweedie loss, or at 1 Poisson's, and gives the log of each number over its mean.
+    power: float | None = None
+    quantile: float | None = None  # the one that it predicts, in place of the mean
 
     @classmethod
     def for_label(cls, label: Column | None) -> Self:

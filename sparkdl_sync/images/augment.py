@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch.nn import functional
 
@@ -86,16 +87,17 @@ def cut_nearest(values: NDArray[Any], image_size: Size, box: Box, size: Size, *,
 
 
 def shift_and_flip(images: NDArray[Any], draws: NDArray[np.float64], shift: int, *, flip: bool) -> NDArray[Any]:
-    """Move each image by up to `shift` pixels over black, and mirror half, in one gather.
+    """Move each image by up to `shift` pixels over black, and mirror half.
 
     `draws` has three columns: down, across and mirror.
     """
     count, height, width, channels = images.shape
     padded = np.zeros((count, height + 2 * shift, width + 2 * shift, channels), images.dtype)
     padded[:, shift : shift + height, shift : shift + width] = images
-    offsets = (draws[:, :2] * (2 * shift + 1)).astype(np.intp)
-    line = np.arange(width)
-    rows = np.arange(count)[:, None] * padded.shape[1] + offsets[:, :1] + np.arange(height)
-    columns = offsets[:, 1:] + np.where(flip & (draws[:, 2:] < 0.5), line[::-1], line)
-    places = rows[:, :, None] * padded.shape[2] + columns[:, None, :]
-    return np.asarray(padded.reshape(-1, channels).take(places, axis=0))
+    down, across = (draws[:, :2] * (2 * shift + 1)).astype(np.intp).T
+    windows = sliding_window_view(padded, (height, width, channels), (1, 2, 3))
+    moved: NDArray[Any] = windows[np.arange(count), down, across, 0]
+    if flip:
+        mirrored = draws[:, 2] < 0.5
+        moved[mirrored] = torch.from_numpy(moved[mirrored]).flip(2).numpy()
+    return moved

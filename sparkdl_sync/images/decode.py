@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.images import arrays, jpeg
+from sparkdl_sync.images import arrays, jpeg, png
 
 Pixels = NDArray[np.uint8]
 MAX_PIXELS = 150_000_000
@@ -115,6 +115,8 @@ def as_stored(raw: bytes, *, as_rgb: bool = True) -> tuple[NDArray[Any], int]:
     try:
         if arrays.is_array(raw):
             return (arrays.pixels if as_rgb else arrays.load)(raw), 1
+        if as_rgb and (bare := png.bare_pixels(raw)) is not None:
+            return bare, 1
         with Image.open(io.BytesIO(raw), formats=_FORMATS) as image:
             _require_size(image.height, image.width)
             image.load()

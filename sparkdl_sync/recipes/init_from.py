@@ -72,11 +72,11 @@ def for_reading(config: RunConfig, label: str, run: RunFolder) -> RunConfig:
 
 
 def with_preprocessing(config: RunConfig, run: RunFolder, parts: OwnParts | None) -> RunConfig:
-    """Prepare images and cut texts as the earlier model did, where the settings do not say otherwise."""
+    """Prepare images, cut texts and shape a table's model as the earlier run did, unless the settings say."""
     if not config.init_from and not (parts and origins.marked(parts.model)):
         return config
     if identity.has_begun(run):
-        settings = flatten(run.config().model_dump(include={"image": _PREPROCESSING, "text": True}))
+        settings = flatten(run.config().model_dump(include={"image": _PREPROCESSING, "text": True, "tabular": True}))
     else:
         origin = _origin(config, run, parts)
         settings = _preprocessing(origin) if origin else {}
@@ -91,7 +91,7 @@ def _preprocessing(origin: Origin) -> dict[str, Any]:
         return flatten({"image": origin.preprocessing.image_settings().model_dump(include=_PREPROCESSING)})
     if old.layout == "single" and old.features[0].kind == "text":
         return {"text.max_tokens": json.loads(origin.files[old.files[0]])["truncation"]["max_length"]}
-    return {}
+    return flatten({"tabular": origin.tabular.model_dump()}) if origin.tabular else {}
 
 
 def sizes(config: RunConfig, dataset: Location, schema: Schema, run: RunFolder) -> dict[str, int]:

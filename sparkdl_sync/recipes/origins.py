@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import ConfigDict, ValidationError
 
 from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.config.schema import TABM, Tabular
 from sparkdl_sync.dataset.manifest import is_dataset, read_manifest
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files, model_card, model_files
@@ -32,11 +33,14 @@ class Origin(Record):
     files: dict[str, bytes]
     classes: tuple[str, ...] = ()  # in the order of the model's outputs
     preprocessing: Preprocessing = Preprocessing()
+    tabular: Tabular | None = None
 
     @classmethod
     def of(cls, card: ModelCard, files: dict[str, bytes]) -> Origin:
         classes = card.outputs.classes or card.schema.classes
-        return cls(columns=card.schema, files=files, classes=classes, preprocessing=card.preprocessing)
+        return cls(
+            columns=card.schema, files=files, classes=classes, preprocessing=card.preprocessing, tabular=card.tabular
+        )
 
 
 def at(place: Location) -> Origin | None:
@@ -62,7 +66,9 @@ def _unfinished(run: RunFolder) -> Origin | None:
     origin = recorded(run) or _of_dataset(run)
     if origin is None:
         return None
-    return origin.changed(preprocessing=preprocessing_of(origin.columns, run.config().image, has_transform=False))
+    config = run.config()
+    preprocessing = preprocessing_of(origin.columns, config.image, has_transform=False)
+    return origin.changed(preprocessing=preprocessing, tabular=config.tabular if config.model == TABM else None)
 
 
 def _of_dataset(run: RunFolder) -> Origin | None:

@@ -16,7 +16,7 @@ from sparkdl_sync.columns.encoder import Loading
 from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.idle import Reasons
-from sparkdl_sync.config.schema import Image, RunConfig
+from sparkdl_sync.config.schema import Image, RunConfig, Tabular
 from sparkdl_sync.console import count, some
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.errors import UsageError
@@ -45,6 +45,7 @@ _LARGEST_SMALL_IMAGE = 64
 _WHY_IDLE = {
     "text.": "the recipe is not finetune-text",
     "data.categories": "the recipe is not tabular",
+    "tabular.": "the recipe is not tabular",
     "finetune.weights": "finetune.mode is none. Use init_from",
     "finetune.body_lr": "finetune.mode is not full",
     "cuda_graph": "only models of images are replayed from a graph",
@@ -57,6 +58,7 @@ class Architecture(NamedTuple):
     name: str  # the setting `model`
     library: str
     image: Image
+    tabular: Tabular | None = None
 
 
 @dataclass(frozen=True)
@@ -209,8 +211,9 @@ class Recipe:
 
         loading = self.loading(spec, config.image, device)
         loading = replace(loading, seed=config.seed, micro_batch=config.micro_batch, label_map=label_map)
+        architecture = Architecture(config.model, self.library, config.image, config.tabular)
         return Task(
-            make_model=functools.partial(self.make_model, Architecture(config.model, self.library, config.image), spec),
+            make_model=functools.partial(self.make_model, architecture, spec),
             make_optimizer=lambda model: built_in.build(model, config, ""),
             loader=Loader.of(spec.schema, spec.call, loading),
             step=build_step(config, spec, device, self.forward(spec)),
@@ -228,6 +231,10 @@ class Recipe:
         """Load the weights that a new run starts from. Only the first worker does."""
         if training.start_weights:
             init_from.load(model, training, worker, head="")
+
+    def importance(self, model: nn.Module, task: Task, training: Training, worker: Worker) -> dict[str, float]:
+        """Measure how much each column matters to a trained model, for the run's review."""
+        return {}
 
     # Its stored model, and its predictor.
 
@@ -260,7 +267,7 @@ class Recipe:
     def stored_model(self, exported: Exported) -> nn.Module:
         """Make the model that the stored weights fit."""
         card = exported.card
-        architecture = Architecture(card.architecture, card.library, card.preprocessing.image_settings())
+        architecture = Architecture(card.architecture, card.library, card.preprocessing.image_settings(), card.tabular)
         return self.make_model(architecture, self.stored_spec(exported))
 
     def scored_columns(self, table: Table) -> Sequence[str] | None:

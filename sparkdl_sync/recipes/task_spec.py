@@ -62,10 +62,12 @@ def _require_measured(config: RunConfig, spec: TaskSpec, val_rows: int) -> None:
                 f"{setting} {fault}, because this run measures only {', '.join(measured)}."
                 f"{_why_unmeasured(name, spec) or did_you_mean(name, measured)}"
             )
-    if "val_auc" in config.named_metrics and spec.validates_one_class:
-        raise UsageError("AUC needs two classes, and the rows that validate have one. Give val_data with both.")
-    if "val_auc" in config.named_metrics and 4 * val_rows * len(spec.classes) > _MOST_PROBABILITY_BYTES:
-        raise UsageError(f"AUC over {val_rows:,} rows and {len(spec.classes):,} classes would take over 1 GB. Use f1.")
+    for name in filter(config.named_metrics.get, map(metric_names.full_name, metric_names.OF_RANKING)):
+        if spec.validates_one_class:
+            raise UsageError(f"{name} needs two classes, and the rows that validate have one. Give val_data with both.")
+        if 4 * val_rows * len(spec.classes) > _MOST_PROBABILITY_BYTES:
+            size = f"{val_rows:,} rows and {len(spec.classes):,} classes"
+            raise UsageError(f"{name} over {size} would take over 1 GB. Use f1.")
 
 
 def _why_unmeasured(name: str, spec: TaskSpec) -> str:

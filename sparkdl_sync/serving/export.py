@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.columns.encoder import Loading
-from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.config.schema import TABM, RunConfig
 from sparkdl_sync.engine.state import RunProgress
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files, model_card, model_files
@@ -44,6 +44,7 @@ def export_model(
         outputs=spec.outputs,
         schema=spec.schema,
         preprocessing=preprocessing_of(spec.schema, config.image, has_transform=transforms.evaluation is not None),
+        tabular=config.tabular if config.model == TABM else None,
         files=encoding_files.digests(spec.files),
         weights=hashlib.sha256(content).hexdigest(),
         step=progress.step,

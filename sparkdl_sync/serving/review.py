@@ -45,7 +45,7 @@ def review(
     if outputs.classes:
         content["by_class"] = evaluation.counts.T.tolist()
     if SAMPLE not in evaluation.sample:
-        return content if outputs.classes else None
+        return content if outputs.classes or manifest.schema.layout == "table" else None
     sampled = evaluation.sample[SAMPLE].double().numpy()
     rows = np.flatnonzero(sampled[:, -1] > 0)
     if outputs.are_numbers:

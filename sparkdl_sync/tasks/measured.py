@@ -20,7 +20,7 @@ def usual_metrics(spec: TaskSpec) -> list[str]:
         return ["top1", "top5"]
     is_tabular = spec.schema.layout == "table" and not spec.own
     has_auc = is_tabular and len(spec.classes) == 2 and not spec.validates_one_class
-    return ["top1", "auc"] if has_auc else ["top1"]
+    return ["top1", *metric_names.OF_RANKING] if has_auc else ["top1"]
 
 
 def possible_metrics(spec: TaskSpec) -> list[str]:

@@ -54,14 +54,17 @@ class ClassCounts(NamedTuple):
         return float(np.mean(self.right[union > 0] / union[union > 0])) if union.any() else 0.0
 
 
+def _above_thresholds(scores: Floats, is_positive: NDArray[np.bool_], weights: Floats) -> tuple[Floats, Floats]:
+    """Give the weight of the negative rows, and that of the positive, which reach each score from the highest down."""
+    descending, ranks = np.unique(-scores, return_inverse=True)
+    false, true = (np.bincount(ranks, weights * rows, len(descending)) for rows in (~is_positive, is_positive))
+    return np.append(0, false.cumsum()), np.append(0, true.cumsum())
+
+
 def roc_curve(scores: Floats, is_positive: NDArray[np.bool_], weights: Floats) -> tuple[Floats, Floats] | None:
     """Give the false and the true positive rate at each threshold, or None if only one kind of row occurs."""
-    descending, ranks = np.unique(-scores, return_inverse=True)
-    false = np.bincount(ranks, weights * ~is_positive, len(descending)).cumsum()
-    true = np.bincount(ranks, weights * is_positive, len(descending)).cumsum()
-    if not len(descending) or not false[-1] or not true[-1]:
-        return None
-    return np.append(0, false / false[-1]), np.append(0, true / true[-1])
+    false, true = _above_thresholds(scores, is_positive, weights)
+    return (false / false[-1], true / true[-1]) if false[-1] and true[-1] else None
 
 
 def auc(scores: Floats, has_class: NDArray[np.bool_], weights: Floats, positive: int | None = None) -> float:
@@ -69,4 +72,14 @@ def auc(scores: Floats, has_class: NDArray[np.bool_], weights: Floats, positive:
     counted = range(scores.shape[1]) if positive is None else [positive]
     curves = filter(None, (roc_curve(scores[:, index], has_class[:, index], weights) for index in counted))
     areas = [(np.diff(false) * (true[1:] + true[:-1]) / 2).sum() for false, true in curves]
+    return float(np.mean(areas)) if areas else float("nan")
+
+
+def average_precision(
+    scores: Floats, has_class: NDArray[np.bool_], weights: Floats, positive: int | None = None
+) -> float:
+    """Give the mean precision at the scores of a class's rows. A class that no row has does not count."""
+    counted = range(scores.shape[1]) if positive is None else [positive]
+    counts = (_above_thresholds(scores[:, index], has_class[:, index], weights) for index in counted)
+    areas = [np.diff(true) @ (true[1:] / (true + false)[1:]) / true[-1] for false, true in counts if true[-1]]
     return float(np.mean(areas)) if areas else float("nan")

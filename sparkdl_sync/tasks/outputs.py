@@ -244,6 +244,36 @@ class Numbers(OutputMath):
         return {"mae": errors.abs().mean(1), "mse": errors.square().mean(1)}
 
 
+class Quantiles(Numbers):
+    """A regression with the pinball loss."""
+
+    def losses(self, outputs: Tensor, labels: Tensor, reduction: str = "none") -> Tensor:
+        assert self.outputs.quantile is not None
+        errors = self.targets(outputs, labels) - outputs
+        return self.outputs.quantile * errors + (-errors).relu()
+
+    summed_loss = OutputMath.summed_loss
+
+
+class Amounts(Numbers):
+    """A regression on counts or amounts, whose loss is the Tweedie deviance of the label over its mean."""
+
+    def losses(self, outputs: Tensor, labels: Tensor, reduction: str = "none") -> Tensor:
+        amounts = (_flat(labels) / self._scale[0]).float().reshape(outputs.shape)
+        power = self.outputs.power or 1
+        if power == 1:
+            return 2 * (amounts.xlogy(amounts) - amounts * outputs - amounts + outputs.exp())
+        of_label = amounts ** (2 - power) / ((1 - power) * (2 - power))
+        of_both = amounts * ((1 - power) * outputs).exp() / (1 - power)
+        deviances: Tensor = 2 * (of_label - of_both + ((2 - power) * outputs).exp() / (2 - power))
+        return deviances
+
+    summed_loss = OutputMath.summed_loss
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return _flat(outputs).exp() * self._scale[0]
+
+
 class Unexplained(OutputMath):
     """Outputs that only a user's own loss can compare with the label, such as a mean and a variance."""
 
@@ -266,6 +296,8 @@ _MATH: dict[OutputKind, type[OutputMath]] = {
 
 
 def math_of(outputs: Outputs, device: torch.device | None = None) -> OutputMath:
+    if outputs.power or outputs.quantile:
+        return (Amounts if outputs.power else Quantiles)(outputs, device)
     return _MATH[outputs.kind](outputs, device)
 
 

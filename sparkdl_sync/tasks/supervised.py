@@ -25,6 +25,7 @@ from sparkdl_sync.tasks.spec import TaskSpec
 SAMPLE = "sample"
 # F1 is derived later. It stands here to be listed before the accuracy, which is high for a model that names no label.
 _MEANS = ("f1", "top1", "top5", "mae", "mse")
+_RANKINGS = {"auc": metrics.auc, "average_precision": metrics.average_precision}
 _Means = dict[str, tuple[Tensor, Tensor | int]]
 
 
@@ -39,14 +40,14 @@ class LabelMetrics(Metrics):
         self._whole_metrics = own if spec.whole_metrics else {}
         self._batch_metrics = {} if spec.whole_metrics else own
         self._built_in = [name for name in named if name not in own]
-        self._has_auc = "auc" in self._built_in and bool(outputs.classes)
+        self._rankings = [name for name in _RANKINGS if name in self._built_in and outputs.classes]
 
         self.means = [*(name for name in _MEANS if name in usual_metrics(spec)), *self._batch_metrics]
         self.count_shape = (3, len(outputs.classes) or outputs.position_classes or int(outputs.are_flags))
         self.sampled = [SAMPLE] if outputs.choose_class or outputs.are_numbers else []
-        self.summaries = [*(["auc"] if self._has_auc else []), *self._whole_metrics]
+        self.summaries = [*self._rankings, *self._whole_metrics]
         self.kept = ["weights"] if self.summaries else []
-        self.kept += ["truth", "probabilities"] if self._has_auc else []
+        self.kept += ["truth", "probabilities"] if self._rankings else []
         self.kept += ["outputs", "targets"] if self._whole_metrics else []
 
     def measure(self, outputs: Any, batch: Batch) -> Measurement:
@@ -98,7 +99,7 @@ class LabelMetrics(Metrics):
         return {"rmse": math.sqrt(means["mse"])} if self._outputs.are_numbers and "rmse" in self._built_in else {}
 
     def summarise(self, kept: Mapping[str, Tensor]) -> dict[str, Tensor | float]:
-        values: dict[str, Tensor | float] = {"auc": self._auc(kept)} if self._has_auc else {}
+        values: dict[str, Tensor | float] = {name: self._ranking(name, kept) for name in self._rankings}
         for name, metric in self._whole_metrics.items():
             # A user's metric takes no weights, and so does not see the rows that have none. It may change its copies.
             given = (kept["outputs"], kept["targets"])
@@ -106,14 +107,16 @@ class LabelMetrics(Metrics):
             values[name] = metric_value(metric, *copies)
         return values
 
-    def _auc(self, kept: Mapping[str, Tensor]) -> float:
-        truth, probabilities, weights = (kept[name].numpy() for name in ("truth", "probabilities", "weights"))
+    def _ranking(self, name: str, kept: Mapping[str, Tensor]) -> float:
+        truth, probabilities, weights = (kept[each].numpy() for each in ("truth", "probabilities", "weights"))
         if self._outputs.choose_class:
             weights = weights * (truth != IGNORED)
             truth = truth[:, None] == np.arange(len(self._outputs.classes))
         rows = weights > 0
         has_class = truth[rows] > 0.5
-        return metrics.auc(probabilities[rows], has_class, weights[rows].astype(float), self._outputs.positive_index)
+        return _RANKINGS[name](
+            probabilities[rows], has_class, weights[rows].astype(float), self._outputs.positive_index
+        )
 
 
 def metric_value(metric: Callable[..., Any], outputs: Tensor, targets: Tensor) -> Tensor:

@@ -79,7 +79,8 @@ def _train(job: TrainingJob, worker: Worker) -> dict[str, Any]:
             has_passed = not (standing.has_collapsed or goals_of(config, job.spec).unmet(state.progress.metrics))
             content = review(job.dataset, job.manifest, job.spec.outputs, validation, state.progress.step)
             if content and (has_passed or not has_model(job.run.model)):
-                job.run.review_file.write_json(content)
+                importance = job.recipe.importance(state.result.model, task, job, worker)
+                job.run.review_file.write_json(content | {"importance": importance})
             if has_passed:
                 weights = exported_weights(state.weights())
                 export_model(job.run.model, job.recipe, config, job.spec, weights, state.progress)

@@ -22,14 +22,17 @@ _ITERATIONS = 5
 _EPSILON = 1e-7
 
 
-def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | Lamb | AdamW:
+def build(
+    model: nn.Module, config: RunConfig, head: str = "", *, ends_in_layer: bool = True
+) -> Sgd | Lars | Lamb | AdamW:
     """Make the optimizer that the settings name.
 
     Batch norm gets no weight decay. Outside the layer that `head` names, the rate is multiplied by finetune.body_lr.
+    Without `ends_in_layer`, the model's outputs come from parameters of its own, so its last layer is an inner one.
     """
     settings = config.optimizer
     norms = {p for module in model.modules() if isinstance(module, BATCH_NORMS) for p in module.parameters()}
-    matrices = _inner_matrices(model) if settings.name == "muon" else None
+    matrices = _inner_matrices(model, ends_in_layer) if settings.name == "muon" else None
     groups: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -53,10 +56,10 @@ def build(model: nn.Module, config: RunConfig, head: str = "") -> Sgd | Lars | L
     return Sgd([group | momentum for group in listed])
 
 
-def _inner_matrices(model: nn.Module) -> set[Tensor]:
+def _inner_matrices(model: nn.Module, ends_in_layer: bool) -> set[Tensor]:
     """Give the weights of the linear and convolutional layers, but for the last. Embeddings are not among them."""
     layers = [layer for layer in model.modules() if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))]
-    return {layer.weight for layer in layers[:-1]}
+    return {layer.weight for layer in (layers[:-1] if ends_in_layer else layers)}
 
 
 class _Fused(LightOptimizer, ABC):

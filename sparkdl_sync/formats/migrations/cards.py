@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparkdl_sync.config.schema import CUSTOM
+from sparkdl_sync.config.schema import CUSTOM, TABM
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.migrations.schemas import schema_of
+from sparkdl_sync.formats.migrations.tabular import FORMER_MODEL
 from sparkdl_sync.formats.migrations.versions import Content, read_versioned
 from sparkdl_sync.storage import Location
 
@@ -46,6 +47,7 @@ def _with_schema(card: Content) -> Content:
         "architecture": CUSTOM if card["library"] == CUSTOM else card["architecture"],
         "schema": schema,
         "outputs": outputs,
+        "tabular": FORMER_MODEL.model_dump() if card["architecture"] == TABM else None,
     }
 
 

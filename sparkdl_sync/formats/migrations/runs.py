@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sparkdl_sync.config import yaml_text
 from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.migrations import tabular
 from sparkdl_sync.formats.migrations.versions import Content, read_versioned
 from sparkdl_sync.storage import Location
 
@@ -28,6 +29,8 @@ def read(run: Location) -> Content:
 def settings(run: Location) -> Content:
     """Read config.yaml, with dotted names."""
     stored = _stored_settings(run)
+    if stored.get("domain") == "table":
+        stored = flatten({"tabular": tabular.FORMER_MODEL.model_dump()}) | stored
     return stored | {"model": CUSTOM} if _hash_in(stored) else stored
 
 
@@ -45,6 +48,8 @@ def ignored(run: Location) -> list[str]:
 
 def former_defaults(config: RunConfig, begun: RunConfig) -> dict[str, object]:
     """Give the settings that a run of 0.1.0 had without being asked: it augmented and mirrored most images."""
+    if config.domain == "table":
+        return tabular.former_defaults(config, begun)
     unasked = {"augment", "flip", "shift"} - config.image.model_fields_set
     return {f"image.{name}": getattr(begun.image, name) for name in unasked}
 

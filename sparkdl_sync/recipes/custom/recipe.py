@@ -161,7 +161,7 @@ class CustomRecipe(Recipe):
         return Loading(device, spec.files, image, Transforms(parts.transform, parts.scoring_transform))
 
     def task(self, config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
-        from sparkdl_sync.engine.randomness import dropouts
+        from sparkdl_sync.engine.by_part import dropouts
         from sparkdl_sync.recipes.custom.single_rows import DoublingStep
 
         parts = _parts(spec)

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from sparkdl_sync.engine.task import Task
     from sparkdl_sync.engine.worker import Worker
 
+# Past this, the activations of a small model leave the processor's cache, and a pass is no quicker for each image.
+_MOST_PIXELS_IN_A_PASS = 2**17
 _TYPICAL_CLASSES = 1000
 # What a float32 forward pass keeps for the backward pass, for one image of 224 pixels.
 _ACTIVATION_MB = {
@@ -100,6 +102,7 @@ class ImageRecipe(Recipe):
             make_model=lambda: channels_last(task.make_model()),
             make_optimizer=lambda model: built_in.build(model, config, head_of(model) if has_body_rate else ""),
             is_static=spec.schema.is_image_classes,
+            micro_batches_in_a_pass=_micro_batches_in_a_pass(config) if device.type == "cpu" else 1,
         )
 
     def initialise(self, model: nn.Module, training: Training, worker: Worker) -> None:
@@ -185,3 +188,10 @@ def activation_mb(config: RunConfig, *, cuda: bool) -> float:
     """Estimate what a pass over a micro-batch of images keeps on the host. An unknown model counts as ResNet-50."""
     image_mb = _ACTIVATION_MB.get(config.model, _ACTIVATION_MB["resnet50"])
     return 0 if cuda else image_mb * config.micro_batch * math.prod(config.image.shape) / 224**2
+
+
+def _micro_batches_in_a_pass(config: RunConfig) -> int:
+    """On a CPU, each convolution has a fixed cost, which is a tenth of a small model's pass over 32 images."""
+    if config.model not in SOURCE_FILES or not config.may_merge or config.image.pipeline != "small":
+        return 1
+    return max(1, _MOST_PIXELS_IN_A_PASS // (config.micro_batch * math.prod(config.image.shape)))

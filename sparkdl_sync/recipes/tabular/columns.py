@@ -14,9 +14,9 @@ from sparkdl_sync.columns.declared import column_of
 from sparkdl_sync.columns.number import NumberColumn
 from sparkdl_sync.columns.packed import MOST_SEPARATE, PackedColumn
 from sparkdl_sync.columns.profile import MOST_WORDS, NEARLY_ALL, Profile
-from sparkdl_sync.columns.schema import names_of
+from sparkdl_sync.columns.schema import Schema, names_of
 from sparkdl_sync.columns.spelling import shown
-from sparkdl_sync.columns.time import TimeColumn
+from sparkdl_sync.columns.time import NUMBERS_OF_A_TIME, TimeColumn
 from sparkdl_sync.columns.traits import Trait
 from sparkdl_sync.console import count, one_line, say, some
 from sparkdl_sync.errors import UsageError
@@ -68,6 +68,21 @@ def table_features(selection: Selection, categories: Sequence[str]) -> tuple[lis
     if not features:
         raise UsageError("The table has no column to learn from. Name the ones to use with data.features.")
     return _packed(features), profiles
+
+
+def ranks_by_source(schema: Schema) -> list[tuple[str, int]]:
+    """List the table's columns that are no categories, with how many of the model's ranks each gives."""
+    listed: list[tuple[str, int]] = []
+    for feature in schema.features:
+        if isinstance(feature, PackedColumn):
+            listed += [(member, 1) for member in feature.members]
+        elif feature.kind != "category":
+            listed.append((feature.source, NUMBERS_OF_A_TIME if feature.kind == "time" else feature.width))
+    return listed
+
+
+def rank_count(schema: Schema) -> int:
+    return sum(ranks for _, ranks in ranks_by_source(schema))
 
 
 def choose(name: str, profile: Profile, *, is_named: bool) -> Choice:

@@ -6,12 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from sparkdl_sync.columns.column import Column
+from sparkdl_sync.columns.number_label import NumberLabel
+from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.config.idle import Reasons
+from sparkdl_sync.config.schema import RunConfig, Tabular
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.features import Features
-from sparkdl_sync.recipes.recipe import Architecture, Recipe
+from sparkdl_sync.recipes.recipe import Architecture, Recipe, Training
 from sparkdl_sync.recipes.selection import Selection
-from sparkdl_sync.recipes.tabular.columns import table_features
+from sparkdl_sync.recipes.tabular.columns import rank_count, table_features
+from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -19,13 +26,47 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from sparkdl_sync.engine.task import Task
+    from sparkdl_sync.engine.worker import Worker
+
+_EMA = 0.98
+# An average touches every embedding in every step.
+_MOST_AVERAGED_EMBEDDINGS = 100_000
+# With so many, filling their bins would take most of a pass.
+_MANY_NUMBERS = 64
+_BINS_OF_MANY_NUMBERS = 32
+_MOST_ROWS_IN_A_PASS = 512
+_MOST_BINS_IN_A_PASS = 2**22
 
 
 class TabularRecipe(Recipe):
     kind = "table"
     description = "the recipe tabular"
-    own_settings = ("data.categories",)
+    own_settings = ("data.categories", "tabular.")
     trusts_model = True
+
+    def completed(self, config: RunConfig, schema: Schema) -> dict[str, Any]:
+        completed = super().completed(config, schema)
+        may_average = config.local_steps == 1 and sum(schema.sizes.values()) <= _MOST_AVERAGED_EMBEDDINGS
+        if "ema" not in config.model_fields_set and may_average:
+            completed["ema"] = _EMA
+        if "adamw_lr" not in config.optimizer.model_fields_set:
+            completed["optimizer.adamw_lr"] = config.lr.base
+        if "bins" not in config.tabular.model_fields_set and rank_count(schema) > _MANY_NUMBERS:
+            completed["tabular.bins"] = _BINS_OF_MANY_NUMBERS
+        return completed
+
+    def idle_settings(self, config: RunConfig, spec: TaskSpec) -> Reasons:
+        reasons = dict(super().idle_settings(config, spec))
+        for name, loss in (("tabular.power", "tweedie"), ("tabular.quantile", "quantile")):
+            if config.tabular.loss != loss:
+                reasons[name] = f"tabular.loss is not {loss}"
+        return reasons
+
+    def label(self, config: RunConfig, source: str, profile: Profile) -> Column:
+        """Few counts would otherwise be taken for classes."""
+        if config.tabular.loss != "auto" and config.data.task == "auto":
+            config = config.model_copy(update={"data": config.data.model_copy(update={"task": "regression"})})
+        return super().label(config, source, profile)
 
     def features(self, config: RunConfig, selection: Selection) -> Features:
         return Features("table", *table_features(selection, config.data.categories))
@@ -33,13 +74,32 @@ class TabularRecipe(Recipe):
     def takes(self, schema: Schema) -> bool:
         return schema.layout == "table"
 
+    def tried(self, config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manifest) -> TaskSpec:
+        spec = super().tried(config, spec, dataset, manifest)
+        return spec if config.tabular.loss == "auto" else _with_loss(config.tabular, spec)
+
     def make_model(self, architecture: Architecture, spec: TaskSpec) -> nn.Module:
         from sparkdl_sync.recipes.tabular.tabm import TabM
 
-        return TabM.for_table(spec.schema, spec.output_count, is_softmax=spec.outputs.take_softmax)
+        assert architecture.tabular is not None
+        return TabM(spec.schema, spec.outputs, spec.output_count, architecture.tabular)
 
     def task(self, config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
-        return super().task(config, replace(spec, has_members=True), device, label_map)
+        from sparkdl_sync.engine.optim import built_in
+
+        # Dropout draws for all the members at once, so a merged pass would get other masks.
+        may_merge = config.may_merge and not config.tabular.dropout
+        rows = min(_MOST_ROWS_IN_A_PASS, _MOST_BINS_IN_A_PASS // max(1, rank_count(spec.schema) * config.tabular.bins))
+        return replace(
+            super().task(config, replace(spec, has_members=True), device, label_map),
+            make_optimizer=lambda model: built_in.build(model, config, ends_in_layer=spec.keeps_former_defaults),
+            micro_batches_in_a_pass=max(1, rows // config.micro_batch) if may_merge else 1,
+        )
+
+    def importance(self, model: nn.Module, task: Task, training: Training, worker: Worker) -> dict[str, float]:
+        from sparkdl_sync.recipes.tabular.importance import importance
+
+        return importance(model, task, training, worker)
 
     def embedder(self, model: nn.Module, spec: TaskSpec, layer: str | None) -> Callable[[Any], Tensor]:
         """The last layer is no module, and each member of the ensemble gives it an input."""
@@ -47,3 +107,19 @@ class TabularRecipe(Recipe):
 
         watched = "body" if layer is None else layer
         return Embedder(model, self.forward(spec), watched, has_members=watched.startswith("body"))
+
+
+def _with_loss(settings: Tabular, spec: TaskSpec) -> TaskSpec:
+    """Say what a regression predicts, if its label suits the loss."""
+    label = spec.schema.label
+    asked = f"tabular.loss={settings.loss}"
+    if not (isinstance(label, NumberLabel) and spec.outputs.are_numbers):
+        raise UsageError(f"{asked} is for a label of numbers, and this one is read as classes. Leave one of them out.")
+    if settings.loss == "quantile":
+        return replace(spec, outputs=spec.outputs.changed(quantile=settings.quantile))
+    if label.range[0] < 0 or min(label.means or [0]) <= 0:
+        raise UsageError(
+            f"{asked} is for counts or amounts that are never negative and not always 0, and {label.source} runs from "
+            f"{label.range[0]:g} to {label.range[1]:g}. Mend the label, or leave the loss out."
+        )
+    return replace(spec, outputs=spec.outputs.changed(power=1 if settings.loss == "poisson" else settings.power))

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from sparkdl_sync.engine.autograd_graph import reached_once
 from sparkdl_sync.engine.batch import Batch, Part
 from sparkdl_sync.engine.buffers import unchanged_buffers
+from sparkdl_sync.engine.by_part import dropouts
 from sparkdl_sync.engine.optim.built_in import BATCH_NORMS
 from sparkdl_sync.engine.optim.lazy_rows import sparse_tables
-from sparkdl_sync.engine.randomness import dropouts
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.recipes.custom.trial.probe import Probe
 
