@@ -21,6 +21,9 @@ ROOT = Path(__file__).resolve().parents[1]
 BENCHMARKS = {
     "loader": "loader:contest",
     "train": "training:small_images",
+    "unequal": "training:unequal",
+    "together": "together:contest",
+    "tables": "trees:contest",
     "fast-images": "accuracy:contest",
     "train-table": "training:table",
     "train-resnet50": "training:resnet50",

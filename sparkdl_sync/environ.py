@@ -1,10 +1,13 @@
-"""Changes this process's environment for a while."""
+"""Variables that our processes are given, and a way to change this one's for a while."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
+
+# By default OpenMP's threads spin while they wait. Two programs on the same cores then slow each other thirtyfold.
+SLEEPING_THREADS = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ FOLDER = ROOT / ".gpu-wheels"
 # Without transformers or Lightning, their tests are skipped.
 _PACKAGES = (
     "annotated-types braceexpand cffi charset-normalizer cloudpickle cryptography execnet hypothesis jinja2 markupsafe "
-    "psutil pycparser pydantic pydantic-core pytest-timeout pytest-xdist pyyaml simplejpeg sortedcontainers tqdm "
-    "typing-extensions typing-inspection"
+    "joblib psutil pycparser pydantic pydantic-core pytest-timeout pytest-xdist pyyaml simplejpeg sortedcontainers "
+    "tqdm typing-extensions typing-inspection"
 ).split()
 # A machine that has these has the releases that suit its transformers.
 _SPARES = ["accelerate", "peft"]

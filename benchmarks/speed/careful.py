@@ -6,6 +6,7 @@ Each function runs in the processes of `contest.in_gang`, and gives the samples 
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn import functional
 from torchvision.transforms import v2
 
+from benchmarks.speed.busy_core import bind
 from benchmarks.speed.contest import garments
 from benchmarks.speed.plain_loop import MEAN, STD
 from benchmarks.speed.typical import Job
@@ -34,6 +36,11 @@ def perceptron() -> nn.Module:
 def small_images(job: Job) -> float:
     model = _ddp(SmallResNet(10, 28))
     return _speed(job, model, _sgd(model), _garments(job, 28))
+
+
+def small_images_on_own_core(job: Job) -> float:
+    bind(os.getpid(), dist.get_rank())
+    return small_images(job)
 
 
 def small_images_alone(job: Job) -> float:

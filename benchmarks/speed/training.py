@@ -13,7 +13,7 @@ from typing import Any
 from pyspark.ml.torch.distributor import TorchDistributor
 
 import sparkdl_sync as sds
-from benchmarks.speed import careful, typical
+from benchmarks.speed import busy_core, careful, typical
 from benchmarks.speed.contest import Contest, garment_files, in_gang, number_table, photographs, spark, steps_a_second
 from deploy.local_launcher import LocalLauncher
 from sparkdl_sync.config.resolve import resolve
@@ -26,8 +26,8 @@ ROWS = 200_000
 _SMALL = typical.Job(GARMENTS, batch_size=128, warm_up=20, steps=800)
 
 
-def ours(recipe: Any, data: Any, job: typical.Job, **settings: Any) -> float:
-    with tempfile.TemporaryDirectory() as run:
+def ours(recipe: Any, data: Any, job: typical.Job, around: Any = contextlib.nullcontext, **settings: Any) -> float:
+    with tempfile.TemporaryDirectory() as run, around(Path(run)):
         settings |= {"batch_size": job.batch_size, "max_steps": job.steps, "device": "cpu"}
         sds.fit(recipe, data=data, run=run, workers=2, **settings)
         return job.batch_size * steps_a_second(Path(run), job.warm_up)
@@ -55,6 +55,25 @@ def small_images(folder: Path) -> Iterator[Contest]:
         }
         others = list(sides)[2:]
         yield Contest("images/s", sides, [("ours", side) for side in others], rounds=3, once=others[1:])
+
+
+@contextlib.contextmanager
+def unequal(folder: Path) -> Iterator[Contest]:
+    """Each worker is bound to a core, and a busy loop shares the second."""
+    job = typical.Job(GARMENTS, batch_size=512, warm_up=20, steps=125)
+
+    def bound(**settings: Any) -> float:
+        with busy_core.busy_loop():
+            return ours("small-images", data, job, busy_core.binding_workers, image={"flip": True}, **settings)
+
+    def peer() -> float:
+        with busy_core.busy_loop():
+            return in_gang(careful.small_images_on_own_core, job)
+
+    with spark():
+        data = sds.prepare(garment_files(folder / "idx", GARMENTS), folder / "data")
+        sides = {"ours": bound, "baseline": peer, "equal shares": lambda: bound(exchange={"follow_pace": False})}
+        yield Contest("images/s", sides, [("ours", "equal shares")], once=["equal shares"])
 
 
 @contextlib.contextmanager

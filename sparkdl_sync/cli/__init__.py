@@ -12,6 +12,7 @@ from sparkdl_sync.cli.parser import parse
 from sparkdl_sync.cluster.spark import application_master, hadoop_overrides
 from sparkdl_sync.cluster.yarn.outcome import reported
 from sparkdl_sync.console import say
+from sparkdl_sync.environ import SLEEPING_THREADS
 from sparkdl_sync.errors import RunStoppedError, SparkdlError, UsageError
 from sparkdl_sync.storage.full_disk import full_disk_message, is_full
 
@@ -48,6 +49,7 @@ def run_script(argv: Sequence[str]) -> int:
 
 def _run_as_driver(work: Callable[[], int]) -> int:
     """Do the work, and tell `submit` and YARN how it ended, if they started this process."""
+    os.environ.update(SLEEPING_THREADS | dict(os.environ))
     hadoop_overrides.follow_spark()
     if not application_master.is_here():
         return reported(lambda: _exit_code(work))

@@ -47,3 +47,18 @@ def counting_reader(split, loads):
     reader = SplitReader(None, manifest, "train", [], 2**40)
     reader._read = lambda group: loads.append(group) or pa.record_batch({})
     return reader
+
+
+def test_a_reader_lets_go_of_a_lane_that_has_gone_to_another_worker():
+    split = SimpleNamespace(group_rows=[40] * 400, group_bytes=[2**20] * 400)
+    loads = []
+    reader = counting_reader(split, loads)
+    geometry = Geometry(16_000, 4, 32, 8)
+    plan = order.EpochOrder(geometry, split.group_rows, 0, 0, whole=False)
+    even = Deal.even(8, 2)
+    for step in geometry.steps(0, 300):
+        deal = even if step.number < 100 else even.with_counts([1, 7])
+        for number in deal.share(step.micro_batches, 0):
+            reader.rows(plan.micro_batch(number))
+    assert len(reader._held) <= order.WINDOW_ROW_GROUPS
+    assert len(loads) == len(set(loads))

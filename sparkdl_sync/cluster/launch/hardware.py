@@ -11,8 +11,10 @@ from sparkdl_sync.errors import UsageError
 
 
 def host_cores() -> int:
-    """Count the cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores that this process may run on, within any limit that its container has."""
+    import joblib  # Slow to import.
+
+    return int(joblib.cpu_count())
 
 
 def host_gpus() -> list[str]:

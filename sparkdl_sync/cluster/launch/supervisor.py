@@ -26,6 +26,7 @@ from sparkdl_sync.cluster.launch.probe import probe
 from sparkdl_sync.cluster.launch.store_proxy import StoreProxy
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.engine.comm.placement import Placement, Rendezvous, RendezvousError
+from sparkdl_sync.environ import SLEEPING_THREADS
 from sparkdl_sync.runs.traffic import Site
 from sparkdl_sync.schedule.ranks import RankInfo
 from sparkdl_sync.storage import Location
@@ -239,7 +240,7 @@ def _environment(placement: Placement, import_paths: tuple[str, ...]) -> dict[st
         "LOCAL_RANK": rank_info.local_rank,
         "LOCAL_WORLD_SIZE": rank_info.local_size,
     }
-    return defaults | dict(os.environ) | {name: str(value) for name, value in required.items()}
+    return SLEEPING_THREADS | defaults | dict(os.environ) | {name: str(value) for name, value in required.items()}
 
 
 def _in_thread(function: Callable[[], None]) -> threading.Thread:

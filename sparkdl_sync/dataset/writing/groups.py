@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +37,7 @@ class Sample:
     """The values of a column that have the least keys, each with what all of its rows show. Its size is bounded."""
 
     groups: pa.Table
+    rows: int  # of the whole column, with those that have no value
 
     @classmethod
     def of(cls, keys: Hashes, labels: Hashes, inputs: Hashes, earlier: Sample | None = None) -> Sample:
@@ -47,15 +48,16 @@ class Sample:
         labels = labels[wanted]
         inputs = inputs[wanted]
         columns = [keys[wanted], np.ones(len(labels), np.int64), labels, labels, inputs, inputs]
-        added = cls(pa.table(columns, names=["key", *_TOTALS]))
+        added = cls(pa.table(columns, names=["key", *_TOTALS]), len(keys))
         return cls.merged([added, earlier] if earlier else [added])
 
     @classmethod
-    def merged(cls, samples: Iterable[Sample]) -> Sample:
+    def merged(cls, samples: Sequence[Sample]) -> Sample:
         rows = pa.concat_tables([sample.groups for sample in samples])
         groups = rows.group_by("key", use_threads=False).aggregate(list(_TOTALS.items()))
         groups = groups.select(["key", *map("_".join, _TOTALS.items())]).rename_columns(rows.column_names)
-        return cls(groups.take(np.argsort(groups["key"].to_numpy())[:_GROUPS_KEPT]))
+        least = np.argsort(groups["key"].to_numpy())[:_GROUPS_KEPT]
+        return cls(groups.take(least), sum(sample.rows for sample in samples))
 
     def __getitem__(self, name: str) -> np.ndarray:
         return np.asarray(self.groups[name].to_numpy())
@@ -73,6 +75,12 @@ class Sample:
     def tied_rows(self) -> float:
         """About how many rows have the value of an earlier one."""
         return (float(self["rows"].mean()) - 1) * self.distinct
+
+    @property
+    def share_with_one_label(self) -> float:
+        """About what part of all the rows have a value within which the label stays the same."""
+        has_one_label = self["least_label"] == self["most_label"]
+        return float((self["rows"] * has_one_label).mean()) * self.distinct / self.rows
 
     def fixes_the_label(self) -> bool:
         """Tell whether the label stays the same within a value, where by chance it would often change."""
@@ -96,7 +104,11 @@ def find_id(samples: Mapping[str, Sample], features: Collection[str], classes: f
         if name in features and not is_named and not _CATEGORY_WORDS.isdisjoint(words_of(name)):
             return False
         least = max(_LEAST_VALUES[name in features, is_named], _LEAST_FOR_A_CLASS[is_named] * classes)
-        return samples[name].distinct >= least and samples[name].fixes_the_label()
+        sample = samples[name]
+        if sample.distinct < least or not sample.fixes_the_label():
+            return False
+        # An amount that is mostly 0 or missing may decide the label where it is not, and its values come again.
+        return is_named or name not in features or sample.share_with_one_label >= 0.5
 
     ids = sorted(filter(is_id, samples), key=lambda name: (not is_named_like_an_id(name), name.casefold()))
     most = max((samples[name].tied_rows for name in ids), default=0)

@@ -34,6 +34,8 @@ from sparkdl_sync.sources.table import Table
 from sparkdl_sync.storage import Location
 
 _FILE = "file"
+_MOST_DRAWS = 8
+_MOST_VALIDATING = 0.25
 
 
 class _WrittenFile(NamedTuple):
@@ -62,8 +64,7 @@ def write_for_training(
         rows = both_splits(table, val_table, schema, seed, others, needs_labels=needs_labels)
         rows = stack.enter_context(rows.cached())
         split = TableSplit.of(schema, others, rows) if val_table is None else None
-        rows = split.by_group(rows, seed) if split else rows
-        counted = staged_rows.census(schema, rows)
+        rows, counted = _by_group(rows, schema, split, seed)
         staged_rows.require_usable(schema, counted)
         fingerprint = _fingerprint(schema, counted, given_files)
         dataset = folder / f"table-{fingerprint[:16]}"
@@ -86,6 +87,17 @@ def write_for_training(
         encoding_files.write(dataset, files | dict(given_files))
         _write(rows, schema, counted, fingerprint, seed, dataset, split.group if split else None)
     return dataset
+
+
+def _by_group(rows: Partitions, schema: Schema, split: TableSplit | None, seed: int) -> tuple[Partitions, Census]:
+    """Keep each group in one split. The draw is repeated if it holds out a stand-in that has very many rows."""
+    for draw in range(_MOST_DRAWS):
+        drawn = split.by_group(rows, seed + draw) if split else rows
+        counted = staged_rows.census(schema, drawn)
+        is_drawn = split and split.sample and not split.sample.is_whole
+        if not is_drawn or counted.rows["val"] <= _MOST_VALIDATING * counted.rows.total():
+            break
+    return drawn, counted
 
 
 def _placed(

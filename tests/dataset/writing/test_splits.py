@@ -231,3 +231,22 @@ def test_many_copies_of_training_images_are_left_out_of_a_given_validation_split
 def test_a_label_with_one_class_is_refused(tmp_path):
     with pytest.raises(sds.UsageError, match="The label y is stayed in every row"):
         split_table(tmp_path, customers(20).assign(y="stayed"))
+
+
+@pytest.mark.parametrize("usual", [0, np.nan])
+def test_an_amount_that_few_rows_have_is_no_id_although_it_decides_their_label(usual, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    gain = rng.integers(1, 120, 6000) * (rng.random(6000) < 0.1)
+    label = np.where(gain, gain % 2, rng.integers(2, size=6000))
+    table = pd.DataFrame({"x": np.arange(6000) + 0.5, "gain": np.where(gain, gain, usual), "y": label})
+    _, val = sides(split_table(tmp_path, table), "x")
+    assert len(val) == pytest.approx(600, rel=0.15)
+    assert "gain have the same label" not in capsys.readouterr().err
+
+
+def test_a_stand_in_for_half_of_the_customers_never_validates(tmp_path):
+    table = customers(3000, rows=4).rename(columns={"owner": "customer_id"})
+    table.loc[table.customer_id < 1500, ["customer_id", "y"]] = [-1, 0]
+    for seed in range(25):
+        _, val = owners_by_side(split_table(tmp_path / str(seed), table, settings={"seed": seed}), table, "customer_id")
+        assert -1 not in val
