@@ -37,6 +37,7 @@ class Steps:
         self.device, self.notices, self.log = processor.device, [], []
         self.geometry = Geometry.of(config, 22).grown(growth)
         task = task(config, TaskSpec.for_images("abc"), processor.device)
+        task = dataclasses.replace(task, micro_batches_in_a_pass=1)  # as on a GPU
         self.state = TrainState(config, task, processor)
         self.collective = collective or Noting(self.log)
         worker = Worker(processor, self.collective, send=lambda notice: self.notices.append(notice.text))

@@ -25,7 +25,7 @@ def claims():
 
 
 def fit(table, run, **settings):
-    return sds.fit("tabular", data=table, val_data=table, label="y", run=run, **{"epochs": 4} | settings)
+    return sds.fit("tabular", data=table, val_data=table, label="y", run=run, **settings)
 
 
 @pytest.mark.parametrize(("loss", "power"), [("poisson", 1), ("tweedie", 1.5)])
@@ -45,7 +45,7 @@ def test_counts_are_predicted_by_their_rate_and_the_loss_is_the_deviance(loss, p
 def test_a_quantile_is_predicted_with_the_pinball_loss(claims, tmp_path):
     scales = claims.kind.map(RATES)
     table = claims.assign(y=np.random.default_rng(0).exponential(scales))
-    run = fit(table, tmp_path, loss="quantile", tabular={"quantile": 0.9}, epochs=8)
+    run = fit(table, tmp_path, loss="quantile", tabular={"quantile": 0.9})
     predicted = run.transform(table).prediction
     assert (predicted / scales).mean() == pytest.approx(stats.expon.ppf(0.9), rel=0.1)
     pinball = metrics.mean_pinball_loss(table.y, predicted, alpha=0.9) / table.y.std(ddof=0)
@@ -85,7 +85,7 @@ def test_importance_is_the_rise_of_the_loss_when_a_column_is_shuffled(claims, tm
     days = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(900, size=len(claims)), "D")
     table = claims.assign(day=days, x=rng.normal(size=len(claims))).rename(columns={"noise": "<b>noise"})
     table["y"] = np.where(table.x + table.kind.map(RATES) / 4 + rng.normal(size=len(table)) / 2 > 1.5, "hit", "miss")
-    run = fit(table, tmp_path)
+    run = fit(table, tmp_path, epochs=4)
 
     def chances(rows):
         return np.stack(run.transform(rows).probability)[:, 0]

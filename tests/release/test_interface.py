@@ -85,6 +85,8 @@ def test_commands_keep_their_arguments_and_flags(released):
 
 # The changelog has the upgrade step.
 CHANGED = {"image.flip": False}
+CHANGED_IN_TABULAR = {"epochs", "min_steps", "batch_size", "patience", "optimizer.name", "optimizer.weight_decay"}
+CHANGED_IN_TABULAR |= {"lr.base", "lr.base_batch", "lr.warmup_from", "lr.warmup_epochs"}
 
 
 def test_settings_keep_their_names_and_defaults(released):
@@ -96,4 +98,5 @@ def test_recipes_keep_their_values(released):
     for recipe, values in released["recipes"].items():
         expected = released["settings"] | values | ({} if recipe.startswith("imagenet") else CHANGED)
         resolved = flatten(resolve(recipe, {}).model_dump(mode="json"))
-        assert {name: resolved[name] for name in expected} == expected, recipe
+        changed = {name for name in expected if resolved[name] != expected[name]}
+        assert changed == (CHANGED_IN_TABULAR if recipe == "tabular" else set()), recipe

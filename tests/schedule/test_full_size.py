@@ -42,7 +42,7 @@ def test_every_sample_is_seen_once_by_balanced_workers_that_read_little_more_tha
 
 def counting_reader(split, loads):
     """The real reader, with its rules for holding and dropping row groups, over a store that only counts."""
-    splits = {"train": SimpleNamespace(files=[], group_rows=split.group_rows)}
+    splits = {"train": SimpleNamespace(files=[], group_rows=split.group_rows, group_bytes=split.group_bytes)}
     manifest = SimpleNamespace(splits=splits, schema=Schema.of_images("ab"), foreign=None, folder=lambda *_: None)
     reader = SplitReader(None, manifest, "train", [], 2**40)
     reader._read = lambda group: loads.append(group) or pa.record_batch({})
