@@ -23,7 +23,7 @@ def contest(folder: Path) -> Iterator[Contest]:
 
     def command(options: Sequence[str]) -> None:
         with tempfile.TemporaryDirectory() as run:
-            words = ["train", "small-images", "--data", data.path, "--run", run, *options, "epochs=4", "device=cpu"]
+            words = ["train", "small-images", "--data", data.path, "--run", run, *options, "epochs=3", "device=cpu"]
             subprocess.run([sys.executable, "-m", "sparkdl_sync", *words], check=True)
 
     def both(at_once: int, *options: str) -> float:

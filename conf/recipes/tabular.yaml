@@ -8,7 +8,7 @@ min_steps: 500
 batch_size: 512
 micro_batch: 64
 best: val_loss
-patience: 6
+patience: 16
 clip_norm: 1
 # Unless they are given, ema is 0.98 and optimizer.adamw_lr is lr.base.
 lr:

@@ -6,7 +6,7 @@ from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import RunConfig, Tabular, flatten
 
 FORMER_MODEL = Tabular(width=256, depth=2, dropout=0.1, members=8, embedding=16, bins=48)
-_CHANGED = ("batch_size", "lanes", "patience", "ema", "lr.", "optimizer.", "tabular.")
+_CHANGED = ("batch_size", "lanes", "ema", "lr.", "optimizer.", "tabular.")
 
 
 def former_defaults(config: RunConfig, begun: RunConfig) -> dict[str, object]:
