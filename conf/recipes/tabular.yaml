@@ -5,12 +5,11 @@ model: tabm
 # A small table gets more epochs, up to 100, until it has had min_steps.
 epochs: 5
 min_steps: 500
-batch_size: 512
 micro_batch: 64
 best: val_loss
 patience: 16
 clip_norm: 1
-# Unless they are given, ema is 0.98 and optimizer.adamw_lr is lr.base.
+# Unless they are given, batch_size is 256, or 512 from 10,000 rows; ema is up to 0.98; optimizer.adamw_lr is lr.base.
 lr:
   base: 0.025
   base_batch: 512

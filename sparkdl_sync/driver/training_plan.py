@@ -113,10 +113,11 @@ def completed_config(
     sized = config.image.model_copy(update={"size": completed.get("image.size", config.image.size)})
     if manifest.schema.maps(sized.shape):
         completed |= _whole_image_settings(config, begun)
-    if config.min_steps:
-        steps_per_epoch = Geometry.of(config, manifest.splits["train"].rows).steps_per_epoch
-        needed = min(_MOST_EPOCHS, ceil_div(config.min_steps, steps_per_epoch))
-        completed |= {"epochs": max(config.epochs, needed), "min_steps": None}
+    rows = manifest.splits["train"].rows
+    completed["batch_size"] = config.batch_size if begun else recipe.batch_size(config, rows)
+    steps_per_epoch = ceil_div(rows, completed["batch_size"])
+    epochs = max(config.epochs, min(_MOST_EPOCHS, ceil_div(config.min_steps or 0, steps_per_epoch)))
+    completed |= {"epochs": epochs, "min_steps": None, "ema": recipe.ema(config, manifest.schema, epochs * rows)}
     if begun:
         completed |= runs.former_defaults(config, begun)
     for name, path in (("init_from", config.init_from), ("finetune.weights", config.finetune.weights)):

@@ -113,6 +113,14 @@ class Recipe:
         is_small = schema.image is None or schema.image.sides[1] <= _LARGEST_SMALL_IMAGE
         return image_settings(config, schema, is_small=is_small)
 
+    def batch_size(self, config: RunConfig, rows: int) -> int:
+        """Give the batch for a training split of this size."""
+        return config.batch_size
+
+    def ema(self, config: RunConfig, schema: Schema, samples: int) -> float | None:
+        """Give the decay of the weights' average, for a run that sees so many samples in all."""
+        return config.ema
+
     def idle_settings(self, config: RunConfig, spec: TaskSpec) -> Reasons:
         """Say why some settings have no effect on this recipe."""
         return {start: reason for start, reason in _WHY_IDLE.items() if start not in self.own_settings}

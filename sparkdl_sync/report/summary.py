@@ -16,7 +16,7 @@ POINTS = 300
 PHASES = ("data", "compute", "exchange")
 _SLOW_RATIO = 1.4
 _ADVICE = {
-    "data": ("loading data", ". Give workers more cores, or prepare images with --max-side."),
+    "data": ("loading data", ". Give workers more cores. Photographs load sooner if prepared with --max-side."),
     "compute": ("computing", ", so more or faster workers would help."),
     "exchange": ("the exchange of gradients", ". Use a larger batch or fewer workers."),
 }

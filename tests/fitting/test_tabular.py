@@ -75,6 +75,12 @@ def test_the_shape_is_stored_with_the_model_and_kept_by_the_next(claims, tmp_pat
     np.testing.assert_allclose(new.transform(claims).prediction, old.transform(claims).prediction, rtol=1e-4)
 
 
+def test_three_epochs_learn_a_simple_rule_from_a_small_table(tmp_path):
+    x = np.arange(1000) / 1000
+    table = pd.DataFrame({"x": x, "quarter": (4 * x).astype(int).astype(str), "y": x > 0.5})
+    assert fit(table, tmp_path, epochs=3).metrics["val_top1"] > 0.98
+
+
 def test_merged_passes_train_as_an_exact_run_does_up_to_rounding(claims, tmp_path):
     merged, separate = (fit(claims, tmp_path / str(on), exact=on, max_steps=2) for on in (False, True))
     torch.testing.assert_close(merged.model.state_dict(), separate.model.state_dict(), atol=2e-4, rtol=1e-3)

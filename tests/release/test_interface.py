@@ -85,7 +85,7 @@ def test_commands_keep_their_arguments_and_flags(released):
 
 # The changelog has the upgrade step.
 CHANGED = {"image.flip": False}
-CHANGED_IN_TABULAR = {"epochs", "min_steps", "batch_size", "optimizer.name", "optimizer.weight_decay"}
+CHANGED_IN_TABULAR = {"epochs", "min_steps", "optimizer.name", "optimizer.weight_decay"}
 CHANGED_IN_TABULAR |= {"lr.base", "lr.base_batch", "lr.warmup_from", "lr.warmup_epochs"}
 
 

@@ -48,10 +48,9 @@ def ignored(run: Location) -> list[str]:
 
 def former_defaults(config: RunConfig, begun: RunConfig) -> dict[str, object]:
     """Give the settings that a run of 0.1.0 had without being asked: it augmented and mirrored most images."""
-    if config.domain == "table":
-        return tabular.former_defaults(config, begun)
     unasked = {"augment", "flip", "shift"} - config.image.model_fields_set
-    return {f"image.{name}": getattr(begun.image, name) for name in unasked}
+    of_tables = tabular.former_defaults(config, begun) if config.domain == "table" else {}
+    return {f"image.{name}": getattr(begun.image, name) for name in unasked} | of_tables
 
 
 def require_same_hash(run: Location, parts: OwnParts) -> None:

@@ -13,4 +13,5 @@ def former_defaults(config: RunConfig, begun: RunConfig) -> dict[str, object]:
     """Give a run's own values of the settings that have other defaults now, and that the command leaves at those."""
     given, usual, own = (flatten(each.model_dump()) for each in (config, resolve("tabular", {}), begun))
     kept = {name: value for name, value in own.items() if name.startswith(_CHANGED) and given[name] == usual[name]}
-    return kept | ({"epochs": begun.epochs, "min_steps": None} if config.min_steps else {})
+    has_usual_length = config.min_steps and config.epochs == usual["epochs"]
+    return kept | ({"epochs": begun.epochs, "min_steps": None} if has_usual_length else {})

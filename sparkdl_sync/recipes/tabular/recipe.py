@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from sparkdl_sync.engine.task import Task
     from sparkdl_sync.engine.worker import Worker
 
-_EMA = 0.98
+_MANY_ROWS = 10_000
+_MOST_AVERAGED_BATCHES = 50
 # An average touches every embedding in every step.
 _MOST_AVERAGED_EMBEDDINGS = 100_000
 # With so many, filling their bins would take most of a pass.
@@ -46,14 +47,24 @@ class TabularRecipe(Recipe):
 
     def completed(self, config: RunConfig, schema: Schema) -> dict[str, Any]:
         completed = super().completed(config, schema)
-        may_average = config.local_steps == 1 and sum(schema.sizes.values()) <= _MOST_AVERAGED_EMBEDDINGS
-        if "ema" not in config.model_fields_set and may_average:
-            completed["ema"] = _EMA
         if "adamw_lr" not in config.optimizer.model_fields_set:
             completed["optimizer.adamw_lr"] = config.lr.base
         if "bins" not in config.tabular.model_fields_set and rank_count(schema) > _MANY_NUMBERS:
             completed["tabular.bins"] = _BINS_OF_MANY_NUMBERS
         return completed
+
+    def batch_size(self, config: RunConfig, rows: int) -> int:
+        """A large table has steps enough, and a larger batch spends less on each."""
+        is_open = "batch_size" not in config.model_fields_set
+        return 2 * config.batch_size if is_open and rows >= _MANY_ROWS else config.batch_size
+
+    def ema(self, config: RunConfig, schema: Schema, samples: int) -> float | None:
+        """The average spans at most a tenth of the run, or it would hold the untrained weights."""
+        may_average = config.local_steps == 1 and sum(schema.sizes.values()) <= _MOST_AVERAGED_EMBEDDINGS
+        if "ema" in config.model_fields_set or not may_average:
+            return config.ema
+        batches = min(_MOST_AVERAGED_BATCHES, samples // (10 * config.lr.base_batch))
+        return 1 - 1 / batches if batches > 1 else None
 
     def idle_settings(self, config: RunConfig, spec: TaskSpec) -> Reasons:
         reasons = dict(super().idle_settings(config, spec))
