@@ -67,7 +67,10 @@ def require_same_result(
 
 def has_begun(folder: RunFolder) -> bool:
     """Tell whether a run holds any work that a command would continue."""
-    return folder.is_started() and bool(folder.checkpoints.steps() or folder.status().get("state") == "succeeded")
+    if not folder.is_started():
+        return False
+    has_checkpoints = folder.checkpoints.folder.is_dir() and folder.checkpoints.steps()
+    return bool(has_checkpoints or folder.status().get("state") == "succeeded")
 
 
 def ignored(folder: RunFolder) -> list[str]:
