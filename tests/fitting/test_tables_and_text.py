@@ -128,5 +128,5 @@ def test_tabular_says_how_it_reads_each_column_and_scales_a_label(tmp_path, caps
 def test_auc_is_refused_where_one_class_validates(tmp_path):
     frame = pd.DataFrame({"x": n / 2, "label": n > 20} for n in range(30))
     options = {"data": frame, "val_data": frame[frame.label], "run": tmp_path, "epochs": 1}
-    with pytest.raises(sds.UsageError, match="AUC needs two classes"):
+    with pytest.raises(sds.UsageError, match="val_auc needs two classes"):
         sds.fit("tabular", best="auc", **options)

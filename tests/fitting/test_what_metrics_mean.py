@@ -98,7 +98,7 @@ def test_the_metrics_are_those_of_the_positive_class(fit, capsys, rare, common, 
         assert run.metrics[f"val_{name}"] == pytest.approx(score(IS_RARE, scored.prediction == rare, zero_division=0))
     of_rare = np.stack(scored.probability)[:, run.classes.index(str(rare))]
     assert run.metrics["val_auc"] == pytest.approx(roc_auc_score(IS_RARE, of_rare))
-    assert run.classes == sorted(run.classes)
+    assert run.classes == ([common, rare] if outputs == 1 else sorted(run.classes))
     card = json.loads((Path(run) / "model" / "model.json").read_text())
     assert run.status["positive"] == card["outputs"]["positive"] == str(rare)
     assert f"are about, is {rare}." in capsys.readouterr().err

@@ -94,7 +94,7 @@ def test_tabular_leaves_with_its_preprocessing(tmp_path, capsys):
     assert stat.S_IMODE((tmp_path / "mlflow").stat().st_mode) == 0o750
 
     embeddings = column(run.transform(new, output="embedding"), "embedding")
-    assert embeddings.shape == (40, 256)
+    assert embeddings.shape == (40, 128)
     assert len(np.unique(embeddings, axis=0)) == 40
 
 

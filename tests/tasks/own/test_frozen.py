@@ -26,7 +26,9 @@ def following(model, batch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"best": "loss"}, {"step": following, "allow": "state"}], ids=["best", "a teacher that moves"]
+    "options",
+    [{"best": "loss"}, {"step": following, "allow": ["state", "micro_batch_loss"]}],
+    ids=["best", "a teacher that moves"],
 )
 def test_a_resume_from_another_draw_has_the_runs_own_frozen_weights(options, fit, tmp_path):
     first = Adapted()
