@@ -1,6 +1,6 @@
 """Seconds from a cached DataFrame to a model, for `tabular` and for boosted trees, all with their defaults.
 
-A fifth of each table is set aside, and gives the errors. No table here had a part in choosing our defaults.
+A fifth of each table is set aside, and gives the errors. Our defaults were chosen on other tables.
 """
 
 from __future__ import annotations

@@ -117,8 +117,9 @@ def continued(config: RunConfig, spec: TaskSpec, run: RunFolder | None) -> TaskS
         schema, files = continuation.following(origin, spec.schema, spec.files, tables)
         scales = Outputs.for_label(schema.label).model_dump(include={"means", "deviations"})
         spec = replace(spec, schema=schema, files=files, outputs=spec.outputs.changed(**scales))
-        if spec.own and len(schema.classes) == 2 and set(schema.classes) == set(origin.classes):
-            spec = spec.with_classes(origin.classes)  # One output goes on standing for the same class.
+        if spec.own and len(schema.classes) == 2:
+            # This settles the order, so that one output goes on standing for the same class.
+            spec = spec.with_classes(origin.classes if set(schema.classes) == set(origin.classes) else schema.classes)
             schema = spec.schema
         if is_new and not config.init_from:
             _require_same_rows(origin, schema, tables)

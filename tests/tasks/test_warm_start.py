@@ -169,13 +169,13 @@ def test_one_output_for_two_classes_follows_their_names(classes, outputs, fit):
 
 
 def test_classes_that_no_layer_can_move_are_refused(fit):
-    old = fit(WithShortcut, week("abcd", ["no", "yes"]), "old", features=SHOP_AND_X)
+    old = fit(WithShortcut, week("abcd", ["no", "yes"]), "old", features=SHOP_AND_X, positive="yes")
     with pytest.raises(sds.SparkdlError, match="The classes were no, yes, and are now maybe, no"):
         fit(WithShortcut, week("abcd", ["maybe", "no"]), "new", features=SHOP_AND_X, init_from=old)
 
 
 def test_a_runs_model_is_matched_by_value_or_refused(fit, tmp_path):
-    old = fit(Shops, week("abcd", "pq"), "old", features=SHOP_AND_X)
+    old = fit(Shops, week("abcd", "pq"), "old", features=SHOP_AND_X, positive="q")
     saved = io.BytesIO()
     torch.save(old.model, saved)
     new = fit(sds.load(old.path).model, week("bcde", "pq"), "new", features=SHOP_AND_X, **STILL)
