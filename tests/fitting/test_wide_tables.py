@@ -44,7 +44,8 @@ def test_tabular_finds_each_columns_quantiles_and_scores_it_by_name(frame, tmp_p
     run = sds.fit("tabular", data=frame, val_data=frame, run=tmp_path / "run", epochs=2, batch_size=64)
     (feature,) = json.loads((tmp_path / "run/model/model.json").read_text())["schema"]["features"]
     quantiles = feature["quantiles"][feature["members"].index("c.77")]
-    assert quantiles == pytest.approx(np.quantile(VALUES[:, 77], np.arange(129) / 128, method="inverted_cdf"))
+    expected = np.quantile(VALUES[:, 77], np.arange(129) / 128, method="inverted_cdf")
+    assert set(expected) <= set(quantiles) <= set(VALUES[:, 77])  # The ends of wide gaps are among them too.
 
     backwards = frame[frame.columns[::-1]]
     scored = run.transform(backwards)
