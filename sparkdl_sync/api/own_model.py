@@ -40,7 +40,7 @@ def configured(
     if is_chosen_for_them and micro > _USUAL_MICRO_BATCH and micro % _USUAL_MICRO_BATCH:
         say(f"Using micro_batch={micro}, because batch_size is not a multiple of {_USUAL_MICRO_BATCH}.")
     built = trial.built(
-        model, resolve(CUSTOM, settings).seed, sizes, refuses_hooks="newer defaults" not in identity.ignored(folder)
+        model, resolve(CUSTOM, settings).seed, sizes, refuses_hooks=not identity.keeps_former_defaults(folder)
     )
     parts = trial.checked_words(OwnParts(built, has_micro_batch=not is_chosen_for_them, **given))
     parts = _with_modes(_with_lightning(parts, folder), folder)

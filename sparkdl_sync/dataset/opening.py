@@ -21,7 +21,7 @@ def open_dataset(
         from sparkdl_sync.dataset import foreign  # Slow to import.
 
         columns = columns or Data()
-        is_former = run is not None and "newer defaults" in identity.ignored(run)
+        is_former = run is not None and identity.keeps_former_defaults(run)
         if described := foreign.describe(dataset, columns.image_column, columns.label_column, former_split=is_former):
             return described
     manifest = read_manifest(dataset)

@@ -84,7 +84,7 @@ def _for_dataset(config: RunConfig, given: GivenData, dataset: Location, run: Ru
     schema = read_manifest(dataset).schema
     is_own_copy = dataset.parent == run.data and run.is_started()
     # A copy of images has its own names for the columns that it was made from.
-    is_settled = (is_own_copy and schema.is_image_classes) or "newer defaults" in identity.ignored(run)
+    is_settled = (is_own_copy and schema.is_image_classes) or identity.keeps_former_defaults(run)
     if not is_settled and (unmet := next(_unmet(config, given, schema), None)):
         raise UsageError(
             f"{dataset} is already prepared, {unmet}. Leave that out, or give the data that the dataset was made from."

@@ -72,7 +72,7 @@ def plan_training(
             f"The only class of {dataset} is {manifest.classes[0]}, so there is nothing to learn. "
             "Give data with two classes or more, such as a folder for each."
         )
-    begun = folder.config() if "newer defaults" in identity.ignored(folder) else None
+    begun = folder.config() if identity.keeps_former_defaults(folder) else None
     config = completed_config(recipe, init_from.with_preprocessing(config, folder, parts), manifest, begun)
     geometry = Geometry.of(config, manifest.splits["train"].rows)
     check_workers(config, geometry.lanes, workers, min_workers)
@@ -165,7 +165,7 @@ def is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, defini
         )
     finished = has_succeeded and (step == total or status["stopped_early"]) and model_files.has_model(folder.model)
     finished = finished and config.named_metrics.keys() <= status["metrics"].keys()  # A new one must be measured.
-    goals = Goals(config, "newer defaults" in identity.ignored(folder))
+    goals = Goals(config, identity.keeps_former_defaults(folder))
     if finished and (unmet := goals.unmet(status["metrics"])):
         raise RequirementError(f"{folder.root} is finished, but {'; '.join(unmet)}.")
     return finished

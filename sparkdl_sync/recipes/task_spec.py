@@ -41,7 +41,7 @@ def task_spec(
     if config.mixup and (schema.weight or not (schema.layout == "joined" or schema.is_one_image)):
         raise UsageError("mixup blends one tensor of inputs, and takes neither a dict of features nor weights.")
     files = encoding_files.read(dataset, [*schema.files, *recipe.files])
-    keeps_former_defaults = run is not None and "newer defaults" in identity.ignored(run)
+    keeps_former_defaults = run is not None and identity.keeps_former_defaults(run)
     spec = replace(TaskSpec.of(manifest, parts), files=files, keeps_former_defaults=keeps_former_defaults)
     spec = recipe.tried(config, init_from.continued(config, spec, run), dataset, manifest)
     _require_measured(config, spec, manifest.splits["val"].rows)

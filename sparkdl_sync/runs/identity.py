@@ -78,6 +78,11 @@ def ignored(folder: RunFolder) -> list[str]:
     return runs.ignored(folder.root) if has_begun(folder) else []
 
 
+def keeps_former_defaults(folder: RunFolder) -> bool:
+    """Tell whether a run began under an earlier release, whose defaults it goes on with."""
+    return "newer defaults" in ignored(folder)
+
+
 def notices(folder: RunFolder, given: Definition) -> list[str]:
     """Say how a command that may continue a run still differs from the one that began it."""
     return list(definition.notices(_recorded_definition(folder), given))

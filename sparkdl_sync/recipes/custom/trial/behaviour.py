@@ -49,8 +49,10 @@ def form_of(probe: Probe, *, training: bool) -> Form | None:
     A new model's logits may well lie between 0 and 1. So its last parameters are pushed far, both ways.
     """
     usual = sample_outputs(probe, training=training)
-    if (form := joint_form(usual) or _form_by_range(usual)) is None or joint_form(usual):
-        return form
+    if joint := joint_form(usual):
+        return joint
+    if (form := _form_by_range(usual)) is None:
+        return None
     last = list(itertools.islice(_nearest_parameters(usual), _PUSHED_PARAMETERS))
     kept = [parameter.data for parameter in last]
     pushed = []
