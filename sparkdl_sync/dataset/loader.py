@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -65,14 +64,6 @@ Targets = Tensor | Weighted
 def labels_of(targets: Targets) -> Tensor:
     """Give the labels, whether or not they have weights."""
     return targets.labels if isinstance(targets, Weighted) else targets
-
-
-def taken(rows: Rows, numbers: Sequence[int]) -> Rows:
-    """Give some of a batch's stored rows."""
-    indices = pa.array(numbers, pa.int64())
-    return {
-        name: [own[n] for n in numbers] if isinstance(own, list) else own.take(indices) for name, own in rows.items()
-    }
 
 
 class _WeightedEncoder(Encoder):

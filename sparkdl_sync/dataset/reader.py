@@ -32,6 +32,14 @@ def stored_bytes(rows: Rows) -> int:
     return int(of_arrays) + sum(len(value) for column in lists for value in column if isinstance(value, bytes))
 
 
+def taken(rows: Rows, numbers: Sequence[int] | NDArray[np.int64]) -> Rows:
+    """Give some of the stored rows."""
+    indices = pa.array(numbers, pa.int64())
+    return {
+        name: [own[n] for n in numbers] if isinstance(own, list) else own.take(indices) for name, own in rows.items()
+    }
+
+
 @dataclass(frozen=True)
 class _Group:
     columns: dict[str, pa.Array]
@@ -63,7 +71,7 @@ class SplitReader:
         self._held: dict[int, _Group] = {}
         most_bytes = min(memory_bytes // 2, _MOST_JOINED_IMAGE_BYTES) if self._has_bytes else memory_bytes // 2
         self._may_hold_whole = sum(split.group_bytes) <= most_bytes
-        self._whole: pa.RecordBatch | None = None
+        self._whole: Rows | None = None
         self._windows: dict[int, range | tuple[int, ...]] = {}
         self._turn = 0
         self._last_turns: dict[int, int] = {}  # of each lane
@@ -76,8 +84,7 @@ class SplitReader:
         if self._may_hold_whole and self._whole is None and batch.window == range(len(self._places)):
             self._hold_whole()
         if self._whole is not None:
-            taken = zip(self._whole.schema.names, self._whole.take(batch.samples).columns, strict=True)
-            return {name: values.to_pylist() if arrays.is_binary(values.type) else values for name, values in taken}
+            return taken(self._whole, batch.samples)
         return self._rows(batch.samples, {part.lane: part.window for part in batch.parts or [batch]})
 
     def rows_at(self, samples: Sequence[int]) -> Rows:
@@ -87,8 +94,11 @@ class SplitReader:
     def _hold_whole(self) -> None:
         """Join the row groups of a split that is shuffled whole, so that a batch is one look-up."""
         groups = pa.Table.from_batches([self._read(group) for group in range(len(self._places))])
-        self._whole = groups.combine_chunks().to_batches()[0]
-        self.memory_bytes += self._whole.nbytes
+        self._whole = {
+            name: values.to_pylist() if arrays.is_binary(values.type) else values.combine_chunks()
+            for name, values in zip(groups.column_names, groups.columns, strict=True)
+        }
+        self.memory_bytes += groups.nbytes
 
     def _rows(self, samples: NDArray[np.int64], windows: dict[int, range | tuple[int, ...]]) -> Rows:
         groups = np.searchsorted(self._starts, samples, "right") - 1

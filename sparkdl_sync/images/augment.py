@@ -67,9 +67,9 @@ def cut(picture: Picture, box: Box, size: Size, *, flip: bool = False, mode: str
     region = pixels[rows, columns]
     if region.shape[:2] != size:
         # torch's vectorised uint8 kernel wants a dense, channels-last image.
-        planes = torch.from_numpy(np.ascontiguousarray(region)).unsqueeze(0).permute(0, 3, 1, 2)
+        planes = torch.from_numpy(np.ascontiguousarray(region)[None].transpose(0, 3, 1, 2))
         resized = functional.interpolate(planes, size, mode=mode, antialias=True)
-        region = resized.permute(0, 2, 3, 1)[0].numpy()
+        region = resized.numpy()[0].transpose(1, 2, 0)
     # torch reverses three-byte pixels many times quicker than numpy does.
     return torch.from_numpy(np.ascontiguousarray(region)).flip(1).numpy() if flip else region
 

@@ -18,6 +18,7 @@ from sparkdl_sync.images import arrays, jpeg, png
 Pixels = NDArray[np.uint8]
 MAX_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 256 * 2**20
+_JPEG_CHANNELS = {"Gray": 1, "YCbCr": 3, "RGB": 3}
 Image.init()
 # Pillow knows more formats, some through outside programs that should never see a user's files.
 _FORMATS: list[str] = [
@@ -38,23 +39,26 @@ class Picture:
     def __init__(self, raw: bytes, *, upright: bool = True) -> None:
         self._raw = raw
         self._pixels: Pixels | None = None
-        stored = _plain_jpeg_size(raw)
+        self.jpeg_channels: int | None = None  # of a JPEG that any decoder reads as grey or RGB
+        stored = _plain_jpeg(raw)
         if stored is None:
             pixels, orientation = as_stored(raw)
             self.orientation = orientation if upright else 1
             self._pixels = turned(pixels, self.orientation)
             self.height, self.width = self._pixels.shape[:2]
             return
-        _require_size(*stored)
-        self._stored = stored
-        self.orientation = _jpeg_orientation(raw) if upright else 1
+        self._stored = stored[:2]
+        _require_size(*self._stored)
+        self._frame, has_metadata = jpeg.read_header(raw)
+        self.jpeg_channels = stored[2] if self._frame else None
+        self.orientation = _jpeg_orientation(raw) if upright and has_metadata else 1
         is_sideways = self.orientation >= 5
-        self.height, self.width = stored[::-1] if is_sideways else stored
+        self.height, self.width = self._stored[::-1] if is_sideways else self._stored
 
     @property
     def is_plain_jpeg(self) -> bool:
         """Whether any JPEG decoder gives the upright pixels."""
-        return self._pixels is None and self.orientation == 1 and jpeg.huffman_frame(self._raw) is not None
+        return self.jpeg_channels is not None and self.orientation == 1
 
     def check(self) -> None:
         """Read all of the image, making as few pixels as can be. It raises UnreadableImageError."""
@@ -66,7 +70,7 @@ class Picture:
 
     def top(self, rows: int) -> Pixels:
         """Decode at least the top so many rows, at full size. Decoding stops below them where it can."""
-        if self.is_plain_jpeg and (shorter := jpeg.top_rows(self._raw, rows, self.height)):
+        if self.is_plain_jpeg and self._frame and (shorter := jpeg.top_rows(self._raw, self._frame, rows, self.height)):
             with contextlib.suppress(ValueError):
                 return np.asarray(simplejpeg.decode_jpeg(shorter, "RGB", strict=False))
         return self.pixels()
@@ -93,14 +97,21 @@ def decode_image(raw_bytes: bytes, *, exif_orientation: bool = True) -> Pixels:
     return np.require(Picture(bytes(raw_bytes), upright=exif_orientation).pixels(), requirements=["C", "W"])
 
 
-def _plain_jpeg_size(raw: bytes) -> tuple[int, int] | None:
+def jpeg_channels(raw: bytes) -> int | None:
+    """Give a picture's `jpeg_channels`, without decoding a JPEG of any other kind."""
+    stored = _plain_jpeg(raw)
+    return stored[2] if stored and jpeg.read_header(raw).frame else None
+
+
+def _plain_jpeg(raw: bytes) -> tuple[int, int, int] | None:
+    """Give the height, width and channels of a JPEG in grey or RGB."""
     if not raw.startswith(b"\xff\xd8"):
         return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(raw)
     except (ValueError, KeyError):
         return None
-    return (height, width) if colours in ("YCbCr", "Gray", "RGB") else None
+    return (height, width, _JPEG_CHANNELS[colours]) if colours in _JPEG_CHANNELS else None
 
 
 def _require_size(height: int, width: int) -> None:
@@ -145,8 +156,6 @@ def _rgb(image: Image.Image) -> Pixels:
 
 
 def _jpeg_orientation(raw: bytes) -> int:
-    if not jpeg.has_metadata(raw):
-        return 1
     try:
         with Image.open(io.BytesIO(raw), formats=["JPEG"]) as image:
             return _orientation(image)

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
-from sparkdl_sync.images import jpeg
-from sparkdl_sync.images.decode import Picture, Pixels
+from sparkdl_sync.images.decode import Picture, Pixels, jpeg_channels
 
 _JPEG_QUALITY = 90
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 3}  # The colour types are grey, RGB and palette.
@@ -46,7 +44,7 @@ def png(pixels: Pixels) -> bytes:
 def stored(raw: bytes, storing: Storing) -> Stored:
     """Check a whole image, as cheaply as its format allows, and give what to store. It raises UnreadableImageError."""
     picture = Picture(raw, upright=storing.exif_orientation)
-    channels = plain_channels(raw)
+    channels = picture.jpeg_channels or plain_channels(raw)
     sides = (picture.width, picture.height)
     grey = channels == 1 and storing.keep_grey
     shrink = max(sides) / storing.max_side if storing.max_side else 1
@@ -68,12 +66,7 @@ def stored(raw: bytes, storing: Storing) -> Stored:
 def plain_channels(raw: bytes) -> int | None:
     """Give 1 or 3 for an image that Petastorm's decoder, OpenCV, reads as 8-bit grey or RGB, and otherwise None."""
     if raw.startswith(b"\xff\xd8"):
-        try:
-            colours = simplejpeg.decode_jpeg_header(raw)[2]
-        except (ValueError, KeyError):
-            return None
-        # OpenCV is not always built to read arithmetic or lossless JPEG.
-        return {"Gray": 1, "YCbCr": 3, "RGB": 3}.get(colours) if jpeg.huffman_frame(raw) else None
+        return jpeg_channels(raw)  # OpenCV is not always built to read arithmetic or lossless JPEG.
     if raw.startswith(b"\x89PNG") and len(raw) > 26:
         bit_depth = raw[24]
         colour_type = raw[25]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
 _SCAN = 0xDA
@@ -14,43 +13,35 @@ _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _MARGIN = 16
 
 
-class Segment(NamedTuple):
-    """A part of the header."""
+class Header(NamedTuple):
+    """What the segments before the first scan say."""
 
-    marker: int
-    start: int  # of its content
-    end: int
+    frame: int | None  # where the frame's header starts, unless the file is arithmetic or lossless
+    has_metadata: bool  # EXIF or XMP, either of which can hold an orientation
 
 
-def segments(raw: bytes) -> Iterator[Segment]:
-    """Yield the segments before the first scan."""
+def read_header(raw: bytes) -> Header:
+    """Walk over the segments once."""
+    frames = []
+    has_metadata = False
     position = 2
     while 0 <= (position := raw.find(b"\xff", position)) < len(raw) - 3 and (marker := raw[position + 1]) != _SCAN:
         if marker in (0, 0xFF):
             position += 1
             continue
-        start = position + 4
-        position = position + 2 + struct.unpack_from(">H", raw, position + 2)[0]
-        yield Segment(marker, start, position)
+        if marker in _FRAMES:
+            frames.append(position + 4 if marker in _HUFFMAN_FRAMES else None)
+        has_metadata |= marker == _APP1
+        position += 2 + 256 * raw[position + 2] + raw[position + 3]
+    return Header(frames[0] if frames else None, has_metadata)
 
 
-def huffman_frame(raw: bytes) -> Segment | None:
-    """Find the frame's header, unless the file is arithmetic or lossless."""
-    frame = next((segment for segment in segments(raw) if segment.marker in _FRAMES), None)
-    return frame if frame and frame.marker in _HUFFMAN_FRAMES else None
-
-
-def has_metadata(raw: bytes) -> bool:
-    """Tell whether there is EXIF or XMP, either of which can hold an orientation."""
-    return any(segment.marker == _APP1 for segment in segments(raw))
-
-
-def top_rows(raw: bytes, rows: int, height: int) -> bytes | None:
+def top_rows(raw: bytes, frame: int, rows: int, height: int) -> bytes | None:
     """Make the file claim to end soon after so many rows, so that a decoder stops there.
 
     The result is None if that gains nothing, or if the file is cut short: a decoder has to overlook the data that is
     left over, and would overlook a missing end as well.
     """
-    if rows + _MARGIN >= height or not raw.endswith(b"\xff\xd9") or (frame := huffman_frame(raw)) is None:
+    if rows + _MARGIN >= height or not raw.endswith(b"\xff\xd9"):
         return None
-    return raw[: frame.start + 1] + struct.pack(">H", rows + _MARGIN) + raw[frame.start + 3 :]
+    return b"".join([raw[: frame + 1], struct.pack(">H", rows + _MARGIN), memoryview(raw)[frame + 3 :]])

@@ -21,7 +21,8 @@ from sparkdl_sync.columns.arrays import Problems
 from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.dataset.loader import InputEncoder, taken
+from sparkdl_sync.dataset.loader import InputEncoder
+from sparkdl_sync.dataset.reader import taken
 from sparkdl_sync.engine.batch import twice
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.errors import SparkdlError

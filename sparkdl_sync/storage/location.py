@@ -43,7 +43,7 @@ class Location:
     path: str
 
     def __truediv__(self, name: str) -> Location:
-        return replace(self, path=posixpath.join(self.path, name))
+        return Location(self.scheme, self.authority, posixpath.join(self.path, name))
 
     def __str__(self) -> str:
         return self.path if self.is_local else f"{self.scheme}://{self.authority}{self.path}"

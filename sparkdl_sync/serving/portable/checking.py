@@ -13,9 +13,8 @@ import numpy as np
 
 from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.dataset.loader import taken
 from sparkdl_sync.dataset.manifest import Manifest
-from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.dataset.reader import SplitReader, taken
 from sparkdl_sync.dataset.unlike_rows import ROWS_READ, unlike_rows
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.storage import Location

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
-from sparkdl_sync.dataset.loader import labels_of, taken
+from sparkdl_sync.dataset.loader import labels_of
 from sparkdl_sync.dataset.manifest import Manifest
-from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.dataset.reader import SplitReader, taken
 from sparkdl_sync.dataset.unlike_rows import ROWS_READ, unlike_rows
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.buffers import unchanged_buffers
