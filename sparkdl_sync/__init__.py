@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from sparkdl_sync.api.datasets import Dataset, prepare
     from sparkdl_sync.api.fitting import fit
     from sparkdl_sync.api.functions import run
+    from sparkdl_sync.api.loaders import Loader
     from sparkdl_sync.api.petastorm import petastorm_reader
     from sparkdl_sync.api.pretrained_models import Pretrained
     from sparkdl_sync.api.results import Run, load
+    from sparkdl_sync.api.sessions import session
     from sparkdl_sync.columns.category import Category
     from sparkdl_sync.columns.image import Image
     from sparkdl_sync.columns.mask import Mask
@@ -30,6 +32,7 @@ __all__ = [
     "Dataset",
     "Estimator",
     "Image",
+    "Loader",
     "Mask",
     "Model",
     "Pretrained",
@@ -47,6 +50,7 @@ __all__ = [
     "petastorm_reader",
     "prepare",
     "run",
+    "session",
 ]
 
 # Imported on first use, so that a task or a quick command loads only what it needs.
@@ -55,6 +59,7 @@ _HOMES = {
     "Dataset": "api.datasets",
     "Estimator": "estimator",
     "Image": "columns.image",
+    "Loader": "api.loaders",
     "Mask": "columns.mask",
     "Model": "estimator",
     "Pretrained": "api.pretrained_models",
@@ -66,6 +71,7 @@ _HOMES = {
     "petastorm_reader": "api.petastorm",
     "prepare": "api.datasets",
     "run": "api.functions",
+    "session": "api.sessions",
 }
 
 

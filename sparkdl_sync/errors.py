@@ -31,6 +31,10 @@ class LaunchError(UsageError):
     """
 
 
+class NoRoomError(UsageError):
+    """The cluster gave too few slots within the time that a gang may wait."""
+
+
 class GpuError(UsageError):
     """torch cannot use the GPU of the worker `rank`. A run goes on without that worker's executor, if it can."""
 

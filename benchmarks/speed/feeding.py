@@ -50,7 +50,7 @@ def ours(job: tuple[Path, bool], placement: Placement, emit: Send) -> float:
     processor = device.claim(config, placement)
     manifest = read_manifest(dataset)
     task = recipe_of(config).task(config, TaskSpec.of(manifest), processor.device)
-    feed = Feed(dataset, manifest, "train", task, config, processor, training=True)
+    feed = Feed(dataset, manifest, "train", task.loader, config, processor, training=True)
     geometry = Geometry.of(config, IMAGES)
     orders = (EpochOrder(geometry, feed.split.group_rows, 0, epoch, whole=False) for epoch in itertools.count())
     batches = feed.batches(order.micro_batch(j) for order in orders for j in range(geometry.micro_batches))

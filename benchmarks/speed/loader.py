@@ -49,7 +49,7 @@ def ours(dataset: str) -> Iterator[torch.Tensor]:
     task = recipe_of(config).task(config, TaskSpec.of(manifest), processor.device)
     geometry = Geometry.of(config, split.rows)
     orders = (EpochOrder(geometry, split.group_rows, 0, epoch, whole=True) for epoch in range(EPOCHS))
-    feed = Feed(locate(dataset), manifest, "train", task, config, processor, training=True)
+    feed = Feed(locate(dataset), manifest, "train", task.loader, config, processor, training=True)
     for batch in feed.batches(order.micro_batch(j) for order in orders for j in range(geometry.micro_batches)):
         yield task.finish(batch, training=True).inputs
 

@@ -16,7 +16,7 @@ from sparkdl_sync.config.resolve import given_settings, resolve
 from sparkdl_sync.config.schema import CUSTOM, flatten
 from sparkdl_sync.console import say
 from sparkdl_sync.dataset.opening import open_dataset
-from sparkdl_sync.driver.gangs import on_spark
+from sparkdl_sync.driver.gangs import on_spark, with_gpus
 from sparkdl_sync.driver.given_data import resolve_data
 from sparkdl_sync.driver.table_copies import GivenData
 from sparkdl_sync.driver.training import train
@@ -39,6 +39,7 @@ def fit(
     run: PathLike,
     workers: int | None = None,
     min_workers: int | None = None,
+    gpus_per_worker: int | None = None,
     master: str | None = None,
     features: str | Sequence[str] | Mapping[str, Source] | None = None,
     label: Source | None = None,
@@ -61,9 +62,10 @@ def fit(
         data: A dataset or a table: a DataFrame, Parquet, ORC, CSV, JSON Lines or a name in Spark's catalog.
             For `finetune` or your own model, also any source of `prepare`.
         run: The folder for the status, checkpoints and model.
-        workers: How many barrier tasks to use. The result does not depend on it.
+        workers: How many Spark tasks train. The result does not depend on it.
         min_workers: The fewest to train on while there is no room for all. By default the first gang must be
             whole, and one worker is enough after a loss.
+        gpus_per_worker: Under dynamic allocation, the GPUs that each worker holds for the length of this call.
         master: A Spark master, used if no Spark is running. By default Spark runs embedded.
         features: The column of images; or numeric, array and vector columns, which are joined into one tensor;
             or a dict that gives each argument of `forward` a column, a `Category`, a `Text` or an `Image`.
@@ -127,6 +129,7 @@ def fit(
             f"fit needs a recipe's name, a YAML file, a module or a factory, not a {type(recipe).__name__}."
         )
     chosen += [name for name, value in (("features=", features), ("label=", label), ("weight=", weight)) if value]
+    gangs = with_gpus(on_spark(master), gpus_per_worker, config.device)
     with contextlib.ExitStack() as stack:
         given_data = GivenData(data, val_data, _listed(features), checked_label(label), weight)
         if callable(recipe):
@@ -136,7 +139,7 @@ def fit(
             sizes = init_from.sizes(config, dataset, open_dataset(dataset, config.data)[1].schema, folder)
             settings |= flatten({"data": config.data.model_dump(exclude_unset=True)})
             config, parts = own_model.configured(recipe, given, settings, folder, sizes)
-        train(config, dataset, folder.root, workers, on_spark(master), min_workers, parts, chosen)
+        train(config, dataset, folder.root, workers, gangs, min_workers, parts, chosen)
     return Run(str(folder.root)) if parts is None else _with_objects(folder, parts)
 
 

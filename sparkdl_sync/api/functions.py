@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from sparkdl_sync.cluster.launch.gang import run_gang
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.resolve import validate
-from sparkdl_sync.driver.gangs import check_request, on_spark
+from sparkdl_sync.driver.gangs import check_request, on_spark, with_gpus
+from sparkdl_sync.driver.own_loops import run_own_loop
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.report.terminal import show_output
+from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.runs.scripts import Script
+from sparkdl_sync.schedule import memory
 from sparkdl_sync.storage import PathLike, locate
 from sparkdl_sync.worker.jobs import FunctionJob
 
@@ -27,6 +27,9 @@ def run(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     workers: int | None = None,
+    gpus_per_worker: int | None = None,
+    run: PathLike | None = None,
+    retries: int | None = None,
     backend: str = "auto",
     device: str = "auto",
     master: str | None = None,
@@ -38,31 +41,25 @@ def run(
     The back end is initialised before the call: `horovod.torch`, or `torch.distributed` with
     `backend="torch"` or where Horovod is not installed. A worker sees only its own GPU, as `"cuda"`.
     An exception in any worker ends the gang, and is raised as WorkerError with its traceback.
+
+    Args:
+        run: A folder for the status and each rank's log. The code then runs in its `work/`, whose files survive.
+        retries: How often a lost gang is launched again. By default 3 times with `run`, and otherwise never.
+        gpus_per_worker: Under dynamic allocation, the GPUs that each worker holds for the length of this call.
     """
+    if isinstance(args, (str, bytes)):
+        raise UsageError(f"args is one text. Give a list of words, as in args={args.split()!r}.")
+    function: Any = fn
     if isinstance(fn, (str, os.PathLike)):
-        script = locate(fn)
-        if not script.exists() or script.is_dir():
-            raise UsageError(f"There is no script {script}.{script.suggestion()}")
-        fn = functools.partial(_as_program, script.read(), script.path, [str(word) for word in args])
+        if kwargs:
+            raise UsageError('A script takes no kwargs. Give its options in args, as in args=["--epochs", 5].')
+        function = Script.read(locate(fn), args)
         args = ()
-    if not callable(fn):
+    if not callable(function):
         raise UsageError(f"run needs a function, not a {type(fn).__name__}. Write run(main), not run(main()).")
     validate({"backend": backend, "device": device})
     check_request(workers, backend)
-    with on_spark(master)(Request(workers, sys.maxsize, device)) as launcher:
-        job = FunctionJob(fn, args, kwargs or {}, backend)
-        return run_gang(launcher, job, show_output)
-
-
-def _as_program(source: bytes, path: str, words: list[str]) -> Any:
-    """Run a script as Python would run it from the command line."""
-    sys.argv = [path, *words]
-    sys.path.insert(0, os.path.dirname(path))
-    main = types.ModuleType("__main__")
-    main.__file__ = path
-    sys.modules["__main__"] = main
-    try:
-        exec(compile(source, path, "exec"), main.__dict__)
-    except SystemExit as stop:
-        if stop.code:
-            raise
+    gangs = with_gpus(on_spark(master), gpus_per_worker, device)
+    request = Request(workers, sys.maxsize, device, usual_mb=memory.OWN_LOOP_MB)
+    folder = None if run is None else RunFolder(locate(run))
+    return run_own_loop(FunctionJob(function, args, kwargs or {}, backend), request, gangs, folder, retries)

@@ -14,13 +14,13 @@ from sparkdl_sync.formats.migrations import identities, runs
 from sparkdl_sync.recipes.selection import ModelNeeds
 from sparkdl_sync.runs import identity
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.schedule.passes import USUAL_MICRO_BATCH, usual_micro_batch
 from sparkdl_sync.tasks.spec import OwnParts
 
 # A step may compare an image with its mask, so it gets whole images as they are.
 _STEP_DEFAULTS = {"image.crop_fraction": 1}
 # Lightning keeps an optimizer's rate as it is.
 _LIGHTNING_DEFAULTS: dict[str, Any] = {"lr.decay_fractions": ()}
-_USUAL_MICRO_BATCH = 32
 _OF_A_LOSS = ("balance", "label_smoothing", "mixup", "cutmix")
 
 
@@ -37,8 +37,8 @@ def configured(
     is_chosen_for_them = "micro_batch" not in settings
     settings = with_micro_batch(settings, folder)
     micro = settings.get("micro_batch", 0)
-    if is_chosen_for_them and micro > _USUAL_MICRO_BATCH and micro % _USUAL_MICRO_BATCH:
-        say(f"Using micro_batch={micro}, because batch_size is not a multiple of {_USUAL_MICRO_BATCH}.")
+    if is_chosen_for_them and micro > USUAL_MICRO_BATCH and micro % USUAL_MICRO_BATCH:
+        say(f"Using micro_batch={micro}, because batch_size is not a multiple of {USUAL_MICRO_BATCH}.")
     built = trial.built(
         model, resolve(CUSTOM, settings).seed, sizes, refuses_hooks=not identity.keeps_former_defaults(folder)
     )
@@ -67,9 +67,9 @@ def with_micro_batch(settings: dict[str, Any], folder: RunFolder) -> dict[str, A
     batch = settings["batch_size"] if "batch_size" in settings else resolve(CUSTOM, {}).batch_size
     if "micro_batch" in settings or not isinstance(batch, int) or batch < 1:
         return dict(settings)
-    chosen = next(size for size in range(min(batch, _USUAL_MICRO_BATCH), batch + 1) if batch % size == 0)
+    chosen = usual_micro_batch(batch)
     if identity.has_begun(folder) and (stored := folder.config()).batch_size == batch:
-        was_chosen_for_them = chosen > _USUAL_MICRO_BATCH or stored.micro_batch == batch
+        was_chosen_for_them = chosen > USUAL_MICRO_BATCH or stored.micro_batch == batch
         chosen = stored.micro_batch if was_chosen_for_them else chosen
     return settings | {"micro_batch": chosen}
 

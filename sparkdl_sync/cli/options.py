@@ -19,7 +19,7 @@ def add_json(parser: ArgumentParser) -> None:
 
 def add_workers(parser: ArgumentParser) -> None:
     """Add --workers, for a command that runs one gang."""
-    parser.add_argument("--workers", type=int, metavar="N", help="barrier tasks (default: as many as fit)")
+    parser.add_argument("--workers", type=int, metavar="N", help="Spark tasks (default: as many as fit)")
 
 
 def add_device(parser: ArgumentParser) -> None:

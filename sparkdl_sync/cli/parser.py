@@ -44,7 +44,7 @@ def to_words(arguments: argparse.Namespace) -> list[str]:
             words += action.option_strings[:1]
             if item is not True:  # A switch takes no value.
                 words.append(str(item))
-    return words
+    return [*words, "--", *arguments.passed_on] if getattr(arguments, "passed_on", None) else words
 
 
 def _parse_arguments(name: str, parser: _Parser, words: Sequence[str]) -> argparse.Namespace:
@@ -52,6 +52,10 @@ def _parse_arguments(name: str, parser: _Parser, words: Sequence[str]) -> argpar
     if any(action.nargs == argparse.REMAINDER for action in actions):
         # The last words belong to another program, whose options are not known here.
         return parser.parse_args(words)
+    if parser.get_default("passed_on") is not None and "--" in words:
+        end = words.index("--")
+        parser.set_defaults(passed_on=list(words[end + 1 :]))
+        words = words[:end]
     known = [option for action in actions for option in action.option_strings]
     for word in words:
         option = word.partition("=")[0]
@@ -67,4 +71,6 @@ def _hint(name: str, option: str, known: Sequence[str]) -> str:
     is_common_setting = bool(did_you_mean(setting, ["epochs", "batch_size", "seed"]))
     if name == "train" and (is_common_setting or not nearest_option):
         return f" Settings are written as key=value, such as {setting}=VALUE."
+    if name == "run" and not nearest_option:
+        return f" The script's own arguments go last, after --, as in: -- {option} VALUE"
     return nearest_option or f" See: sparkdl-sync {name} --help"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -64,6 +64,13 @@ Targets = Tensor | Weighted
 def labels_of(targets: Targets) -> Tensor:
     """Give the labels, whether or not they have weights."""
     return targets.labels if isinstance(targets, Weighted) else targets
+
+
+def by_name(schema: Schema, inputs: Any) -> dict[str, Any]:
+    """Give a batch's finished inputs as a user's own code gets them. Joined columns are called `features`."""
+    first, *others = schema.features
+    name = "features" if others or len(first.sources) > 1 else first.name
+    return dict(inputs) if isinstance(inputs, Mapping) else {name: inputs}
 
 
 class _WeightedEncoder(Encoder):

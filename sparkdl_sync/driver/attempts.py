@@ -22,6 +22,7 @@ from sparkdl_sync.errors import (
     CollapsedError,
     GpuError,
     LaunchError,
+    NoRoomError,
     RequirementError,
     RunBusyError,
     RunStoppedError,
@@ -146,6 +147,10 @@ class Driver:
                 raise
         except WorkerLostError as error:
             lost = error
+        except NoRoomError as error:
+            if not self.recorder.has_begun:
+                raise
+            raise RunStoppedError(f"There is no room for the workers. {error}{suspects.summary()}") from None
         except LaunchError as error:
             if not self.recorder.has_begun:
                 raise
@@ -255,7 +260,7 @@ class _Attempt:
         unit = f"{self._job.manifest.schema.unit}s"
         self._times: dict[int, dict[str, float | str]] = {}
         self._times_recorded_at = time.monotonic()
-        self._display = TrainingDisplay(driver.recorder, launcher.workers, unit, driver.live)
+        self._display = TrainingDisplay(driver.recorder, unit, driver.live)
         self._pace = Pace(launcher.workers)
         self._hosts: list[str] = []
         self._gpus = 0
@@ -298,6 +303,7 @@ class _Attempt:
             driver.recorder.record(message)
         match message:
             case Cleared():
+                self._pace = Pace(len(message.findings))
                 driver.storage.call(lambda: self._begin(message.findings))
             case messages.StepTaken():
                 self._has_stepped = True

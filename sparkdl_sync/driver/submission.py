@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.provision import archive, environment
 from sparkdl_sync.cluster.spark import application_master, hadoop_overrides, preflight, security, yarn
 from sparkdl_sync.cluster.spark.installation import java, site_settings, spark_release
-from sparkdl_sync.cluster.spark.resources import STAND_INS, Executor, Settings, is_on, task_cores
+from sparkdl_sync.cluster.spark.resources import MEMORY_MARGIN, STAND_INS, Executor, Settings, is_on, task_cores
 from sparkdl_sync.cluster.yarn import follow, keytabs, spark_submit
 from sparkdl_sync.cluster.yarn.sizing import JobSize, built_in_profiles, read_profile, sized, with_cores_that_fit
 from sparkdl_sync.driver import work_folder
@@ -35,7 +37,6 @@ _FIXED = {
     "spark.yarn.submit.waitAppCompletion": "true",
     "spark.speculation": "false",
 }
-_MEMORY_MARGIN = 1.25
 _PACKED = Output("a packed environment", kind="environment")
 
 
@@ -49,6 +50,7 @@ class Submission:
     size: JobSize
     settings: Settings  # the user's own, which override all others
     packed: str | None
+    may_use_gpus: bool = False  # later, though its own executors have none
 
 
 def pack(out: Location | None, *, gpu: bool, exclude: Sequence[str]) -> Location:
@@ -98,7 +100,7 @@ def plan(submission: Submission, *, check: bool) -> spark_submit.SparkSubmit:
         size = with_cores_that_fit(profile, size, yarn.read_capacity(preflight.job_hadoop_settings(known)))
     cores = task_cores({**sized(profile, size, 0), **submission.settings})
     need = request.memory_mb(cores, has_gpus and real_gpus and request.device != "cpu") if request else 0
-    own = {**_FIXED, **sized(profile, size, round(need * _MEMORY_MARGIN)), **submission.settings}
+    own = {**_FIXED, **sized(profile, size, round(need * MEMORY_MARGIN)), **submission.settings}
     own.setdefault("spark.executor.maxNumFailures", str(max(20, 4 * int(own["spark.executor.instances"]))))
     if not has_gpus:
         # A site may ask for GPUs by default.
@@ -107,12 +109,26 @@ def plan(submission: Submission, *, check: bool) -> spark_submit.SparkSubmit:
     own |= security.defaults(site, own, release)
     if check:
         preflight.check(site | own, request and replace(request, workers=request.workers or size.workers))
-    gpu = real_gpus and Executor.of(site | own).gpus > 0
+    gpu = real_gpus and (submission.may_use_gpus or Executor.of(site | own).gpus > 0)
     return spark_submit.build(own, site, submission.program, submission.packed, gpu=gpu)
 
 
 def submit(planned: spark_submit.SparkSubmit) -> int:
     """Upload the archives that are missing, run the job, and give its exit code."""
+    _upload(planned)
+    return follow.run(planned, site_settings())
+
+
+@contextlib.contextmanager
+def for_session(submission: Submission) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
+    """Give the block in which to start a job's Spark in this process, with its open and its secret settings."""
+    with as_the_job(None, submission.settings), tempfile.TemporaryDirectory(prefix="sparkdl-sync-") as private:
+        planned = plan(submission, check=True)
+        _upload(planned)
+        settings = {name: value for name, value in planned.settings.items() if name not in planned.secrets}
+        yield settings | keytabs.shipped(planned.keytab, site_settings() | settings, Path(private)), planned.secrets
+
+
+def _upload(planned: spark_submit.SparkSubmit) -> None:
     for target, members in planned.uploads.items():
         archive.store_once(members, target)
-    return follow.run(planned, site_settings())

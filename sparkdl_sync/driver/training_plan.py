@@ -5,9 +5,11 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import count
@@ -110,9 +112,7 @@ def completed_config(
 ) -> RunConfig:
     """Fill in the settings that follow from others, or from the data. `begun` has those of a run of 0.1.0."""
     completed = {"lanes": config.lane_count} | recipe.completed(config, manifest.schema)
-    sized = config.image.model_copy(update={"size": completed.get("image.size", config.image.size)})
-    if manifest.schema.maps(sized.shape):
-        completed |= _whole_image_settings(config, begun)
+    completed |= whole_image_settings(config, manifest.schema, completed.get("image.size"), begun)
     rows = manifest.splits["train"].rows
     completed["batch_size"] = config.batch_size if begun else recipe.batch_size(config, rows)
     steps_per_epoch = ceil_div(rows, completed["batch_size"])
@@ -125,8 +125,12 @@ def completed_config(
     return validate(flatten(config.model_dump()) | completed)
 
 
-def _whole_image_settings(config: RunConfig, begun: RunConfig | None) -> dict[str, object]:
-    """Show every pixel, and leave it in its place. A run that began with centre crops keeps to them."""
+def whole_image_settings(
+    config: RunConfig, schema: Schema, size: Any, begun: RunConfig | None = None
+) -> dict[str, Any]:
+    """Beside a map, show every pixel and leave it in its place. A run that began with centre crops keeps to them."""
+    if not schema.maps(config.image.model_copy(update={"size": size or config.image.size}).shape):
+        return {}
     whole = {"augment": False, "centre_crop": (config.image.crop_fraction or 1) < 1}
     usual = begun.image.model_dump(include=set(whole)) if begun and begun.image.centre_crop else whole
     return {f"image.{key}": value for key, value in usual.items() if key not in config.image.model_fields_set}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.torch_private import map_tensors, tensors_in
 
 
@@ -34,6 +35,7 @@ class Batch:
     number: int = 0  # within its pass over the split
     parts: tuple[Part, ...] = ()
     drawn: Tensor | None = None  # what the step has drawn for it, outside any CUDA graph
+    planned: MicroBatch | None = None  # the samples that a feed loaded it from
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """Apply a function to each of the batch's tensors."""

@@ -19,6 +19,7 @@ from torch import Tensor
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
+from sparkdl_sync.dataset.loader import Loader
 from sparkdl_sync.dataset.loading.prefetch import Prefetcher
 from sparkdl_sync.dataset.loading.processes.client import Ring
 from sparkdl_sync.dataset.loading.processes.server import Source
@@ -59,15 +60,15 @@ class Feed:
         dataset: Location,
         manifest: Manifest,
         split: str,
-        task: Task,
+        loader: Loader,
         config: RunConfig,
         processor: Processor,
         *,
         training: bool,
     ) -> None:
         self.split = manifest.splits[split]
-        self._sample_bytes = task.loader.sample_bytes
-        self._load_targets = task.loader.targets.loader(self.split.rows, training=training)
+        self._sample_bytes = loader.sample_bytes
+        self._load_targets = loader.targets.loader(self.split.rows, training=training)
         self._seed = config.seed
         self._processor = processor
         self._budget = config.loader.prefetch_mb * _MB
@@ -77,12 +78,12 @@ class Feed:
             dataset,
             manifest,
             split,
-            task.loader.columns,
+            loader.columns,
             memory_bytes=config.loader.memory_mb * _MB,
             cache_bytes=config.loader.cache_mb * _MB if training else 0,
         )
         processes = processor.loader_processes
-        decoding = task.loader.decoding(training=training)
+        decoding = loader.decoding(training=training)
         self._ring: Ring | None = None
         if processes and decoding:
             slots = loading.ring_slots(config.loader, math.prod(decoding.shape), processes.count)
@@ -92,13 +93,11 @@ class Feed:
         else:
             self._reader = open_reader()
             self._reading = threading.Lock()  # The thread of an order that was given up may be in its last read.
-            self._load = task.loader.inputs.loader(self.split.rows, training=training)
+            self._load = loader.inputs.loader(self.split.rows, training=training)
         self.uses_processes = self._ring is not None
         # Threads would only take turns with the training for its core and for the interpreter.
         is_read_once = shuffled_whole(self.split.group_bytes)
-        self._is_direct = (
-            task.loader.is_light and is_read_once and processor.loader_threads == 1 and not processor.is_cuda
-        )
+        self._is_direct = loader.is_light and is_read_once and processor.loader_threads == 1 and not processor.is_cuda
 
     def batches(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
         """Yield the batches of an order. Whoever needs one after taking the next must copy it."""
@@ -150,7 +149,9 @@ class Feed:
     def _batch(self, planned: MicroBatch, inputs: Any, rows: Rows) -> Batch:
         parts = tuple(Part(len(part.samples), self._seed_of(part)) for part in planned.parts)
         targets = self._load_targets(planned, rows)
-        batch = Batch(inputs, targets, len(planned.samples), self._seed_of(planned), planned.number, parts)
+        batch = Batch(
+            inputs, targets, len(planned.samples), self._seed_of(planned), planned.number, parts, planned=planned
+        )
         # A tensor that lies in pinned memory already, as a ring's does, is not copied.
         return batch.map(Tensor.pin_memory) if self._processor.is_cuda else batch
 
@@ -161,8 +162,8 @@ class Feed:
 def dataset_feeds(dataset: Location, manifest: Manifest, task: Task, config: RunConfig, processor: Processor) -> Feeds:
     """Open a dataset's splits for training."""
     return Feeds(
-        Feed(dataset, manifest, "train", task, config, processor, training=True),
-        Feed(dataset, manifest, "val", task, config, processor, training=False),
+        Feed(dataset, manifest, "train", task.loader, config, processor, training=True),
+        Feed(dataset, manifest, "val", task.loader, config, processor, training=False),
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from sparkdl_sync.cluster.launch.control import Output
+from sparkdl_sync.cluster.launch.control import Cleared, Output
 from sparkdl_sync.console import Progress, count, say
 from sparkdl_sync.report.notebook import LiveView
 from sparkdl_sync.report.page import shown
@@ -37,9 +37,9 @@ def metrics_line(metrics: Mapping[str, float]) -> str:
 class TrainingDisplay:
     """Shows one attempt's progress: in a notebook's live view if there is one, and otherwise in the terminal."""
 
-    def __init__(self, recorder: Recorder, workers: int, unit: str, live: LiveView | None) -> None:
+    def __init__(self, recorder: Recorder, unit: str, live: LiveView | None) -> None:
         self._recorder = recorder
-        self._workers = workers
+        self._workers = 0
         self._unit = unit
         self._live = live
         self._joined = 0
@@ -56,6 +56,8 @@ class TrainingDisplay:
             self._live.show(message)
             return
         match message:
+            case Cleared():
+                self._workers = len(message.findings)
             case messages.WorkerJoined():
                 self._show_worker(message)
             case messages.ComputingFeatures():

@@ -133,4 +133,6 @@ class RunFolder:
 
     def config(self) -> RunConfig:
         """Read the settings that the run was last given."""
+        if (self.root / "program.json").exists():
+            raise UsageError(f"{self.root} is the run of a script, which has only a status, logs/ and work/.")
         return validate(runs.settings(self.root))

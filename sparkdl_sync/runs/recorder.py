@@ -16,9 +16,63 @@ from sparkdl_sync.runs.diagnosis import Diagnosis, Standing
 from sparkdl_sync.runs.events import EventLog, StoredEvent, read_events
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.schedule.steps import Geometry
+from sparkdl_sync.storage import Location
 
 _LOCAL_FLUSH_SECONDS = 0.5
 _REMOTE_FLUSH_SECONDS = 10.0
+
+
+def flush_seconds(run: Location) -> float:
+    """Give the time between two writes of a run's status."""
+    return _LOCAL_FLUSH_SECONDS if run.is_local else _REMOTE_FLUSH_SECONDS
+
+
+def new_status(earlier: dict[str, Any]) -> dict[str, Any]:
+    """Give the status with which a driver begins, after any `earlier` one."""
+    return {
+        "format_version": statuses.VERSION,
+        "state": "running",
+        "step": 0,
+        "total_steps": 0,
+        "epoch": 0,
+        "attempts": earlier.get("attempts", 0),
+        "backend": None,
+        "traffic": {},
+        "workers": [],
+        "slow_workers": [],
+        "metrics": {},  # those of the exported model, and the latest until there is one
+        "model_step": None,
+        "latest_metrics": {},
+        "positive": None,
+        "warnings": {},
+        "best_step": earlier.get("best_step"),
+        "stopped_early": False,
+        "gpu_hours": earlier.get("gpu_hours", 0.0),
+        "interruption": earlier.get("interruption"),
+        "error": None,
+        "error_kind": None,
+        "started": earlier.get("started") or _now(),
+        "updated": _now(),
+    }
+
+
+def note_gang(status: dict[str, Any], message: messages.Message) -> None:
+    """Bring a status up to date with a message about the gang itself."""
+    match message:
+        case messages.WorkerJoined():
+            worker = {name: getattr(message, name) for name in ("rank", "host", "pid", "device", "gpu")}
+            status["workers"] = sorted([*status["workers"], worker], key=lambda known: known["rank"])
+            status["backend"] = message.backend
+        case messages.TrafficKnown():
+            status["traffic"] = dict(vars(message))
+        case messages.Interrupted():
+            status.update(interruption=message.reason, workers=[])
+
+
+def ending(state: str, error: BaseException | None = None) -> dict[str, Any]:
+    """Give the keys of a status that say how a run has ended."""
+    kind = error and (error.kind if isinstance(error, SparkdlError) else SparkdlError.kind)
+    return {"state": state, "error": error and str(error), "error_kind": kind}
 
 
 class Recorder:
@@ -42,35 +96,12 @@ class Recorder:
         self._config = config
         self.geometry = geometry
         self._pending: list[StoredEvent] = []
-        self._flush_seconds = _LOCAL_FLUSH_SECONDS if folder.root.is_local else _REMOTE_FLUSH_SECONDS
+        self._flush_seconds = flush_seconds(folder.root)
         self._flushed_at = 0.0
         self._log = EventLog(folder.events_file)
         self.has_begun = False
-        earlier = folder.status() if folder.is_started() else {}
-        self.status: dict[str, Any] = {
-            "format_version": statuses.VERSION,
-            "state": "running",
-            "step": 0,
-            "total_steps": geometry.total_steps(config.epochs, config.max_steps),
-            "epoch": 0,
-            "attempts": earlier.get("attempts", 0),
-            "backend": None,
-            "traffic": {},
-            "workers": [],
-            "slow_workers": [],
-            "metrics": {},  # those of the exported model, and the latest until there is one
-            "model_step": None,
-            "latest_metrics": {},
-            "positive": positive,
-            "warnings": {},
-            "best_step": earlier.get("best_step"),
-            "stopped_early": False,
-            "gpu_hours": earlier.get("gpu_hours", 0.0),
-            "interruption": earlier.get("interruption"),
-            "error": None,
-            "error_kind": None,
-            "updated": _now(),
-        }
+        self.status = new_status(folder.status() if folder.is_started() else {})
+        self.status.update(total_steps=geometry.total_steps(config.epochs, config.max_steps), positive=positive)
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
         """Start an attempt that continues from a checkpoint, or from the start."""
@@ -93,13 +124,8 @@ class Recorder:
     def record(self, event: messages.Event) -> None:
         """Bring the status up to date with an event, and keep the event for the next flush."""
         status = self.status
+        note_gang(status, event)
         match event:
-            case messages.WorkerJoined():
-                worker = {name: getattr(event, name) for name in ("rank", "host", "pid", "device", "gpu")}
-                status["workers"] = sorted([*status["workers"], worker], key=lambda known: known["rank"])
-                status["backend"] = event.backend
-            case messages.TrafficKnown():
-                status["traffic"] = dict(vars(event))
             case messages.StepTaken():
                 self._set_step(event.step)
                 self._set_metrics(status["latest_metrics"] | {"train_loss": event.train_loss})
@@ -111,8 +137,6 @@ class Recorder:
                 status.update(stopped_early=True, total_steps=event.step)
             case messages.CheckpointWritten():
                 status["best_step"] = event.best_step
-            case messages.Interrupted():
-                status.update(interruption=event.reason, workers=[])
         stored = event.stored()
         self._diagnosis.see(stored)
         status["warnings"] = self._diagnosis.warnings
@@ -126,11 +150,8 @@ class Recorder:
 
     def finish(self, state: str, error: BaseException | None = None) -> None:
         """Record the state in which the run ends, and the error if it has failed."""
-        text = None if error is None else str(error)
-        self.status.update(statuses.of_model(self._folder.model), state=state, error=text)
-        if error is not None:
-            self.status["error_kind"] = error.kind if isinstance(error, SparkdlError) else SparkdlError.kind
-        self.record(messages.Ended(state, text))
+        self.status.update(statuses.of_model(self._folder.model) | ending(state, error))
+        self.record(messages.Ended(state, self.status["error"]))
         self.flush(merge=True)
 
     def is_flush_due(self) -> bool:

@@ -15,6 +15,8 @@ _BASE_CUDA_MB = 3072
 # Resident memory, which YARN adds up over processes even where they share it, as the decoders mostly do.
 _READER_MB = 500
 _DECODER_MB = 350
+# What is assumed of a user's own loop.
+OWN_LOOP_MB = 4096
 
 
 def base_mb(*, cuda: bool) -> int:

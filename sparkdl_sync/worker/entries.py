@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,7 @@ from sparkdl_sync.formats.model_files import has_model
 from sparkdl_sync.images.decode import UnreadableImageError
 from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs.messages import Notice, Send, TrafficKnown, WorkerJoined, WriteRequest
+from sparkdl_sync.runs.working_folder import WorkingFolder
 from sparkdl_sync.serving import large_models
 from sparkdl_sync.serving.export import build_model, export_model
 from sparkdl_sync.serving.review import review
@@ -94,7 +96,7 @@ def evaluate(job: EvaluationJob, placement: Placement, send: Send) -> dict[str, 
     recipe = exported.recipe
     with in_gang(config, recipe, placement, send, Heartbeat()) as worker:
         task = recipe.task(config, job.spec, worker.processor.device, job.label_map)
-        feed = Feed(job.dataset, job.manifest, job.split, task, config, worker.processor, training=False)
+        feed = Feed(job.dataset, job.manifest, job.split, task.loader, config, worker.processor, training=False)
         model = build_model(exported).to(worker.processor.device)
         if recipe.channels_last:
             model.to(memory_format=torch.channels_last)
@@ -103,14 +105,18 @@ def evaluate(job: EvaluationJob, placement: Placement, send: Send) -> dict[str, 
 
 def call(job: FunctionJob, placement: Placement, send: Send) -> Any:
     """Call a user's function, with the back end initialised."""
-    if placement.rank_info.rank == 0:
+    rank = placement.rank_info.rank
+    if rank == 0:
         with network.listen(placement.address, placement.ports) as probe:
             placement.rendezvous.put("master", f"{placement.address} {probe.getsockname()[1]}".encode())
     # With these, a function can also start a torch.distributed group of its own.
     os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = placement.rendezvous.get("master").decode().split()
     with joined(placement, job.backend, send):
-        _suit_existing_scripts(placement)
-        return job.function(*job.args, **job.kwargs)
+        _suit_existing_scripts(placement, job.restarts)
+        with contextlib.ExitStack() as stack:
+            if job.run:
+                stack.enter_context(WorkingFolder(job.run).entered(rank, functools.partial(_notify, send)))
+            return job.function(*job.args, **job.kwargs)
 
 
 def examine(job: DoctorJob, placement: Placement, send: Send) -> str:
@@ -181,8 +187,19 @@ def _notify(send: Send, text: str) -> None:
     send(Notice(text))
 
 
-def _suit_existing_scripts(placement: Placement) -> None:
+def _suit_existing_scripts(placement: Placement, restarts: int) -> None:
     """Scripts join a group themselves, and pick a GPU by local rank, where a worker here sees only its own."""
+    rank_info = placement.rank_info
+    # Lightning and accelerate know torchrun by these, and then start no processes of their own.
+    of_torchrun = {
+        "GROUP_RANK": rank_info.leaders.index(rank_info.rank - rank_info.local_rank),
+        "GROUP_WORLD_SIZE": len(rank_info.leaders),
+        "TORCHELASTIC_RUN_ID": "sparkdl-sync",
+        "TORCHELASTIC_RESTART_COUNT": restarts,
+    }
+    os.environ.update({name: str(value) for name, value in of_torchrun.items()})
+    # The working folder is about to change.
+    sys.path[:] = map(os.path.abspath, sys.path)
     if torch.distributed.is_initialized():
         torch.distributed.init_process_group = lambda *_, **__: None
     else:

@@ -104,3 +104,5 @@ class FunctionJob(Job):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     backend: str
+    run: Location | None = None  # whose working folder the function runs in
+    restarts: int = 0

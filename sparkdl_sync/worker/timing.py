@@ -113,7 +113,7 @@ def _loading(job: TimingJob, task: Task, processor: Processor) -> tuple[Batch, f
     geometry = Geometry.of(config, split.rows)
     epoch = order.EpochOrder(geometry, split.group_rows, config.seed, 0, whole=order.shuffled_whole(split.group_bytes))
     numbers = range(0, geometry.micro_batches, geometry.lanes)[: max(8, 4 * processor.loader_threads)]
-    feed = Feed(job.dataset, job.manifest, "train", task, config, processor, training=True)
+    feed = Feed(job.dataset, job.manifest, "train", task.loader, config, processor, training=True)
     # The first pass reads row groups and fills the cache of small images, as a first epoch does.
     batches = feed.batches(map(epoch.micro_batch, numbers))
     first = copy.deepcopy(next(batches))

@@ -18,6 +18,7 @@ SUMMARIES = {
     "prepare": "turn images into a Parquet dataset",
     "inspect": "describe a dataset",
     "train": "train a model, or resume an unfinished run",
+    "run": "run a script that was written for torchrun or horovodrun",
     "status": "show how a run is doing",
     "stop": "make a run checkpoint and stop",
     "evaluate": "measure a run's model on a dataset",

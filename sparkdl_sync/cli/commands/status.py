@@ -27,7 +27,8 @@ def execute(arguments: Namespace) -> None:
     status = folder.status()
     rows = {
         "state": _state(status, folder.leases),
-        "step": f"{status['step']:,} of {status['total_steps']:,} ({count(status['epoch'], 'epoch')} done)",
+        "step": status["total_steps"]
+        and f"{status['step']:,} of {status['total_steps']:,} ({count(status['epoch'], 'epoch')} done)",
         "metrics": one_line(metrics_line(status["metrics"])),
     }
     if status["latest_metrics"] and status["model_step"] is not None and status["state"] != "succeeded":

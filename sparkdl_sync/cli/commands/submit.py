@@ -14,6 +14,7 @@ from sparkdl_sync.cli.needs import DEFAULT_WORKERS, Needs
 from sparkdl_sync.cli.options import at_least
 from sparkdl_sync.cli.parser import parse, to_words
 from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.provision import requirements
 from sparkdl_sync.cluster.spark.resources import WAIT
 from sparkdl_sync.cluster.yarn.sizing import JobSize
 from sparkdl_sync.cluster.yarn.spark_submit import Program
@@ -40,6 +41,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--memory-per-worker", metavar="SIZE", help="such as 8g (default: the profile's, or more if the job needs it)")
     add("--archive", metavar="URI", help="a packed environment (default: this one, packed and cached)")
     add("--py-files", action="append", default=[], metavar="FILES", help="your .py or .zip files, comma-separated")
+    add("--requirements", metavar="FILE", help="packages to ship beside the environment, as pip takes them")
     add("--files", action="append", default=[], metavar="FILES", help="files for each container's working folder")
     add("--conf", action="append", default=[], metavar="KEY=VALUE", help="a Spark setting, which overrides all others")
     add("--keytab", metavar="FILE", help="lets a job outlast its Kerberos ticket and tokens; it needs --principal")
@@ -60,6 +62,8 @@ def _submit(options: Namespace, settings: dict[str, str]) -> int:
     is_script = options.words and options.words[0].endswith(".py")
     program, needs = _script(options) if is_script else _restated_command(options)
     program = replace(program, files=[*program.files, *_listed(options.files)], py_files=_listed(options.py_files))
+    if options.requirements:
+        program = replace(program, packages=requirements.installed(options.requirements))
     size = JobSize(
         workers=(needs.gang and needs.gang.workers) or options.workers or _TASKS_WITHOUT_GANG,
         workers_per_executor=options.workers_per_executor,

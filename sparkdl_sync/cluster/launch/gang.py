@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from sparkdl_sync.cluster.launch import control, failures, peer_access, preflight, results
 from sparkdl_sync.cluster.launch.channel import pack
 from sparkdl_sync.cluster.launch.hub import Hub
-from sparkdl_sync.cluster.launch.launcher import Launcher
+from sparkdl_sync.cluster.launch.launcher import Launcher, StandingBackError
 from sparkdl_sync.cluster.launch.supervisor import GangSpec
 from sparkdl_sync.cluster.launch.watchdog import Watchdog
 from sparkdl_sync.console import count
@@ -76,6 +76,21 @@ def run_gang(
             f"The function or its arguments cannot be sent to the workers: {error}\n"
             "Open files, locks and Spark objects inside the function, or leave them out."
         ) from error
+    while True:
+        try:
+            return _launch_once(launcher, job, packed_job, on_message, paths, monitoring)
+        except StandingBackError:
+            launcher.stand_back()
+
+
+def _launch_once(
+    launcher: Launcher,
+    job: Job,
+    packed_job: str,
+    on_message: Send,
+    paths: Sequence[Location],
+    monitoring: Monitoring | None,
+) -> list[Any]:
     hub = Hub(launcher.bind_address, launcher.driver_address, launcher.ports, launcher.workers)
     spec = GangSpec(
         hub.address, packed_job, job.own_loop, tuple(paths), launcher.interface, launcher.ports, launcher.site
@@ -83,7 +98,9 @@ def run_gang(
     launch = _Launch(launcher, spec)
     try:
         with contextlib.closing(launch), contextlib.closing(hub):
+            launcher.gather(hub.roll_call, launch.check)
             texts = _Follower(hub, launch, on_message, monitoring).follow()
+            hub.roll_call.dismiss()
             digests = {} if job.returns_json else launch.await_digests()
     except WorkerLostError as lost:
         raise failures.with_launchers_reason(lost, launch.error) from None
@@ -103,6 +120,11 @@ class _Launch:
         self._is_cancelled = False
         self._thread = threading.Thread(target=self._run, name="gang", daemon=True)
         self._thread.start()
+
+    def check(self) -> None:
+        """Raise the launcher's error, if it has had one."""
+        if self.error:
+            raise self.error
 
     def await_digests(self) -> Mapping[int, str | None]:
         """Wait for the tasks to end, and give the digests of their workers' results, by rank."""

@@ -15,6 +15,7 @@ import typing
 from http import HTTPStatus
 from typing import Any, NoReturn
 
+from sparkdl_sync.cluster.launch import roll_call
 from sparkdl_sync.cluster.launch.channel import decode, encode
 from sparkdl_sync.cluster.launch.control import Cleared, Disconnected
 from sparkdl_sync.cluster.launch.http_server import HttpRequest, HttpServer, reply
@@ -36,6 +37,7 @@ class Hub:
         self.address = HubAddress(advertised, listener.getsockname()[1], secrets.token_hex(16), certificate)
         self.inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._workers = workers
+        self.roll_call = roll_call.RollCall()
         self._store = Store()
         self._links: dict[int, asyncio.StreamWriter] = {}
         self._server = HttpServer(listener, self.address.secret, self._answer, certificate.context(server=True))
@@ -60,8 +62,10 @@ class Hub:
     async def _answer(self, request: HttpRequest) -> bytes | None:
         if request.method != "POST":
             return await self._store.answer(request)
+        if request.key == roll_call.KEY:
+            return await self.roll_call.answer(request)
         rank = int(request.key.removeprefix("link/"))
-        if rank in self._links or rank not in range(self._workers):
+        if rank in self._links or rank not in range(len(self.roll_call.seated) or self._workers):
             raise ValueError(f"No link is awaited for the rank {rank}.")
         self._links[rank] = request.writer
         try:

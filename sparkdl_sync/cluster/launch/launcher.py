@@ -9,9 +9,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sparkdl_sync.cluster.launch import hardware
+from sparkdl_sync.cluster.launch.roll_call import RollCall
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources
 from sparkdl_sync.runs.traffic import Site
 from sparkdl_sync.schedule.ranks import assign_ranks
+
+# How long a gang that has its least number waits for the rest, and how often a wait is mentioned.
+REST_SECONDS = 30
+SAY_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,14 @@ class Request:
     share: MachineShare = WHOLE_MACHINE
     # On one machine with no GPU, take a worker for every core, and not just a few.
     fill: bool = False
+    # For each worker. With None, it has what the session's settings give a task.
+    gpus: int | None = None
+    # Where its need is not known, the memory that a worker is given if executors can be sized for it.
+    usual_mb: int = 0
+
+
+class StandingBackError(Exception):
+    """A gang that could not fill has let its tasks go, and is to be launched again."""
 
 
 class Launcher(Protocol):
@@ -58,6 +71,14 @@ class Launcher(Protocol):
 
     def launch(self, spec: GangSpec) -> Mapping[int, str | None]:
         """Run `supervise` in every task, block until all have ended, and give what it returned, by rank."""
+
+    def gather(self, roll_call: RollCall, check: Callable[[], None]) -> None:
+        """Seat tasks that start one by one, and set `workers`. `check` raises if the launch has failed."""
+        return
+
+    def stand_back(self) -> None:
+        """After `gather` has raised StandingBackError, wait until others have had their chance of the slots."""
+        return
 
     def cancel(self) -> None:
         """Give up on tasks that have not ended by themselves."""

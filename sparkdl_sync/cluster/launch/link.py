@@ -12,13 +12,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 from sparkdl_sync.cluster.launch.http_server import reply
 from sparkdl_sync.engine.comm.certificates import Certificate
 from sparkdl_sync.errors import LaunchError
 from sparkdl_sync.schedule.ranks import RankInfo
 
+T = TypeVar("T")
 _CONNECT_SECONDS = 20
 _RETRY_SECONDS = 0.2
 _PIECE_BYTES = 2**16
@@ -84,38 +85,42 @@ class Link(io.RawIOBase):
 
 def open_link(hub: HubAddress, rank_info: RankInfo) -> Link | None:
     """Connect a task to the hub, for messages in both directions. Give None if the hub awaits no such task."""
+    accepted = reply(HTTPStatus.OK)
+
+    def request(connection: ssl.SSLSocket) -> Link | None:
+        connection.sendall(f"POST /{hub.secret}/link/{rank_info.rank} HTTP/1.0\r\n\r\n".encode())
+        # A reply is one record of TLS, so it comes whole.
+        if not (answer := connection.recv(len(accepted))):
+            raise ConnectionResetError("The driver closed the connection.")
+        if answer == accepted:
+            return Link(connection)
+        connection.close()
+        return None
+
+    return connected(hub, rank_info.host, request)
+
+
+def connected(hub: HubAddress, host: str, begin: Callable[[ssl.SSLSocket], T]) -> T:
+    """Connect from a task on `host`, and give the result of `begin`, which then owns the connection."""
     deadline = time.monotonic() + _CONNECT_SECONDS
     while True:
         try:
-            return _request_link(hub, rank_info.rank)
+            with contextlib.ExitStack() as unless_begun:
+                plain = socket.create_connection((hub.host, hub.port), _CONNECT_SECONDS)
+                plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                keep_alive(plain)
+                result = begin(unless_begun.enter_context(hub.certificate.context(server=False).wrap_socket(plain)))
+                unless_begun.pop_all()
+                return result
         except OSError as error:
             # The hub drops the oldest handshakes when very many come at once.
             is_dropped = isinstance(error, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError)
             if not is_dropped or time.monotonic() > deadline:
                 raise LaunchError(
-                    f"The task on {rank_info.host} cannot reach the driver at {hub.host}:{hub.port} ({error}). "
+                    f"The task on {host} cannot reach the driver at {hub.host}:{hub.port} ({error}). "
                     "Set spark.driver.host to an address that executors can reach, and open the driver's ports to them."
                 ) from None
         time.sleep(_RETRY_SECONDS)
-
-
-def _request_link(hub: HubAddress, rank: int) -> Link | None:
-    accepted = reply(HTTPStatus.OK)
-    tls = hub.certificate.context(server=False)
-    with contextlib.ExitStack() as unless_linked:
-        plain = socket.create_connection((hub.host, hub.port), _CONNECT_SECONDS)
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection = unless_linked.enter_context(tls.wrap_socket(plain))
-        connection.sendall(f"POST /{hub.secret}/link/{rank} HTTP/1.0\r\n\r\n".encode())
-        # A reply is one record of TLS, so it comes whole.
-        if not (answer := connection.recv(len(accepted))):
-            raise ConnectionResetError("The driver closed the connection.")
-        if answer != accepted:
-            return None
-        keep_alive(connection)
-        link = Link(connection)
-        unless_linked.pop_all()
-        return link
 
 
 def keep_alive(connection: socket.socket) -> None:

@@ -23,8 +23,9 @@ _ALWAYS_ALLOWED = 2
 class Retries:
     """Counts the losses of a gang since the newest checkpoint, so that a run that makes progress never runs out."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, setting: str = "recovery.retries") -> None:
         self._limit = limit
+        self._setting = setting
         self._checkpoint_step = -1
         self._losses = 0
         self._crashes = 0
@@ -45,9 +46,7 @@ class Retries:
         if self._crashes > _CRASH_RETRIES:
             raise WorkerError(f"{error}\nGave up after {self._crashes} crashes with no progress between.", error.rank)
         if self._losses > self._limit:
-            raise WorkerError(
-                f"{error}\nGave up: recovery.retries={self._limit} is spent with no progress.", error.rank
-            )
+            raise WorkerError(f"{error}\nGave up: {self._setting}={self._limit} is spent with no progress.", error.rank)
         if self._losses <= _PROMPT_RETRIES:
             return 0
         earlier_delays = self._losses - _PROMPT_RETRIES - 1

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
-import re
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from py4j.protocol import Py4JError
 from pyspark import BarrierTaskContext, SparkContext
 
-from sparkdl_sync.cluster.launch import hardware
-from sparkdl_sync.cluster.launch.launcher import Request, local_resources
+from sparkdl_sync.cluster.launch.launcher import REST_SECONDS, Request, local_resources
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources, supervise
-from sparkdl_sync.cluster.spark.job_errors import explain_gang
-from sparkdl_sync.cluster.spark.private import collect_bytes, executors_now, is_running, request_executors, slots_now
-from sparkdl_sync.cluster.spark.resources import Executor, Settings, computes_on_gpus, is_local, number, wait_seconds
-from sparkdl_sync.cluster.spark.security import site_of
-from sparkdl_sync.cluster.spark.session import is_own, settings_of
+from sparkdl_sync.cluster.spark.launcher import SparkLauncher, resources_of
+from sparkdl_sync.cluster.spark.private import executors_now, request_executors, slots_now
+from sparkdl_sync.cluster.spark.resources import Executor, Settings, is_local, number
 from sparkdl_sync.cluster.spark.slots import most_workers, wait_for_slots
-from sparkdl_sync.console import say
-from sparkdl_sync.engine.comm import network
-from sparkdl_sync.errors import LaunchError, SparkdlError, UsageError, WorkerLostError
 from sparkdl_sync.schedule.ranks import assign_ranks
 
-# How long a first gang that has its least number waits for the rest.
-_REST_SECONDS = 30
 _OPEN_ENDED_REST_SECONDS = 3
 
 
@@ -43,35 +32,21 @@ class Stage:
     left_out: frozenset[str] = frozenset()  # the ids of the executors that get no worker
 
 
-class BarrierLauncher:
+class BarrierLauncher(SparkLauncher):
     """A `Launcher` whose tasks are those of a barrier stage. Making one waits until Spark has room for a gang."""
 
-    def __init__(self, context: SparkContext, request: Request) -> None:
-        self._context = context
+    def __init__(self, context: SparkContext, request: Request, settings: Settings) -> None:
+        super().__init__(context, request, settings)
         self._request = request
-        self._group = ""
         self._most = most_workers(context, request)
-        device = request.device
-        conf = settings_of(context)
-        self._left_out = _LeftOut(context, conf)
+        self._left_out = _LeftOut(context, settings)
         self._idle_slots = 0  # those of the executors that are left out, as the next stage counts them
         local = is_local(context.master)
-        self.driver_address = "127.0.0.1" if local else conf.get("spark.driver.host", "")
-        self.bind_address = "127.0.0.1" if local else conf.get("spark.driver.bindAddress", self.driver_address)
-        self.interface = conf.get(network.INTERFACE)
-        self.ports = network.parse_ports(conf.get(network.PORTS))
-        self.site = site_of(conf, context.version)
-        self.restarts = is_own(context)
-        self.wait_seconds = wait_seconds(conf)
-        self._local = local_resources(self._most, device, request.share) if local else None
-        self._cuda = computes_on_gpus(conf, device)
-        if not local and not self._cuda and number(conf, "spark.task.resource.gpu.amount", 0):
-            reason = "device=cpu" if device == "cpu" else "this cluster's GPUs are stand-ins"
-            say(f"The workers hold GPUs but compute on CPUs, because {reason}.")
+        self._local = local_resources(self._most, request.device, request.share) if local else None
         # Where no size is set and Spark does not say how many executors will come, take what comes at first.
         open_ended = not (request.workers or local or context.master == "yarn")
         least = request.least or (1 if open_ended else self._most)
-        rest_seconds = _OPEN_ENDED_REST_SECONDS if open_ended else _REST_SECONDS
+        rest_seconds = _OPEN_ENDED_REST_SECONDS if open_ended else REST_SECONDS
         self.workers = wait_for_slots(context, least, self._most, request.on_wait, rest_seconds)
 
     def room(self) -> int:
@@ -99,35 +74,14 @@ class BarrierLauncher:
         return True
 
     def close(self) -> None:
-        """Stop asking for more executors than the context's own settings do."""
         self._left_out.request(replacements=0)
 
-    def is_alive(self) -> bool:
-        return is_running(self._context)
-
     def launch(self, spec: GangSpec) -> dict[int, str | None]:
-        self._group = f"sparkdl-sync-{uuid.uuid4().hex[:8]}"
         executors = {} if self._local else {each.address: each.id for each in executors_now(self._context)}
         stage = Stage(self.workers, self._cuda, self._local, executors, frozenset(self._left_out.ids))
         tasks = self.workers + self._idle_slots
-        try:
-            # A job group belongs to the calling thread, which is ours.
-            self._context.setJobGroup(self._group, f"sparkdl-sync: a gang of {self.workers}", interruptOnCancel=True)
-            barrier = self._context.parallelize(range(tasks), tasks).barrier()
-            return dict(map(json.loads, collect_bytes(barrier.mapPartitions(functools.partial(task_of, spec, stage)))))
-        except (Py4JError, ConnectionError) as error:
-            raise explain_stage(error) if self.is_alive() else WorkerLostError("Spark has ended.") from None
-
-    def cancel(self) -> None:
-        with contextlib.suppress(Py4JError, ConnectionError):
-            self._context.cancelJobGroup(self._group)
-
-
-def explain_stage(error: Exception) -> SparkdlError:
-    """Give the error for a gang's stage that failed. A task's own error reaches the driver only as text."""
-    if match := re.search(rf"^{LaunchError.__module__}\.{LaunchError.__name__}: (.*)", str(error), re.MULTILINE):
-        return LaunchError(match[1])
-    return explain_gang(error)
+        barrier = self._context.parallelize(range(tasks), tasks).barrier()
+        return dict(map(json.loads, self._collect(barrier.mapPartitions(functools.partial(task_of, spec, stage)))))
 
 
 def task_of(spec: GangSpec, stage: Stage, _: Iterable[int]) -> list[bytes]:
@@ -149,13 +103,7 @@ def _task_resources(context: BarrierTaskContext, stage: Stage) -> TaskResources 
         return None
     hosts = [addresses[task].rpartition(":")[0] for task in members]
     rank_info = assign_ranks(hosts)[members.index(own_task)]
-    resource = context.resources().get("gpu")
-    gpus = hardware.identify_gpus(resource.addresses) if resource else ()
-    if stage.cuda and not gpus:
-        raise UsageError(f"Spark gave the task on {rank_info.host} no GPU. Set spark.task.resource.gpu.amount=1.")
-    # A node may offer more virtual cores than it has, and threads beyond the real ones only contend.
-    cores = min(int(context.cpus()), hardware.host_cores() // rank_info.local_size)
-    return TaskResources(rank_info, max(1, cores), gpus, stage.cuda, executor=executors[own_task])
+    return resources_of(context, rank_info, executors[own_task], cuda=stage.cuda)
 
 
 class _LeftOut:

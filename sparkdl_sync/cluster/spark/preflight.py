@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.spark import hadoop_overrides, yarn
 from sparkdl_sync.cluster.spark.resources import (
+    DISCOVERY,
+    EXECUTOR_GPUS,
+    TASK_GPUS,
     Executor,
     Settings,
     computes_on_gpus,
+    is_dynamic,
     is_local,
-    is_on,
     number,
     task_cores,
 )
@@ -21,8 +25,9 @@ from sparkdl_sync.engine.comm import network
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 
-_TASK_GPUS = "spark.task.resource.gpu.amount"
-_EXECUTOR_GPUS = "spark.executor.resource.gpu.amount"
+_INSTANCES = "spark.executor.instances"
+_MOST_EXECUTORS = "spark.dynamicAllocation.maxExecutors"
+_USUAL_WORKERS = 2
 
 
 def check(settings: Settings, request: Request | None) -> None:
@@ -49,12 +54,16 @@ def job_hadoop_settings(settings: Settings) -> dict[str, str]:
 
 
 def planned_workers(settings: Settings, request: Request) -> int:
-    """Give the size of a gang on YARN. By default it is every slot that the job asked for."""
+    """Give the size of a gang on YARN, or under dynamic allocation. By default it is every slot that was asked for."""
+    if is_dynamic(settings):
+        usual = max(_USUAL_WORKERS, request.least or 1, _slots(settings) if _INSTANCES in settings else 0)
+        return int(min(request.workers or min(request.most, usual), _most_slots(settings)))
     return request.workers or max(1, min(request.most, _slots(settings)))
 
 
 def _least_workers(settings: Settings, request: Request) -> int:
-    return request.least or planned_workers(settings, request)
+    is_open = is_dynamic(settings) and not request.workers
+    return request.least or (1 if is_open else planned_workers(settings, request))
 
 
 def problems(settings: Settings, hadoop: Settings, request: Request | None) -> list[str]:
@@ -64,15 +73,19 @@ def problems(settings: Settings, hadoop: Settings, request: Request | None) -> l
     if on_yarn and Executor.of(settings).gpus:
         found += _yarn_gpus(settings, hadoop)
     if request is not None:
-        found += [*_gang(settings), *_task_gpus(settings, request.device)]
+        found += [*_gang(settings, request), *_task_gpus(settings, request.device)]
         if on_yarn:
             found += _sizes(settings, request)
     return found
 
 
-def _gang(settings: Settings) -> Iterator[str]:
-    if is_on(settings, "spark.dynamicAllocation.enabled"):
-        yield "Barrier tasks cannot run under dynamic allocation. Set spark.dynamicAllocation.enabled=false."
+def _gang(settings: Settings, request: Request) -> Iterator[str]:
+    most = _most_slots(settings)
+    if is_dynamic(settings) and most < (workers := request.least or request.workers or 1):
+        yield (
+            f"{workers} workers must run at once, and {_MOST_EXECUTORS} allows {count(int(most), 'slot')}. "
+            "Raise it, or use fewer workers."
+        )
     if "spark.executor.pyspark.memory" in settings:
         yield (
             "spark.executor.pyspark.memory limits address space, which torch and CUDA do not survive. "
@@ -87,24 +100,24 @@ def _yarn_gpus(settings: Settings, hadoop: Settings) -> Iterator[str]:
             f"Spark would drop the request for GPUs, because this client's Hadoop settings do not know {name}. "
             f"Set yarn.resource-types={name} in resource-types.xml, in HADOOP_CONF_DIR."
         )
-    if not {"spark.executor.resource.gpu.discoveryScript", "spark.resources.discoveryPlugin"} & settings.keys():
+    if not {DISCOVERY, "spark.resources.discoveryPlugin"} & settings.keys():
         yield (
-            "Executors cannot find their GPUs. Ship conf/discover-gpus.sh with --files, and set "
-            "spark.executor.resource.gpu.discoveryScript=./discover-gpus.sh."
+            "Executors cannot find their GPUs. Start with sds.session() or submit; or ship conf/discover-gpus.sh with "
+            f"--files and, if the session itself asks for GPUs, set {DISCOVERY}=./discover-gpus.sh."
         )
 
 
 def _task_gpus(settings: Settings, device: str) -> Iterator[str]:
-    each = number(settings, _TASK_GPUS, 0)
-    held = number(settings, _EXECUTOR_GPUS, 0)
+    each = number(settings, TASK_GPUS, 0)
+    held = number(settings, EXECUTOR_GPUS, 0)
     if 0 < each < 1:
-        yield f"{_TASK_GPUS}={each:g} would put several workers on one GPU. Set it to 1."
+        yield f"{TASK_GPUS}={each:g} would put several workers on one GPU. Set it to 1."
     elif each > held:
-        yield f"A task asks for more GPUs than an executor has. Set {_EXECUTOR_GPUS} to a multiple of {each:g}."
+        yield f"A task asks for more GPUs than an executor has. Set {EXECUTOR_GPUS} to a multiple of {each:g}."
     elif held and not each and device != "cpu":
-        yield f"The executors have GPUs, but Spark would give none to the workers. Set {_TASK_GPUS}=1."
+        yield f"The executors have GPUs, but Spark would give none to the workers. Set {TASK_GPUS}=1."
     elif not each and device == "cuda":
-        yield f"device=cuda, but the job asks for no GPU. Use --gpus-per-worker 1 ({_TASK_GPUS}, {_EXECUTOR_GPUS})."
+        yield f"device=cuda, but the job asks for no GPU. Use --gpus-per-worker 1 ({TASK_GPUS}, {EXECUTOR_GPUS})."
 
 
 def _sizes(settings: Settings, request: Request) -> Iterator[str]:
@@ -114,7 +127,7 @@ def _sizes(settings: Settings, request: Request) -> Iterator[str]:
         yield "A task asks for more cores than an executor has. Raise spark.executor.cores to spark.task.cpus."
     if not executor.tasks:
         return
-    if _slots(settings) < workers and not is_on(settings, "spark.dynamicAllocation.enabled"):
+    if _slots(settings) < workers and not is_dynamic(settings):
         yield (
             f"{workers} workers must run at once, and the job's executors have {count(_slots(settings), 'slot')}. "
             f"Set spark.executor.instances={ceil_div(workers, executor.tasks)} (--num-executors)."
@@ -130,4 +143,10 @@ def _sizes(settings: Settings, request: Request) -> Iterator[str]:
 
 
 def _slots(settings: Settings) -> int:
-    return int(number(settings, "spark.executor.instances", 2)) * Executor.of(settings).tasks
+    return int(number(settings, _INSTANCES, 2)) * Executor.of(settings).tasks
+
+
+def _most_slots(settings: Settings) -> float:
+    """Count the slots that dynamic allocation may reach. A standalone executor with no size takes a node's cores."""
+    has_size = "spark.executor.cores" in settings or settings["spark.master"] == "yarn"
+    return number(settings, _MOST_EXECUTORS, math.inf) * max(1, Executor.of(settings).tasks) if has_size else math.inf

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from pyspark import RDD, SparkConf, SparkContext
 from pyspark.java_gateway import launch_gateway
 
 _EXECUTOR_DATA = "org$apache$spark$scheduler$cluster$CoarseGrainedSchedulerBackend$$executorDataMap"
+# Within this time Spark has lowered the number of executors that it wants, and so asks for no replacement.
+_ALLOCATION_SECONDS = 0.3
 
 
 class RegisteredExecutor(NamedTuple):
@@ -21,6 +24,7 @@ class RegisteredExecutor(NamedTuple):
     id: str
     address: str  # as in a barrier stage's task infos
     cores: int
+    profile: int  # the id of its resource profile
 
 
 def active_context() -> SparkContext | None:
@@ -62,7 +66,8 @@ def executors_now(context: SparkContext, ids: Iterable[str] | None = None) -> li
         for name in ids or backend.getExecutorIds().mkString(" ").split():
             if (found := by_id.get(name)).isDefined():
                 data = found.get()
-                executors.append(RegisteredExecutor(name, data.executorAddress().hostPort(), data.totalCores()))
+                address = data.executorAddress().hostPort()
+                executors.append(RegisteredExecutor(name, address, data.totalCores(), data.resourceProfileId()))
     return executors
 
 
@@ -73,6 +78,16 @@ def request_executors(context: SparkContext, total: int) -> None:
         jvm: Any = context._jvm
         if is_running(context):
             context._jsc.sc().requestTotalExecutors(total, 0, jvm.PythonUtils.toScalaMap({}))
+
+
+def release_executors(context: SparkContext, profile: int) -> None:
+    """End the executors of a resource profile. Under dynamic allocation, Spark's public call for that refuses."""
+    with contextlib.suppress(Py4JError, ConnectionError):
+        jvm: Any = context._jvm
+        if is_running(context) and (ids := [each.id for each in executors_now(context) if each.profile == profile]):
+            time.sleep(_ALLOCATION_SECONDS)
+            # They are not replaced, count as no failures, and go even if they still seem busy.
+            context._jsc.sc().schedulerBackend().killExecutors(jvm.PythonUtils.toSeq(ids), False, False, True)
 
 
 def scratch_folders(context: SparkContext) -> list[str]:

@@ -12,6 +12,12 @@ from sparkdl_sync.errors import UsageError
 Settings = Mapping[str, str]
 STAND_INS = "spark.sparkdl.standInGpus"
 WAIT = "spark.sparkdl.waitSeconds"
+TASK_GPUS = "spark.task.resource.gpu.amount"
+EXECUTOR_GPUS = "spark.executor.resource.gpu.amount"
+DISCOVERY = "spark.executor.resource.gpu.discoveryScript"
+DISCOVERY_SCRIPT = "discover-gpus.sh"
+# A worker is given this much more memory than it is estimated to need.
+MEMORY_MARGIN = 1.25
 _MB = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 
 
@@ -29,12 +35,12 @@ class Executor:
     def of(cls, settings: Settings) -> Executor:
         """Read the size from Spark's settings, with Spark's defaults."""
         cores = int(number(settings, "spark.executor.cores", 1))
-        gpus = int(number(settings, "spark.executor.resource.gpu.amount", 0))
+        gpus = int(number(settings, EXECUTOR_GPUS, 0))
         heap = megabytes(settings.get("spark.executor.memory", "1g"))
         usual = max(384, int(heap * number(settings, "spark.executor.memoryOverheadFactor", 0.1)))
         overhead = megabytes(settings.get("spark.executor.memoryOverhead", str(usual)))
         tasks = int(cores / (number(settings, "spark.task.cpus", 1) or 1))
-        if task_gpus := number(settings, "spark.task.resource.gpu.amount", 0):
+        if task_gpus := number(settings, TASK_GPUS, 0):
             tasks = min(tasks, int(gpus / task_gpus))
         return cls(cores, gpus, heap, overhead, tasks)
 
@@ -62,9 +68,14 @@ def is_on(settings: Settings, name: str, *, default: bool = False) -> bool:
     return settings[name].strip().lower() == "true" if name in settings else default
 
 
+def is_dynamic(settings: Settings) -> bool:
+    """Tell whether executors come and go with the tasks. Spark then refuses barrier tasks."""
+    return is_on(settings, "spark.dynamicAllocation.enabled") and not is_local(settings.get("spark.master"))
+
+
 def computes_on_gpus(settings: Settings, device: str) -> bool:
     """Tell whether workers with this `device` setting will use GPUs."""
-    asked = number(settings, "spark.task.resource.gpu.amount", 0) > 0
+    asked = number(settings, TASK_GPUS, 0) > 0
     return device == "cuda" or (device == "auto" and asked and not is_on(settings, STAND_INS))
 
 

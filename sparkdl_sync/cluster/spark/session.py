@@ -15,11 +15,13 @@ from typing import IO
 
 import pyspark
 from pyspark import SparkConf, SparkContext
+from pyspark.sql import SparkSession
 
 from sparkdl_sync.cluster.launch.hardware import host_cores
 from sparkdl_sync.cluster.spark import hadoop_overrides, private, security
 from sparkdl_sync.cluster.spark.installation import Release, container_settings, home_for, java, site_settings_if_any
 from sparkdl_sync.cluster.spark.resources import Settings, is_local
+from sparkdl_sync.console import say
 from sparkdl_sync.environ import variables_set
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.storage import locate
@@ -27,6 +29,7 @@ from sparkdl_sync.storage.hadoop_settings import settings_folder
 
 _APP_NAME = "sparkdl-sync"
 _own: weakref.WeakSet[SparkContext] = weakref.WeakSet()
+_calls: weakref.WeakKeyDictionary[SparkContext, str] = weakref.WeakKeyDictionary()
 # It is held while deciding whether to make spark-submit's context, of which there can be only one.
 creating = threading.Lock()
 
@@ -132,7 +135,35 @@ def _own_context(master: str, check: Check) -> Iterator[SparkContext]:
                 os.unlink(log.name)
 
 
-def _start(settings: Mapping[str, str], variables: Mapping[str, str], log: IO[bytes], check: Check) -> SparkContext:
+def lasting_session(
+    call: str, starting: Callable[[], contextlib.AbstractContextManager[tuple[Settings, Settings]]]
+) -> SparkSession:
+    """Start a session on YARN that the user stops, or give the one that the same `call` has started."""
+    active = private.active_context()
+    if active is not None and private.is_running(active):
+        if _calls.get(active) != call:
+            raise UsageError("Another Spark session is running in this process. Stop it first, with spark.stop().")
+        return SparkSession.builder.getOrCreate()
+    if "PYSPARK_GATEWAY_PORT" in os.environ:
+        raise UsageError("spark-submit has started this program's Spark. Use SparkSession.builder.getOrCreate().")
+    if active is not None:
+        private.stop(active)
+    private.end_jvm()
+    with (
+        starting() as (settings, secrets),
+        variables_set({"PYSPARK_PYTHON": settings["spark.pyspark.python"], "HADOOP_CONF_DIR": str(settings_folder())}),
+        tempfile.NamedTemporaryFile(prefix="sparkdl-sync-spark-", suffix=".log", delete=False) as log,
+    ):
+        say(f"Starting Spark on YARN. Its log is {log.name}")
+        context = _start(settings, {}, log, lambda _: None, secrets)
+    _calls[context] = call
+    return SparkSession(context)
+
+
+def _start(
+    settings: Settings, variables: Settings, log: IO[bytes], check: Check, secrets: Settings = {}
+) -> SparkContext:
+    """`secrets` are given only once the JVM runs, so that they are not on its command line."""
     try:
         with _environment(variables):
             if not private.has_jvm():
@@ -140,7 +171,7 @@ def _start(settings: Mapping[str, str], variables: Mapping[str, str], log: IO[by
                 # The JVM inherits our output, and so writes its noise to the log for good.
                 with variables_set({"SPARK_HOME": str(home)}), _output_to(log):
                     private.start_jvm(SparkConf().setAll(list(settings.items())))
-            conf = SparkConf().setAll(list(settings.items()))
+            conf = SparkConf().setAll([*settings.items(), *secrets.items()])
             # pip's Spark, in the place of the site's, must see the same storage.
             for name, value in hadoop_overrides.among(site_settings_if_any()).items():
                 conf.setIfMissing(name, value)

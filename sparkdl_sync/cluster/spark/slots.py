@@ -10,16 +10,15 @@ from py4j.protocol import Py4JError
 from pyspark import SparkContext
 
 from sparkdl_sync.cluster.launch.hardware import host_gpus
-from sparkdl_sync.cluster.launch.launcher import Request
+from sparkdl_sync.cluster.launch.launcher import SAY_SECONDS, Request
 from sparkdl_sync.cluster.spark import preflight, yarn
 from sparkdl_sync.cluster.spark.private import is_running, slots_now
-from sparkdl_sync.cluster.spark.resources import WAIT, Executor, Settings, is_local, is_on, wait_seconds
+from sparkdl_sync.cluster.spark.resources import WAIT, Executor, Settings, is_dynamic, is_local, wait_seconds
 from sparkdl_sync.cluster.spark.session import settings_of
 from sparkdl_sync.console import count, say
 from sparkdl_sync.errors import UsageError
 
 _MAX_DEFAULT_CPU_WORKERS = 4
-_SAY_SECONDS = 15
 
 
 def most_workers(context: SparkContext, request: Request) -> int:
@@ -60,8 +59,8 @@ def wait_for_slots(
             )
         return min(most, slots_now(context))
     settings = settings_of(context)
-    if is_on(settings, "spark.dynamicAllocation.enabled"):
-        return most  # Executors come only once there are tasks. A gang has been refused already.
+    if is_dynamic(settings):
+        return most  # Executors come only once there are tasks.
     limit = wait_seconds(settings)
     started = time.monotonic()
     last_said = started
@@ -77,7 +76,7 @@ def wait_for_slots(
                     f"Gave up after {limit:g} s: {_awaited(settings, slots, least)} "
                     f"Ask for less, or wait longer with --wait ({WAIT})."
                 )
-            if now - last_said > _SAY_SECONDS:
+            if now - last_said > SAY_SECONDS:
                 last_said = now
                 say(f"Waiting, for up to {limit - (now - started):.0f} s more: {_awaited(settings, slots, least)}")
         on_wait()
@@ -97,9 +96,13 @@ def _slots_if_running(context: SparkContext) -> int:
 
 
 def _awaited(settings: Settings, slots: int, workers: int) -> str:
-    text = f"{slots} of {count(workers, 'task slot')} are ready."
+    return f"{slots} of {count(workers, 'task slot')} are ready.{asked_for(settings)}"
+
+
+def asked_for(settings: Settings) -> str:
+    """Say what a YARN queue is asked for and what is free, in sentences with a leading space."""
     if settings["spark.master"] != "yarn":
-        return text
+        return ""
     free = yarn.free_now(yarn.read_capacity(preflight.job_hadoop_settings(settings)))
     queue = settings.get("spark.yarn.queue", "default")
-    return f"{text} The queue {queue} is asked for executors with {Executor.of(settings)} each.{free}"
+    return f" The queue {queue} is asked for executors with {Executor.of(settings)} each.{free}"

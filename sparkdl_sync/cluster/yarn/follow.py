@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -25,7 +24,6 @@ from sparkdl_sync.resources import shipped
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.hadoop_settings import settings_folder
 
-_FILES = "spark.yarn.dist.files"
 _SAY_SECONDS = 20
 _STOP_SECONDS = 180
 _STATE = re.compile(r"Application report for (application_\d+_\d+) \(state: (\w+)\)")
@@ -46,9 +44,9 @@ def run(command: SparkSubmit, site: Settings) -> int:
             more[f"spark.yarn.appMasterEnv.{outcome.VARIABLE}"] = str(report)
         else:
             variables[outcome.VARIABLE] = str(report)
-        if command.keytab:
-            copy = Path(shutil.copy(command.keytab.path, private / keytabs.IN_CONTAINERS))
-            more[_FILES] = ",".join(filter(None, [settings.get(_FILES), copy.as_uri()]))
+            if packages := command.program.packages:
+                variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(packages)]))
+        more |= keytabs.shipped(command.keytab, settings, private)
         # A properties file takes the place of spark-defaults.conf.
         properties = private / "spark.properties"
         properties.write_bytes(encode_properties({**site, **command.secrets}))

@@ -6,6 +6,7 @@ Spark uses a keytab to make new tokens, but only its JVMs get them. So our Pytho
 from __future__ import annotations
 
 import os
+import shutil
 from pathlib import Path
 
 from sparkdl_sync.cluster.spark.resources import Settings
@@ -35,3 +36,11 @@ def of_job(settings: Settings) -> kerberos.Keytab | None:
 def variables(keytab: kerberos.Keytab) -> dict[str, str]:
     """Give the environment variables that make a process log in with a keytab."""
     return {kerberos.KEYTAB: keytab.path, kerberos.PRINCIPAL: keytab.principal}
+
+
+def shipped(keytab: Keytab | None, settings: Settings, private: Path) -> dict[str, str]:
+    """Give the setting that ships a keytab to every container. A copy waits in the folder `private`."""
+    if keytab is None:
+        return {}
+    copy = Path(shutil.copy(keytab.path, private / IN_CONTAINERS))
+    return {"spark.yarn.dist.files": ",".join(filter(None, [settings.get("spark.yarn.dist.files"), copy.as_uri()]))}

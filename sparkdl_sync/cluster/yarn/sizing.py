@@ -13,8 +13,6 @@ from sparkdl_sync.console import count, say
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.resources import shipped
 
-DISCOVERY_SCRIPT = "discover-gpus.sh"
-
 
 @dataclass(frozen=True)
 class JobSize:

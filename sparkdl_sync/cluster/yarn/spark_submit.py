@@ -11,9 +11,8 @@ from pathlib import Path
 from sparkdl_sync.cluster.provision import archive, environment
 from sparkdl_sync.cluster.spark import security
 from sparkdl_sync.cluster.spark.installation import java, spark_home, spark_release
-from sparkdl_sync.cluster.spark.resources import Executor, Settings, is_on
+from sparkdl_sync.cluster.spark.resources import DISCOVERY, DISCOVERY_SCRIPT, Executor, Settings, is_on
 from sparkdl_sync.cluster.yarn import keytabs
-from sparkdl_sync.cluster.yarn.sizing import DISCOVERY_SCRIPT
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.resources import shipped
 from sparkdl_sync.storage import Location, locate
@@ -22,10 +21,10 @@ from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 from sparkdl_sync.storage.kerberos import Keytab
 
 _PACKED_PYTHON = "./environment/bin/python"
-_DISCOVERY = "spark.executor.resource.gpu.discoveryScript"
 _STAGING = "spark.yarn.stagingDir"
 _SHIP_JAVA = "spark.sparkdl.shipJava"
 _JAVA_FOLDER = "java-runtime"
+_PACKAGES_FOLDER = "requirements"
 _CONTAINER_VARIABLES = ("spark.yarn.appMasterEnv", "spark.executorEnv")
 _NAME_HOME = "Name a folder that every node reaches with --conf spark.sparkdl.home=URI."
 # Hiding too much costs nothing, so any setting that might be a secret counts, and any value that might hold one.
@@ -42,6 +41,7 @@ class Program:
     arguments: Sequence[str]
     files: Sequence[str] = ()
     py_files: Sequence[str] = ()
+    packages: Path | None = None  # a folder of those that the environment lacks
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def build(own: Settings, site: Settings, program: Program, packed: str | None, *
         for prefix in _CONTAINER_VARIABLES:
             settings.update({f"{prefix}.{name}": value for name, value in variables.items()})
 
-    if Executor.of(known).gpus and known.get(_DISCOVERY, f"./{DISCOVERY_SCRIPT}") == f"./{DISCOVERY_SCRIPT}":
+    if Executor.of(known).gpus and known.get(DISCOVERY, f"./{DISCOVERY_SCRIPT}") == f"./{DISCOVERY_SCRIPT}":
         files.append(str(shipped("conf") / DISCOVERY_SCRIPT))
     if not {"spark.yarn.jars", "spark.yarn.archive"} & known.keys():
         # Spark would otherwise upload its own jars with every job.
@@ -133,6 +133,12 @@ def build(own: Settings, site: Settings, program: Program, packed: str | None, *
         uri = _uri(packed) if packed else cached(environment.members(gpu=gpu), "environment")
         add("spark.yarn.dist.archives", [f"{uri}#environment"])
         settings["spark.pyspark.python"] = _PACKED_PYTHON
+    if program.packages:
+        files_in = {str(file.relative_to(program.packages)): file for file in program.packages.rglob("*")}
+        members = {name: file for name, file in files_in.items() if file.is_file()}
+        add("spark.yarn.dist.archives", [f"{cached(members, 'requirements')}#{_PACKAGES_FOLDER}"])
+        for name in (f"{prefix}.PYTHONPATH" for prefix in _CONTAINER_VARIABLES):
+            settings[name] = ":".join(filter(None, [known.get(name), f"./{_PACKAGES_FOLDER}"]))
     driver_python = settings["spark.pyspark.python"] if in_cluster else sys.executable
     settings.setdefault("spark.pyspark.driver.python", driver_python)
     add("spark.yarn.dist.files", list(map(_uri, files)))
@@ -153,8 +159,8 @@ def _ships_java(settings: Settings) -> bool:
 def with_discovery(own: Settings, site: Settings) -> dict[str, str]:
     """Use the shipped discovery script, unless the site or the job has its own."""
     known = {**site, **own}
-    wanted = Executor.of(known).gpus and not {_DISCOVERY, "spark.resources.discoveryPlugin"} & known.keys()
-    return dict(own) | ({_DISCOVERY: f"./{DISCOVERY_SCRIPT}"} if wanted else {})
+    wanted = Executor.of(known).gpus and not {DISCOVERY, "spark.resources.discoveryPlugin"} & known.keys()
+    return dict(own) | ({DISCOVERY: f"./{DISCOVERY_SCRIPT}"} if wanted else {})
 
 
 def _uri(path: str) -> str:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparkdl_sync.columns.schema import LABEL
 from sparkdl_sync.console import some
+from sparkdl_sync.dataset.loader import by_name
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.device import full_precision
 from sparkdl_sync.engine.task import Loss, Step
@@ -63,9 +64,7 @@ class OwnStep(Step):
 
     def argument(self, batch: Batch) -> Any:
         """Give a finished batch in the form that the step takes."""
-        (first, *others) = self._spec.schema.features
-        name = "features" if others or len(first.sources) > 1 else first.name
-        named = dict(batch.inputs) if isinstance(batch.inputs, Mapping) else {name: batch.inputs}
+        named = by_name(self._spec.schema, batch.inputs)
         return named | {LABEL: in_own_type(batch.targets, self._spec.outputs)} if self._spec.has_label else named
 
     def result(self, model: nn.Module, batch: Batch, *, training: bool) -> StepResult:

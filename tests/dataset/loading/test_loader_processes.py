@@ -37,7 +37,7 @@ def processes():
 def feed_of(dataset, processor, *, training=True):
     manifest = read_manifest(locate(dataset))
     task = build_task(CONFIG, TaskSpec.of(manifest), THREADS.device)
-    return Feed(locate(dataset), manifest, "train", task, CONFIG, processor, training=training)
+    return Feed(locate(dataset), manifest, "train", task.loader, CONFIG, processor, training=training)
 
 
 def epoch_of(feed, epoch=0):

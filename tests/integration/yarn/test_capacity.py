@@ -11,6 +11,8 @@ from sparkdl_sync.cluster.spark import preflight
 from sparkdl_sync.errors import UsageError
 from tests.integration.yarn.jobs import applications, submit
 
+DYNAMIC = "spark.dynamicAllocation"
+
 
 @pytest.mark.parametrize(
     ("line", "message"),
@@ -20,7 +22,7 @@ from tests.integration.yarn.jobs import applications, submit
         ("--queue trainig doctor", "Did you mean training?"),
         ("--gpus-per-worker 3 doctor", "the largest node has 2 GPUs"),
         ("--memory-per-worker 200m doctor", "Use --memory-per-worker 1g"),
-        ("--conf spark.dynamicAllocation.enabled=true doctor", "Set spark.dynamicAllocation.enabled=false"),
+        (f"--conf {DYNAMIC}.enabled=true --conf {DYNAMIC}.maxExecutors=1 doctor", "maxExecutors allows 1 slot"),
         ("--conf spark.hadoop.yarn.resource-types= doctor", "Spark would drop the request for GPUs"),
         ("--conf spark.sparkdl.ports=high doctor", "such as 41000-41099"),
     ],
