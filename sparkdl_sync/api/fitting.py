@@ -131,19 +131,21 @@ def fit(
     chosen += [name for name, value in (("features=", features), ("label=", label), ("weight=", weight)) if value]
     gangs = with_gpus(on_spark(master), gpus_per_worker, config.device)
     with contextlib.ExitStack() as stack:
-        given_data = GivenData(data, val_data, _listed(features), checked_label(label), weight)
+        given_data = GivenData(data, val_data, listed_features(features), checked_label(label), weight)
         if callable(recipe):
             given_data = given_data._replace(needs=own_model.needs_of(parts, has_step=step is not None))
         config, dataset = resolve_data(config, given_data, folder, stack, master, workers)
         if parts is None and callable(recipe):
-            sizes = init_from.sizes(config, dataset, open_dataset(dataset, config.data)[1].schema, folder)
+            sizes = init_from.sizes(config, *open_dataset(dataset, config.data, folder), folder)
             settings |= flatten({"data": config.data.model_dump(exclude_unset=True)})
             config, parts = own_model.configured(recipe, given, settings, folder, sizes)
         train(config, dataset, folder.root, workers, gangs, min_workers, parts, chosen)
     return Run(str(folder.root)) if parts is None else _with_objects(folder, parts)
 
 
-def _listed(features: str | Sequence[str] | Mapping[str, Source] | None) -> Sequence[str] | Mapping[str, Source] | None:
+def listed_features(
+    features: str | Sequence[str] | Mapping[str, Source] | None,
+) -> Sequence[str] | Mapping[str, Source] | None:
     if isinstance(features, Mapping):
         return checked(features)
     names = [features] if isinstance(features, Source) else features

@@ -21,6 +21,7 @@ from sparkdl_sync.columns.schema import LABEL, Schema
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
 from sparkdl_sync.dataset import loader as encoders
+from sparkdl_sync.dataset import versions
 from sparkdl_sync.dataset.loading.processes.client import LoaderProcesses
 from sparkdl_sync.dataset.manifest import Manifest, require_files
 from sparkdl_sync.dataset.opening import open_dataset
@@ -152,8 +153,11 @@ class Loader:
                 f"The state is that of a loader with {state['order']}, and this one has {self._order_in_words()}. "
                 "Rows would be skipped or repeated. Give the same, or start without the state."
             )
-        if state.get("data", self._manifest.fingerprint) != self._manifest.fingerprint:
-            raise UsageError(f"The state is that of other rows than {self._dataset} has. Give the same dataset.")
+        if (fingerprint := state.get("data", self._manifest.fingerprint)) != self._manifest.fingerprint:
+            begun_on = versions.with_fingerprint(self._dataset, self._manifest, fingerprint)
+            if begun_on.fingerprint != fingerprint:
+                raise UsageError(f"The state is that of other rows than {self._dataset} has. Give the same dataset.")
+            self._use(begun_on)
         self._steps_done = int(step)
         self._has_ended = False
 
@@ -191,7 +195,7 @@ class Loader:
         transform = self._transform and self._seeded_transform
         loading = Loading(
             self._device,
-            encoding_files.read(self._dataset, schema.files),
+            encoding_files.read(self._manifest.encoding_root(self._dataset), schema.files),
             config.image,
             Transforms(transform, transform),
             seed=config.seed,

@@ -55,7 +55,7 @@ def session(
         if not key.startswith("spark."):
             raise UsageError(f"conf has {key}, which is not a Spark setting. Write it like spark.driver.memory.")
         settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
-    modules = list(map(os.fspath, [py_files] if isinstance(py_files, (str, os.PathLike)) else py_files))
+    modules = [os.fspath(each) for each in ([py_files] if isinstance(py_files, (str, os.PathLike)) else py_files)]
     packages = installed(os.fspath(requirements)) if requirements else None
     program = Program("", [], [str(shipped("conf") / DISCOVERY_SCRIPT)], modules, packages)
     packed = None if archive is None else os.fspath(archive)

@@ -135,6 +135,8 @@ class CategoryColumn(NominalColumn):
         order[gone] = np.arange(len(order), len(values))
         return column._holding(values.take(order))
 
+    keeping_indices = following
+
     def _holding(self, values: pa.Array) -> tuple[Self, dict[str, bytes]]:
         sink = pa.BufferOutputStream()
         pq.write_table(pa.table({"value": values}), sink, use_dictionary=False)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparkdl_sync.columns import arrays
-from sparkdl_sync.columns.column import Cells, Reading
+from sparkdl_sync.columns.column import Cells, Inheritance, Reading
 from sparkdl_sync.columns.encoder import Encoder, Loading, PlainEncoder, Rows
 from sparkdl_sync.columns.nominal import NominalColumn
 from sparkdl_sync.console import some
@@ -43,6 +43,10 @@ class ClassColumn(NominalColumn):
             raise UsageError(f"The label {self.source} has over {MAX_CLASSES:,} classes. Is it the right column?")
         spelt = names if self.type == "string" else list(map(self.key, names))
         return self.changed(classes=tuple(self.in_order(spelt, self.key if self.match == "truth" else None))), {}
+
+    def keeping_indices(self, old: Self, inheritance: Inheritance) -> tuple[Self, dict[str, bytes]]:
+        known = set(map(self.key, old.classes))
+        return self.changed(classes=(*old.classes, *(name for name in self.classes if self.key(name) not in known))), {}
 
     def indices(self, names: pa.Array) -> pa.Array:
         """Give each name's index. It raises for one that is none of the classes."""

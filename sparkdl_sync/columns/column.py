@@ -181,6 +181,10 @@ class Column(Record, abc.ABC):
         """Add the column's statistics."""
         return self
 
+    def keeping_indices(self, old: Any, inheritance: Inheritance) -> tuple[Self, dict[str, bytes]]:
+        """Give a fitted rule in which each value of an earlier version keeps its number, and any file that it needs."""
+        return (self.changed(size=max(self.size or 0, old.size)) if old.size else self), {}
+
     # Starting from an earlier model
 
     @property

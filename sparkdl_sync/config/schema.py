@@ -176,6 +176,18 @@ class Data(Section):
     task: Literal["auto", "classification", "regression"] = "auto"
 
 
+class Split(Section):
+    """How a table's rows are held out, where that is not at random."""
+
+    time: Annotated[str, Field(min_length=1)] | None = None
+    group: Annotated[str, Field(min_length=1)] | None = None
+    fraction: Annotated[Positive, Field(lt=1)] | None = None
+
+    @property
+    def column(self) -> str | None:
+        return self.time or self.group
+
+
 class Text(Section):
     max_tokens: Count = 256
 
@@ -293,6 +305,7 @@ class RunConfig(Section):
     text: Text = Text()
     tabular: Tabular = Tabular()
     data: Data = Data()
+    split: Split = Split()
     finetune: Finetune = Finetune()
 
     backend: Backend = "auto"
@@ -393,6 +406,10 @@ class RunConfig(Section):
             )
         if self.lane_count > (most := self.largest_batch // micro):
             raise ValueError(f"lanes={self.lanes} exceeds the micro-batches in a step; use {most}.")
+        if self.split.time and self.split.group:
+            raise ValueError("split goes by time or by group; keep one of them.")
+        if self.split.fraction and not self.split.column:
+            raise ValueError("split.fraction goes with split.time or split.group. Otherwise a tenth is held out.")
         self._check_exchange()
         self._check_metrics()
         self._check_augmentation()

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
 from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.dataset.holdout import Holdout
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.migrations import manifests
 from sparkdl_sync.record import Record
@@ -17,6 +18,9 @@ from sparkdl_sync.storage import Location
 MANIFEST = "_manifest.json"
 SKIPPED = "_skipped.jsonl"
 DUPLICATES = "_duplicates.jsonl"
+VERSIONS = "_versions"
+# The files that only earlier versions have.
+RETIRED = "_retired"
 
 
 class RowGroup(Record):
@@ -94,6 +98,8 @@ class Manifest:
     foreign: Foreign | None = None
     splits: dict[str, Split]
     segments: tuple[Segment, ...] = ()
+    version: int = 1  # Each update adds one.
+    holdout: Holdout | None = None  # None where rows were held out one by one
 
     def __post_init__(self) -> None:
         if not self.segments:
@@ -107,6 +113,14 @@ class Manifest:
     def folder(self, dataset: Location, split: str) -> Location:
         """Give the folder that a split's files are named from."""
         return dataset if self.foreign else dataset / split
+
+    def own_folder(self, dataset: Location) -> Location:
+        """Give the folder of what belongs to this version alone."""
+        return dataset / VERSIONS / str(self.version)
+
+    def encoding_root(self, dataset: Location) -> Location:
+        """Give the folder that has this version's vocabularies and tokenizers."""
+        return dataset if self.version == 1 else self.own_folder(dataset)
 
     def write(self, dataset: Location) -> None:
         """Write the manifest, which makes the folder a dataset."""
@@ -143,11 +157,13 @@ def read_manifest(dataset: Location) -> Manifest:
 
 
 def require_files(dataset: Location, manifest: Manifest) -> None:
-    """Check, with one listing a split, that every file is there at its full size."""
+    """Check, by listings alone, that every file is there at its full size."""
     if manifest.foreign:
         return
     for name, split in manifest.splits.items():
         sizes = {entry.name: entry.size for entry in (dataset / name).list()}
+        if not all(file.name in sizes for file in split.files):
+            sizes |= {entry.name: entry.size for entry in (dataset / RETIRED / name).list()}
         for file in split.files:
             if sizes.get(file.name) != file.size:
                 fault = f"has {sizes[file.name]:,} bytes, not {file.size:,}" if file.name in sizes else "is missing"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pyarrow.parquet as pq
 
@@ -34,8 +34,8 @@ class _Opcodes(bytes):
     """A value that is already pickled."""
 
 
-def common_metadata(split: Split, schema: Schema) -> bytes:
-    """Give the file's content for a split."""
+def common_metadata(split: Split, schema: Schema, passed_over: Iterable[str] = ()) -> bytes:
+    """Give the file's content for a split. Petastorm fails on any other file there, unless it is `passed_over`."""
     by_name = {column.stored: column for column in schema.columns}
     # Petastorm's decoder goes by each image's own header, whatever codec is named.
     codec = _instance("petastorm.codecs", "CompressedImageCodec", {"_image_codec": ".jpeg", "_quality": 95})
@@ -52,7 +52,7 @@ def common_metadata(split: Split, schema: Schema) -> bytes:
             # Petastorm converts each value to its numpy type, and only `object_` takes a null id.
             numpy_type = "object_" if isinstance(column, CategoryColumn) else _NUMPY_TYPES[str(kind)]
             fields[field.name] = _field(field.name, numpy_type, (None,) * depth, None, field.nullable)
-    counts = {file.name: len(file.row_groups) for file in split.files}
+    counts = dict.fromkeys(passed_over, 0) | {file.name: len(file.row_groups) for file in split.files}
     keys = {
         b"dataset-toolkit.unischema.v1": _unischema("Images" if schema.has_ids else "Rows", fields),
         b"dataset-toolkit.num_row_groups_per_file.v1": json.dumps(counts).encode(),

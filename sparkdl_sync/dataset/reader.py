@@ -15,7 +15,7 @@ from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.dataset import integrity
 from sparkdl_sync.dataset.disk_cache import DiskCache, spilled
 from sparkdl_sync.dataset.foreign import canonical
-from sparkdl_sync.dataset.manifest import DataFile, Manifest
+from sparkdl_sync.dataset.manifest import RETIRED, DataFile, Manifest
 from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.formats.migrations import manifests
 from sparkdl_sync.schedule.order import MicroBatch
@@ -149,7 +149,7 @@ class SplitReader:
             index = row_group.number
         place = locate(stored.uri) if stored.uri else self._folder / stored.name
         try:
-            table = self._guard.read(place, stored, lambda: self._read_row_group(place, stored, index))
+            table = self._wherever_it_is(place, stored, index)
         except (OSError, pa.ArrowException) as error:
             raise SparkdlError(
                 f"Cannot read row group {index} of {place}: {error}\n"
@@ -159,6 +159,16 @@ class SplitReader:
             table = canonical(table, stored, row_group, self._foreign).select(self._columns)
         (batch,) = manifests.upgraded_rows(table, self._stored).combine_chunks().to_batches()
         return pa.RecordBatch.from_pydict({name: self._quick_to_take(name, batch[name]) for name in batch.schema.names})
+
+    def _wherever_it_is(self, place: Location, stored: DataFile, index: int) -> pa.Table:
+        """An update may retire a file at any moment."""
+        retired = place.parent.parent / RETIRED / place.parent.name / place.name
+        try:
+            return self._guard.read(place, stored, lambda: self._read_row_group(place, stored, index))
+        except (OSError, SparkdlError):
+            if place.exists() or not retired.exists():
+                raise
+        return self._guard.read(retired, stored, lambda: self._read_row_group(retired, stored, index))
 
     def _quick_to_take(self, name: str, values: pa.Array) -> pa.Array:
         """Arrow takes rows five times as quickly from lists whose type has their length."""

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from sparkdl_sync.columns.declared import Declared, column_of
-from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say, some
 from sparkdl_sync.dataset import foreign
-from sparkdl_sync.dataset.manifest import is_dataset, read_manifest
+from sparkdl_sync.dataset.manifest import Manifest, is_dataset, read_manifest
 from sparkdl_sync.driver import given_tables, own_copies
 from sparkdl_sync.driver.given_tables import GetExecutors
 from sparkdl_sync.driver.table_copies import GivenData, copy_table
@@ -45,7 +44,7 @@ def resolve_data(
     if place and is_dataset(place):
         return _for_dataset(config, given, place, run), place
     executors = given_tables.lazy_executors(stack, master, workers)
-    if recipe_of(config).reads_images and _are_images_with_classes(config, given, executors):
+    if recipe_of(config).reads_images and are_images_with_classes(config, given, executors):
         return _for_images(config, given, place, run, executors)
     reading = init_from.for_reading(config, _label_of(config, given) or "label", run)
     with _writing(run):
@@ -81,22 +80,39 @@ def _for_images(
 
 
 def _for_dataset(config: RunConfig, given: GivenData, dataset: Location, run: RunFolder) -> RunConfig:
-    schema = read_manifest(dataset).schema
+    manifest = read_manifest(dataset)
+    schema = manifest.schema
     is_own_copy = dataset.parent == run.data and run.is_started()
     # A copy of images has its own names for the columns that it was made from.
     is_settled = (is_own_copy and schema.is_image_classes) or identity.keeps_former_defaults(run)
-    if not is_settled and (unmet := next(_unmet(config, given, schema), None)):
+    if not is_settled and (unmet := next(unmet_by(manifest, config, given), None)):
         raise UsageError(
             f"{dataset} is already prepared, {unmet}. Leave that out, or give the data that the dataset was made from."
         )
     if is_own_copy:
         chosen = run.config().data
         return _with_settings(config, image_column=chosen.image_column, label_column=chosen.label_column)
-    return _with_image_columns(config, given)
+    if schema.has_ids or given.val_data is not None:
+        return _with_image_columns(config, given)
+    if isinstance(given.features, Mapping) and list(given.features) != [feature.name for feature in schema.features]:
+        names = some([feature.name for feature in schema.features])
+        raise UsageError(f"{dataset} is already prepared, with features that are called {names}. Leave features out.")
+    return config
 
 
-def _unmet(config: RunConfig, given: GivenData, schema: Schema) -> Iterator[str]:
-    """Say what a call asks of a dataset's columns that they are not."""
+def unmet_by(manifest: Manifest, config: RunConfig, given: GivenData) -> Iterator[str]:
+    """Say what a call asks of a dataset's columns and of its split that they are not."""
+    schema = manifest.schema
+    holdout = manifest.holdout
+    if config.split.column:
+        split = config.split
+        wanted_rule = ("time" if split.time else "group", str(split.column).casefold(), split.fraction)
+        if (
+            not holdout
+            or not holdout.column
+            or (holdout.by, holdout.column.source.casefold(), holdout.fraction) != wanted_rule
+        ):
+            yield f"with another split than this call's by {split.column}"
     data = config.data
     label = schema.label
     listed = given.features or data.features or filter(None, [data.image_column])
@@ -122,11 +138,11 @@ def _label_of(config: RunConfig, given: GivenData) -> str | None:
     return column_of(given.label) if given.label else config.data.label_column
 
 
-def _are_images_with_classes(config: RunConfig, given: GivenData, executors: GetExecutors) -> bool:
+def are_images_with_classes(config: RunConfig, given: GivenData, executors: GetExecutors) -> bool:
     """Tell whether the data is a source of `prepare`, which skips unreadable images and keeps a source's own splits."""
     data = config.data
     has_more = given.weight or data.weight_column or data.label_separator or isinstance(given.label, Declared)
-    if isinstance(given.features, Mapping) or has_more:
+    if isinstance(given.features, Mapping) or has_more or config.split.column:
         return False
     features = list(given.features or ())
     kind = "frame" if given_tables.is_frame(given.data) else given_tables.format_of(locate(given.data))
@@ -166,7 +182,7 @@ def _writing(run: RunFolder) -> contextlib.AbstractContextManager[None]:
 
 def _with_image_columns(config: RunConfig, given: GivenData) -> RunConfig:
     if isinstance(given.features, Mapping):
-        raise UsageError("A dict of features is for a table, and the data is a prepared dataset.")
+        raise UsageError("A dict of features is for a table, and the data is a prepared dataset. Leave it out.")
     if isinstance(given.label, Declared):
         raise UsageError(f"sds.{type(given.label).__name__} is for a table, and the data is a prepared dataset.")
     if given.val_data is not None:

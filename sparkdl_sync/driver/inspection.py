@@ -39,6 +39,7 @@ def describe(dataset: Location, manifest: Manifest) -> dict[str, Any]:
         "bytes": sum(file_sizes.values()),
         "source": manifest.source,
         **image.model_dump(include={"exif_orientation", "max_side"}),
+        "version": manifest.version,
         "fingerprint": manifest.fingerprint,
         "format_version": manifest.format_version,
     }

@@ -16,7 +16,7 @@ from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
 from sparkdl_sync.dataset.manifest import Manifest, is_dataset, read_manifest
 from sparkdl_sync.dataset.reader import SplitReader
-from sparkdl_sync.dataset.writing import staged_rows, tables
+from sparkdl_sync.dataset.writing import chosen_split, staged_rows, tables
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.given_tables import GetExecutors
 from sparkdl_sync.errors import UsageError, did_you_mean
@@ -54,14 +54,16 @@ def copy_table(
     features = given.features or config.data.features
     named_label = column_of(given.label) if given.label else config.data.label_column
     named = list(map(column_of, features.values() if isinstance(features, Mapping) else features))
-    known = [named_label] if named_label else ["label", *named]
-    table = given_tables.open_table(given.data, known, executors)
-    val_table = None if given.val_data is None else given_tables.open_table(given.val_data, known, executors)
+    table, val_table = open_both(config, given, [named_label] if named_label else ["label", *named], executors)
     label = _label_in(table, named_label, given.needs)
     named_weight = given.weight or config.data.weight_column
     weight = table.field(named_weight).name if named_weight else None
     recipe = recipe_of(config)
     skips_unlabelled = not (recipe.needs_labels or config.data.label_separator)
+    holdout = None
+    if config.split.column:
+        holdout = chosen_split.decided(table, config.split, config.seed, label if skips_unlabelled else None)
+        table, val_table = chosen_split.sides(table, holdout)
     declared = given.label if isinstance(given.label, Declared) else None
     selection = Selection(table, val_table, features, label, weight, given.needs, skips_unlabelled, declared)
     schema, files = decide_schema(recipe, config, selection, folder)
@@ -69,7 +71,19 @@ def copy_table(
     both = (scattered(table), val_table and scattered(val_table))
     if begun_on and _holds_the_rows(begun_on, both, schema, bool(features), executors):
         return begun_on
-    return tables.write_for_training(*both, schema, files, config.seed, folder, needs_labels=recipe.needs_labels)
+    return tables.write_for_training(
+        *both, schema, files, config.seed, folder, needs_labels=recipe.needs_labels, holdout=holdout
+    )
+
+
+def open_both(
+    config: RunConfig, given: GivenData, known: Sequence[str], executors: GetExecutors
+) -> tuple[Table, Table | None]:
+    """Open the data, and any `val_data`. One of the `known` columns marks a CSV file's header."""
+    if given.val_data is not None and config.split.column:
+        raise UsageError("split and val_data both say which rows validate. Keep one of them.")
+    table = given_tables.open_table(given.data, known, executors)
+    return table, None if given.val_data is None else given_tables.open_table(given.val_data, known, executors)
 
 
 def _label_in(table: Table, named: str | None, needs: ModelNeeds) -> str | None:

@@ -9,6 +9,7 @@ from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say
+from sparkdl_sync.dataset import versions
 from sparkdl_sync.driver import given_tables
 from sparkdl_sync.driver.announcement import announce
 from sparkdl_sync.driver.attempts import Driver
@@ -62,6 +63,7 @@ def train(
             say(notice)
     if not finished:
         fetch_weights(plan)
+        versions.note_reader(plan.dataset, plan.manifest, run)
         with (
             folder.writing(),
             lease.hold(folder.leases) as held,

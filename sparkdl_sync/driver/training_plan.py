@@ -78,11 +78,11 @@ def plan_training(
     config = completed_config(recipe, init_from.with_preprocessing(config, folder, parts), manifest, begun)
     geometry = Geometry.of(config, manifest.splits["train"].rows)
     check_workers(config, geometry.lanes, workers, min_workers)
-    require_files(root, manifest)
     definition = definition_of(recipe, config, parts)
     finished = is_finished(folder, config, manifest, definition)
     weights = None
     if not finished:
+        require_files(root, manifest)
         run.require_writable()
         lease.require_free(folder.leases)
         weights = recipe.start_weights(config, folder)

@@ -11,6 +11,7 @@ from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
 from sparkdl_sync.console import some
+from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files, model_card, model_files
 from sparkdl_sync.formats.outputs import Outputs
@@ -94,12 +95,13 @@ def _preprocessing(origin: Origin) -> dict[str, Any]:
     return flatten({"tabular": origin.tabular.model_dump()}) if origin.tabular else {}
 
 
-def sizes(config: RunConfig, dataset: Location, schema: Schema, run: RunFolder) -> dict[str, int]:
+def sizes(config: RunConfig, dataset: Location, manifest: Manifest, run: RunFolder) -> dict[str, int]:
     """Give the rows that each feature's embedding needs, for the earlier run's values and for today's."""
     origin = _origin(config, run)
     if origin is None:
-        return schema.sizes
-    return continuation.following(origin, schema, encoding_files.read(dataset, schema.files))[0].sizes
+        return manifest.schema.sizes
+    files = encoding_files.read(manifest.encoding_root(dataset), manifest.schema.files)
+    return continuation.following(origin, manifest.schema, files)[0].sizes
 
 
 def continued(config: RunConfig, spec: TaskSpec, run: RunFolder | None) -> TaskSpec:

@@ -76,7 +76,7 @@ def _of_dataset(run: RunFolder) -> Origin | None:
     given = locate(record["dataset"])
     for dataset in (run.data / given.name, given):  # The run may have been moved.
         if is_dataset(dataset) and runs.was_trained_on(record, manifest := read_manifest(dataset)):
-            files = encoding_files.read(dataset, manifest.schema.files)
+            files = encoding_files.read(manifest.encoding_root(dataset), manifest.schema.files)
             return Origin(columns=manifest.schema, files=files, classes=manifest.classes)
     return None
 

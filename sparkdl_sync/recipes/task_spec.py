@@ -33,14 +33,17 @@ def task_spec(
     """Give the spec of a run, with any parts that a user gave to `fit`."""
     schema = manifest.schema
     if not recipe.takes(schema):
-        raise UsageError(f"{dataset} was not made for {recipe.description}. Give the data that it was made from.")
+        raise UsageError(
+            f"{dataset} was not made for {recipe.description}. "
+            "Give the data that it was made from, or prepare it with that recipe."
+        )
     if (config.mixup or config.cutmix) and schema.label and schema.label.is_map:
         raise UsageError(f"mixup and cutmix do not blend {schema.label.source} with its images. Leave them out.")
     if config.cutmix and not (schema.is_one_image and schema.weight is None):
         raise UsageError("cutmix cuts images, and takes neither other features nor weights.")
     if config.mixup and (schema.weight or not (schema.layout == "joined" or schema.is_one_image)):
         raise UsageError("mixup blends one tensor of inputs, and takes neither a dict of features nor weights.")
-    files = encoding_files.read(dataset, [*schema.files, *recipe.files])
+    files = encoding_files.read(manifest.encoding_root(dataset), [*schema.files, *recipe.files])
     keeps_former_defaults = run is not None and identity.keeps_former_defaults(run)
     spec = replace(TaskSpec.of(manifest, parts), files=files, keeps_former_defaults=keeps_former_defaults)
     spec = recipe.tried(config, init_from.continued(config, spec, run), dataset, manifest)

@@ -63,7 +63,7 @@ class WorkingFolder:
             for number, path in enumerate(journal["written"]):
                 if (batch / str(number)).exists():
                     (self.place / path).remove()
-                    (self.place / path).parent.make_private_folder()
+                    (self.place / path).parent.make_folder()
                     (batch / str(number)).rename(self.place / path)
             for path in journal["removed"]:
                 self._remove(self.place / path)

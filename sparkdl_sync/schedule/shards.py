@@ -13,6 +13,7 @@ from sparkdl_sync.schedule import draws
 FILE_BYTES = 64 * 2**20
 FILE_ROWS = 16_384
 ROW_GROUP_BYTES = 8 * 2**20
+_FEWEST_ROWS = 2
 
 
 def held_out(ids: Sequence[str], labels: Sequence[str], fraction: float, seed: int) -> list[bool]:
@@ -32,9 +33,9 @@ def files(sizes: Sequence[int]) -> list[range]:
     return _even_runs(weights.tolist(), ceil_div(int(weights.sum()), FILE_BYTES))
 
 
-def row_groups(sizes: Sequence[int]) -> list[range]:
-    """Cut a file's rows into groups of one to two times ROW_GROUP_BYTES, unless the whole file is smaller."""
-    return _even_runs(sizes, max(1, sum(sizes) // ROW_GROUP_BYTES))
+def row_groups(sizes: Sequence[int], least: int = 1) -> list[range]:
+    """Cut a file's rows into groups of one to two times ROW_GROUP_BYTES, or into `least` smaller ones."""
+    return _even_runs(sizes, max(1, min(least, len(sizes) // _FEWEST_ROWS), sum(sizes) // ROW_GROUP_BYTES))
 
 
 def _even_runs(sizes: Sequence[int], count: int) -> list[range]:

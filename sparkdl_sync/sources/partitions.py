@@ -90,3 +90,45 @@ class InMemory(Partitions):
 
     def reduced(self, function: Callable[[Batches], T], combine: Callable[[Iterator[T]], R]) -> R:
         return combine(iter(self.results(function)))
+
+
+class Where(Partitions):
+    """The rows whose cell in one column passes a test. Only the columns that are selected are ever read."""
+
+    def __init__(self, source: Partitions, column: str, test: Callable[[pa.Array], Any]) -> None:
+        self._source = source
+        self._column = column
+        self._test = test
+        self.schema = source.schema
+
+    def select(self, names: Sequence[str]) -> Partitions:
+        column = self._column
+        test = self._test
+        read = self._source.select(list(dict.fromkeys([*names, column])))
+
+        def kept(batches: Batches) -> Batches:
+            return (batch.filter(pa.array(test(batch[column]))).select(list(names)) for batch in batches)
+
+        return read.map(kept, pa.schema(map(read.schema.field, names)))
+
+    @property
+    def _whole(self) -> Partitions:
+        return self.select(self.schema.names)
+
+    def map(self, function: Callable[[Batches], Batches], schema: pa.Schema) -> Partitions:
+        return self._whole.map(function, schema)
+
+    def grouped(self, keys: Sequence[str], partitions: int, then_by: Sequence[str] = ()) -> Partitions:
+        return self._whole.grouped(keys, partitions, then_by)
+
+    def cached(self) -> contextlib.AbstractContextManager[Partitions]:
+        return self._whole.cached()
+
+    def union(self, other: Partitions) -> Partitions:
+        return self._whole.union(other)
+
+    def results(self, function: Callable[[Batches], T]) -> list[T]:
+        return self._whole.results(function)
+
+    def reduced(self, function: Callable[[Batches], T], combine: Callable[[Iterator[T]], R]) -> R:
+        return self._whole.reduced(function, combine)

@@ -6,7 +6,9 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.classes import ClassColumn
@@ -75,12 +77,16 @@ def _of_partition(label: int | None, batches: Batches) -> _Sketched:
     return _added(list(map(profile_of, _labelled(batch, label).columns)) for batch in batches)
 
 
-def _labelled(batch: pa.RecordBatch, label: int | None) -> pa.RecordBatch:
-    if label is None:
-        return batch
-    labels = batch.column(label)
+def has_label(labels: pa.Array) -> NDArray[np.bool_]:
+    """Tell of each cell whether it is a label, and neither null nor a word for that."""
     names = ClassColumn(**names_of_label("")).names(labels) if arrays.is_scalar(labels.type) else labels
-    return batch.filter(names.is_valid()) if names.null_count else batch
+    return arrays.flags(names.is_valid())
+
+
+def _labelled(batch: pa.RecordBatch, label: int | None) -> pa.RecordBatch:
+    if label is None or (is_labelled := has_label(batch.column(label))).all():
+        return batch
+    return batch.filter(pa.array(is_labelled))
 
 
 def _of_table(partitions: Iterator[_Sketched]) -> list[Profile]:

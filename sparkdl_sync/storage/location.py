@@ -141,6 +141,12 @@ class Location:
         """Delete this file or this whole folder, if it exists."""
         with_retries(self, lambda: self._system.remove(self.path))
 
+    def make_folder(self) -> None:
+        """Make a folder with the usual access, unless it exists. Every store does that for a file in it."""
+        if not self.exists():
+            (self / ".new").write(b"")
+            (self / ".new").remove()
+
     def make_private_folder(self) -> None:
         """Make a folder that only this user may enter, or close one that was left open.
 

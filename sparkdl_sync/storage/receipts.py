@@ -23,6 +23,8 @@ from sparkdl_sync.storage.location import Location
 Digests = Mapping[str, str | None]
 
 NAME = ".sparkdl-sync-receipt"
+# Those who read an output may leave notes in this folder of it. No receipt lists them.
+READERS = ".sparkdl-sync-readers"
 FORMAT_VERSION = 1
 LARGE_BYTES = 2**28
 # A file's receipt is written first, so it must also vouch for what a killed writer has not replaced.
@@ -90,11 +92,15 @@ class Receipt:
         yield
         self._add_stamps()  # Moving a file may change its time.
 
-    def record(self, is_own: Callable[[str], object]) -> None:
+    def record(self, is_own: Callable[[str], object], digests: Digests | None = None) -> None:
         """Record the files that were written in a folder in place, perhaps among others."""
         files = {path: info for path, info in _files(self.place).items() if is_own(path)}
-        self._file(is_folder=True).write(self._encoded(_measured(self.place, files, {})))
+        self._file(is_folder=True).write(self._encoded(_measured(self.place, files, digests or {})))
         self._add_stamps()
+
+    def lists(self, is_own: Callable[[str], object]) -> bool:
+        """Tell whether a folder's own files are those that are listed, by their paths."""
+        return {entry.path for entry in self.read()} == set(filter(is_own, _files(self.place)))
 
     def _add_version(self, version: Written, *, private: bool) -> None:
         earlier = [entry for entry in self.read() if not entry.path and entry.sha256 != version.sha256]
@@ -154,7 +160,7 @@ def _files(place: Location) -> dict[str, Info]:
         inner = place / entry.name
         if not entry.is_dir:
             files[entry.name] = entry
-        elif not (inner.is_local and os.path.islink(inner.path)):
+        elif entry.name != READERS and not (inner.is_local and os.path.islink(inner.path)):
             files |= {f"{entry.name}/{path}": found for path, found in _files(inner).items()}
     files.pop(NAME, None)
     return files

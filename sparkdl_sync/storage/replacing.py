@@ -219,7 +219,8 @@ def _listed_in(receipt: Receipt) -> OwnPaths | None:
 
     def is_own(path: str) -> bool:
         cache = _BYTECODE.fullmatch(path)  # Python leaves these beside an MLflow model's code.
-        return path in files or path == receipts.NAME or (cache[1] if cache else path) in folders
+        is_note = path == receipts.NAME or path.startswith(f"{receipts.READERS}/")
+        return path in files or is_note or (cache[1] if cache else path) in folders
 
     return is_own if files else None
 

@@ -15,7 +15,7 @@ from types import ModuleType
 # The help lists them in this order.
 SUMMARIES = {
     "demo": "train on a small built-in sample of real images",
-    "prepare": "turn images into a Parquet dataset",
+    "prepare": "turn images or a table into a Parquet dataset, or update one",
     "inspect": "describe a dataset",
     "train": "train a model, or resume an unfinished run",
     "run": "run a script that was written for torchrun or horovodrun",

@@ -72,7 +72,7 @@ def _class_table(facts: Mapping[str, Any]) -> list[str]:
         ranked = [rows[index] for index in sorted(range(len(rows)), key=lambda index: -splits["train"][index])]
         half = _CLASSES_SHOWN // 2
         rows = [*ranked[:half], (f"({len(rows) - _CLASSES_SHOWN:,} more)", [], ""), *ranked[-half:]]
-    totals = [f"{sum(split):,}" for split in splits.values()]
+    totals = [f"{split['rows']:,}" for split in facts["splits"].values()]
     rows = [("class", list(splits), ""), *rows, ("all", totals, "")]
     width = max(len(label) for label, _, _ in rows)
     lines = []
@@ -93,6 +93,10 @@ def _notes(facts: Mapping[str, Any]) -> list[str]:
         "sizes": f"the shorter side is {sides['least']} to {sides['most']} pixels, median {sides['median']}{scaled}",
         "EXIF": "orientation is applied" if facts["exif_orientation"] else "orientation is ignored",
     }
+    if not sides["most"]:
+        notes = {"source": facts["source"]}
+    if facts["version"] > 1:
+        notes["version"] = facts["version"]
     if facts["duplicates"]:
         notes["twins"] = f"{facts['duplicates']:,} in both train and val; see _duplicates.jsonl"
     if "verified_files" in facts:

@@ -2,20 +2,30 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from sparkdl_sync.cli import options
 from sparkdl_sync.cli.needs import Needs
 from sparkdl_sync.storage import locate
 
-PATHS = ("source", "dataset", "image_root")
+if TYPE_CHECKING:
+    from sparkdl_sync.driver.any_preparation import Preparation
+
+PATHS = ("source", "dataset", "image_root", "val_data")
 
 
 def add_options(parser: ArgumentParser) -> None:
     options.add_master(parser)
     options.add_json(parser)
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder, an archive, a list of labels, or a pattern of shards")
+    add("source", metavar="SOURCE", help="a folder, an archive, a list of labels, a pattern of shards, or a table")
     add("dataset", metavar="DATASET", help="where to write the dataset")
+    add("settings", nargs="*", default=[], metavar="key=value", help="how a table is read, such as split.time=week")
+    add("--update", action="store_true", help="bring the dataset up to the source, writing only what is new")
+    add("--label", metavar="NAME", help="what a table's rows are to predict")
+    add("--features", metavar="NAMES", help="for your own model or loop: a table's columns, comma-separated")
+    add("--recipe", metavar="RECIPE", help="what a table is prepared for (default: tabular, unless --features)")
+    add("--val-data", metavar="TABLE", help="a table's rows to validate on")
     add("--seed", type=int, default=0, help="decides the rows' order and what is held out (default: 0)")
     add("--val-fraction", type=float, default=0.1, metavar="F", help="held out if no split validates (default: 0.1)")
     add("--max-skipped", type=float, metavar="F", help="the fraction that may be unreadable (default: about 0.02)")
@@ -29,41 +39,36 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from sparkdl_sync.api.datasets import prepare
     from sparkdl_sync.dataset.opening import open_dataset
     from sparkdl_sync.driver.inspection import describe
 
-    dataset = prepare(
-        arguments.source,
-        arguments.dataset,
-        seed=arguments.seed,
-        val_fraction=arguments.val_fraction,
-        max_skipped=arguments.max_skipped,
-        max_side=arguments.max_side,
-        exif_orientation=None if arguments.exif is None else arguments.exif == "apply",
-        layout=arguments.layout,
-        image_column=arguments.image_column,
-        label_column=arguments.label_column,
-        image_root=arguments.image_root,
-        writer=arguments.writer,
-        overwrite=arguments.overwrite,
-        master=arguments.master,
-    )
+    _preparation(arguments).run(arguments.master)
     if arguments.json:
-        print(json.dumps(describe(*open_dataset(locate(dataset)))))
+        print(json.dumps(describe(*open_dataset(locate(arguments.dataset)))))
 
 
 def needs(arguments: Namespace, dry_run: bool) -> Needs:
+    _preparation(arguments).check()
+    return Needs(can_use_gpus=False)
+
+
+def _preparation(arguments: Namespace) -> "Preparation":
+    from sparkdl_sync.config.resolve import parse_pairs
     from sparkdl_sync.dataset.writing.preparation import Options
-    from sparkdl_sync.driver.preparation import check_prepare
+    from sparkdl_sync.driver.any_preparation import Preparation
+    from sparkdl_sync.driver.table_copies import GivenData
     from sparkdl_sync.sources.layouts.labels import Hints
 
-    check_prepare(
-        locate(arguments.source),
+    features = arguments.features and [name.strip() for name in arguments.features.split(",")]
+    upright = None if arguments.exif is None else arguments.exif == "apply"
+    return Preparation(
+        GivenData(arguments.source, arguments.val_data, features, arguments.label),
         locate(arguments.dataset),
-        Options(arguments.seed, arguments.val_fraction, arguments.max_skipped, arguments.max_side),
-        Hints(arguments.layout, image_root=arguments.image_root),
+        Options(arguments.seed, arguments.val_fraction, arguments.max_skipped, arguments.max_side, upright),
+        Hints(arguments.layout, arguments.image_column, arguments.label_column, arguments.image_root),
+        arguments.recipe,
+        parse_pairs(arguments.settings),
         arguments.writer,
-        overwrite=arguments.overwrite,
+        arguments.overwrite,
+        arguments.update,
     )
-    return Needs(can_use_gpus=False)

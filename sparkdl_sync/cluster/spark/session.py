@@ -116,7 +116,7 @@ def _own_context(master: str, check: Check) -> Iterator[SparkContext]:
         keep_log = False
         logging.root.addFilter(_is_not_from_py4j)
         try:
-            context = _start(settings, variables, log, check)
+            context = _start(settings, variables, log, check, {})
             _own.add(context)
             try:
                 yield context
@@ -160,9 +160,7 @@ def lasting_session(
     return SparkSession(context)
 
 
-def _start(
-    settings: Settings, variables: Settings, log: IO[bytes], check: Check, secrets: Settings = {}
-) -> SparkContext:
+def _start(settings: Settings, variables: Settings, log: IO[bytes], check: Check, secrets: Settings) -> SparkContext:
     """`secrets` are given only once the JVM runs, so that they are not on its command line."""
     try:
         with _environment(variables):

@@ -38,7 +38,7 @@ def variables(keytab: kerberos.Keytab) -> dict[str, str]:
     return {kerberos.KEYTAB: keytab.path, kerberos.PRINCIPAL: keytab.principal}
 
 
-def shipped(keytab: Keytab | None, settings: Settings, private: Path) -> dict[str, str]:
+def shipped(keytab: kerberos.Keytab | None, settings: Settings, private: Path) -> dict[str, str]:
     """Give the setting that ships a keytab to every container. A copy waits in the folder `private`."""
     if keytab is None:
         return {}

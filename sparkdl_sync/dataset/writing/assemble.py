@@ -29,7 +29,9 @@ def shuffled(files: Sequence[File], seed: int) -> list[File]:
     return [files[i] for i in draws.shuffled_names((file.path for file in files), seed, "rows")]
 
 
-def write_plan(plan: Location, splits: Splits, classes: Sequence[str], storing: Storing, root: Location) -> list[Shard]:
+def write_plan(
+    plan: Location, splits: Splits, classes: Sequence[str], storing: Storing, root: Location, prefix: str = "part-"
+) -> list[Shard]:
     """Cut the splits into shards, and write a line for each: its files in order, labelled by class index."""
     planned: list[Shard] = []
     index = {name: str(number) for number, name in enumerate(classes)}
@@ -47,7 +49,7 @@ def write_plan(plan: Location, splits: Splits, classes: Sequence[str], storing: 
                 ]
                 line = json.dumps(rows).encode() + b"\n"
                 key = hashlib.sha256(ascii((storing, root)).encode() + line).hexdigest()
-                planned.append(Shard(split, f"part-{number:05d}.parquet", len(run), offset, len(line), key))
+                planned.append(Shard(split, f"{prefix}{number:05d}.parquet", len(run), offset, len(line), key))
                 offset += len(line)
                 yield line
 
@@ -55,14 +57,28 @@ def write_plan(plan: Location, splits: Splits, classes: Sequence[str], storing: 
     return planned
 
 
+def stored_files(splits: Splits, written: Sequence[WrittenShard], split: str) -> Iterator[tuple[File, str, str]]:
+    """Yield each of a split's files that was stored, with its hash and the name of its Parquet file."""
+    planned = iter(splits[split])
+    for shard in (shard for shard in written if shard.split == split):
+        for start, file in zip(range(0, len(shard.hashes), HASH_DIGITS), planned, strict=False):
+            if shard.file and shard.hashes[start] != "-":
+                yield file, shard.hashes[start : start + HASH_DIGITS], shard.file.name
+
+
+def split_of(written: Sequence[WrittenShard], name: str, classes: int) -> Split:
+    """Describe the shards of one split."""
+    own = [shard for shard in written if shard.split == name]
+    counts = sum((shard.class_rows for shard in own), Counter[int]())
+    files = tuple(shard.file for shard in own if shard.file)
+    return Split(rows=counts.total(), class_rows=tuple(counts[label] for label in range(classes)), files=files)
+
+
 def duplicates(splits: Splits, written: Sequence[WrittenShard]) -> list[tuple[str, str]]:
     """List each validation image whose bytes are also a training image's, with that one."""
 
     def hashed(split: str) -> Iterator[tuple[str, str]]:
-        joined = "".join(shard.hashes for shard in written if shard.split == split)
-        for start, file in zip(range(0, len(joined), HASH_DIGITS), splits[split], strict=True):
-            if joined[start] != "-":
-                yield joined[start : start + HASH_DIGITS], file.path
+        return ((digits, file.path) for file, digits, _ in stored_files(splits, written, split))
 
     validating = list(hashed("val"))
     wanted = {digits for digits, _ in validating}
@@ -89,17 +105,11 @@ def build_manifest(
     """Describe the dataset that the shards make."""
     splits = {}
     for name in dict.fromkeys(["train", "val", *(shard.split for shard in written)]):
-        of_split = [shard for shard in written if shard.split == name]
-        counts = Counter(label for shard in of_split for label in shard.class_rows.elements())
-        if not counts:
+        splits[name] = split_of(written, name, len(classes))
+        if not splits[name].rows:
             raise UsageError(
                 f"The {name} split would be empty. Give each class at least two different, readable images."
             )
-        splits[name] = Split(
-            rows=counts.total(),
-            class_rows=tuple(counts[label] for label in range(len(classes))),
-            files=tuple(shard.file for shard in of_split if shard.file),
-        )
     names = tuple(map(storable, classes))
     # Row groups count because the data order depends on them.
     content = [

@@ -23,14 +23,19 @@ _MOST_ROWS_IN_A_PAGE = 1024
 
 
 def write_file(
-    file: Location, schema: pa.Schema, sizes: Sequence[int], row_group: Callable[[range], Rows], digest: str
+    file: Location,
+    schema: pa.Schema,
+    sizes: Sequence[int],
+    row_group: Callable[[range], Rows],
+    digest: str,
+    least_groups: int = 1,
 ) -> DataFile:
     """Write rows of these sizes, which `row_group` gives by their numbers. `digest` stands for their content.
 
     It goes a row group at a time, and in small pages, because memory that is used again is far quicker than new.
     """
     sink = _Sink()
-    runs = shards.row_groups(sizes)
+    runs = shards.row_groups(sizes, least_groups)
     # Images are compressed already, and their minimum and maximum would only bloat the footer.
     compression = {field.name: "none" if pa.types.is_binary(field.type) else "snappy" for field in schema}
     compression |= {f"{field.name}.list.element": "snappy" for field in schema if pa.types.is_list(field.type)}

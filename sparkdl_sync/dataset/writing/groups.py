@@ -5,7 +5,6 @@ A model can learn such an id by heart, or know it again by the features, and wou
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +14,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sparkdl_sync.columns.hashing import Hashes
+from sparkdl_sync.dataset.holdout import Groups
 from sparkdl_sync.schedule import shards
-from sparkdl_sync.schedule.draws import splitmix, stream_seed
 from sparkdl_sync.sources.other_columns import NO_KEY, is_named_like_an_id, words_of
 
 _GROUPS_KEPT = 1024
@@ -134,16 +133,13 @@ def held_out(keys: Hashes, labels: Iterable[object], fraction: float, seed: int)
     return np.array(shards.held_out(list(map(str, distinct.tolist())), classes, fraction, seed), bool)[group_of]
 
 
-def rule_for(sample: Sample, fraction: float, seed: int, *, by_class: bool) -> functools.partial[NDArray[np.bool_]]:
-    """Give the function that tells of keys whether they are held out. A few are counted out, and many are drawn."""
+def rule_for(sample: Sample, fraction: float, seed: int, *, by_class: bool) -> Groups:
+    """Decide which groups are held out."""
     if not sample.is_whole:
-        return functools.partial(_is_drawn, fraction=fraction, seed=seed)
+        return Groups(fraction=fraction, seed=seed)
     # A stand-in such as "guest" may have more rows than are to be held out in all.
     may_validate = sample["rows"] <= 2 * fraction * sample["rows"].sum()
     keys = sample["key"][may_validate]
     labels = sample["least_label"][may_validate] if by_class else np.zeros(len(keys))
-    return functools.partial(np.isin, test_elements=keys[held_out(keys, labels, fraction, seed)])
-
-
-def _is_drawn(keys: Hashes, fraction: float, seed: int) -> NDArray[np.bool_]:
-    return splitmix(keys ^ np.uint64(stream_seed(seed, "groups")), 0) / 2.0**64 < fraction
+    chosen = keys[held_out(keys, labels, fraction, seed)]
+    return Groups(fraction=fraction, seed=seed, counted=tuple(sample["key"].tolist()), held_out=tuple(chosen.tolist()))

@@ -59,6 +59,7 @@ class ShardWriter:
     plan: Location
     dataset: Location
     storing: encode.Storing
+    least_groups: int = 1  # in a file
 
     def __call__(self, shard: Shard) -> WrittenShard:
         self._receipt(shard).remove()
@@ -67,7 +68,9 @@ class ShardWriter:
             files = spool.decode(plan.read(shard.length))
         written, rows = self._rows(shard, files)
         if rows:
-            written.file = _write_parquet(self.dataset / shard.split / shard.name, rows, written.digest)
+            written.file = _write_parquet(
+                self.dataset / shard.split / shard.name, rows, written.digest, self.least_groups
+            )
         self._receipt(shard).write(written.model_dump_json().encode())
         return written
 
@@ -100,7 +103,7 @@ class ShardWriter:
                 continue
             label = int(files[index].label or 0)
             rows[index] = (name, content, label)
-            hashes[index] = hashlib.sha256(raw).hexdigest()[:HASH_DIGITS]
+            hashes[index] = hash_of(raw)
             written.sides[side] += 1
             written.class_rows[label] += 1
             if content is not raw:
@@ -114,16 +117,21 @@ class ShardWriter:
         return written, [rows[index] for index in sorted(rows)]
 
 
+def hash_of(raw: bytes) -> str:
+    """Stand for an image's original bytes."""
+    return hashlib.sha256(raw).hexdigest()[:HASH_DIGITS]
+
+
 def is_mostly_grey(root: Location, files: Sequence[File]) -> bool:
     """Tell whether more than half of some images are stored as grey."""
     kinds = [encode.plain_channels(raw) for _, raw in read_files(files, root) if isinstance(raw, bytes)]
     return 2 * kinds.count(1) > len(kinds)
 
 
-def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]], digest: str) -> DataFile:
+def _write_parquet(file: Location, rows: list[tuple[str, bytes, int]], digest: str, least_groups: int) -> DataFile:
     def row_group(run: range) -> Rows:
         ids, images, labels = map(list, zip(*rows[run.start : run.stop], strict=True))
         return {ID: pa.array(ids), "image": images, LABEL: pa.array(labels)}
 
     sizes = [len(image) for _, image, _ in rows]
-    return write_file(file, Schema.of_images((), has_ids=True).arrow_schema(), sizes, row_group, digest)
+    return write_file(file, Schema.of_images((), has_ids=True).arrow_schema(), sizes, row_group, digest, least_groups)

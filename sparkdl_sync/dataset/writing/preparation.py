@@ -17,7 +17,7 @@ from sparkdl_sync.columns.classes import MAX_CLASSES
 from sparkdl_sync.console import count, say, some
 from sparkdl_sync.dataset.manifest import DUPLICATES, SKIPPED, Manifest
 from sparkdl_sync.dataset.petastorm_metadata import common_metadata
-from sparkdl_sync.dataset.writing import assemble, class_warnings, groups, image_split
+from sparkdl_sync.dataset.writing import assemble, class_warnings, groups, image_index, image_split
 from sparkdl_sync.dataset.writing.images import Shard, ShardWriter, WrittenShard, is_mostly_grey
 from sparkdl_sync.dataset.writing.staging import Stage
 from sparkdl_sync.errors import UsageError
@@ -73,20 +73,25 @@ def write_dataset(
         if materializer:
             for name in splits:
                 blocks.enter_context(materializer(stage.dataset / name, shape))
-        written = _write(assemble.write_plan(writer.plan, splits, classes, storing, tree.root), writer, mapper)
-        skipped = _skipped(written, sum(map(len, splits.values())), options.max_skipped)
+        written = write_shards(assemble.write_plan(writer.plan, splits, classes, storing, tree.root), writer, mapper)
+        skipped = skipped_among(written, sum(map(len, splits.values())), options.max_skipped)
         duplicates = assemble.duplicates(splits, written)
         validating = splits["val"] if options.former_split else _without_copies(splits["val"], duplicates)
         if are_left_out := len(validating) < len(splits["val"]):
             splits["val"] = validating
-            written = _write(assemble.write_plan(writer.plan, splits, classes, storing, tree.root), writer, mapper)
+            written = write_shards(
+                assemble.write_plan(writer.plan, splits, classes, storing, tree.root), writer, mapper
+            )
         manifest = assemble.build_manifest(written, found, classes, storing, options.seed, len(duplicates), group)
         _clear_others(stage.dataset, manifest)
     if not materializer:
         for name, split in manifest.splits.items():
             (stage.dataset / name / "_common_metadata").write(common_metadata(split, manifest.schema))
-    _write_lines(stage.dataset / SKIPPED, ({"id": name, "reason": reason} for name, reason in skipped))
-    _write_lines(stage.dataset / DUPLICATES, ({"val": val, "train": train} for val, train in duplicates))
+    write_lines(stage.dataset / SKIPPED, ({"id": name, "reason": reason} for name, reason in skipped))
+    write_lines(stage.dataset / DUPLICATES, ({"val": val, "train": train} for val, train in duplicates))
+    (manifest.own_folder(stage.dataset) / image_index.NAME).write(
+        image_index.encoded(image_index.entries_of(splits, written))
+    )
     manifest.write(stage.dataset)
     _report_rows(manifest, written, skipped)
     _report_duplicates(duplicates, are_left_out=are_left_out)
@@ -132,7 +137,7 @@ def _without_copies(validating: list[File], duplicates: Sequence[tuple[str, str]
     return [file for file in validating if storable(file.path) not in copies] or validating
 
 
-def _write(planned: Sequence[Shard], writer: ShardWriter, mapper: Mapper) -> list[WrittenShard]:
+def write_shards(planned: Sequence[Shard], writer: ShardWriter, mapper: Mapper) -> list[WrittenShard]:
     with ThreadPoolExecutor(16) as pool:
         written = dict(zip(planned, pool.map(writer.earlier, planned), strict=True))
     left = [shard for shard in planned if written[shard] is None]
@@ -143,7 +148,7 @@ def _write(planned: Sequence[Shard], writer: ShardWriter, mapper: Mapper) -> lis
     return [shard for shard in written.values() if shard is not None]
 
 
-def _skipped(written: Sequence[WrittenShard], images: int, max_skipped: float | None) -> list[tuple[str, str]]:
+def skipped_among(written: Sequence[WrittenShard], images: int, max_skipped: float | None) -> list[tuple[str, str]]:
     skipped = sorted(pair for shard in written for pair in shard.skipped)
     if len(skipped) > (allowed := assemble.allowed_skips(images, max_skipped)):
         raise UsageError(
@@ -165,7 +170,7 @@ def _clear_others(dataset: Location, manifest: Manifest) -> None:
                 (dataset / entry.name / file.name).remove()
 
 
-def _write_lines(file: Location, records: Iterable[dict[str, str]]) -> None:
+def write_lines(file: Location, records: Iterable[dict[str, str]]) -> None:
     if text := "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records):
         file.write(text.encode())
 

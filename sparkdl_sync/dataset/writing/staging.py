@@ -9,15 +9,18 @@ from typing import NamedTuple
 
 from sparkdl_sync.dataset.manifest import MANIFEST, Manifest, read_manifest, require_files
 from sparkdl_sync.errors import RunBusyError, UsageError
+from sparkdl_sync.formats import encoding_files
 from sparkdl_sync.runs import lease
 from sparkdl_sync.storage import Location, full_disk, receipts
 from sparkdl_sync.storage.replacing import Output, discard, hand_on_access, require_replaceable
 
 _LEASES = ".lease"
 # Every path that a dataset can have.
+_OF_ENCODING = rf"{encoding_files.FOLDER}/({encoding_files.NAME})?"
 DATASET_PATH = re.compile(
-    rf"_manifest\.json|_skipped\.jsonl|_duplicates\.jsonl|{re.escape(receipts.NAME)}"
-    r"|(train|val|test)/(part-\d{5,}\.parquet|_common_metadata|_metadata)?"
+    rf"_manifest\.json|_skipped\.jsonl|_duplicates\.jsonl|{re.escape(receipts.NAME)}|{_OF_ENCODING}"
+    r"|_retired/|(_retired/)?(train|val|test)/(part-(v\d+-)?\d{5,}\.parquet|_common_metadata|_metadata)?"
+    rf"|_versions/(\d+/(_manifest\.json|source\.parquet|{_OF_ENCODING})?)?|{re.escape(receipts.READERS)}/(\w+\.json)?"
 )
 DATASET = Output("a dataset", kind="dataset", marker=MANIFEST)
 
@@ -54,40 +57,52 @@ def require_free(dataset: Location, *, overwrite: bool, inputs: Iterable[Locatio
 
 @contextlib.contextmanager
 def staged(dataset: Location, *, overwrite: bool) -> Iterator[Stage]:
-    """Give a place to build the dataset in, and move the dataset to its own place after the block.
+    """Give a place to build the dataset in, and move the dataset to its own place after the block."""
+    dataset = dataset.resolved()
+    with held_stage(dataset) as (stage, held):
+        require_free(dataset, overwrite=overwrite)
+        yield stage
+        # Fails if executors wrote to their own disks.
+        manifest = read_manifest(stage.dataset)
+        require_files(stage.dataset, manifest)
+        held.check(now=True)
+        try:
+            require_free(dataset, overwrite=overwrite)
+        except UsageError as error:
+            raise _PlaceTakenError(error) from None
+        replaced = _hidden_folder(dataset) / "replaced"
+        with receipts.Receipt(dataset, DATASET.kind).moving(stage.dataset, _digests(manifest)):
+            hand_on_access(dataset, stage.dataset)
+            if dataset.exists():
+                dataset.rename(replaced)
+            try:
+                stage.dataset.rename(dataset)
+            finally:
+                _restore(replaced, dataset)
+
+
+class _PlaceTakenError(UsageError):
+    """A file was put in the dataset's place meanwhile. The stage then stays, so that no work is lost."""
+
+
+@contextlib.contextmanager
+def held_stage(dataset: Location) -> Iterator[tuple[Stage, lease.Lease]]:
+    """Give the hidden folder beside a dataset, which one writer holds at a time.
 
     The stage outlives an interruption, so that the next `prepare` carries on. Bad input leaves nothing.
     """
-    dataset = dataset.resolved()
     folder = require_replaceable(_hidden_folder(dataset), _STAGE)
-    stage = Stage(folder / "dataset", folder / "work")
-    replaced = folder / "replaced"
     is_over = False
     with full_disk.explained():
         folder.make_private_folder()
     try:
         with full_disk.explained(), lease.hold(folder / _LEASES) as held:
-            _restore(replaced, dataset)
+            _restore(folder / "replaced", dataset)
             try:
-                require_free(dataset, overwrite=overwrite)
-                yield stage
-                # Fails if executors wrote to their own disks.
-                manifest = read_manifest(stage.dataset)
-                require_files(stage.dataset, manifest)
-            except UsageError:
-                is_over = True
+                yield Stage(folder / "dataset", folder / "work"), held
+            except UsageError as error:
+                is_over = not isinstance(error, _PlaceTakenError)
                 raise
-            held.check(now=True)
-            # A file may have been put there meanwhile. The stage then stays, so that no work is lost.
-            require_free(dataset, overwrite=overwrite)
-            with receipts.Receipt(dataset, DATASET.kind).moving(stage.dataset, _digests(manifest)):
-                hand_on_access(dataset, stage.dataset)
-                if dataset.exists():
-                    dataset.rename(replaced)
-                try:
-                    stage.dataset.rename(dataset)
-                finally:
-                    _restore(replaced, dataset)
             is_over = True
     except RunBusyError:
         raise RunBusyError(f"Another prepare is writing {dataset}. Wait for it, or choose another path.") from None

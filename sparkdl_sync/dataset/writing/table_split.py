@@ -16,6 +16,7 @@ from sparkdl_sync.columns.nominal import NominalColumn
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.console import count, say
+from sparkdl_sync.dataset.holdout import Groups
 from sparkdl_sync.dataset.writing import groups, repeats, staged_rows
 from sparkdl_sync.dataset.writing.groups import Sample
 from sparkdl_sync.dataset.writing.staged_rows import HELD_OUT_OF, INPUTS, IS_VAL, hashes_in
@@ -41,13 +42,17 @@ class TableSplit(NamedTuple):
         sampled = functools.partial(_sampled, schema, _keys_by_column(schema, others))
         return staged_rows.usable(rows).reduced(sampled, functools.partial(_decided, schema, others))
 
-    def by_group(self, rows: Partitions, seed: int) -> Partitions:
+    def groups(self, seed: int) -> Groups | None:
+        """Decide which of the id's values are held out, if there is an id."""
+        if self.sample is None:
+            return None
+        fraction = min(1 / HELD_OUT_OF, staged_rows.MOST_HELD_OUT / (self.sample.tied_rows + self.sample.distinct))
+        return groups.rule_for(self.sample, fraction, seed, by_class=_may_have_classes(self.schema))
+
+    def by_group(self, rows: Partitions, is_held_out: Groups | None) -> Partitions:
         """Give each row the split of its group. One that is in none keeps its own."""
-        sample = self.sample
-        if self.group is None or sample is None:
+        if self.group is None or is_held_out is None:
             return rows
-        fraction = min(1 / HELD_OUT_OF, staged_rows.MOST_HELD_OUT / (sample.tied_rows + sample.distinct))
-        is_held_out = groups.rule_for(sample, fraction, seed, by_class=_may_have_classes(self.schema))
         keys_of = _keys_by_column(self.schema, self.others)[self.group]
 
         def split(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -63,7 +68,7 @@ class TableSplit(NamedTuple):
         are_patterns = copies.are_patterns(few, self.categories, is_only_feature=len(self.schema.features) == 1)
         repeated = f"Rows are repeated ({count(copies.distinct, 'distinct row')} in {copies.rows:,}, by their features)"
         if self.group:
-            say(groups.announcement(self.group, "val_data"))
+            say(groups.announcement(self.group, "split or val_data"))
         elif are_patterns:
             say(f"{repeated}, so a tenth of their copies validate. To validate on unseen rows, give val_data.")
         elif copies.is_dominated:

@@ -9,7 +9,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.schema import LABEL, Schema
+from sparkdl_sync.dataset.holdout import Groups, Holdout
 from sparkdl_sync.dataset.manifest import DataFile, Manifest, Split, is_dataset
 from sparkdl_sync.dataset.petastorm_metadata import common_metadata
 from sparkdl_sync.dataset.writing import class_warnings, repeats, staged_rows, statistics
@@ -45,6 +46,16 @@ class _WrittenFile(NamedTuple):
     class_rows: Counter[int]
 
 
+class Target(NamedTuple):
+    """Where and how rows are written."""
+
+    schema: Schema
+    fingerprint: str
+    dataset: Location
+    prefix: str = "part-"
+    least_groups: int = 1  # in a split
+
+
 def write_for_training(
     table: Table,
     val_table: Table | None,
@@ -54,17 +65,19 @@ def write_for_training(
     folder: Location,
     *,
     needs_labels: bool,
+    holdout: Holdout | None = None,
 ) -> Location:
     """Write a dataset in `folder`. Its name follows from its content, so that the same rows are written once.
 
     `given_files` are the encoding files that do not follow from the rows, such as tokenizers.
+    `holdout` is the rule that gave `val_table`, if one did.
     """
     others = other_ids(table, schema) if val_table is None else ()
     with contextlib.ExitStack() as stack:
         rows = both_splits(table, val_table, schema, seed, others, needs_labels=needs_labels)
         rows = stack.enter_context(rows.cached())
         split = TableSplit.of(schema, others, rows) if val_table is None else None
-        rows, counted = _by_group(rows, schema, split, seed)
+        rows, counted, groups = _by_group(rows, schema, split, seed)
         staged_rows.require_usable(schema, counted)
         fingerprint = _fingerprint(schema, counted, given_files)
         dataset = folder / f"table-{fingerprint[:16]}"
@@ -85,19 +98,24 @@ def write_for_training(
         tokenized = tuple(feature for feature in schema.features if feature.file in given_files)
         say_remarks(count_remarks(table, Schema(layout="named", features=tokenized), given_files))
         encoding_files.write(dataset, files | dict(given_files))
-        _write(rows, schema, counted, fingerprint, seed, dataset, split.group if split else None)
+        if holdout is None and (groups or val_table):
+            holdout = Holdout(by="found id" if groups else "val_data", groups=groups)
+        _write(rows, schema, counted, fingerprint, dataset, seed=seed, group=split and split.group, holdout=holdout)
     return dataset
 
 
-def _by_group(rows: Partitions, schema: Schema, split: TableSplit | None, seed: int) -> tuple[Partitions, Census]:
+def _by_group(
+    rows: Partitions, schema: Schema, split: TableSplit | None, seed: int
+) -> tuple[Partitions, Census, Groups | None]:
     """Keep each group in one split. The draw is repeated if it holds out a stand-in that has very many rows."""
     for draw in range(_MOST_DRAWS):
-        drawn = split.by_group(rows, seed + draw) if split else rows
+        groups = split.groups(seed + draw) if split else None
+        drawn = split.by_group(rows, groups) if split else rows
         counted = staged_rows.census(schema, drawn)
         is_drawn = split and split.sample and not split.sample.is_whole
         if not is_drawn or counted.rows["val"] <= _MOST_VALIDATING * counted.rows.total():
             break
-    return drawn, counted
+    return drawn, counted, groups
 
 
 def _placed(
@@ -124,7 +142,7 @@ def write_for_evaluation(table: Table, schema: Schema, dataset: Location, *, nee
         staged_rows.require_usable(schema, counted)
         if not counted.rows:
             raise UsageError(f"The table has no rows {'with a label ' if schema.label else ''}to evaluate on.")
-        _write(staged_rows.usable(rows), schema, counted, _fingerprint(schema, counted, {}), 0, dataset)
+        _write(staged_rows.usable(rows), schema, counted, _fingerprint(schema, counted, {}), dataset, seed=0)
 
 
 def both_splits(
@@ -144,18 +162,20 @@ def _fingerprint(schema: Schema, counted: Census, files: Mapping[str, bytes]) ->
 
 
 def _write(
-    rows: Partitions,
-    schema: Schema,
-    counted: Census,
-    fingerprint: str,
-    seed: int,
-    dataset: Location,
-    group: str | None = None,
+    rows: Partitions, schema: Schema, counted: Census, fingerprint: str, dataset: Location, **facts: Any
 ) -> None:
-    """Write the files, then Petastorm's description of them, and last the manifest."""
+    """Write the files, then Petastorm's description of them, and last the manifest, with these `facts` in it."""
+    splits = write_splits(rows, counted, Target(schema, fingerprint, dataset))
+    for name, split in splits.items():
+        (dataset / name / "_common_metadata").write(common_metadata(split, schema))
+    Manifest(fingerprint=fingerprint, schema=schema, source="a table", splits=splits, **facts).write(dataset)
+
+
+def write_splits(rows: Partitions, counted: Census, target: Target) -> dict[str, Split]:
+    """Write the rows' files, and describe each split that has any."""
     counts = [max(1, ceil_div(counted.bytes[split], shards.FILE_BYTES)) for split in SPLITS]
     placed = rows.map(functools.partial(_with_files, counts), rows.schema.append(pa.field(_FILE, pa.int64())))
-    write = functools.partial(_write_files, schema, fingerprint, dataset)
+    write = functools.partial(_write_files, target._replace(least_groups=ceil_div(target.least_groups, counts[0])))
     written = [file for some in placed.grouped([_FILE], 2 * sum(counts), [ORDER]).results(write) for file in some]
     splits = {}
     for name in filter(counted.rows.get, SPLITS):
@@ -163,12 +183,9 @@ def _write(
         if sum(each.hashes for each in own) != counted.hashes[name]:
             raise UsageError("The DataFrame gave other rows the second time. Cache it, or save it first.")
         by_class = sum((each.class_rows for each in own), Counter[int]())
-        class_rows = tuple(by_class[index] for index in range(len(schema.classes)))
+        class_rows = tuple(by_class[index] for index in range(len(target.schema.classes)))
         splits[name] = Split(rows=counted.rows[name], class_rows=class_rows, files=tuple(each.file for each in own))
-        (dataset / name / "_common_metadata").write(common_metadata(splits[name], schema))
-    Manifest(fingerprint=fingerprint, seed=seed, schema=schema, source="a table", group=group, splits=splits).write(
-        dataset
-    )
+    return splits
 
 
 def _with_files(counts: list[int], batches: Batches) -> Batches:
@@ -179,12 +196,12 @@ def _with_files(counts: list[int], batches: Batches) -> Batches:
         yield pa.RecordBatch.from_arrays([*batch.columns, pa.array(files)], [*batch.schema.names, _FILE])
 
 
-def _write_files(schema: Schema, fingerprint: str, dataset: Location, batches: Batches) -> list[_WrittenFile]:
+def _write_files(target: Target, batches: Batches) -> list[_WrittenFile]:
     written = []
     for file, pieces in itertools.groupby(_pieces(batches), lambda piece: piece[_FILE][0].as_py()):
         (rows,) = pa.Table.from_batches(list(pieces)).combine_chunks().to_batches()
-        place = dataset / SPLITS[file % 2] / f"part-{file // 2:05d}.parquet"
-        written.append(_write_file(schema, fingerprint, place, rows))
+        place = target.dataset / SPLITS[file % 2] / f"{target.prefix}{file // 2:05d}.parquet"
+        written.append(_write_file(target, place, rows))
     return written
 
 
@@ -197,7 +214,8 @@ def _pieces(batches: Batches) -> Iterator[pa.RecordBatch]:
             start += rows
 
 
-def _write_file(schema: Schema, fingerprint: str, place: Location, rows: pa.RecordBatch) -> _WrittenFile:
+def _write_file(target: Target, place: Location, rows: pa.RecordBatch) -> _WrittenFile:
+    schema = target.schema
     class_rows: Counter[int] = Counter()
 
     def row_group(run: range) -> Rows:
@@ -210,6 +228,7 @@ def _write_file(schema: Schema, fingerprint: str, place: Location, rows: pa.Reco
         return stored
 
     orders = hashes_in(rows)
-    digest = hashlib.sha256(fingerprint.encode() + orders.tobytes()).hexdigest()
-    file = write_file(place, schema.arrow_schema(), staged_rows.row_bytes(schema, rows).tolist(), row_group, digest)
+    digest = hashlib.sha256(target.fingerprint.encode() + orders.tobytes()).hexdigest()
+    sizes = staged_rows.row_bytes(schema, rows).tolist()
+    file = write_file(place, schema.arrow_schema(), sizes, row_group, digest, target.least_groups)
     return _WrittenFile(place.parent.name, file, sum(orders.tolist()), class_rows)

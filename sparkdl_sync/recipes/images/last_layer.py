@@ -175,7 +175,7 @@ class FeatureExtractor:
         targets = [
             one.new_zeros(split.rows, *one.shape[1:], device=processor.device) for one in self._first_targets(name)
         ]
-        feed = Feed(self._dataset, self._manifest, name, self._task, self._config, processor, training=False)
+        feed = Feed(self._dataset, self._manifest, name, self._task.loader, self._config, processor, training=False)
         share = list(evaluation_share(split.group_rows, self._config.micro_batch, collective.rank, collective.size))
         with torch.no_grad(), processor.autocast():
             for planned, batch in zip(share, feed.batches(share), strict=True):
