@@ -142,10 +142,12 @@ class Location:
         with_retries(self, lambda: self._system.remove(self.path))
 
     def make_folder(self) -> None:
-        """Make a folder with the usual access, unless it exists. Every store does that for a file in it."""
+        """Make a folder with its parent's access, unless it exists."""
         if not self.exists():
-            (self / ".new").write(b"")
-            (self / ".new").remove()
+            self.parent.make_folder()
+            with_retries(self, lambda: self._system.make_private_folder(self.path))
+            if access := self.parent.access():
+                self.grant(access)
 
     def make_private_folder(self) -> None:
         """Make a folder that only this user may enter, or close one that was left open.

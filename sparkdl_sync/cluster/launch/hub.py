@@ -68,6 +68,7 @@ class Hub:
         if rank in self._links or rank not in range(len(self.roll_call.seated) or self._workers):
             raise ValueError(f"No link is awaited for the rank {rank}.")
         self._links[rank] = request.writer
+        self.roll_call.links += 1
         try:
             request.writer.write(reply(HTTPStatus.OK))
             if connection := request.writer.get_extra_info("socket"):

@@ -34,6 +34,8 @@ class RollCall:
     def __init__(self) -> None:
         self._waiting: dict[Future[bytes | None], Arrival] = {}
         self.seated: set[int] = set()
+        self._bystanders: set[Future[bytes | None]] = set()  # those that were waiting when the gang was seated
+        self.links = 0
         self._is_over = False
 
     async def answer(self, request: HttpRequest) -> bytes | None:
@@ -60,11 +62,13 @@ class RollCall:
         return list({each.task: each for each in arrivals if each.task not in self.seated}.values())
 
     def lost(self) -> int:
-        """Count the tasks with a place that have come a second time, as they do when their first process has died."""
-        return len(self.seated & {arrival.task for arrival in list(self._waiting.values())})
+        """Count the tasks that have come again since they were seated, while some rank is yet to open its link."""
+        newcomers = [arrival for reply, arrival in list(self._waiting.items()) if reply not in self._bystanders]
+        return len(self.seated & {arrival.task for arrival in newcomers}) if self.links < len(self.seated) else 0
 
     def seat(self, members: Sequence[Arrival]) -> None:
         """Give these tasks their ranks. No other ever gets one."""
+        self._bystanders = set(self._waiting.copy())
         self.seated = {member.task for member in members}
         hosts = [member.host for member in members]
         places = {id(member): place for place, member in enumerate(members)}

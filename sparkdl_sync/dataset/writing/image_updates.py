@@ -84,7 +84,8 @@ def change_of(
     if not entries and not gone:
         return None
 
-    staying = [entry for entry in index if (entry.split, entry.file) not in retired]
+    seen = {entry: entry._replace(size=image.file.size, stamp=float(image.file.stamp)) for image, entry in kept}
+    staying = [seen.get(entry, entry) for entry in index if (entry.split, entry.file) not in retired]
     remembered = [entry._replace(file="") for entry in gone if entry.split != "train"]
     names = tuple(map(storable, classes))
     readable = (*(old.class_names or old.classes), *(found.names.get(name, name) for name in names[len(old.classes) :]))
