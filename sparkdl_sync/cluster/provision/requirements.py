@@ -52,7 +52,8 @@ def _source_of(package: dict[str, Any]) -> str:
 def _require_new(package: dict[str, Any], file: Path) -> None:
     """Two versions of a package would both be on the path, and the environment's others were built for its own."""
     name = package["metadata"]["name"]
-    for present in metadata.distributions(name=name):
+    fetched = str(cache_folder() / "requirements")  # An earlier session of this process has put it on the path.
+    for present in metadata.distributions(name=name, path=[each for each in sys.path if not each.startswith(fetched)]):
         raise UsageError(
             f"{file} needs {name} {package['metadata']['version']}, and this environment has {present.version}. "
             f"Allow that version, or install the requirements here: pip install -r {file}"
