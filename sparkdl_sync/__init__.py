@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from sparkdl_sync.api.loaders import Loader
     from sparkdl_sync.api.petastorm import petastorm_reader
     from sparkdl_sync.api.pretrained_models import Pretrained
-    from sparkdl_sync.api.results import Run, load
+    from sparkdl_sync.api.results import Run, latest, load
+    from sparkdl_sync.api.searches import search
     from sparkdl_sync.api.sessions import session
     from sparkdl_sync.columns.category import Category
     from sparkdl_sync.columns.image import Image
@@ -46,10 +47,12 @@ __all__ = [
     "WorkerError",
     "decode_image",
     "fit",
+    "latest",
     "load",
     "petastorm_reader",
     "prepare",
     "run",
+    "search",
     "session",
 ]
 
@@ -67,10 +70,12 @@ _HOMES = {
     "Text": "columns.text",
     "decode_image": "images.decode",
     "fit": "api.fitting",
+    "latest": "api.results",
     "load": "api.results",
     "petastorm_reader": "api.petastorm",
     "prepare": "api.datasets",
     "run": "api.functions",
+    "search": "api.searches",
     "session": "api.sessions",
 }
 

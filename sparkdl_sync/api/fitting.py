@@ -5,26 +5,27 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sparkdl_sync.api import own_model
-from sparkdl_sync.api.results import Run
+from sparkdl_sync.api.results import LatestRun, Run
 from sparkdl_sync.columns.declared import Source
 from sparkdl_sync.columns.kinds import checked, checked_label
-from sparkdl_sync.config.resolve import given_settings, resolve
-from sparkdl_sync.config.schema import CUSTOM, flatten
+from sparkdl_sync.config.resolve import given_settings, resolve, unchecked
+from sparkdl_sync.config.schema import CUSTOM, RunConfig, flatten
 from sparkdl_sync.console import say
 from sparkdl_sync.dataset.opening import open_dataset
-from sparkdl_sync.driver.gangs import on_spark, with_gpus
+from sparkdl_sync.driver import earlier_runs
+from sparkdl_sync.driver.gangs import GangSource, on_spark, with_gpus
 from sparkdl_sync.driver.given_data import resolve_data
 from sparkdl_sync.driver.table_copies import GivenData
-from sparkdl_sync.driver.training import train
+from sparkdl_sync.driver.training import running_users_code, train
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_files
 from sparkdl_sync.recipes import init_from
 from sparkdl_sync.runs.folder import RunFolder
-from sparkdl_sync.storage import PathLike, locate
+from sparkdl_sync.storage import Location, PathLike, locate
 from sparkdl_sync.tasks.spec import OwnParts
 
 if TYPE_CHECKING:
@@ -90,57 +91,124 @@ def fit(
     Raises:
         RunStoppedError: A budget was spent or a stop was requested. The same call resumes the run.
     """
-    optimizer = settings.pop("optimizer") if callable(settings.get("optimizer")) else None
-    own_metrics, built_in_metrics = _split_metrics(metrics)
-    if built_in_metrics:
-        settings["metrics"] = built_in_metrics
-    if isinstance(loss, str) and not callable(recipe):
-        settings["tabular.loss"] = loss
-        loss = None
     own = {
         "loss": loss,
         "step": step,
-        "optimizer": optimizer,
-        "metrics": own_metrics or None,
+        "metrics": metrics,
         "transform": transform,
         "val_transform": val_transform,
         "outputs": outputs,
         "allow": allow,
     }
-    given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
-    settings = _spelt_out(settings)
+    given_data = GivenData(data, val_data, listed_features(features), checked_label(label), weight)
     folder = RunFolder(locate(run))
-    parts = None
-    if isinstance(recipe, (str, os.PathLike)):
-        if given:
-            raise UsageError(f"{next(iter(given))}= goes with a model of your own. Give that in place of the recipe.")
-        config = resolve(os.fspath(recipe), settings)
-        chosen = given_settings(os.fspath(recipe), settings)
-    elif callable(recipe):
-        chosen = list(settings)
-        from sparkdl_sync.recipes.custom import trial
-
-        if trial.takes_sizes(recipe):
-            config = resolve(CUSTOM, own_model.with_micro_batch(settings, folder))
-        else:
-            config, parts = own_model.configured(recipe, given, settings, folder)
-    else:
-        raise UsageError(
-            f"fit needs a recipe's name, a YAML file, a module or a factory, not a {type(recipe).__name__}."
-        )
-    chosen += [name for name, value in (("features=", features), ("label=", label), ("weight=", weight)) if value]
+    fitting = Fitting.of(recipe, own, settings).with_earlier_runs(folder)
+    config, parts = fitting.configured(folder)
     gangs = with_gpus(on_spark(master), gpus_per_worker, config.device)
     with contextlib.ExitStack() as stack:
-        given_data = GivenData(data, val_data, listed_features(features), checked_label(label), weight)
-        if callable(recipe):
-            given_data = given_data._replace(needs=own_model.needs_of(parts, has_step=step is not None))
-        config, dataset = resolve_data(config, given_data, folder, stack, master, workers)
-        if parts is None and callable(recipe):
+        config, dataset = resolve_data(config, fitting.described(given_data, parts), folder, stack, master, workers)
+        chosen = fitting.chosen + [f"{name}=" for name in ("features", "label", "weight") if getattr(given_data, name)]
+        parts = fitting.train(config, parts, dataset, folder, Gang(gangs, workers, min_workers), chosen)
+    return fitting.result(folder, parts)
+
+
+class Gang(NamedTuple):
+    source: GangSource
+    workers: int | None
+    least: int | None = None
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """A recipe or a model, with a user's other parts by their arguments' names, and the dotted settings."""
+
+    recipe: Any
+    own: dict[str, Any]
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, recipe: Any, own: Mapping[str, Any], settings: Mapping[str, Any]) -> Fitting:
+        own = dict(own)
+        settings = dict(settings)
+        own["optimizer"] = settings.pop("optimizer") if callable(settings.get("optimizer")) else None
+        own_metrics, built_in_metrics = _split_metrics(own.get("metrics"))
+        own["metrics"] = own_metrics or None
+        if built_in_metrics:
+            settings["metrics"] = built_in_metrics
+        if isinstance(own.get("loss"), str) and not callable(recipe):
+            settings["tabular.loss"] = own.pop("loss")
+        given = {name: value for name, value in own.items() if value is not None}
+        if isinstance(recipe, (str, os.PathLike)):
+            if given:
+                raise UsageError(
+                    f"{next(iter(given))}= goes with a model of your own. Give that in place of the recipe."
+                )
+            recipe = os.fspath(recipe)
+        elif not callable(recipe):
+            raise UsageError(
+                f"fit needs a recipe's name, a YAML file, a module or a factory, not a {type(recipe).__name__}."
+            )
+        return cls(recipe, given, _spelt_out(settings))
+
+    @property
+    def chosen(self) -> list[str]:
+        """The names of the settings that the user chose."""
+        return list(self.settings) if callable(self.recipe) else given_settings(self.recipe, self.settings)
+
+    def changed(self, settings: Mapping[str, Any]) -> Fitting:
+        return replace(self, settings=self.settings | _spelt_out(dict(settings)))
+
+    def with_earlier_runs(self, folder: RunFolder) -> Fitting:
+        """Settle which runs `latest` means. Once this run has begun, that may be another than it gives now."""
+        settings = dict(self.settings)
+        for name, value in self.settings.items():
+            if isinstance(value, LatestRun) and folder.is_started():
+                settings[name] = earlier_runs.LATEST + value.folder
+        written = settings if callable(self.recipe) else unchecked(self.recipe, settings)
+        return replace(self, settings=settings | earlier_runs.resolved(written, folder))
+
+    def unbuilt(self, folder: RunFolder) -> RunConfig:
+        """Check the settings without building a user's model, which may add some."""
+        if callable(self.recipe):
+            return resolve(CUSTOM, own_model.with_micro_batch(self.settings, folder))
+        return resolve(self.recipe, self.settings)
+
+    def configured(self, folder: RunFolder) -> tuple[RunConfig, OwnParts | None]:
+        """Give the run's settings, and any parts. A factory that needs the data's sizes gives none yet."""
+        if callable(self.recipe):
+            from sparkdl_sync.recipes.custom import trial
+
+            if not trial.takes_sizes(self.recipe):
+                with running_users_code:
+                    return own_model.configured(self.recipe, self.own, self.settings, folder)
+        return self.unbuilt(folder), None
+
+    def described(self, data: GivenData, parts: OwnParts | None) -> GivenData:
+        """Add what a user's model says about the data that it needs."""
+        if not callable(self.recipe):
+            return data
+        return data._replace(needs=own_model.needs_of(parts, has_step="step" in self.own))
+
+    def train(
+        self,
+        config: RunConfig,
+        parts: OwnParts | None,
+        dataset: Location,
+        folder: RunFolder,
+        gang: Gang,
+        chosen: Sequence[str],
+    ) -> OwnParts | None:
+        """Train on a dataset, and give the user's parts."""
+        if parts is None and callable(self.recipe):
             sizes = init_from.sizes(config, *open_dataset(dataset, config.data, folder), folder)
-            settings |= flatten({"data": config.data.model_dump(exclude_unset=True)})
-            config, parts = own_model.configured(recipe, given, settings, folder, sizes)
-        train(config, dataset, folder.root, workers, gangs, min_workers, parts, chosen)
-    return Run(str(folder.root)) if parts is None else _with_objects(folder, parts)
+            settings = self.settings | flatten({"data": config.data.model_dump(exclude_unset=True)})
+            with running_users_code:
+                config, parts = own_model.configured(self.recipe, self.own, settings, folder, sizes)
+        train(config, dataset, folder.root, gang.workers, gang.source, gang.least, parts, chosen)
+        return parts
+
+    def result(self, folder: RunFolder, parts: OwnParts | None) -> Run:
+        return Run(str(folder.root)) if parts is None else _with_objects(folder, parts)
 
 
 def listed_features(

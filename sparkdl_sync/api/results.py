@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files
-from sparkdl_sync.runs import events
+from sparkdl_sync.runs import events, listing
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import PathLike, locate
 
@@ -143,6 +143,25 @@ class Run(os.PathLike[str]):
     def __repr__(self) -> str:
         status = self.status
         return f"Run({self.path!r}, state={status['state']!r}, step={status['step']}, metrics={status['metrics']})"
+
+
+class LatestRun(Run):
+    """The run that `latest` has found below `folder`."""
+
+    folder: str
+
+
+def latest(folder: PathLike) -> Run | None:
+    """Give the newest run below a folder that has a model and met its requirements, or None if there is none.
+
+    Given to `fit`, it stands for what it meant when that run began, so a retry does the same.
+    """
+    found = listing.latest(locate(folder))
+    if found is None:
+        return None
+    run = LatestRun(str(found))
+    run.folder = str(locate(folder))
+    return run
 
 
 def load(

@@ -5,7 +5,8 @@ from __future__ import annotations
 # These are computed on request, over the whole split.
 OF_THE_POSITIVE_CLASS = ("f1", "precision", "recall")
 OF_RANKING = ("auc", "average_precision")
-OF_CLASSES = (*OF_RANKING, *OF_THE_POSITIVE_CLASS)
+OF_COUNTS = (*OF_THE_POSITIVE_CLASS, "min_recall")
+OF_CLASSES = (*OF_RANKING, *OF_COUNTS)
 # A regression always has these.
 OF_NUMBERS = ("mae", "mse", "rmse")
 BUILT_IN = (*OF_CLASSES, *OF_NUMBERS, "miou")

@@ -30,7 +30,12 @@ def built_in_recipes() -> dict[str, Path]:
 
 def resolve(recipe: str, overrides: Mapping[str, Any]) -> RunConfig:
     """Give the settings of a built-in recipe or a YAML file. Overrides may be nested or dotted."""
-    return validate(overridden(_read_recipe(recipe), flatten(dict(overrides))))
+    return validate(unchecked(recipe, overrides))
+
+
+def unchecked(recipe: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Give those settings by dotted name, as they were written."""
+    return overridden(_read_recipe(recipe), flatten(dict(overrides)))
 
 
 def given_settings(recipe: str, overrides: Mapping[str, Any]) -> list[str]:
@@ -71,7 +76,7 @@ def validate(settings: Mapping[str, Any]) -> RunConfig:
         settings = {"local_steps": _HOGWILD_STEPS, "device": "cpu", **settings}
     tree: dict[str, Any] = {}
     for name, value in settings.items():
-        if name.startswith("require."):
+        if name.startswith("require.") and name != "require.no_worse_than":
             # On a command line, require.NAME<=0.2 is cut at its equals sign.
             metric = metric_names.full_name(name.removeprefix("require.").rstrip("<>"))
             tree.setdefault("require", {})[metric] = f"{name[-1]}={value}" if name[-1] in "<>" else value
@@ -130,6 +135,8 @@ def overridden(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, A
 
 def _as_list(name: str, value: Any) -> Any:
     """Let a list be written as `30,60,80` or `30`, which a shell leaves alone."""
+    if name == "track" and value is None:
+        return ()
     if isinstance(_DEFAULTS[name], tuple) and isinstance(value, (str, int, float)):
         return [part.strip() for part in str(value).split(",") if part.strip()]
     return value

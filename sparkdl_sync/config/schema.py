@@ -82,6 +82,7 @@ PLACEMENT = frozenset(
         "exchange",
         "noise_every",
         "metrics",
+        "track",
     }
 )
 
@@ -256,6 +257,7 @@ class Require(Section):
     val_mae: Limit | None = None
     val_mse: Limit | None = None
     train_loss: Limit | None = None
+    no_worse_than: Annotated[str, Field(min_length=1)] | None = None  # another run
 
     @field_validator("val_top1", "val_top5")
     @classmethod
@@ -267,7 +269,7 @@ class Require(Section):
     def bounds(self) -> dict[str, Bound]:
         return {
             name: Bound(float(given[2:]), given[0]) if isinstance(given, str) else Bound(given, "")
-            for name, given in self.model_dump(exclude_none=True).items()
+            for name, given in self.model_dump(exclude_none=True, exclude={"no_worse_than"}).items()
         }
 
 
@@ -291,6 +293,7 @@ class RunConfig(Section):
     best: Annotated[str | None, BeforeValidator(_metric)] = None
     positive: Annotated[str | None, BeforeValidator(_class_name)] = None
     patience: Count | None = None
+    hurdles: tuple[tuple[Annotated[Positive, Field(lt=1)], float], ...] = ()  # each a part of the run, and a value
     metrics: tuple[str, ...] = ()
     local_steps: Count = 1
     updates: Literal["synchronous", "hogwild"] = "synchronous"
@@ -313,6 +316,7 @@ class RunConfig(Section):
     cuda_graph: bool = True
     max_steps: Count | None = None
     noise_every: Natural = 5
+    track: tuple[Literal["mlflow", "tensorboard"], ...] = ()
     checkpoint: Checkpoint = Checkpoint()
     loader: Loader = Loader()
     exchange: Exchange = Exchange()
@@ -440,6 +444,8 @@ class RunConfig(Section):
             raise ValueError("cutmix, image.randaugment and image.erase need finetune.mode=full.")
 
     def _check_metrics(self) -> None:
+        if self.hurdles and not self.best_metric:
+            raise ValueError("hurdles are values of the metric that best names; give that too, as in best=val_loss.")
         if str(self.best_metric).startswith("train_") or self.best_metric == "val_count":
             raise ValueError(f"best={self.best} does not measure the model on the validation split; use val_loss.")
         for name, setting in self.named_metrics.items():

@@ -30,7 +30,7 @@ from sparkdl_sync.errors import (
     WorkerError,
     WorkerLostError,
 )
-from sparkdl_sync.report import page
+from sparkdl_sync.report import page, tracking
 from sparkdl_sync.report.notebook import LiveView, in_notebook
 from sparkdl_sync.report.terminal import TrainingDisplay
 from sparkdl_sync.runs import identity, messages
@@ -71,6 +71,10 @@ class Driver:
 
     def run(self, gangs: GangSource, request: Request) -> None:
         """Train, record how the run ends, and raise unless it succeeded."""
+        with tracking.following(self.job.run, self.job.config, self.recorder):
+            self._run(gangs, request)
+
+    def _run(self, gangs: GangSource, request: Request) -> None:
         try:
             self._train(gangs, replace(request, on_wait=self._on_wait))
         except RunBusyError:
@@ -160,7 +164,7 @@ class Driver:
                 raise
             lost = error
         else:
-            self._conclude(outcome["metrics"], Standing(*outcome["standing"]))
+            self._conclude(outcome["metrics"], Standing(*outcome["standing"]), outcome.get("shortfall"))
             return True
         self.storage.call(lambda: self.held.check(now=True))
         if reason := self.stops.reason():
@@ -171,10 +175,11 @@ class Driver:
             self._recover(lost, suspects)
         return False
 
-    def _conclude(self, metrics: dict[str, float], standing: Standing) -> None:
-        """Record the end of a run whose model was exported, and otherwise say why it was not."""
+    def _conclude(self, metrics: dict[str, float], standing: Standing, shortfall: str | None) -> None:
+        """Record the end of a run whose model was exported, or say why not. `shortfall` is against an earlier model."""
         self.recorder.conclude(metrics, standing)
         unmet = goals_of(self.job.config, self.job.spec).unmet(metrics)
+        unmet += [f"it fails require.no_worse_than, as {shortfall}"] if shortfall else []
         step = self.recorder.status["model_step"]
         earlier = f" The run still serves its model of step {step:,}." if step is not None else ""
         if standing.has_collapsed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Collection
 
@@ -10,7 +11,7 @@ from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say
 from sparkdl_sync.dataset import versions
-from sparkdl_sync.driver import given_tables
+from sparkdl_sync.driver import gate, given_tables
 from sparkdl_sync.driver.announcement import announce
 from sparkdl_sync.driver.attempts import Driver
 from sparkdl_sync.driver.gangs import GangSource
@@ -25,12 +26,16 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_card
 from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.recipes.task_spec import task_spec
+from sparkdl_sync.report import tracking
 from sparkdl_sync.runs import identity, lease
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.retries import retrying
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 from sparkdl_sync.worker.jobs import TrainingJob
+
+# A user's code draws from the global generators, so runs side by side take turns to try theirs.
+running_users_code = threading.RLock()
 
 
 def train(
@@ -62,6 +67,7 @@ def train(
         for notice in identity.notices(folder, definition):
             say(notice)
     if not finished:
+        rival = gate.rival_of(config, spec, plan.manifest.schema, folder)
         fetch_weights(plan)
         versions.note_reader(plan.dataset, plan.manifest, run)
         with (
@@ -74,7 +80,7 @@ def train(
                 checkpoint = folder.checkpoints.newest(say)
                 with recipe.for_workers(spec, folder) as (recipe, spec):
                     job = TrainingJob(
-                        config, plan.dataset, plan.manifest, spec, folder, plan.start_weights, recipe, checkpoint
+                        config, plan.dataset, plan.manifest, spec, folder, plan.start_weights, recipe, checkpoint, rival
                     )
                     announce(job, plan.geometry, workers, given)
                     Driver(job, plan.geometry, definition, held, started).run(gangs, plan.request)
@@ -86,7 +92,8 @@ def train(
 
 def _spec_of(plan: TrainingPlan, parts: OwnParts | None) -> TaskSpec:
     try:
-        return task_spec(plan.recipe, plan.config, plan.dataset, plan.manifest, parts, plan.folder)
+        with running_users_code:
+            return task_spec(plan.recipe, plan.config, plan.dataset, plan.manifest, parts, plan.folder)
     except UsageError as error:
         if parts and error.__cause__ and identity.has_begun(plan.folder):
             others = f"{plan.folder.root} holds a run with a model, loss, step and transform that did not fail."
@@ -123,6 +130,8 @@ def request_for_table(
     folder = RunFolder(run)
     folder.require_usable()
     check_workers(config, config.lane_count, workers, min_workers)
+    gate.earlier_run(config, folder)
+    tracking.require_packages(config)
     recipe = recipe_of(config)
     if fetch and recipe.files:
         with folder.writing():

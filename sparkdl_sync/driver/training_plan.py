@@ -15,7 +15,7 @@ from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import count
 from sparkdl_sync.dataset.manifest import Manifest, require_files
 from sparkdl_sync.dataset.opening import open_dataset
-from sparkdl_sync.driver import own_copies
+from sparkdl_sync.driver import gate, own_copies
 from sparkdl_sync.driver.gangs import check_request
 from sparkdl_sync.errors import RequirementError, UsageError
 from sparkdl_sync.formats import model_files
@@ -23,6 +23,7 @@ from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.recipes import init_from
 from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.recipes.registry import recipe_of
+from sparkdl_sync.report import tracking
 from sparkdl_sync.runs import events, identity, lease, start_weights
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
@@ -83,6 +84,8 @@ def plan_training(
     weights = None
     if not finished:
         require_files(root, manifest)
+        gate.earlier_run(config, folder)
+        tracking.require_packages(config)
         run.require_writable()
         lease.require_free(folder.leases)
         weights = recipe.start_weights(config, folder)
@@ -120,9 +123,10 @@ def completed_config(
     completed |= {"epochs": epochs, "min_steps": None, "ema": recipe.ema(config, manifest.schema, epochs * rows)}
     if begun:
         completed |= runs.former_defaults(config, begun)
-    for name, path in (("init_from", config.init_from), ("finetune.weights", config.finetune.weights)):
-        completed[name] = path and str(locate(path))
-    return validate(flatten(config.model_dump()) | completed)
+    settings = flatten(config.model_dump())
+    for name in ("init_from", "finetune.weights", "require.no_worse_than"):
+        completed[name] = settings[name] and str(locate(settings[name]))
+    return validate(settings | completed)
 
 
 def whole_image_settings(
@@ -169,6 +173,7 @@ def is_finished(folder: RunFolder, config: RunConfig, manifest: Manifest, defini
         )
     finished = has_succeeded and (step == total or status["stopped_early"]) and model_files.has_model(folder.model)
     finished = finished and config.named_metrics.keys() <= status["metrics"].keys()  # A new one must be measured.
+    finished = finished and config.require.no_worse_than in (None, folder.config().require.no_worse_than)
     goals = Goals(config, identity.keeps_former_defaults(folder))
     if finished and (unmet := goals.unmet(status["metrics"])):
         raise RequirementError(f"{folder.root} is finished, but {'; '.join(unmet)}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
@@ -17,7 +18,7 @@ from sparkdl_sync.engine.evaluation import Evaluation, evaluate
 from sparkdl_sync.engine.feed import Feeds
 from sparkdl_sync.engine.journal import Journal
 from sparkdl_sync.engine.local_sgd import HogwildStepper, LocalStepper
-from sparkdl_sync.engine.state import TrainState
+from sparkdl_sync.engine.state import Best, TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Task
 from sparkdl_sync.engine.worker import Worker
@@ -130,7 +131,20 @@ class Trainer:
     def _is_out_of_patience(self) -> bool:
         best = self._state.best
         patience = self._config.patience
-        return best is not None and patience is not None and best.validations_since >= patience
+        return best is not None and (
+            self._has_missed_a_hurdle(best) or best.validations_since >= (patience or math.inf)
+        )
+
+    def _has_missed_a_hurdle(self, best: Best) -> bool:
+        """Hurdles are taken at the ends of epochs, by the best value so far."""
+        progress = self._progress
+        epochs, within = divmod(progress.samples_seen, self._geometry.samples)
+        if not self._config.hurdles or within or progress.validated_step != progress.step or not best.score:
+            return False
+        sign = 1 if self._task.goal[0].higher_is_better else -1
+        return any(
+            best.score[0] < sign * value for part, value in self._config.hurdles if epochs / self._config.epochs >= part
+        )
 
     def _return_to_best(self) -> None:
         """Put the best weights back, with their step and their metrics. No checkpoint is written after this."""

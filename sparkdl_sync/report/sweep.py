@@ -23,6 +23,7 @@ from sparkdl_sync.storage.replacing import Output, json_with
 FORMAT_VERSION = 1
 _LAST_EPOCHS = 5
 _POINTS = 60
+_NOTE = "An error is the median of a run's last five epochs: the mean and standard deviation over the seeds."
 HEADER = ("case", "batch", "steps", "runs", "error, %", "at the end, %")
 # What a sweep writes beside its runs.
 OUTPUTS = {
@@ -132,7 +133,9 @@ def files(found: Sequence[Row], title: str) -> dict[str, str]:
     charts = {name: chart for name, chart in plots.items() if chart}
     texts = {name: render("picture.svg", chart=chart) for name, chart in charts.items()}
     table = list(map(cells, found))
-    texts["sweep.html"] = render("sweep.html", title=title, header=HEADER, rows=table, charts=charts.values())
+    texts["sweep.html"] = render(
+        "sweep.html", title=title, header=HEADER, rows=table, note=_NOTE, charts=charts.values()
+    )
     return texts
 
 

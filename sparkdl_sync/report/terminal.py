@@ -68,7 +68,7 @@ class TrainingDisplay:
             case messages.BatchGrown():
                 say(f"The batch grows to {message.batch_size:,} after step {message.step:,}.")
             case messages.StoppedEarly():
-                say(f"Stopping after step {message.step:,}: the last validations have brought no gain.")
+                say(f"Stopping after step {message.step:,}: its validations promise no gain.")
             case messages.Evaluating() if self._training_bar:
                 self._training_bar.update(self._samples_done, f"validating, {message.done:,} {self._unit} done")
             case messages.Validated():

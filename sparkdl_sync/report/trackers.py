@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import itertools
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.runs.events import read_events
+from sparkdl_sync.runs.events import StoredEvent, read_events
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.receipts import Receipt
@@ -42,18 +43,38 @@ def log_folders(runs: Sequence[RunFolder], logs: Location) -> list[tuple[RunFold
     return pairs
 
 
-def to_tensorboard(folder: RunFolder, logs: Location) -> None:
-    """Write a run's events in place of its earlier logs, in a folder from `log_folders`. Other files there stay."""
-    from torch.utils.tensorboard import SummaryWriter
+class TensorBoardCopy:
+    """A run's logs in a local folder, in place of its earlier ones. Other files there stay."""
 
-    suffix = _log_suffix(folder)
-    for name in _log_names(logs):
-        if name.endswith(suffix):
-            (logs / name).remove()
-    with SummaryWriter(str(logs), filename_suffix=suffix) as writer:
-        for name, value, step, when in _scalars(folder):
-            writer.add_scalar(name, value, step, when)
-    Receipt(logs, _LOG).record(lambda path: path.endswith(suffix))
+    def __init__(self, folder: RunFolder, logs: Location) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._logs = logs
+        self._suffix = _log_suffix(folder)
+        for name in _log_names(logs):
+            if name.endswith(self._suffix):
+                (logs / name).remove()
+        self._writer = SummaryWriter(str(logs), filename_suffix=self._suffix)
+        self._last: dict[str, int] = {}
+
+    def add(self, events: Iterable[StoredEvent]) -> None:
+        for name, value, step, when in _scalars(events, self._last):
+            self._writer.add_scalar(name, value, step, when)
+        self._writer.flush()
+
+    def end(self, state: str) -> None:
+        self._writer.close()
+        Receipt(self._logs, _LOG).record(lambda path: path.endswith(self._suffix))
+
+
+def to_tensorboard(folder: RunFolder, logs: Location) -> None:
+    """Write a run's events in a folder from `log_folders`."""
+    _copy_whole(folder, TensorBoardCopy(folder, logs))
+
+
+def _copy_whole(folder: RunFolder, copy: TensorBoardCopy | MlflowCopy) -> None:
+    copy.add(read_events(folder.events_file))
+    copy.end(folder.status()["state"])
 
 
 def _has_no_other_logs(logs: Location, run: RunFolder) -> bool:
@@ -76,7 +97,7 @@ def _identity(run: RunFolder) -> str:
     return f"{run.root} {next(read_events(run.events_file), {}).get('time')}"
 
 
-def mlflow_client(uri: str) -> Any:
+def mlflow_client(uri: str | None) -> Any:
     """Connect to a tracking store, or say what that lacks."""
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
@@ -87,32 +108,49 @@ def mlflow_client(uri: str) -> Any:
         advice = "Give a server's http:// address, or a database such as sqlite:///mlflow.db."
         if importlib.util.find_spec("sqlalchemy") is None:
             advice += " A database needs the whole of MLflow: pip install mlflow"
-        raise UsageError(f"MLflow cannot use the address of --mlflow. {advice}\nMLflow says: {error}") from None
+        raise UsageError(f"MLflow cannot use its address. {advice}\nMLflow says: {error}") from None
+
+
+class MlflowCopy:
+    """A run's copy in MLflow. Only steps after those that are there are added."""
+
+    def __init__(self, folder: RunFolder, client: Any) -> None:
+        from mlflow.entities import Param
+
+        title = os.getenv("MLFLOW_EXPERIMENT_NAME") or "sparkdl-sync"
+        known = client.get_experiment_by_name(title)
+        experiment = known.experiment_id if known else client.create_experiment(title)
+        identity = _identity(folder)
+        # A filter has no way to quote a path, so it asks only for the time at the end.
+        alike = client.search_runs([experiment], f"tags.`{_TAG}` LIKE '% {identity.rpartition(' ')[2]}'")
+        run = next((run for run in alike if run.data.tags[_TAG] == identity), None)
+        run = run or client.create_run(experiment, tags={_TAG: identity}, run_name=folder.root.name)
+        self._client = client
+        self._key = key = run.info.run_id
+        if not run.data.params:
+            client.log_batch(key, params=[Param(k, str(v)) for k, v in folder.config().result_settings().items()])
+        if run.info.status != "RUNNING":
+            client.update_run(key, "RUNNING")
+        self._last = {
+            name: max(each.step for each in client.get_metric_history(key, name)) for name in run.data.metrics
+        }
+
+    def add(self, events: Iterable[StoredEvent]) -> None:
+        from mlflow.entities import Metric
+
+        scalars = _scalars(events, self._last, _for_mlflow)
+        metrics = (Metric(name, value, int(when * 1000), step) for name, value, step, when in scalars)
+        while some := list(itertools.islice(metrics, 1000)):
+            self._client.log_batch(self._key, metrics=some)
+
+    def end(self, state: str) -> None:
+        if ending := {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}.get(state):
+            self._client.set_terminated(self._key, ending)
 
 
 def to_mlflow(folder: RunFolder, client: Any) -> None:
-    """Copy a run into the experiment sparkdl-sync. Only steps after those that are there are added."""
-    from mlflow.entities import Metric, Param
-
-    known = client.get_experiment_by_name("sparkdl-sync")
-    experiment = known.experiment_id if known else client.create_experiment("sparkdl-sync")
-    identity = _identity(folder)
-    # A filter has no way to quote a path, so it asks only for the time at the end.
-    alike = client.search_runs([experiment], f"tags.`{_TAG}` LIKE '% {identity.rpartition(' ')[2]}'")
-    run = next((run for run in alike if run.data.tags[_TAG] == identity), None)
-    if run is None:
-        run = client.create_run(experiment, tags={_TAG: identity}, run_name=folder.root.name)
-        client.log_batch(
-            run.info.run_id, params=[Param(k, str(v)) for k, v in folder.config().result_settings().items()]
-        )
-    key = run.info.run_id
-    last = {name: max(metric.step for metric in client.get_metric_history(key, name)) for name in run.data.metrics}
-    scalars = (Metric(_for_mlflow(name), value, int(when * 1000), step) for name, value, step, when in _scalars(folder))
-    metrics = (metric for metric in scalars if metric.step > last.get(metric.key, 0))
-    while some := list(itertools.islice(metrics, 1000)):
-        client.log_batch(key, metrics=some)
-    if ending := {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}.get(folder.status()["state"]):
-        client.set_terminated(key, ending)
+    """Copy a run into MLflow."""
+    _copy_whole(folder, MlflowCopy(folder, client))
 
 
 def _for_mlflow(name: str) -> str:
@@ -120,9 +158,11 @@ def _for_mlflow(name: str) -> str:
     return _NOT_IN_NAMES.sub(lambda sign: "_at_" if sign[0] == "@" else f"_{ord(sign[0]):x}_", name)
 
 
-def _scalars(folder: RunFolder) -> Iterator[tuple[str, float, int, float]]:
-    """Yield the name, value, step and time of every number that is copied."""
-    for event in read_events(folder.events_file):
+def _scalars(
+    events: Iterable[StoredEvent], last: dict[str, int], spelt: Callable[[str], str] = str
+) -> Iterator[tuple[str, float, int, float]]:
+    """Yield the name, value, step and time of every number after the `last` step of its name, and move that on."""
+    for event in events:
         if event["kind"] == "step":
             values = {name: value for name, value in event.items() if name not in ("time", "kind", "step", "epoch")}
         elif event["kind"] == "validation":
@@ -130,4 +170,6 @@ def _scalars(folder: RunFolder) -> Iterator[tuple[str, float, int, float]]:
         else:
             continue
         for name, value in values.items():
-            yield name, value, event["step"], event["time"]
+            if event["step"] > last.get(spelt(name), 0):
+                last[spelt(name)] = event["step"]
+                yield spelt(name), value, event["step"], event["time"]

@@ -18,6 +18,11 @@ _FILE = re.compile(r"step-(?P<step>\d{9}|[1-9]\d{9,})\.(?P<extension>json|safete
 _FROZEN = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
 
 
+def is_own(name: str) -> bool:
+    """Tell whether we write a file of this name in a folder of checkpoints."""
+    return bool(_FILE.fullmatch(name) or _FROZEN.fullmatch(name))
+
+
 @dataclass(frozen=True)
 class Tensors:
     """A file of tensors, and the digest that it must have."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sparkdl_sync.config.schema import RunConfig
@@ -51,7 +51,7 @@ def new_status(earlier: dict[str, Any]) -> dict[str, Any]:
         "interruption": earlier.get("interruption"),
         "error": None,
         "error_kind": None,
-        "started": earlier.get("started") or _now(),
+        "started": earlier.get("started") if earlier else _now(),
         "updated": _now(),
     }
 
@@ -100,6 +100,7 @@ class Recorder:
         self._flushed_at = 0.0
         self._log = EventLog(folder.events_file)
         self.has_begun = False
+        self.listeners: list[Callable[[StoredEvent], None]] = []
         self.status = new_status(folder.status() if folder.is_started() else {})
         self.status.update(total_steps=geometry.total_steps(config.epochs, config.max_steps), positive=positive)
 
@@ -140,7 +141,9 @@ class Recorder:
         stored = event.stored()
         self._diagnosis.see(stored)
         status["warnings"] = self._diagnosis.warnings
-        self._pending.append({"time": _now()} | stored)
+        self._pending.append(timed := {"time": _now()} | stored)
+        for listener in self.listeners:
+            listener(timed)
 
     def conclude(self, metrics: dict[str, float], standing: Standing) -> None:
         """Take in how the weights to export have validated. They need not be the last."""

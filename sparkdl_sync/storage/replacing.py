@@ -160,6 +160,17 @@ def remove_own(folder: Location, own: OwnPaths) -> None:
     remove_within("")
 
 
+def own_bytes(folder: Location, own: OwnPaths, inner: str = "") -> int:
+    """Count the bytes that `remove_own` would free."""
+    sizes = {inner + info.name: info.size for info in _within(folder, inner).list()}
+    ours = [
+        entry.path
+        for entry in _entries(folder, inner)
+        if entry.is_plain and (own(entry.path) or own(_served_path(entry.path)))
+    ]
+    return sum(own_bytes(folder, own, path) if path.endswith("/") else sizes.get(path, 0) for path in ours)
+
+
 def discard(folder: Location, own: OwnPaths) -> None:
     """Delete what we wrote in a folder, and the folder too if that leaves it empty."""
     remove_own(folder, own)

@@ -42,11 +42,12 @@ class ClassCounts(NamedTuple):
     right: Floats
 
     def scores(self, positive: int | None = None) -> dict[str, float]:
-        """Give the precision, the recall and F1. A class that neither occurs nor is predicted does not count."""
+        """Give precision, recall, F1 and the worst recall. A class that is neither seen nor predicted is left out."""
         counted = np.flatnonzero(self.labelled + self.predicted) if positive is None else [positive]
         totals = {"precision": self.predicted, "recall": self.labelled, "f1": (self.predicted + self.labelled) / 2}
         shares = {name: self.right / np.where(total > 0, total, 1) for name, total in totals.items()}
-        return {name: float(share[counted].mean()) if len(counted) else 0.0 for name, share in shares.items()}
+        scores = {name: float(share[counted].mean()) if len(counted) else 0.0 for name, share in shares.items()}
+        return scores | {"min_recall": float(min(shares["recall"][self.labelled > 0], default=0))}
 
     def mean_iou(self) -> float:
         """Give the mean intersection over union of the classes that occur or are predicted."""

@@ -93,7 +93,7 @@ class LabelMetrics(Metrics):
     def derive(self, means: Mapping[str, float], counts: Tensor) -> dict[str, float]:
         if self._outputs.are_positions and "miou" in self._built_in:
             return {"miou": metrics.ClassCounts(*counts.numpy()).mean_iou()}
-        if set(self._built_in) & set(metric_names.OF_THE_POSITIVE_CLASS):
+        if set(self._built_in) & set(metric_names.OF_COUNTS):
             scores = metrics.ClassCounts(*counts.numpy()).scores(self._outputs.positive_index)
             return {name: scores[name] for name in self._built_in if name in scores}
         return {"rmse": math.sqrt(means["mse"])} if self._outputs.are_numbers and "rmse" in self._built_in else {}

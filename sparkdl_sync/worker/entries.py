@@ -30,6 +30,7 @@ from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs.messages import Notice, Send, TrafficKnown, WorkerJoined, WriteRequest
 from sparkdl_sync.runs.working_folder import WorkingFolder
 from sparkdl_sync.serving import large_models
+from sparkdl_sync.serving.comparison import compare
 from sparkdl_sync.serving.export import build_model, export_model
 from sparkdl_sync.serving.review import review
 from sparkdl_sync.storage.retries import retrying
@@ -74,11 +75,18 @@ def _train(job: TrainingJob, worker: Worker) -> dict[str, Any]:
     if worker.is_first and config.keeps_best:
         goal = task.goal[0].name
         worker.notify(f"The best weights by val_{goal} are those of step {state.progress.step:,}.")
+    verdict = None
+    if job.rival:
+        verdict = compare(job, job.recipe, exported_weights(state.weights()), job.rival, worker)
+        if verdict.has_passed:
+            worker.notify(f"It is no worse: {verdict.text}.")
+    shortfall = verdict.text if verdict and not verdict.has_passed else None
 
     if worker.is_first:
         with worker.heartbeat.checkpointing():
             worker.send(WriteRequest())
-            has_passed = not (standing.has_collapsed or goals_of(config, job.spec).unmet(state.progress.metrics))
+            unmet = goals_of(config, job.spec).unmet(state.progress.metrics)
+            has_passed = not (standing.has_collapsed or unmet or shortfall)
             content = review(job.dataset, job.manifest, job.spec.outputs, validation, state.progress.step)
             if content and (has_passed or not has_model(job.run.model)):
                 importance = job.recipe.importance(state.result.model, task, job, worker)
@@ -86,7 +94,7 @@ def _train(job: TrainingJob, worker: Worker) -> dict[str, Any]:
             if has_passed:
                 weights = exported_weights(state.weights())
                 export_model(job.run.model, job.recipe, config, job.spec, weights, state.progress)
-    return {"metrics": state.progress.metrics, "standing": list(standing)}
+    return {"metrics": state.progress.metrics, "standing": list(standing), "shortfall": shortfall}
 
 
 def evaluate(job: EvaluationJob, placement: Placement, send: Send) -> dict[str, float]:

@@ -22,6 +22,7 @@ from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.worker.importing import garbage_collection_paused
 
 if TYPE_CHECKING:
+    from sparkdl_sync.serving.comparison import Rival
     from sparkdl_sync.serving.large_models import InStorage
 
 
@@ -51,6 +52,7 @@ class TrainingJob(Training, Job):
 
     recipe: Recipe
     checkpoint: Checkpoint | None
+    rival: Rival | None = None
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _stand_ins(monkeypatch, photos, tmp_path):
         (locate(path) / "metadata" / "part-00000").write(b"{}", exclusive=True)
 
     monkeypatch.setattr(attempts, "run_gang", stop_after_preflight)
-    monkeypatch.setattr("sparkdl_sync.driver.sweeping._POLL_SECONDS", 0.005)
+    monkeypatch.setattr("sparkdl_sync.driver.side_by_side._POLL_SECONDS", 0.005)
     for module in (gangs, fitting):
         monkeypatch.setattr(module, "on_spark", lambda _: plain_processes)
     monkeypatch.setattr(demo, "spark_context", lambda *_: contextlib.nullcontext())

@@ -19,7 +19,9 @@ class Pause(TrainerCallback):
 
 torch.manual_seed(0)
 sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-model = BertForSequenceClassification(BertConfig(vocab_size=20, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0))
+model = BertForSequenceClassification(
+    BertConfig(vocab_size=20, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+)
 rows = [{"input_ids": ids, "labels": ids[0] % 2} for ids in torch.randint(20, (64, 5))]
 arguments = TrainingArguments(
     "out", max_steps=8, save_steps=2, save_total_limit=1, use_cpu=True, ddp_backend="gloo", report_to="none"

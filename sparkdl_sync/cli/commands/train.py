@@ -7,7 +7,8 @@ from argparse import ArgumentParser, Namespace
 from sparkdl_sync.cli import options
 from sparkdl_sync.cli.needs import Needs, one_gang
 from sparkdl_sync.cli.output import print_result
-from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve
+from sparkdl_sync.config.resolve import given_settings, parse_pairs, resolve, unchecked
+from sparkdl_sync.driver import earlier_runs
 from sparkdl_sync.errors import RequirementError, RunStoppedError, WorkerError
 from sparkdl_sync.report.terminal import metrics_line
 from sparkdl_sync.runs.folder import RunFolder
@@ -44,10 +45,11 @@ def execute(arguments: Namespace) -> None:
     from sparkdl_sync.driver.table_copies import GivenData
     from sparkdl_sync.driver.training import train
 
+    folder = RunFolder(locate(arguments.run))
     overrides = parse_pairs(arguments.settings)
+    overrides |= earlier_runs.resolved(unchecked(arguments.recipe, overrides), folder)
     config = resolve(arguments.recipe, overrides)
     given = given_settings(arguments.recipe, overrides)
-    folder = RunFolder(locate(arguments.run))
     master = arguments.master
     workers = arguments.workers
     try:
@@ -72,9 +74,11 @@ def needs(arguments: Namespace, dry_run: bool) -> Needs:
     from sparkdl_sync.driver.training import fetch_weights, request_for_table
     from sparkdl_sync.driver.training_plan import plan_training
 
+    run = locate(arguments.run)
+    meant = earlier_runs.resolved(unchecked(arguments.recipe, parse_pairs(arguments.settings)), RunFolder(run))
+    arguments.settings = [*arguments.settings, *(f"{name}={path or 'null'}" for name, path in meant.items())]
     config = resolve(arguments.recipe, parse_pairs(arguments.settings))
     data = locate_table(arguments.data)
-    run = locate(arguments.run)
     if isinstance(data, str) or is_read_as_table(config, data):
         request = request_for_table(config, data, run, arguments.workers, arguments.min_workers, fetch=not dry_run)
         return one_gang(arguments, request)

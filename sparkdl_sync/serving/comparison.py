@@ -1,0 +1,176 @@
+"""Measures a new model beside an earlier one, on the same validation rows, for `require.no_worse_than`.
+
+The earlier model reads the rows by its own rules. The noise of the difference is estimated from disjoint parts of the
+rows, which suits any metric, a user's own too.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.columns import arrays
+from sparkdl_sync.columns.classes import ClassColumn
+from sparkdl_sync.columns.encoder import Rows
+from sparkdl_sync.columns.schema import LABEL
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.dataset.manifest import DataFile, RowGroup, Split
+from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.engine.batch import Batch
+from sparkdl_sync.engine.evaluation import Evaluation, evaluate
+from sparkdl_sync.engine.task import Metric, Task
+from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.formats.model_card import Exported
+from sparkdl_sync.formats.outputs import Outputs
+from sparkdl_sync.recipes.recipe import Recipe, Training
+from sparkdl_sync.schedule import draws
+from sparkdl_sync.schedule.order import MicroBatch
+from sparkdl_sync.serving import large_models
+from sparkdl_sync.serving.export import build_model
+from sparkdl_sync.tasks.spec import TaskSpec
+from sparkdl_sync.tasks.standing import standing_of
+
+_PARTS = 20
+_MOST_ROWS = 200_000
+# A model that is just as good fails once in so many comparisons.
+_FALSE_ALARMS = 0.01
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The earlier model, with a task that reads today's columns and measures today's metrics."""
+
+    path: str
+    model: Exported | large_models.InStorage
+    config: RunConfig
+    spec: TaskSpec
+    had_learned: bool  # on its own validation rows
+
+
+class Verdict(NamedTuple):
+    has_passed: bool
+    text: str
+
+
+def compare(training: Training, recipe: Recipe, weights: dict[str, Tensor], rival: Rival, worker: Worker) -> Verdict:
+    """Every worker takes part, and only the first one's verdict counts."""
+    device = worker.processor.device
+    task = recipe.task(training.config, training.spec, device)
+    model = task.make_model()
+    model.load_state_dict(weights)
+    exported = large_models.whole(rival.model)
+    schema = training.manifest.schema
+
+    def translated(rows: Rows) -> Rows:
+        return rival.spec.schema.read(schema.cells_of(rows))[0]
+
+    ours = _Contestant(training, task, model.to(device), lambda rows: rows, worker)
+    their_task = exported.recipe.task(rival.config, rival.spec, device)
+    theirs = _Contestant(training, their_task, build_model(exported).to(device), translated, worker)
+    numbers = _known_rows(training, rival.spec)
+    if len(numbers) < 2:
+        return Verdict(False, f"{rival.path} knows the classes of {len(numbers)} validation rows, too few to compare")
+    metric = _shared_metric(task.goal[0], training.spec.outputs, rival.spec.outputs)
+    units = [_unit(metric, spec.outputs) for spec in (training.spec, rival.spec)]
+    parts = [numbers, *np.array_split(numbers, max(2, min(_PARTS, len(numbers) // 2)))]
+    measured = [[each.measure(part) for each in (ours, theirs)] for part in parts]
+    values = [[each.metrics[metric.name] * unit for each, unit in zip(pair, units, strict=True)] for pair in measured]
+    if rival.had_learned and standing_of(rival.spec.outputs, measured[0][1]).chance:
+        return Verdict(
+            False,
+            f"{rival.path} had learned, and is no better than chance on these validation rows, so their labels are in "
+            "doubt. If they are right, train once without require.no_worse_than",
+        )
+    return verdict_of(values, metric, rival.path, len(numbers))
+
+
+def verdict_of(values: list[list[float]], metric: Metric, other: str, rows: int) -> Verdict:
+    """Judge pairs of ours and theirs: first on all the rows, and then on each of their parts."""
+    sign = 1 if metric.higher_is_better else -1
+    shortfall, *of_parts = (sign * (theirs - ours) for ours, theirs in values)
+    of_parts = list(filter(math.isfinite, of_parts))  # A part may lack a class that the metric needs.
+    noise = 0.0
+    if len(of_parts) > 1:
+        from scipy.special import stdtrit  # Slow to import.
+
+        errors = float(stdtrit(len(of_parts) - 1, 1 - _FALSE_ALARMS))
+        noise = errors * statistics.stdev(of_parts) / math.sqrt(len(of_parts))
+    ours, theirs = values[0]
+    text = f"val_{metric.name} is {ours:.4g}, and {other} has {theirs:.4g} on the same {rows:,} rows"
+    return Verdict(shortfall <= noise, f"{text}, whose noise is {noise:.2g}")
+
+
+def _shared_metric(goal: Metric, ours: Outputs, theirs: Outputs) -> Metric:
+    """Two regressions with different losses are compared by their squared errors."""
+    have_one_loss = (ours.power, ours.quantile) == (theirs.power, theirs.quantile)
+    return Metric("mse") if goal.name == "loss" and not have_one_loss else goal
+
+
+def _unit(metric: Metric, outputs: Outputs) -> float:
+    """A regression's loss is in a scale of the model's own. Give what turns it into the label's."""
+    if metric.name != "loss" or not (outputs.means and outputs.deviations):
+        return 1
+    if outputs.power:
+        return statistics.fmean(mean ** (2 - outputs.power) for mean in outputs.means)
+    return statistics.fmean(deviation ** (1 if outputs.quantile else 2) for deviation in outputs.deviations)
+
+
+def _known_rows(training: Training, theirs: TaskSpec) -> NDArray[np.int64]:
+    """List the validation rows whose classes the earlier model has, or an even sample of very many."""
+    split = training.manifest.splits["val"]
+    numbers = np.arange(0, split.rows, ceil_div(split.rows, _MOST_ROWS))
+    label = training.manifest.schema.label
+    if not theirs.outputs.classes or label is None:
+        return numbers
+    reader = SplitReader(training.dataset, training.manifest, "val", [LABEL])
+    labels = reader.rows_at(numbers.tolist())[LABEL]
+    if not isinstance(label, ClassColumn):
+        is_index = theirs.outputs.predict_index
+        return numbers[np.asarray(labels) < len(theirs.classes)] if is_index else numbers
+    known = set(map(label.key, theirs.classes))
+    is_new = np.array([label.key(name) not in known for name in label.classes])
+    if arrays.is_list(labels.type):
+        owners = arrays.owners_of(arrays.lengths_of(labels))
+        return np.delete(numbers, owners[is_new[np.asarray(labels.flatten())]])
+    return np.delete(numbers, is_new[np.asarray(labels)])
+
+
+class _Contestant:
+    """Measures a model on some of the validation rows, as if those were a split."""
+
+    def __init__(
+        self, training: Training, task: Task, model: nn.Module, translated: Callable[[Rows], Rows], worker: Worker
+    ) -> None:
+        manifest = training.manifest
+        self._reader = SplitReader(training.dataset, manifest, "val", manifest.schema.arrow_schema().names)
+        self._ends = np.cumsum(manifest.splits["val"].group_rows)
+        self._size = training.config.micro_batch
+        self._task = task
+        self._model = model
+        self._translated = translated
+        self._worker = worker
+
+    def measure(self, numbers: NDArray[np.int64]) -> Evaluation:
+        self._numbers = numbers
+        file = DataFile(name="", size=0, row_groups=(RowGroup(rows=len(numbers), bytes=0),))
+        self.split = Split(rows=len(numbers), class_rows=(), files=(file,))
+        return evaluate(self._task, self._model, self, self._size, self._worker)
+
+    def batches(self, order: Iterable[MicroBatch]) -> Generator[Batch, None, None]:
+        loader = self._task.loader
+        loads = [encoder.loader(0, training=False) for encoder in (loader.inputs, loader.targets)]
+        for planned in order:
+            samples = self._numbers[planned.samples]
+            stored = replace(planned, samples=samples, window=(int(np.searchsorted(self._ends, samples[-1], "right")),))
+            rows = self._translated(self._reader.rows(stored))
+            inputs, targets = (load(planned, rows) for load in loads)
+            batch = Batch(inputs, targets, len(samples), draws.transform_seed(0, 0, planned.number))
+            yield batch.map(lambda tensor: tensor.to(self._worker.processor.device))
