@@ -25,7 +25,7 @@ def other_python(name: str) -> Path:
 def _build(folder: Path, requirements: Path) -> None:
     uv = Path(sys.executable).parent / "uv"
     subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
-    install = ["pip", "install", "--quiet", "--compile-bytecode"]
+    install = ["pip", "install", "--quiet", "--compile-bytecode", "--no-deps"]
     subprocess.run([uv, *install, "--python", folder, "-r", requirements], check=True)
     # What is not in its lock, such as torch, Horovod and this package, is borrowed from this environment.
     borrowed = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -78,3 +79,24 @@ def contest(folder: Path) -> Iterator[Contest]:
         }
         sides = {"ours": lambda: side(sds.prepare)} | peers
         yield Contest("files/s", sides, [("ours", peer) for peer in peers], peers=list(peers))
+
+
+@contextlib.contextmanager
+def update(folder: Path) -> Iterator[Contest]:
+    """Seconds to add 1% to a dataset of the photographs, against preparing it. Each round adds new ones."""
+    source = photographs(folder / "source", TRAIN, VAL)
+    originals = sorted(source.glob("train/*/*.jpg"))[:: TRAIN // ((TRAIN + VAL) // 100)]
+    numbers = itertools.count()
+
+    def grown() -> float:
+        for file, number in zip(originals, numbers, strict=False):
+            file.with_name(f"new-{number}.jpg").write_bytes(file.read_bytes() + str(number).encode())
+        return 1 / rate(1, lambda: sds.prepare(source, folder / "data", update=True))
+
+    def anew() -> float:
+        shutil.rmtree(folder / "anew", ignore_errors=True)
+        return 1 / rate(1, lambda: sds.prepare(source, folder / "anew"))
+
+    with spark():
+        sds.prepare(source, folder / "data", update=True)
+        yield Contest("s", {"ours": grown, "baseline": anew})

@@ -89,6 +89,8 @@ def _range(name: str, values: Any, *, is_whole: bool) -> Range:
     is_pair = isinstance(values, tuple) and len(values) >= 2 and values[2:] in ((), ("log",))
     if not is_pair or not all(isinstance(end, numbers.Real) and not isinstance(end, bool) for end in values[:2]):
         raise UsageError(f'{name} is {values!r:.60}. Give a list of choices, (low, high) or (low, high, "log").')
+    if name in ("batch_size", "micro_batch"):
+        raise UsageError(f"batch_size must be a multiple of micro_batch. Give {name} a list, such as [128, 256].")
     low, high = map(int if is_whole else float, values[:2])
     if not low < high or (len(values) == 3 and low <= 0):
         raise UsageError(f"{name} is {values!r}. A range goes up, and a logarithmic one starts above 0.")

@@ -54,37 +54,33 @@ def rival_of(config: RunConfig, spec: TaskSpec, stored: Schema, run: RunFolder) 
         theirs = replace(theirs, loss_use=LossUse())
     if spec.outputs.positive_class in theirs.classes and len(theirs.classes) == 2:
         theirs = replace(theirs, outputs=theirs.outputs.changed(positive=spec.outputs.positive_class))
-    theirs = replace(theirs, schema=_reading(theirs.schema, stored, other))
-    _require_comparable(config, spec, theirs, other)
+    theirs = replace(theirs, schema=_reading(theirs.schema, stored))
+    _require_comparable(config, spec, theirs, stored, other)
     measuring = {name: getattr(config, name) for name in ("best", "metrics", "micro_batch")}
     their_config = other.config().model_copy(update=measuring | {"mixup": 0, "cutmix": 0, "label_smoothing": 0})
     had_learned = any(event.get("has_learned") for event in read_events(other.events_file))
     return Rival(str(other.root), for_executors(exported, other.model), their_config, theirs, had_learned)
 
 
-def _reading(theirs: Schema, today: Schema, other: RunFolder) -> Schema:
+def _reading(theirs: Schema, today: Schema) -> Schema:
     """Give the earlier model's rules, for today's columns and weights."""
     if theirs.is_one_image and today.is_one_image and theirs.label and today.label:
         label = theirs.label.with_sources(today.label.sources)
         theirs = theirs.with_sources(today.features[0].sources).changed(label=label)
-    theirs = theirs.changed(weight=today.weight, has_ids=False)
-    if missing := [source for source in theirs.sources if source not in today.sources]:
-        raise UsageError(
-            f"{other.root} reads {some(missing)}, which this run's data lacks, so the two cannot be compared. "
-            "Keep those columns, or train once without require.no_worse_than."
-        )
-    return theirs
+    return theirs.changed(weight=today.weight, has_ids=False)
 
 
-def _require_comparable(config: RunConfig, ours: TaskSpec, theirs: TaskSpec, other: RunFolder) -> None:
+def _require_comparable(config: RunConfig, ours: TaskSpec, theirs: TaskSpec, stored: Schema, other: RunFolder) -> None:
     labels = [spec.schema.label and spec.schema.label.source for spec in (ours, theirs)]
     goal = (config.best_metric or "val_loss").removeprefix("val_")
     if labels[0] != labels[1] or bool(ours.classes) != bool(theirs.classes):
-        fault = "predicts something else"
+        fault = "predicts something else. Give the same label"
+    elif missing := [source for source in theirs.schema.sources if source not in stored.sources]:
+        fault = f"reads {some(missing)}, which this run's data lacks. Keep those columns"
     elif goal not in possible_metrics(theirs) or (goal == "loss" and ours.has_own_loss != theirs.has_own_loss):
         fault = f"cannot be given this run's val_{goal}. Name a built-in metric in best"
     elif not theirs.outputs.are_explained and not theirs.has_own_loss:
-        fault = "can be measured only by its own loss"
+        fault = "can be measured only by its own loss. Give the same step"
     else:
         return
-    raise UsageError(f"require.no_worse_than={other.root} {fault}. Or train once without that requirement.")
+    raise UsageError(f"require.no_worse_than={other.root} {fault}, or train once without that requirement.")

@@ -106,8 +106,6 @@ def mlflow_client(uri: str | None) -> Any:
         return MlflowClient(uri)
     except (MlflowException, ImportError) as error:
         advice = "Give a server's http:// address, or a database such as sqlite:///mlflow.db."
-        if importlib.util.find_spec("sqlalchemy") is None:
-            advice += " A database needs the whole of MLflow: pip install mlflow"
         raise UsageError(f"MLflow cannot use its address. {advice}\nMLflow says: {error}") from None
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import one_line, say
@@ -82,8 +84,12 @@ class _Follower:
             if is_last_try:
                 return
 
+    @functools.cached_property
+    def _client(self) -> Any:
+        return trackers.mlflow_client(None) if self.name == "mlflow" else None
+
     def _follow(self, scratch: str) -> None:
-        client = trackers.mlflow_client(None) if self.name == "mlflow" else None
+        client = self._client
         # A run is known by its first event.
         while not self._folder.is_started() or not self._recorder.has_begun:
             if self._ended.wait(_ROUND_SECONDS) and not self._recorder.has_begun:

@@ -58,6 +58,7 @@ class Rival:
 class Verdict(NamedTuple):
     has_passed: bool
     text: str
+    is_tie: bool = False  # The difference is within the noise.
 
 
 def compare(training: Training, recipe: Recipe, weights: dict[str, Tensor], rival: Rival, worker: Worker) -> Verdict:
@@ -75,21 +76,37 @@ def compare(training: Training, recipe: Recipe, weights: dict[str, Tensor], riva
     ours = _Contestant(training, task, model.to(device), lambda rows: rows, worker)
     their_task = exported.recipe.task(rival.config, rival.spec, device)
     theirs = _Contestant(training, their_task, build_model(exported).to(device), translated, worker)
-    numbers = _known_rows(training, rival.spec)
-    if len(numbers) < 2:
-        return Verdict(False, f"{rival.path} knows the classes of {len(numbers)} validation rows, too few to compare")
-    metric = _shared_metric(task.goal[0], training.spec.outputs, rival.spec.outputs)
-    units = [_unit(metric, spec.outputs) for spec in (training.spec, rival.spec)]
+    split = training.manifest.splits["val"]
+    numbers = np.arange(0, split.rows, ceil_div(split.rows, _MOST_ROWS))
+    known = _known_rows(training, rival.spec, numbers)
+    if len(known) < 2:
+        return Verdict(False, f"{rival.path} knows the classes of {len(known)} validation rows, too few to compare")
     parts = [numbers, *np.array_split(numbers, max(2, min(_PARTS, len(numbers) // 2)))]
-    measured = [[each.measure(part) for each in (ours, theirs)] for part in parts]
-    values = [[each.metrics[metric.name] * unit for each, unit in zip(pair, units, strict=True)] for pair in measured]
+    parts = [part for part in parts if np.isin(part, known).any()]
+    measured = [(ours.measure(part), theirs.measure(np.intersect1d(part, known))) for part in parts]
     if rival.had_learned and standing_of(rival.spec.outputs, measured[0][1]).chance:
         return Verdict(
             False,
             f"{rival.path} had learned, and is no better than chance on these validation rows, so their labels are in "
             "doubt. If they are right, train once without require.no_worse_than",
         )
-    return verdict_of(values, metric, rival.path, len(numbers))
+    if len(known) < len(numbers):
+        # It is wrong on every row of a class that it lacks, and its loss there would be infinite.
+        known_shares = [np.isin(part, known).mean() for part in parts]
+        values = [
+            [new.metrics["top1"], share * old.metrics["top1"]]
+            for (new, old), share in zip(measured, known_shares, strict=True)
+        ]
+        return verdict_of(values, Metric("top1", higher_is_better=True), rival.path, len(numbers))
+    # With rare classes, a model that has learned nothing is as accurate as any. The loss then breaks the tie.
+    has_one_loss = training.spec.has_own_loss == rival.spec.has_own_loss
+    for goal in task.goal if has_one_loss else task.goal[:1]:
+        metric = _shared_metric(goal, training.spec.outputs, rival.spec.outputs)
+        our_unit, their_unit = (_unit(metric, spec.outputs) for spec in (training.spec, rival.spec))
+        values = [[new.metrics[metric.name] * our_unit, old.metrics[metric.name] * their_unit] for new, old in measured]
+        if not (verdict := verdict_of(values, metric, rival.path, len(numbers))).is_tie:
+            break
+    return verdict
 
 
 def verdict_of(values: list[list[float]], metric: Metric, other: str, rows: int) -> Verdict:
@@ -105,7 +122,7 @@ def verdict_of(values: list[list[float]], metric: Metric, other: str, rows: int)
         noise = errors * statistics.stdev(of_parts) / math.sqrt(len(of_parts))
     ours, theirs = values[0]
     text = f"val_{metric.name} is {ours:.4g}, and {other} has {theirs:.4g} on the same {rows:,} rows"
-    return Verdict(shortfall <= noise, f"{text}, whose noise is {noise:.2g}")
+    return Verdict(shortfall <= noise, f"{text}, whose noise is {noise:.2g}", abs(shortfall) <= noise)
 
 
 def _shared_metric(goal: Metric, ours: Outputs, theirs: Outputs) -> Metric:
@@ -123,10 +140,8 @@ def _unit(metric: Metric, outputs: Outputs) -> float:
     return statistics.fmean(deviation ** (1 if outputs.quantile else 2) for deviation in outputs.deviations)
 
 
-def _known_rows(training: Training, theirs: TaskSpec) -> NDArray[np.int64]:
-    """List the validation rows whose classes the earlier model has, or an even sample of very many."""
-    split = training.manifest.splits["val"]
-    numbers = np.arange(0, split.rows, ceil_div(split.rows, _MOST_ROWS))
+def _known_rows(training: Training, theirs: TaskSpec, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Keep the validation rows whose classes the earlier model has."""
     label = training.manifest.schema.label
     if not theirs.outputs.classes or label is None:
         return numbers

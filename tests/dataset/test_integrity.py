@@ -97,7 +97,7 @@ def test_a_dataset_that_is_replaced_after_it_was_opened_is_not_read(kind, tmp_pa
     touch(dataset)
     opened = open_dataset(locate(dataset))
     assert sorted(labels_from(reader_of(*opened))) == sorted(LABELS)
-    sizes = {file: file.stat().st_size for file in dataset.rglob("*.parquet")}
+    sizes = {file: file.stat().st_size for file in dataset.rglob("*.parquet") if "_versions" not in file.parts}
     shutil.rmtree(dataset)
     WRITERS[kind](dataset, swapped=True)
     assert {file: file.stat().st_size for file in sizes} == sizes, "the sizes alone would show the change"

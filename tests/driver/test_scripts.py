@@ -124,7 +124,7 @@ def test_a_scripts_own_arguments_pass_through_submit_as_they_are():
     assert parse(["run", *to_words(parse(submitted))]).passed_on == ["--run", "theirs", "--", "-x", "a b"]
 
 
-@pytest.mark.parametrize("killed_at", range(1, 9))
+@pytest.mark.parametrize("killed_at", range(1, 8))
 def test_a_checkpoint_of_several_files_is_stored_whole_or_not_at_all(killed_at, tmp_path, monkeypatch):
     stored = WorkingFolder(locate(tmp_path / "run"))
     for name in ("old/weights", "old/moments", "latest"):

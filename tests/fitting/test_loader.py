@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import subprocess
 import sys
 
@@ -18,7 +19,7 @@ from torchvision.transforms import v2
 import sparkdl_sync as sds
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.schedule import order, shards
-from tests.support import plain_processes, stored_rows
+from tests.support import ROOT, plain_processes, stored_rows
 
 pytestmark = pytest.mark.usefixtures("without_spark")
 
@@ -147,6 +148,13 @@ def test_a_table_needs_no_label_and_reading_it_starts_no_spark(tmp_path):
 def test_bad_input_is_refused_at_once(table, options, message):
     with pytest.raises(sds.UsageError, match=message):
         sds.Loader(**{"data": table, "batch_size": 8} | options)
+
+
+def test_the_loop_in_the_guide_learns(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(2000, 8))
+    names = {"frame": pd.DataFrame({"x": rows.tolist(), "y": rows @ np.arange(8)}), "folder": tmp_path}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-loop.md").read_text(), re.DOTALL)[0], names)
+    assert names["model"].weight[0].tolist() == pytest.approx(range(8), abs=0.01)
 
 
 def new_model():

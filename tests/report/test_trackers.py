@@ -43,7 +43,7 @@ def test_mlflow_gets_any_name_once_and_finds_a_run_beyond_its_first_page(exact_r
     assert len(client.get_metric_history(copies[0].info.run_id, "recall_at_10")) == 1
 
 
-def test_a_database_that_the_small_mlflow_cannot_open_is_refused_with_what_to_install(tmp_path, monkeypatch):
+def test_an_address_that_mlflow_cannot_use_is_refused(monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    with pytest.raises(UsageError, match="pip install mlflow"):
-        trackers.mlflow_client(f"sqlite:///{tmp_path}/mlflow.db")
+    with pytest.raises(UsageError, match="Give a server"):
+        trackers.mlflow_client("nothing://mlflow")

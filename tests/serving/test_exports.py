@@ -192,7 +192,7 @@ def test_a_step_on_images_and_masks_needs_no_label_and_leaves_without_the_masks(
 
 
 def test_the_step_in_the_guide_to_migrating_learns(tmp_path):
-    _, with_a_step, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.DOTALL)
+    _, with_a_step = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.DOTALL)
     frame = pd.DataFrame({"x": [np.sin(n)] * 8} for n in range(640))
     names = {"frame": frame, "folder": tmp_path}
     exec(with_a_step, names)

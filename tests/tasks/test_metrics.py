@@ -18,7 +18,9 @@ def scores_by_sklearn(labels, predictions, weights, average):
     found = precision_recall_fscore_support(
         labels, predictions, sample_weight=weights, average=average, zero_division=0
     )
-    return pytest.approx(dict(zip(("precision", "recall", "f1"), found, strict=False)))
+    scores = dict(zip(("precision", "recall", "f1"), found, strict=False))
+    _, recalls, _, rows = precision_recall_fscore_support(labels, predictions, sample_weight=weights, zero_division=0)
+    return pytest.approx(scores | {"min_recall": recalls[rows > 0].min()})
 
 
 @given(**CASES)

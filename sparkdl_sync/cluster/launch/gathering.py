@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import random
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from sparkdl_sync.cluster.launch.roll_call import RollCall
 from sparkdl_sync.console import count, say
 from sparkdl_sync.errors import NoRoomError
 
-# A gang that gains no task for this part of its wait lets its slots go, once. Each draws its own part, so that of two
+# A gang that gains no task for this part of its wait lets its slots go. Each draws its own part, so that of two
 # that hold each other's slots, one goes first.
 _PATIENCE = (0.25, 0.5)
 _POLL_SECONDS = 0.05
@@ -30,7 +29,6 @@ class Gathering(Launcher):
         self._left_out: set[str] = set()
         self._roll_call = RollCall()
         self._deadline: float | None = None  # while it gathers
-        self._patience = math.inf
 
     @property
     def tasks(self) -> int:
@@ -45,7 +43,6 @@ class Gathering(Launcher):
         self._roll_call = roll_call
         if self._deadline is None:
             self._deadline = time.monotonic() + self.wait_seconds
-            self._patience = random.SystemRandom().uniform(*_PATIENCE) * self.wait_seconds
         try:
             self._await_enough(self._deadline, check)
         except BaseException:
@@ -60,6 +57,7 @@ class Gathering(Launcher):
 
     def _await_enough(self, deadline: float, check: Callable[[], None]) -> None:
         said_at = changed_at = time.monotonic()
+        patience = random.SystemRandom().uniform(*_PATIENCE) * self.wait_seconds
         ready = 0
         while (present := len(self._roll_call.waiting(self._left_out))) < self._most:
             now = time.monotonic()
@@ -75,7 +73,7 @@ class Gathering(Launcher):
                     "Ask for less, set min_workers, or wait longer with --wait (spark.sparkdl.waitSeconds)."
                 )
             may_come_back = now + self._idle_seconds < deadline
-            if 0 < ready < self._least and now - changed_at > self._patience and may_come_back:
+            if 0 < ready < self._least and now - changed_at > patience and may_come_back:
                 say(f"{awaited} Letting their slots go for a while, in case another gang is waiting for those.")
                 raise StandingBackError
             if now - said_at > SAY_SECONDS:
@@ -86,7 +84,6 @@ class Gathering(Launcher):
             time.sleep(_POLL_SECONDS)
 
     def stand_back(self) -> None:
-        self._patience = math.inf
         end = time.monotonic() + self._idle_seconds
         while time.monotonic() < end:
             self._request.on_wait()

@@ -68,7 +68,8 @@ def test_a_users_own_process_group_beside_horovod_is_refused_where_it_would_be_i
         c10d = torch.distributed.distributed_c10d
         with monkeypatch.context() as patch:
             patch.setattr(c10d, "_new_process_group_helper", c10d._new_process_group_helper)
-            entries._suit_existing_scripts(SimpleNamespace(rank_info=assign_ranks(hosts)[0], cuda=False, site=site))
+            placement = SimpleNamespace(rank_info=assign_ranks(hosts)[0], cuda=False, site=site)
+            entries._suit_existing_scripts(placement, restarts=0)
             imported_beforehand("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
         backend = torch.distributed.get_backend()
         torch.distributed.destroy_process_group()

@@ -6,10 +6,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import pandas as pd
 from mlflow import MlflowClient
 from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import sparkdl_sync as sds
 from sparkdl_sync.cli import main
 
 run, other, out = map(Path, sys.argv[1:])
@@ -29,6 +31,13 @@ seen = {
     "mlflow": sorted([point.step, point.value] for point in client.get_metric_history(copy.info.run_id, "train_loss")),
     "mlflow runs": [len(runs), copy.info.status, copy.data.params["model"]],
 }
+
+for steps in (3, 7):
+    table = pd.DataFrame({"x": range(200), "label": ["a", "b"] * 100})
+    tracked = sds.fit("tabular", data=table, run=out / "tracked", max_steps=steps, workers=1, track="tensorboard")
+seen["tracked"] = [
+    point.step for point in EventAccumulator(f"{tracked.path}/tensorboard").Reload().Scalars("train_loss")
+]
 
 with sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))

@@ -57,6 +57,10 @@ def test_tensorboard_and_mlflow_read_each_step_once_however_often_it_is_copied(s
     assert seen["mlflow runs"] == [2, "FINISHED", "small-resnet"]
 
 
+def test_tensorboard_follows_a_run_across_a_resume(seen):
+    assert seen["tracked"] == list(range(1, 8))
+
+
 def test_predictions_in_a_csv_stay_text_and_an_unreadable_image_has_a_reason(odd_run, tmp_path):
     (tmp_path / "new").mkdir()
     (tmp_path / "new" / '@a,"b".png').write_bytes(encoded(pixels(5, label=1)))

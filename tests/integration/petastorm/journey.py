@@ -75,4 +75,14 @@ with make_reader((next((out / "table-run" / ".data").iterdir()) / "train").as_ur
         [row.size, str(row.shop_id), row.pair.tolist(), row.feature_0, int(row.label)] for row in reader
     )
 seen["typed scored"] = run.transform(table).where("error IS NULL").count()
+
+for first in (0, 50):
+    spark.range(first, first + 300).selectExpr("id AS n", "id % 2 AS y").write.mode("overwrite").parquet(
+        str(out / "rows")
+    )
+    grown = sds.prepare(out / "rows", out / "grown", features=["n"], label="y", update=True)
+seen["updated"] = []
+for split in grown.splits:
+    with make_reader((out / "grown" / split).as_uri()) as reader:
+        seen["updated"] += [int(row.n) for row in reader]
 (out / "seen.json").write_text(json.dumps(seen))

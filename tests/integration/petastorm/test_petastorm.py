@@ -70,6 +70,10 @@ def test_stock_petastorm_reads_every_row_pixel_for_pixel_whichever_writer_descri
     assert seen["batches"] == [[50, 16, 16, 3]] * 4 + [[11, 16, 16, 3]]
 
 
+def test_stock_petastorm_reads_the_newest_version_of_an_updated_dataset(seen):
+    assert sorted(seen["updated"]) == list(range(50, 350))
+
+
 def test_its_pytorch_loader_gets_odd_images_as_training_sees_them(seen, out):
     rows = stored_rows(out / "odd", "train")
     assert len(seen["odd"]) == len(rows) >= 13

@@ -219,3 +219,18 @@ def test_a_run_on_folders_is_evaluated_on_a_frame_of_paths(spark, source, exact_
     files = [(str(file), file.parent.name) for file in source.glob("val/*/*")]
     measured = exact_run.evaluate(spark.createDataFrame(files, "path string, label string").coalesce(1))
     assert measured == pytest.approx({name: exact_run.metrics[name] for name in measured}, abs=1e-5)
+
+
+@pytest.mark.parametrize("split", [{"time": "day"}, {"group": "shop"}], ids=["time", "group"])
+def test_a_dataframe_is_split_and_updated_as_the_same_rows_of_pandas_are(spark, tmp_path, split):
+    def prepared(name, frame):
+        sds.prepare(frame, tmp_path / name, features=["n"], label="y", split=split, update=True)
+        return {side: sorted(row["n"] for row in stored_rows(tmp_path / name, side)) for side in ("train", "val")}
+
+    columns = ["id AS n", "date_add('2024-01-01', int(id % 50)) AS day", "string(id % 37) AS shop", "id % 2 AS y"]
+    for first in (0, 400):
+        frame = spark.range(first, first + 400, 1, 3).selectExpr(*columns)
+        sides = prepared("spark", frame)
+        assert sides == prepared("pandas", frame.toPandas())
+    trains, validates = ({n % (50 if "time" in split else 37) for n in side} for side in sides.values())
+    assert (sorted(sides["train"] + sides["val"]), trains & validates) == (list(range(800)), set())

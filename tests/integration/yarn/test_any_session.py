@@ -8,7 +8,6 @@ import sys
 import psutil
 import pytest
 
-import sparkdl_sync as sds
 from tests.driver.test_scripts import plain_weights
 from tests.integration.yarn.jobs import jvm_above, submitted
 from tests.support import ROOT, run_with, status_of, train_locally, wait_until, weights_of
@@ -59,8 +58,3 @@ def test_a_trainer_script_goes_on_from_its_last_checkpoint(cluster, home):
     assert "resuming from out/checkpoint-4" in log
     assert (run / "work/final/model.safetensors").exists()
     assert (run / "work/out/checkpoint-8/trainer_state.json").read_json()["global_step"] == 8
-
-
-def test_a_loader_streams_from_hdfs(hdfs_dataset, dataset):
-    batches = zip(sds.Loader(str(hdfs_dataset), 64), sds.Loader(dataset, 64), strict=True)
-    assert [ours["image"].equal(local["image"]) for ours, local in batches] == [True] * 4

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import sparkdl_sync as sds
 from deploy.testcluster.ports import free_address
 from deploy.testcluster.settings import write_xml
 from sparkdl_sync.dataset.manifest import read_manifest
@@ -235,3 +236,9 @@ def test_a_name_service_fails_over_from_a_dead_namenode(cluster, home, tmp_path,
 def test_a_namenode_that_is_not_there_is_never_taken_for_an_absent_file():
     with pytest.raises(UsageError, match="No NameNode answers"):
         locate(f"hdfs://{free_address()}/run").exists()
+
+
+@pytest.mark.parametrize("folder", ["hdfs", "s3"], indirect=True)
+def test_a_loader_streams_from_a_remote_store(folder, dataset):
+    batches = zip(sds.Loader(str(copied(dataset, folder / "data")), 64), sds.Loader(dataset, 64), strict=True)
+    assert [ours["image"].equal(local["image"]) for ours, local in batches] == [True] * 4
