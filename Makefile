@@ -46,6 +46,7 @@ lock:
 	.venv/bin/uv pip compile -q --python-version 3.11 --no-header --no-annotate requirements/loaders.in -o requirements/loaders.txt
 	.venv/bin/uv pip compile -q --python-version 3.11 --no-header --no-annotate requirements/trees.in -c requirements/main.txt -o requirements/trees.txt
 	.venv/bin/uv pip compile -q --python-version 3.11 --no-header --no-annotate --no-deps requirements/streaming.in -o requirements/streaming.txt
+	.venv/bin/uv pip compile -q --python-version 3.11 --no-header --no-annotate --no-deps requirements/trl.in -o requirements/trl.txt
 
 # Run once for each release. The tests then hold every later commit to what that one stored and offered.
 release-fixtures: env

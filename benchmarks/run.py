@@ -28,6 +28,7 @@ BENCHMARKS = {
     "train-table": "training:table",
     "train-resnet50": "training:resnet50",
     "train-text": "text:contest",
+    "train-chat": "chat:contest",
     "first-step": "preparing:first_step",
     "wide": "preparing:wide",
     "hogwild": "hogwild:contest",

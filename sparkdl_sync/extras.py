@@ -12,7 +12,7 @@ from sparkdl_sync.errors import UsageError
 
 
 def required(library: str) -> Any:
-    """Import `transformers` or `tokenizers`."""
+    """Import `transformers`, `tokenizers` or `peft`."""
     try:
         return importlib.import_module(library)
     except ModuleNotFoundError as error:

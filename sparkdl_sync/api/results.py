@@ -101,10 +101,19 @@ class Run(os.PathLike[str]):
         scored: DataFrame = transform(frame, with_output(self._exported, output, layer), folder=self._folder.model)
         return scored
 
+    def generate(self, frame: DataFrame, *, max_new_tokens: int = 256) -> DataFrame:
+        """For `finetune-chat`, add each row's greedy response as `generated`, and `error`."""
+        from sparkdl_sync.driver.prediction import with_new_tokens
+        from sparkdl_sync.driver.scored_tables import transform
+
+        exported = with_new_tokens(self._exported, max_new_tokens)
+        scored: DataFrame = transform(frame, exported, folder=self._folder.model)
+        return scored
+
     def export(self, out: PathLike, format: str | None = None, *, overwrite: bool = False) -> str:
         """Write the model for use elsewhere, check that against the run, and give its path.
 
-        `format` is "onnx", "transformers" or "mlflow". A name that ends in .onnx needs none.
+        `format` is "onnx", "transformers", "adapter" or "mlflow". A name that ends in .onnx needs none.
         """
         from sparkdl_sync.driver.exporting import export
 

@@ -121,7 +121,7 @@ class SearchCall:
         config = fitting.unbuilt(first)
         Goals(config).check()
         check_request(workers, config.backend)
-        if config.domain == "text" and "model" in space:
+        if config.is_of_transformers and "model" in space:
             raise UsageError("A text model decides how the data is prepared. Search each model by itself.")
         for name, values in space.items():
             if name in fitting.settings:

@@ -9,7 +9,19 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, SerializeAsAny
 
 # Importing a module registers its kinds.
-from sparkdl_sync.columns import category, classes, image, mask, number, number_label, packed, sparse, text, time  # noqa: F401
+from sparkdl_sync.columns import (  # noqa: F401
+    category,
+    chat,
+    classes,
+    image,
+    mask,
+    number,
+    number_label,
+    packed,
+    sparse,
+    text,
+    time,
+)
 from sparkdl_sync.columns.column import KINDS, Column
 from sparkdl_sync.columns.declared import DECLARATIONS, Source
 from sparkdl_sync.errors import UsageError

@@ -77,6 +77,11 @@ class Schema(Record):
         return self.layout == "single" and self.image is not None
 
     @property
+    def is_chat(self) -> bool:
+        """Whether rows are prompts or conversations, for a language model."""
+        return [feature.kind for feature in self.features] == ["chat"]
+
+    @property
     def is_image_classes(self) -> bool:
         """Whether rows are images with one class each and no weight, as `prepare` writes them."""
         return self.is_one_image and type(self.label) is ClassColumn and self.weight is None

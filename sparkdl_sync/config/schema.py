@@ -73,6 +73,7 @@ PLACEMENT = frozenset(
         "backend",
         "device",
         "cuda_graph",
+        "activation_checkpointing",
         "max_steps",
         "checkpoint",
         "loader",
@@ -193,6 +194,13 @@ class Text(Section):
     max_tokens: Count = 256
 
 
+class Lora(Section):
+    rank: Annotated[Count, Field(le=1024)] | None = None
+    alpha: Positive = 32
+    dropout: Annotated[Amount, Field(lt=1)] = 0
+    layers: tuple[str, ...] = ()  # By default, all the linear ones but the last.
+
+
 class Tabular(Section):
     """The model and the loss of the recipe `tabular`."""
 
@@ -274,7 +282,7 @@ class Require(Section):
 
 
 class RunConfig(Section):
-    domain: str = "images"  # "table", "text", or the kind of a registered recipe
+    domain: str = "images"  # "table", "text", "chat", or the kind of a registered recipe
     model: str = "resnet50"
     epochs: Count = 90
     min_steps: Count | None = None
@@ -306,6 +314,7 @@ class RunConfig(Section):
     growth: Growth = Growth()
     image: Image = Image()
     text: Text = Text()
+    lora: Lora = Lora()
     tabular: Tabular = Tabular()
     data: Data = Data()
     split: Split = Split()
@@ -314,6 +323,7 @@ class RunConfig(Section):
     backend: Backend = "auto"
     device: Device = "auto"
     cuda_graph: bool = True
+    activation_checkpointing: bool = False
     max_steps: Count | None = None
     noise_every: Natural = 5
     track: tuple[Literal["mlflow", "tensorboard"], ...] = ()
@@ -362,6 +372,11 @@ class RunConfig(Section):
     def kind(self) -> str:
         """The name of the recipe in the registry. A user's own model has one recipe for every sort of data."""
         return CUSTOM if self.is_custom else self.domain
+
+    @property
+    def is_of_transformers(self) -> bool:
+        """Whether `model` is a Hugging Face name or folder, whose tokenizer goes into the dataset."""
+        return self.domain in ("text", "chat")
 
     @property
     def is_pretrained(self) -> bool:

@@ -130,6 +130,7 @@ def _write_table(
     if isinstance(label, NumberLabel) and spec.outputs.predict_index:
         numbers = (*range(len(spec.classes)), *filter(None, [spec.loss_use.ignored_label]))
         schema = schema.changed(label=label.changed(class_numbers=numbers))
+    recipe.check_rows(config, table, schema, spec.files)
     dataset.make_private_folder()
     say_remarks(count_remarks(table, schema, spec.files))
     scattered = given_tables.with_paths_scattered(table, schema, executors)
@@ -162,7 +163,7 @@ def _model(folder: RunFolder, exported: Exported | None, parts: OwnParts | None)
     spec = spec_of(exported)
     if parts is not None:
         return exported, replace(spec, own=parts)
-    if not spec.outputs.are_explained:
+    if not (spec.outputs.are_explained or spec.schema.is_chat):
         raise UsageError("Only your own loss or step can measure this model. Use the run that fit returns.")
     if exported.card.own_loss:
         say("A run does not store your loss or metrics, so the loss below is the default one.")

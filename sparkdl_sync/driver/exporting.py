@@ -18,6 +18,7 @@ from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver import work_folder
 from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.formats import model_card
+from sparkdl_sync.formats.encoding_files import ADAPTER
 from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.formats.model_card import ModelCard, say_carried
 from sparkdl_sync.runs.folder import RunFolder
@@ -39,6 +40,7 @@ class _Format(NamedTuple):
 _FORMATS = {
     "onnx": _Format("onnx_file", ("onnx", "onnxruntime", "onnxscript"), "onnx", lambda card: card.inputs),
     "transformers": _Format("transformers_folder", ("transformers",), "text", lambda _: None),
+    "adapter": _Format("chat_folder", ("transformers", "peft"), "text", lambda _: None),
     "mlflow": _Format("mlflow_model", ("mlflow",), "mlflow", lambda card: card.schema),
 }
 
@@ -49,7 +51,7 @@ def export(
     """Write the model, and give the facts of its check. `objects` stand in for a user's stored model and transform."""
     name = _chosen_format(out, format)
     run.require_started()
-    model_card.read_card(run.model)
+    write = _writer(name, model_card.read_card(run.model))
     require_free = functools.partial(
         require_replaceable,
         out,
@@ -68,14 +70,13 @@ def export(
     inputs = exported.card.inputs
     real = _validation_cells(run, inputs)
     real_rows = len(real[inputs.sources[0]]) if real else 0
-    writer = importlib.import_module(f"sparkdl_sync.serving.portable.{_FORMATS[name].module}")
     facts: dict[str, Any] = {
         "format": name,
         "vocabularies": exported.card.carried_columns(_FORMATS[name].has_vocabularies(exported.card)),
     }
     with tempfile.TemporaryDirectory() as temporary, kept_randomness():
         local = Path(temporary, "export")
-        difference, remarks = writer.write(exported, real or inputs.made_up(ROWS), local)
+        difference, remarks = write(exported, real or inputs.made_up(ROWS), local)
         with work_folder.beside(place) as work:
             made = work / work_folder.MADE
             digests = _copy(local, facts, made)
@@ -88,6 +89,16 @@ def export(
         say(remark)
     say_carried(out, facts["vocabularies"])
     return {"out": str(out), **facts, "checked_rows": real_rows, "difference": difference}
+
+
+def _writer(name: str, card: ModelCard) -> Callable[..., Any]:
+    if name == "adapter" and ADAPTER not in card.files:
+        raise UsageError("Only a run of finetune-chat with lora.rank has an adapter. Export as transformers.")
+    if card.schema.is_chat and name not in ("transformers", "adapter"):
+        raise UsageError(f"A model of finetune-chat cannot be exported as {name}. Export as transformers.")
+    module = _FORMATS["adapter" if card.schema.is_chat else name].module
+    write: Callable[..., Any] = importlib.import_module(f"sparkdl_sync.serving.portable.{module}").write
+    return functools.partial(write, as_adapter=name == "adapter") if card.schema.is_chat else write
 
 
 def _chosen_format(out: Location, given: str | None) -> str:

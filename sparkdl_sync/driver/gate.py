@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from sparkdl_sync.columns.chat_template import TOKENIZER
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
@@ -56,7 +57,7 @@ def rival_of(config: RunConfig, spec: TaskSpec, stored: Schema, run: RunFolder) 
         theirs = replace(theirs, outputs=theirs.outputs.changed(positive=spec.outputs.positive_class))
     theirs = replace(theirs, schema=_reading(theirs.schema, stored))
     _require_comparable(config, spec, theirs, stored, other)
-    measuring = {name: getattr(config, name) for name in ("best", "metrics", "micro_batch")}
+    measuring = {name: getattr(config, name) for name in ("best", "metrics", "micro_batch", "text")}
     their_config = other.config().model_copy(update=measuring | {"mixup": 0, "cutmix": 0, "label_smoothing": 0})
     had_learned = any(event.get("has_learned") for event in read_events(other.events_file))
     return Rival(str(other.root), for_executors(exported, other.model), their_config, theirs, had_learned)
@@ -79,7 +80,9 @@ def _require_comparable(config: RunConfig, ours: TaskSpec, theirs: TaskSpec, sto
         fault = f"reads {some(missing)}, which this run's data lacks. Keep those columns"
     elif goal not in possible_metrics(theirs) or (goal == "loss" and ours.has_own_loss != theirs.has_own_loss):
         fault = f"cannot be given this run's val_{goal}. Name a built-in metric in best"
-    elif not theirs.outputs.are_explained and not theirs.has_own_loss:
+    elif theirs.schema.is_chat and theirs.files[TOKENIZER] != ours.files.get(TOKENIZER):
+        fault = "has another tokenizer, so its loss is of other tokens. Give the same model"
+    elif not (theirs.outputs.are_explained or theirs.has_own_loss or theirs.schema.is_chat):
         fault = "can be measured only by its own loss. Give the same step"
     else:
         return

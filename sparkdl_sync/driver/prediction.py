@@ -6,6 +6,7 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sparkdl_sync.columns.declared import require_count
 from sparkdl_sync.console import count, one_line, say
 from sparkdl_sync.dataset.manifest import is_dataset
 from sparkdl_sync.driver import given_tables, scored_tables, work_folder
@@ -42,12 +43,22 @@ def with_output(exported: Exported, output: str, layer: str | None) -> Exported:
         if layer is not None:
             raise UsageError("layer says where embeddings are taken. Ask for the output embedding too.")
         return exported
+    if exported.card.schema.is_chat:
+        raise UsageError("A model of finetune-chat gives no embeddings. Use sds.Pretrained with an encoder.")
     from sparkdl_sync.recipes.embeddings import require_layer
     from sparkdl_sync.serving.export import build_model
 
     if layer is not None or exported.objects:
         require_layer(exported.objects.get("model") or build_model(exported), layer)
     return replace(exported, card=replace(exported.card, embedding=Embedding(layer)))
+
+
+def with_new_tokens(exported: Exported, max_new_tokens: int) -> Exported:
+    """Give the language model that writes up to so many tokens for a row."""
+    if not exported.card.schema.is_chat:
+        raise UsageError("Only a model of finetune-chat generates text. Use transform, or predict with no such option.")
+    require_count("max_new_tokens", max_new_tokens)
+    return replace(exported, card=replace(exported.card, max_new_tokens=max_new_tokens))
 
 
 def check_prediction(
@@ -82,6 +93,7 @@ def predict(
     overwrite: bool,
     output: str = "prediction",
     layer: str | None = None,
+    max_new_tokens: int | None = None,
 ) -> dict[str, Any]:
     """Score a source, and write the predictions to `out` once they are complete."""
     table = check_prediction(run, source, out, overwrite=overwrite)
@@ -99,6 +111,8 @@ def predict(
     else:
         exported = untrained.fetch(run.name)
         named = [run.column] if run.column else None
+    if max_new_tokens is not None:
+        exported = with_new_tokens(exported, max_new_tokens)
     card = exported.card
     if table is None and [feature.kind for feature in card.inputs.features] != ["image"]:
         raise UsageError(f"This model takes rows of a table, and {source} is no Parquet, ORC, CSV or JSON Lines.")

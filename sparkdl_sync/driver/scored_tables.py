@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from sparkdl_sync.columns.chat import USUAL_COLUMNS
 from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.console import say
 from sparkdl_sync.driver import given_tables
@@ -51,6 +52,8 @@ def inputs_in(table: Table, exported: Exported, named: Sequence[str] | None) -> 
     named = named or exported.recipe.scored_columns(table)
     if not named and inputs.is_one_image and inputs.sources == ["image"]:
         named = [image_columns.image_column(table.partitions.schema, "the DataFrame", "inputCols")]
+    if not named and inputs.is_chat and not table.has(inputs.sources[0]):
+        named = list(filter(table.has, USUAL_COLUMNS))[:1]
     return inputs.with_sources(named) if named else inputs
 
 
@@ -88,6 +91,8 @@ def added_names(table: Table, card: ModelCard, names: Sequence[str]) -> dict[str
     wanted = {"prediction": prediction, "values": probability if card.has_probabilities else "", "error": error}
     if card.embedding:
         wanted = {"values": "embedding", "error": error}
+    if card.schema.is_chat:
+        wanted = {"prediction": "generated" if prediction == NAMES[0] else prediction, "error": error}
     added = {}
     for part, name in filter(all, wanted.items()):
         added[part] = added_name(card, name)

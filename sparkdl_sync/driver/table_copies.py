@@ -55,10 +55,10 @@ def copy_table(
     named_label = column_of(given.label) if given.label else config.data.label_column
     named = list(map(column_of, features.values() if isinstance(features, Mapping) else features))
     table, val_table = open_both(config, given, [named_label] if named_label else ["label", *named], executors)
-    label = _label_in(table, named_label, given.needs)
+    recipe = recipe_of(config)
+    label = _label_in(table, named_label, ModelNeeds(usual_label="unused") if recipe.may_lack_label else given.needs)
     named_weight = given.weight or config.data.weight_column
     weight = table.field(named_weight).name if named_weight else None
-    recipe = recipe_of(config)
     skips_unlabelled = not (recipe.needs_labels or config.data.label_separator)
     holdout = None
     if config.split.column:

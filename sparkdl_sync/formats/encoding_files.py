@@ -12,7 +12,9 @@ from sparkdl_sync.storage import Location
 FOLDER = "encoding"
 # For a model of text, this describes the architecture.
 TRANSFORMER = "transformer.json"
-NAME = r"vocabulary-\d+\.parquet|tokenizer-\d+\.json|transformer\.json"
+# For a language model, this has the settings of its LoRA.
+ADAPTER = "adapter.json"
+NAME = r"vocabulary-\d+\.parquet|tokenizer-\d+\.json|transformer\.json|chat\.json|adapter\.json"
 
 
 def write(root: Location, files: Mapping[str, bytes]) -> None:

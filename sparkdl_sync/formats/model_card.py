@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # How the `error` of a scored row begins if the fault arose in a user's model or transform.
 MODEL_RAISED = "The model or its transform raised "
+USUAL_NEW_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ class ModelCard:
     computation: Computation | None = None  # what its code gave when it was trained
     # Of a model that gives embeddings. No stored card has this.
     embedding: Embedding | None = None
+    # Of a language model that is asked for responses. No stored card has this either.
+    max_new_tokens: int | None = None
 
     @functools.cached_property
     def inputs(self) -> Schema:
@@ -134,7 +137,7 @@ class ModelCard:
 
     @property
     def prediction_type(self) -> pa.DataType:
-        return self.outputs.prediction_type(self.schema.label)
+        return pa.string() if self.schema.is_chat else self.outputs.prediction_type(self.schema.label)
 
     @property
     def results(self) -> pa.Schema:

@@ -61,7 +61,10 @@ def decide_schema(
         if selection.table.has_types:
             feature = feature.changed(given_type=str(profiles[feature.source].type))
         completed.append(feature)
-    return Schema(layout=layout, features=tuple(completed), label=label, weight=weight), files
+    schema = Schema(layout=layout, features=tuple(completed), label=label, weight=weight)
+    for table in filter(None, [selection.table, selection.val_table]):
+        recipe.check_rows(config, table, schema, files)
+    return schema, files
 
 
 def _label(recipe: Recipe, config: RunConfig, selection: Selection, profiles: Mapping[str, Profile]) -> Column:

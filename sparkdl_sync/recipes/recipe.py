@@ -43,7 +43,9 @@ if TYPE_CHECKING:
 Forward = Callable[["nn.Module", Any], Any]
 _LARGEST_SMALL_IMAGE = 64
 _WHY_IDLE = {
-    "text.": "the recipe is not finetune-text",
+    "text.": "the recipe is neither finetune-text nor finetune-chat",
+    "lora.": "the recipe is not finetune-chat",
+    "activation_checkpointing": "the recipe is not finetune-chat",
     "data.categories": "the recipe is not tabular",
     "tabular.": "the recipe is not tabular",
     "finetune.weights": "finetune.mode is none. Use init_from",
@@ -92,6 +94,7 @@ class Recipe:
     reads_images = False  # whether images with one class each are taken as a source of `prepare`
     copies_images = False  # whether a run prepares a copy of such a source, where it is not Parquet
     needs_labels = False  # whether a row without a label is refused, and not left out
+    may_lack_label = False  # whether it has a label only where one is named
     takes_declared_label = False  # such as an `sds.Mask`
     can_be_planned = True  # whether `plan` can time it
     keeps_float32 = True  # with precision=auto; bfloat16 keeps under three digits of a raw number, so 2019 is 2016
@@ -149,6 +152,9 @@ class Recipe:
     def fetch_files(self, config: RunConfig, folder: Location) -> dict[str, bytes]:
         """Give the encoding files that do not follow from the rows. `folder` keeps what is fetched."""
         return {}
+
+    def check_rows(self, config: RunConfig, table: Table, schema: Schema, files: Mapping[str, bytes]) -> None:
+        """Refuse rows that only the encoding files show to be unusable."""
 
     def start_weights(self, config: RunConfig, run: RunFolder) -> StartWeights | None:
         """Find the weights that a run's workers need. Nothing is fetched yet."""

@@ -9,6 +9,7 @@ import cloudpickle
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.recipes.chat.recipe import ChatRecipe
 from sparkdl_sync.recipes.custom.recipe import CustomRecipe
 from sparkdl_sync.recipes.images.recipe import ImageRecipe
 from sparkdl_sync.recipes.recipe import Recipe
@@ -16,7 +17,7 @@ from sparkdl_sync.recipes.tabular.recipe import TabularRecipe
 from sparkdl_sync.recipes.text.recipe import TextRecipe
 
 ENTRY_POINTS = "sparkdl_sync.recipes"
-_BUILT_IN = {each.kind: each for each in (ImageRecipe, TabularRecipe, TextRecipe, CustomRecipe)}
+_BUILT_IN = {each.kind: each for each in (ImageRecipe, TabularRecipe, TextRecipe, ChatRecipe, CustomRecipe)}
 _registered: dict[str, type[Recipe]] = {}
 
 

@@ -10,7 +10,7 @@ from sparkdl_sync.formats import model_files
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.storage import Location, locate
 
-_OF_A_TEXT_MODEL = (".safetensors", "model.bin", "config.json", "tokenizer.json", "vocab.txt")
+_OF_A_TEXT_MODEL = (".safetensors", "model.bin", "config.json", "tokenizer.json", "vocab.txt", ".jinja")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def checksums(config: RunConfig) -> dict[str, str | None]:
             file = model_folder(file) / model_files.WEIGHTS
         if file and file.exists():
             digests[f"the weights in {setting}"] = f"#{file.sha256()[:16]}"
-    if config.domain == "text" and (folder := locate(config.model)).is_dir():
+    if config.is_of_transformers and (folder := locate(config.model)).is_dir():
         files = sorted(each.name for each in folder.list() if each.name.endswith(_OF_A_TEXT_MODEL))
         digests |= {f"{name} in model": f"#{(folder / name).sha256()[:16]}" for name in files}
     return digests

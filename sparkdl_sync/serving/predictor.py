@@ -31,6 +31,7 @@ from sparkdl_sync.images.decode import UnreadableImageError
 from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.serving import row_errors
 from sparkdl_sync.serving.export import build_model, loading_of, spec_of
+from sparkdl_sync.serving.generation import Generator
 from sparkdl_sync.serving.large_models import InStorage, whole
 from sparkdl_sync.serving.results import results_of
 from sparkdl_sync.tasks.outputs import main_output, math_of
@@ -40,7 +41,7 @@ _MODELS_KEPT = 2
 # So many rows are read at once, and their results held, unless they have images.
 _ROWS_IN_A_WINDOW = 1024
 _MADE_UP_ROWS = 4
-_predictors: dict[tuple[str, str], Predictor] = {}
+_predictors: dict[tuple[str, str], Predictor | Generator] = {}
 _building = threading.Lock()
 
 
@@ -53,15 +54,19 @@ class _Window(NamedTuple):
     batches: list[tuple[list[int], Any]]  # the numbers of some sound rows, and what was loaded of them
 
 
-def predictor(exported: Exported | InStorage, device: str, threads: int) -> Predictor:
+def predictor(exported: Exported | InStorage, device: str, threads: int) -> Predictor | Generator:
     """Give this process's predictor for a model. On a CPU the threads compute, and beside a GPU they decode."""
     with _building, _without_tf32(torch.device(device)):
         torch.set_num_threads(threads if device == "cpu" else 1)
         if (exported.key, device) not in _predictors:
             while len(_predictors) >= _MODELS_KEPT:
                 del _predictors[next(iter(_predictors))]
-            made = Predictor(whole(exported), torch.device(device), 0 if device == "cpu" else threads)
-            _predictors[exported.key, device] = made
+            model = whole(exported)
+            _predictors[exported.key, device] = (
+                Generator(model, torch.device(device))
+                if model.card.schema.is_chat
+                else Predictor(model, torch.device(device), 0 if device == "cpu" else threads)
+            )
         return _predictors[exported.key, device]
 
 

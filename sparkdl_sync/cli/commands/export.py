@@ -13,7 +13,7 @@ def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN")
     add("out", metavar="OUT", help="a file for ONNX, and a folder for the others")
-    add("--format", choices=["onnx", "transformers", "mlflow"], help="needed unless OUT ends in .onnx")
+    add("--format", choices=["onnx", "transformers", "adapter", "mlflow"], help="needed unless OUT ends in .onnx")
     add("--overwrite", action="store_true", help="replace an earlier export once the new one has passed its check")
 
 

@@ -26,6 +26,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("out", metavar="OUT", help="Parquet, or CSV if it ends in .csv")
     add("--output", choices=["prediction", "embedding"], help="what to give for each row (default: prediction)")
     add("--layer", metavar="NAME", help="the module whose output is the embedding (default: the last layer's input)")
+    add("--max-new-tokens", type=int, metavar="N", help="the longest response of a language model (default: 256)")
     add("--pretrained", action="store_true", help="give the embeddings of a timm or a Hugging Face model, untrained")
     add("--column", metavar="NAME", help="with --pretrained, the column of images or texts, where that is not clear")
     add("--overwrite", action="store_true", help="replace earlier predictions once the new ones are complete")
@@ -36,7 +37,12 @@ def execute(arguments: Namespace) -> None:
 
     output = arguments.output or "prediction"
     facts = predict(
-        *_places(arguments), arguments.master, overwrite=arguments.overwrite, output=output, layer=arguments.layer
+        *_places(arguments),
+        arguments.master,
+        overwrite=arguments.overwrite,
+        output=output,
+        layer=arguments.layer,
+        max_new_tokens=arguments.max_new_tokens,
     )
     if arguments.json:
         print(json.dumps(facts))

@@ -55,7 +55,7 @@ class TextRecipe(Recipe):
         return named_features(selection, "single", {"text": Text(column, config.model, config.text.max_tokens)})
 
     def takes(self, schema: Schema) -> bool:
-        return schema.layout == "single" and schema.image is None
+        return schema.layout == "single" and schema.image is None and not schema.is_chat
 
     def fetch_files(self, config: RunConfig, folder: Location) -> dict[str, bytes]:
         from sparkdl_sync.recipes.text import pretrained

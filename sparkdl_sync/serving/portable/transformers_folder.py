@@ -45,7 +45,7 @@ def write(exported: Exported, cells: Cells, folder: Path) -> Written:
         model.float()  # Fewer digits would round away much of what is added to the weights.
     returned = [main_output(forward(model, row)) for row in rows]
     remarks = ["The adapters are merged into the weights, in float32."] if has_adapters else []
-    model = _merged(model) if has_adapters else model
+    model = merged(model) if has_adapters else model
     kind = type(model).__name__
     if not isinstance(model, transformers.PreTrainedModel) or not hasattr(transformers, kind):
         raise UsageError(f"{kind} is not one of the models of transformers. {_OTHER_FORMATS}")
@@ -69,7 +69,7 @@ def write(exported: Exported, cells: Cells, folder: Path) -> Written:
     return Written(max(map(checked_difference, got, returned)), remarks)
 
 
-def _merged(model: Any) -> Any:
+def merged(model: Any) -> Any:
     """Add a PEFT model's adapters to its weights. Tied layers are parted first, because an adapter is of one alone."""
     is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
     seen = set()
@@ -79,11 +79,11 @@ def _merged(model: Any) -> Any:
                 setattr(layer, name, nn.Parameter(parameter.clone()))
             seen.add(id(parameter))
     with warnings.catch_warnings(action="ignore"):  # It warns of ties that are gone.
-        merged = model.merge_and_unload()
-    if is_tied and (last := merged.get_output_embeddings()) is not None:
-        merged.config.tie_word_embeddings = torch.equal(merged.get_input_embeddings().weight, last.weight)
-        merged.tie_weights()
-    return merged
+        whole = model.merge_and_unload()
+    if is_tied and (last := whole.get_output_embeddings()) is not None:
+        whole.config.tie_word_embeddings = torch.equal(whole.get_input_embeddings().weight, last.weight)
+        whole.tie_weights()
+    return whole
 
 
 def _problem_type(outputs: Outputs) -> str:

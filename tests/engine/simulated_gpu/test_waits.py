@@ -8,14 +8,17 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
+from sparkdl_sync.columns.chat import ChatColumn
+from sparkdl_sync.columns.schema import Schema, names_of
 from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.formats import encoding_files
 from sparkdl_sync.formats.encoding_files import TRANSFORMER
+from sparkdl_sync.recipes.chat.pretrained import files as chat_files
 from sparkdl_sync.recipes.text import model as text_model
 from sparkdl_sync.storage import locate
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
-from tests import texts
+from tests import chats, texts
 from tests.engine.simulated_gpu.pretend import Watching
 from tests.row_steps import RowSteps, weighted_steps
 
@@ -62,3 +65,17 @@ def test_text_waits_four_times_in_a_micro_batch_and_once_in_a_step(tmp_path, mon
     inputs = {"input_ids": 3 * mask, "attention_mask": mask}
     waits = waits_in_a_step(RowSteps(CPU, "finetune-text", spec, inputs, torch.tensor([0, 1, 0, 1])))
     assert 0 < waits.total() <= 2 * 4 + 1, waits
+
+
+def test_a_language_model_waits_once_in_a_micro_batch(tmp_path):
+    files = chat_files(chats.tiny_model(tmp_path / "llama"), locate(tmp_path))
+    schema = Schema(layout="single", features=(ChatColumn(**names_of("messages", "messages", 0)),))
+    spec = dataclasses.replace(TaskSpec.for_schema(schema), files=files)
+    inputs = {
+        "tokens": torch.arange(9),
+        "places": torch.tensor([3, 8]),
+        "targets": torch.tensor([5, 2]),
+        "lengths": [4, 5],
+    }
+    waits = waits_in_a_step(RowSteps(CPU, "finetune-chat", spec, inputs, {}))
+    assert waits.total() <= 2 * 1, waits

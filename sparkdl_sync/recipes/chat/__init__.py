@@ -1,0 +1,1 @@
+"""The recipe `finetune-chat`: a language model learns to write responses."""

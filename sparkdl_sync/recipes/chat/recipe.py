@@ -1,0 +1,165 @@
+"""The recipe `finetune-chat`: a Hugging Face decoder on prompts and responses, or on conversations."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from sparkdl_sync.columns.chat import ChatColumn, ResponseColumn
+from sparkdl_sync.columns.chat_template import CHAT, TOKENIZER, ChatFile, template_of
+from sparkdl_sync.columns.column import Column
+from sparkdl_sync.columns.declared import column_of
+from sparkdl_sync.columns.profile import Profile
+from sparkdl_sync.columns.schema import LABEL, Schema, names_of, names_of_label
+from sparkdl_sync.config.idle import Reasons
+from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.console import count
+from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.dataset.reader import SplitReader
+from sparkdl_sync.errors import UsageError
+from sparkdl_sync.formats.encoding_files import ADAPTER, TRANSFORMER
+from sparkdl_sync.recipes import init_from, origins
+from sparkdl_sync.recipes.chat import rows
+from sparkdl_sync.recipes.features import Features
+from sparkdl_sync.recipes.recipe import Architecture, Recipe, Training
+from sparkdl_sync.recipes.selection import Selection
+from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.runs.start_weights import StartWeights, pretrained_copy
+from sparkdl_sync.sources.table import Table
+from sparkdl_sync.storage import Location, locate
+from sparkdl_sync.tasks.spec import TaskSpec
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from sparkdl_sync.engine.task import Task
+    from sparkdl_sync.engine.worker import Worker
+
+# The default model, with its moments, its best weights, a checkpoint in flight and a forward pass.
+_MODEL_MB = 10240
+_RATE = 1e-4
+_RATE_OF_ADAPTERS = 1e-3
+
+
+class ChatRecipe(Recipe):
+    kind = "chat"
+    description = "the recipe finetune-chat"
+    library = "transformers"
+    own_settings = ("text.", "lora.", "activation_checkpointing")
+    files = (TRANSFORMER, CHAT)
+    may_lack_label = True
+    keeps_float32 = False
+
+    def completed(self, config: RunConfig, schema: Schema) -> dict[str, Any]:
+        rate = {"lr.base": _RATE_OF_ADAPTERS if config.lora.rank else _RATE}
+        return super().completed(config, schema) | ({} if "base" in config.lr.model_fields_set else rate)
+
+    def idle_settings(self, config: RunConfig, spec: TaskSpec) -> Reasons:
+        reasons: Reasons = {("data.task", "data.label_separator"): "a response is text"}
+        without_adapters: Reasons = {} if config.lora.rank else {"lora.": "lora.rank is not set"}
+        return {**super().idle_settings(config, spec), **reasons, **without_adapters}
+
+    def model_mb(self, config: RunConfig, *, cuda: bool) -> float:
+        return _MODEL_MB
+
+    def features(self, config: RunConfig, selection: Selection) -> Features:
+        if selection.weight:
+            raise UsageError("finetune-chat weighs every token alike. Leave the rows' weights out.")
+        source = rows.chat_column(selection.table, list(map(column_of, selection.sources.values())))
+        profiles = {name: Profile(selection.table.field(name).type) for name in (source, selection.label) if name}
+        return Features("single", [ChatColumn(**names_of("messages", source, 0), file=TOKENIZER)], profiles)
+
+    def label(self, config: RunConfig, source: str, profile: Profile) -> Column:
+        return ResponseColumn(**names_of_label(source))
+
+    def takes(self, schema: Schema) -> bool:
+        return schema.is_chat
+
+    def fetch_files(self, config: RunConfig, folder: Location) -> dict[str, bytes]:
+        from sparkdl_sync.recipes.chat import pretrained
+
+        return pretrained.files(config.model, folder)
+
+    def check_rows(self, config: RunConfig, table: Table, schema: Schema, files: Mapping[str, bytes]) -> None:
+        rows.check(table, schema, files, config.text.max_tokens)
+
+    def start_weights(self, config: RunConfig, run: RunFolder) -> StartWeights | None:
+        if init_from.has_checkpoint(run):
+            return None
+        if not config.init_from:
+            return StartWeights(pretrained_copy(config, run), ())
+        weights = init_from.find(config)
+        origin = origins.at(locate(config.init_from))
+        if origin and origin.files.get(ADAPTER) != _adapter_file(config).get(ADAPTER):
+            theirs = origin.files.get(ADAPTER, b"none").decode()
+            raise UsageError(f"init_from={config.init_from} has other settings of lora: {theirs}. Give the same.")
+        return weights
+
+    def fetch_weights(self, config: RunConfig, weights: StartWeights) -> None:
+        if not weights.file.exists():
+            from sparkdl_sync.recipes.chat import pretrained
+
+            pretrained.fetch_weights(config.model, weights.file)
+
+    def tried(self, config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manifest) -> TaskSpec:
+        import torch
+
+        from sparkdl_sync.recipes.chat.model import build
+
+        if (prepared_for := ChatFile.model_validate_json(spec.files[CHAT]).model) != config.model:
+            raise UsageError(f"{dataset} was prepared for model={prepared_for}. Give that, or prepare it anew.")
+        if config.compile:
+            raise UsageError("compile=true needs inputs of one shape, and conversations differ. Leave it out.")
+        files = {**spec.files, **_adapter_file(config)}
+        with torch.device("meta"):
+            build(files)
+        return replace(spec, files=files)
+
+    def title(self, config: RunConfig) -> str:
+        return f"adapters of rank {config.lora.rank} for {config.model}" if config.lora.rank else config.model
+
+    def remarks(self, training: Training) -> Iterator[str]:
+        names = training.spec.schema.arrow_schema().names
+        first = SplitReader(training.dataset, training.manifest, "train", names).rows_at([0])
+        template = template_of(training.spec.files)
+        response = first[LABEL][0].as_py() if LABEL in first else None
+        example, *_ = template.examples(
+            json.loads(first[names[0]][0].as_py()), response, training.config.text.max_tokens
+        )
+        yield f"It learns what stands in double brackets: {rows.masked(template, example)}"
+        yield f"It validates on {count(training.manifest.splits['val'].rows, 'row')}."
+
+    def make_model(self, architecture: Architecture, spec: TaskSpec) -> nn.Module:
+        from sparkdl_sync.recipes.chat.model import build
+
+        model: nn.Module = build(spec.files)
+        return model
+
+    def task(self, config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
+        from sparkdl_sync.dataset.loader import Loader
+        from sparkdl_sync.engine.optim import built_in
+        from sparkdl_sync.engine.task import Task
+        from sparkdl_sync.recipes.chat.model import for_training
+        from sparkdl_sync.recipes.chat.step import ChatStep, PackingEncoder
+
+        return Task(
+            make_model=lambda: for_training(spec.files, recomputes=config.activation_checkpointing),
+            make_optimizer=lambda model: built_in.build(model, config),
+            loader=Loader(PackingEncoder(spec.schema, template_of(spec.files), config.text.max_tokens)),
+            step=ChatStep(config.label_smoothing),
+        )
+
+    def initialise(self, model: nn.Module, training: Training, worker: Worker) -> None:
+        from sparkdl_sync.recipes.chat.model import load_pretrained
+
+        if training.start_weights and not training.config.init_from:
+            load_pretrained(model, training.start_weights.file)
+        else:
+            super().initialise(model, training, worker)
+
+
+def _adapter_file(config: RunConfig) -> dict[str, bytes]:
+    return {ADAPTER: config.lora.model_dump_json().encode()} if config.lora.rank else {}
