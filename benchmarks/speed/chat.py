@@ -34,7 +34,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 16
 ROWS = 128
 # With one row in a pass, TRL pads nothing. Its own defaults for a GPU, bfloat16 and recomputing, are slower here.
-PEERS = {
+PEERS: dict[str, dict[str, Any]] = {
     "TRL, one row in a pass": {"per_device_train_batch_size": 1},
     "TRL, four rows without padding": {"per_device_train_batch_size": 4, "padding_free": True, "max_length": None},
 }
@@ -87,7 +87,7 @@ def ours(details: dict[str, Any]) -> float:
 
 def trl(name: str, details: dict[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as out:
-        launch = [other_python("trl"), "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+        launch = [str(other_python("trl")), "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
         variables = os.environ | KEEP_MEMORY | {"OMP_NUM_THREADS": "1"}
         subprocess.run([*launch, "-m", __name__, name, out], env=variables, stdout=sys.stderr, check=True)
         first, second = (json.loads(Path(out, f"{rank}.json").read_text()) for rank in range(2))
@@ -102,7 +102,7 @@ def _train_with_trl(name: str, out: str) -> None:
     from trl import SFTConfig, SFTTrainer
 
     torch.set_flush_denormal(True)
-    options: dict[str, Any] = PEERS[name]
+    options = PEERS[name]
     settings = SFTConfig(
         out,
         use_cpu=True,

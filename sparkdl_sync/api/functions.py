@@ -55,6 +55,7 @@ def run(
             raise UsageError('A script takes no kwargs. Give its options in args, as in args=["--epochs", 5].')
         function = Script.read(locate(fn), args)
         args = ()
+        backend = "torch" if backend == "auto" and function.is_for_torchrun else backend
     if not callable(function):
         raise UsageError(f"run needs a function, not a {type(fn).__name__}. Write run(main), not run(main()).")
     validate({"backend": backend, "device": device})

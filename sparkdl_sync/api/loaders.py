@@ -7,6 +7,7 @@ import functools
 import itertools
 import numbers
 import os
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.hardware import host_cores
+from sparkdl_sync.columns.category import CategoryColumn
 from sparkdl_sync.columns.encoder import Loading, Transforms
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.columns.schema import LABEL, Schema
@@ -37,14 +39,17 @@ from sparkdl_sync.formats.model_card import ModelCall
 from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.schedule import draws, order, passes
 from sparkdl_sync.schedule.loading import decoding_processes
+from sparkdl_sync.schedule.position import Position
 from sparkdl_sync.schedule.steps import Geometry
-from sparkdl_sync.storage import PathLike, locate
+from sparkdl_sync.storage import Location, PathLike, locate
 from sparkdl_sync.torch_private import map_tensors
 
 # Batch norm refuses a single row.
 _FILLER_ROWS = 2
+_ROW_WEIGHT = "row_weight"
 # The variables of torchrun and our own gangs, of horovodrun, and of mpirun.
 _PLACES = (("RANK", "WORLD_SIZE"), ("HOROVOD_RANK", "HOROVOD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
+_LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
 class Batch(dict[str, Any]):
@@ -113,9 +118,9 @@ class Loader:
         self._is_training = split == "train"
         self._device = torch.device(device)
         self._transform = transform
-        self._steps_done = 0
-        self._has_ended = False
+        _require_plain_batches(self._dataset, manifest.schema)
         self._use(manifest)
+        self._position = Position(self._geometry.steps_per_epoch, self._epochs)
 
     def _use(self, manifest: Manifest) -> None:
         require_files(self._dataset, manifest)
@@ -132,16 +137,27 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
-        return self._steps_done // self._geometry.steps_per_epoch
+        return self._position.steps_done // self._geometry.steps_per_epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch, unless the next batch is in it."""
-        if epoch != self.epoch and not self._epochs:
-            self._steps_done = epoch * self._geometry.steps_per_epoch
+        """Make the next pass this epoch: all of it, or what a state that was just loaded has left of it."""
+        self._position.set_epoch(epoch)
+
+    @property
+    def sampler(self) -> Loader | None:
+        """Lightning tells the epoch only to a sampler."""
+        return self if self._is_training else None
+
+    @property
+    def vocabulary(self) -> dict[str, list[Any]]:
+        """The values of each categorical feature, by index. Index 0 is for the unseen and null, and holds None."""
+        schema = self._manifest.schema
+        files = encoding_files.read(self._manifest.encoding_root(self._dataset), schema.files)
+        return {each.name: each.vocabulary(files) for each in schema.features if isinstance(each, CategoryColumn)}
 
     def state_dict(self) -> dict[str, Any]:
         """Give the number of steps that were yielded, with what they were steps of."""
-        return {"step": self._steps_done, "data": self._manifest.fingerprint, "order": self._order_in_words()}
+        return {"step": self._position.steps_done, "data": self._manifest.fingerprint, "order": self._order_in_words()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on after a state's step. It may come from any worker of a gang of any size."""
@@ -158,17 +174,11 @@ class Loader:
             if begun_on.fingerprint != fingerprint:
                 raise UsageError(f"The state is that of other rows than {self._dataset} has. Give the same dataset.")
             self._use(begun_on)
-        self._steps_done = int(step)
-        self._has_ended = False
+        self._position = Position(self._geometry.steps_per_epoch, self._epochs, int(step))
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._has_ended:
-            raise UsageError(
-                f"This loader has given all of its epochs={self._epochs}. "
-                "Leave epochs out, and each pass over it is the next epoch."
-            )
-        first = self._steps_done if self._is_training else 0
-        end = len(self) if self._epochs or not self._is_training else len(self) * (self.epoch + 1)
+        position = self._position if self._is_training else Position(self._geometry.steps_per_epoch, self._epochs)
+        first, end = position.begin_pass()
         rank, workers = self._place or _place_in_gang()
         loader, feed = self._opened = self._opened or self._open(workers)
         with contextlib.closing(feed.batches(self._order(first, end, rank, workers))) as batches:
@@ -176,9 +186,9 @@ class Loader:
                 rows = len(passes.even_share(step.samples, rank, workers))
                 facts = {"weight": rows * workers / step.samples, "rows": rows, "epoch": step.epoch}
                 tensors = self._finished(loader, batch)
-                self._steps_done = step.number
+                position.reach(step.number)
                 yield Batch.of(tensors, facts | {"step": step.number - 1})
-        self._has_ended = self._is_training and bool(self._epochs)
+        position.end_pass(end)
 
     def _order(self, first: int, end: int, rank: int, workers: int) -> Iterator[order.MicroBatch]:
         split = self._manifest.splits[self._split]
@@ -232,11 +242,23 @@ class Loader:
                 labels = labels.float() if schema.label.own_type == "float32" else labels.long()
             tensors[LABEL] = labels
             if isinstance(targets, encoders.Weighted):
-                tensors["row_weight"] = targets.weights
+                tensors[_ROW_WEIGHT] = targets.weights
         return tensors
 
     def _order_in_words(self) -> str:
         return f"split={self._split}, batch_size={self.batch_size}, seed={self._config.seed}"
+
+
+def _require_plain_batches(dataset: Location, schema: Schema) -> None:
+    if schema.layout == "table" or schema.is_chat:
+        raise UsageError(f"{dataset} was prepared for a recipe. For a loop of your own, prepare it with features=.")
+    taken = {LABEL: schema.label, _ROW_WEIGHT: schema.weight}
+    taken |= {f"{feature.name}_mask": feature for feature in schema.features if feature.is_ragged}
+    for feature in schema.features:
+        if taken.get(feature.name):
+            raise UsageError(
+                f"A batch has its own {feature.name}. Prepare {dataset} with another name for that feature."
+            )
 
 
 def _config_of(schema: Schema, batch_size: int, epochs: int | None, seed: int, given: dict[str, Any]) -> RunConfig:
@@ -265,9 +287,24 @@ def _checked_place(rank: int | None, workers: int | None) -> tuple[int, int] | N
 
 def _place_in_gang() -> tuple[int, int]:
     """This is asked only at the first batch, because a framework may join its group after the loader was made."""
+    places = [
+        (int(os.environ[rank]), int(os.environ[size])) for rank, size in _PLACES if {rank, size} <= set(os.environ)
+    ]
+    rank, workers = places[0] if places else (0, 1)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    for rank, size in _PLACES:
-        if rank in os.environ and size in os.environ:
-            return int(os.environ[rank]), int(os.environ[size])
-    return 0, 1
+        rank, workers = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if workers > 1:
+        _require_lightning_to_share(workers)
+    return rank, workers
+
+
+def _require_lightning_to_share(workers: int) -> None:
+    """By default each of Lightning's processes trains alone, and would do so on only its share of the rows."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") in _LIGHTNING:
+            if frame.f_locals["self"].world_size == 1:
+                raise UsageError(
+                    f"There are {workers} workers, and Lightning's Trainer trains on one. Give it strategy='ddp', and "
+                    f"devices and num_nodes whose product is {workers}. Where a worker sees one GPU, devices is 1."
+                )
+            return

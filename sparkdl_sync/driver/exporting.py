@@ -58,7 +58,6 @@ def export(
         _EXPORT,
         inputs=[run.root],
         overwrite=overwrite,
-        overwrite_option="--overwrite, or in Python overwrite=True",
     )
     place = require_free()
     work_folder.require_usable(place)

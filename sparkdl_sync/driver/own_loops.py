@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import re
 import signal
 import time
 from dataclasses import replace
@@ -42,8 +43,13 @@ def run_own_loop(
     own_loops.require_usable(folder)
     digest = job.function.digest if isinstance(job.function, Script) else None
     if own_loops.has_finished(folder, digest):
-        say(f"{folder.root} is already finished; nothing to do.")
+        say(
+            f"{folder.root} is already finished with this code and these arguments; nothing to do. "
+            "For other data, give a new run folder."
+        )
         return [None] * len(folder.status()["workers"])
+    if own_loops.has_other_work(folder, digest):
+        say(f"{folder.root / 'work'} has files from an earlier call, from which your code may resume.")
     with folder.writing(), lease.hold(folder.leases) as held, own_loops.recording(folder, held, digest) as records:
         attempts = _RecordedAttempts(replace(job, run=folder.root), retries, records, held)
         try:
@@ -79,7 +85,22 @@ class _Attempts:
                     self._recover(lost)
                     if not (launcher.is_alive() or launcher.restarts):
                         raise WorkerError(f"{lost}\nSpark has ended. Repeat the command to carry on.") from None
+                except WorkerError as error:
+                    error.args = (f"{error}{self._hint(str(error))}",)
+                    raise
             request = replace(request, workers=self._workers or request.workers)
+
+    def _hint(self, traceback: str) -> str:
+        """Explain the errors that come of running here, and not in the user's own process."""
+        if self._job.run and re.search(r"No such file or directory: '[^/]", traceback):
+            return f"\nRelative paths start in {self._job.run / 'work'}. Give your own files by absolute paths."
+        if "ModuleNotFoundError" in traceback:
+            return (
+                "\nShip your own modules with py_files (--py-files), and packages with requirements (--requirements)."
+            )
+        if "Default process group has not been initialized" in traceback:
+            return '\nFor torch.distributed, give backend="torch". Return a model itself, and not its DDP wrapper.'
+        return ""
 
     def _attempt(self, launcher: Launcher) -> list[Any]:
         paths = [self._job.run] if self._job.run else []

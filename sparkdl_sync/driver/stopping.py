@@ -95,7 +95,7 @@ def stop(run: Location) -> None:
         say(f"No driver is training {run}.")
         return
     lease.request_stop(folder.leases, holder)
-    say(f"Asked process {holder['pid']} on {holder['host']} to checkpoint and stop.")
+    say(f"Asked process {holder['pid']} on {holder['host']} to stop.")
     started = time.monotonic()
     heard = started
     while (latest := lease.holder(folder.leases)) and latest["number"] == holder["number"]:

@@ -41,6 +41,13 @@ def has_finished(folder: RunFolder, digest: str | None) -> bool:
     return has_succeeded and digest is not None and (folder.root / MARKER).read_json()["digest"] == digest
 
 
+def has_other_work(folder: RunFolder, digest: str | None) -> bool:
+    """Tell whether the working folder has files that other code or other arguments may have left."""
+    if not (folder.root / MARKER).exists() or not (folder.root / "work").list():
+        return False
+    return digest is None or (folder.root / MARKER).read_json()["digest"] != digest
+
+
 class Records:
     """Keeps what happens. A thread stores it, so that a slow store does not hold up the gang's driver."""
 

@@ -20,6 +20,7 @@ from sparkdl_sync.storage import Location
 _MOST_MODULES = 2000
 _MOST_BYTES = 32 * 2**20
 _DEEPEST = 12
+_OF_SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -52,9 +53,17 @@ class Script:
 
     @property
     def digest(self) -> str:
-        """Stands for the code and the arguments, which may hold secrets."""
-        content = (self.location.name, list(self.words), sorted(self.files.items()))
+        """Stands for the code, the arguments and the files of settings that those name. Any may hold secrets."""
+        named = (Path(word.rpartition("=")[2]) for word in self.words if word.endswith(_OF_SETTINGS))
+        settings = [file.read_bytes() for file in named if os.path.isfile(file) and file.stat().st_size < _MOST_BYTES]
+        content = (self.location.name, list(self.words), sorted(self.files.items()), settings)
         return hashlib.sha256(ascii(content).encode()).hexdigest()
+
+    @property
+    def is_for_torchrun(self) -> bool:
+        """Whether it joins a group of torch's, and knows nothing of Horovod."""
+        code = b"".join(self.files.values())
+        return b"init_process_group" in code and b"horovod" not in code
 
     def copy_to(self, folder: Location) -> Location:
         """Write the files, and give the script's place among them."""

@@ -63,7 +63,7 @@ def require_replaceable(
     *,
     inputs: Iterable[Location] = (),
     overwrite: bool = True,
-    overwrite_option: str = "--overwrite",
+    overwrite_option: str = "--overwrite, or in Python overwrite=True",
 ) -> Location:
     """Raise UsageError unless `target` may be written, and give the place to write.
 

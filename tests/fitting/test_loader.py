@@ -1,6 +1,7 @@
 """`sds.Loader` in a user's own loop, against one process on whole batches."""
 
 import copy
+import itertools
 import json
 import pickle
 import re
@@ -118,6 +119,28 @@ def test_without_epochs_each_pass_is_the_next_epoch_and_validation_is_always_the
         list(spent)
 
 
+@pytest.mark.parametrize("epochs", [None, 1])
+def test_a_look_at_the_first_batch_costs_no_rows(table, epochs):
+    loader = sds.Loader(table, 50, epochs=epochs)
+    next(iter(loader))
+    assert [batch["row"].tolist() for batch in loader] == steps_of(table, 1, batch_size=50)
+    loader = sds.Loader(table, 50, epochs=epochs)
+    with pytest.raises(sds.UsageError, match="Keep one iterator"):
+        [next(iter(loader)) for _ in range(99)]
+
+
+def test_a_pass_that_is_left_early_ends_its_epoch_and_a_state_at_an_epochs_end_repeats_nothing(table):
+    loader = sds.Loader(table, 50)
+    steps = len(loader)
+    assert [[batch.step for batch in itertools.islice(loader, 2)] for _ in range(2)] == [[0, 1], [steps, steps + 1]]
+    loader.set_epoch(1)
+    assert [batch.step for batch in loader] == list(range(steps, 2 * steps))
+    loader.load_state_dict(loader.state_dict())
+    loader.set_epoch(1)
+    assert list(loader) == []
+    assert next(iter(loader)).step == 2 * steps
+
+
 def test_a_batch_keeps_its_weight_when_it_is_copied_moved_or_pickled(table):
     batch = next(iter(sds.Loader(table, 3, rank=0, workers=2)))
     for other in (type(batch)(dict(batch)), batch.to("cpu"), pickle.loads(pickle.dumps(batch)), copy.copy(batch)):
@@ -130,6 +153,10 @@ def test_a_table_needs_no_label_and_reading_it_starts_no_spark(tmp_path):
     code = f"import sys, sparkdl_sync as s; print(*next(iter(s.Loader({data.path!r}, 8))), 'pyspark' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "shop items items_mask False\n"
     assert data.sizes["shop"] == 4
+    assert sds.Loader(data, 8).vocabulary == {"shop": [None, "a", "b", "c"]}
+    clashing = sds.prepare(frame, tmp_path / "other", features={"label": "items"}, label="shop")
+    with pytest.raises(sds.UsageError, match="has its own label"):
+        sds.Loader(clashing, 8)
 
 
 @pytest.mark.parametrize(
@@ -247,3 +274,58 @@ def test_a_loop_on_three_workers_equals_one_process_on_whole_batches(table, trai
     backend = "torch" if train is with_ddp else "horovod"
     for weights in sds.run(train, args=[table, batch_size], workers=3, backend=backend):
         assert weights[0] == pytest.approx(model.weight[0].tolist(), abs=1e-5)
+
+
+def lightning_steps(table, epochs, checkpoints, resumed=None, **options):
+    import lightning
+
+    seen = []
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = new_model()
+
+        def training_step(self, batch, _):
+            seen.append(batch.step)
+            return mean_loss(self.model, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(checkpoints, "{step}", save_top_k=-1, **options)
+    trainer = lightning.Trainer(max_epochs=epochs, accelerator="cpu", logger=False, callbacks=[saving])
+    trainer.fit(Module(), sds.Loader(table, 60), ckpt_path=resumed and checkpoints / f"step={resumed}.ckpt")
+    return seen
+
+
+@pytest.mark.parametrize(("every", "step"), [(None, 8), (2, 6), (2, 8)])
+def test_lightning_resumes_with_the_next_step(table, every, step, tmp_path):
+    assert lightning_steps(table, 2, tmp_path, every_n_train_steps=every) == list(range(8))
+    assert lightning_steps(table, 3, tmp_path, step, every_n_train_steps=every) == list(range(step, 12))
+
+
+def test_lightning_that_would_train_alone_on_a_share_of_the_rows_is_refused(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOROVOD_RANK", "0")
+    monkeypatch.setenv("HOROVOD_SIZE", "2")
+    with pytest.raises(sds.UsageError, match="strategy='ddp'"):
+        lightning_steps(table, 1, tmp_path)
+
+
+def test_the_trainer_in_the_guide_resumes_to_the_same_weights(tmp_path):
+    import transformers
+
+    rows = np.random.default_rng(0).normal(size=(230, 4))
+    frame = pd.DataFrame({"x": rows.tolist(), "y": 1 * (rows[:, 0] > 0)})
+    data = sds.prepare(frame, tmp_path / "data", features={"x": "x"}, label="y")
+    names = {"transformers": transformers, "sds": sds, "F": functional, "data": data}
+    exec(re.findall(r"```python\n(class Trainer.*?)```", (ROOT / "docs/own-loop.md").read_text(), re.DOTALL)[0], names)
+
+    def weights(checkpoint):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 2)
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, save_steps=2, learning_rate=0.1)
+        names["Trainer"](model, arguments).train(checkpoint and f"{tmp_path}/checkpoint-{checkpoint}")
+        return model.weight.tolist()
+
+    assert weights(None) == weights(6) == weights(8)

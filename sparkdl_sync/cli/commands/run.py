@@ -33,7 +33,7 @@ def execute(arguments: Namespace) -> None:
     given = {name: getattr(arguments, name) for name in ("run", "workers", "retries", "backend", "device", "master")}
     run(arguments.script, args=arguments.passed_on, **given)
     folder = RunFolder(locate(arguments.run))
-    print_result(arguments, folder.status(), f"The script's files are in {folder.root / 'work'}")
+    print_result(arguments, folder.status(), f"What the script wrote by relative paths is in {folder.root / 'work'}")
 
 
 def needs(arguments: Namespace, dry_run: bool) -> Needs:

@@ -37,6 +37,7 @@ _LEFT_OUT = (
 _LEFT_OUT_FOR_CPUS = [*_LEFT_OUT, "triton"]
 _UNUSED_FILES = re.compile(
     r"\.(a|pyi)$|^nvidia/.*\.bc$"
+    r"|^pyspark/"  # Spark's own logs may lie there, beside the files that its RECORD lists.
     r"|^(torch|pyarrow|nvidia/[^/]+)/include/"  # Those of torch's headers that its compiler needs are added back.
     r"|^(pandas|numpy|scipy|sympy|pyarrow|networkx)/(.*/)?tests/"
     r"|^triton/backends/(amd/lib|nvidia/lib/cupti[^/]*)/"  # These serve AMD's GPUs and triton's own profiler.

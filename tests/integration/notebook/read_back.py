@@ -33,7 +33,7 @@ seen = {
 }
 
 for steps in (3, 7):
-    table = pd.DataFrame({"x": range(200), "label": ["a", "b"] * 100})
+    table = pd.DataFrame({"x": [n / 7 for n in range(200)], "label": ["a", "b"] * 100})
     tracked = sds.fit("tabular", data=table, run=out / "tracked", max_steps=steps, workers=1, track="tensorboard")
 seen["tracked"] = [
     point.step for point in EventAccumulator(f"{tracked.path}/tensorboard").Reload().Scalars("train_loss")
