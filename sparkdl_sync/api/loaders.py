@@ -250,8 +250,10 @@ class Loader:
 
 
 def _require_plain_batches(dataset: Location, schema: Schema) -> None:
-    if schema.layout == "table" or schema.is_chat:
-        raise UsageError(f"{dataset} was prepared for a recipe. For a loop of your own, prepare it with features=.")
+    if schema.is_chat:
+        raise UsageError(
+            f"{dataset} was prepared for finetune-chat. For a loop of your own, prepare it with features=."
+        )
     taken = {LABEL: schema.label, _ROW_WEIGHT: schema.weight}
     taken |= {f"{feature.name}_mask": feature for feature in schema.features if feature.is_ragged}
     for feature in schema.features:

@@ -15,6 +15,16 @@ from sparkdl_sync.errors import UsageError, did_you_mean
 from sparkdl_sync.resources import shipped
 from sparkdl_sync.storage import locate
 
+_MAY_BE_NONE = (
+    "patience",
+    "ema",
+    "clip_norm",
+    "min_steps",
+    "max_steps",
+    "lora.rank",
+    "budget.time",
+    "budget.gpu_hours",
+)
 _DEFAULTS = flatten(RunConfig().model_dump())
 _SPELT_OUT = {"model", "lanes", "exact", "lr", "optimizer", "image", "data", "finetune", "checkpoint", "loader"}
 # By default, hogwild's workers meet after so many steps.
@@ -134,9 +144,12 @@ def overridden(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, A
 
 
 def _as_list(name: str, value: Any) -> Any:
-    """Let a list be written as `30,60,80` or `30`, which a shell leaves alone."""
-    if name == "track" and value is None:
-        return ()
+    """Let a list be written as `30,60,80` or `30`, which a shell leaves alone, and no value as `none`."""
+    if value is None or (isinstance(value, str) and value == "none"):
+        if name == "track":
+            return ()
+        if name in _MAY_BE_NONE:
+            return None
     if isinstance(_DEFAULTS[name], tuple) and isinstance(value, (str, int, float)):
         return [part.strip() for part in str(value).split(",") if part.strip()]
     return value

@@ -114,6 +114,12 @@ class Manifest:
         """Give the folder that a split's files are named from."""
         return dataset if self.foreign else dataset / split
 
+    @property
+    def empty_classes(self) -> tuple[str, ...]:
+        """Those that no split has a row of."""
+        rows = zip(*(split.class_rows for split in self.splits.values()), strict=False)
+        return tuple(name for name, counts in zip(self.classes, rows, strict=False) if not any(counts))
+
     def own_folder(self, dataset: Location) -> Location:
         """Give the folder of what belongs to this version alone."""
         return dataset / VERSIONS / str(self.version)

@@ -39,6 +39,8 @@ def clean(folder: Location, keep: int, *, dry_run: bool) -> dict[Location, int]:
         raise UsageError(f"There is no folder {folder}.{folder.suggestion()}")
     found = listing.below(folder)
     trainings = [run for run in found.runs if (run.folder.root / "run.json").exists()]
+    # Of a search's trials, the winner is the last to be cleaned.
+    trainings.sort(key=found.has_lost)
     spent = [run.folder for run in trainings if _is_over(run)][keep:]
     gone = {run.root for run in spent}
     needs = _needs_of(run.folder for run in trainings if run.folder.root not in gone)

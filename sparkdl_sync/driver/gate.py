@@ -60,7 +60,14 @@ def rival_of(config: RunConfig, spec: TaskSpec, stored: Schema, run: RunFolder) 
     measuring = {name: getattr(config, name) for name in ("best", "metrics", "micro_batch", "text")}
     their_config = other.config().model_copy(update=measuring | {"mixup": 0, "cutmix": 0, "label_smoothing": 0})
     had_learned = any(event.get("has_learned") for event in read_events(other.events_file))
-    return Rival(str(other.root), for_executors(exported, other.model), their_config, theirs, had_learned)
+    return Rival(
+        str(other.root),
+        for_executors(exported, other.model),
+        their_config,
+        theirs,
+        had_learned,
+        exported.card.metrics.get("val_top1", 0),
+    )
 
 
 def _reading(theirs: Schema, today: Schema) -> Schema:

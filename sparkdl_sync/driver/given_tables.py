@@ -14,6 +14,7 @@ import pyarrow as pa
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.columns import arrays
 from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.console import some
 from sparkdl_sync.dataset import foreign
 from sparkdl_sync.dataset.writing.table_split import other_ids
 from sparkdl_sync.errors import UsageError
@@ -94,6 +95,11 @@ def require_table(location: Location) -> TableFormat:
         raise UsageError(f"There is no table at {location}.{location.suggestion()}")
     if kind := format_of(location):
         return kind
+    files = [file.name for file in _files_in(location)]
+    for is_part in (csv_reader.is_csv, _JSON.search):
+        if any(map(is_part, files)):
+            others = some([name for name in files if not is_part(name)])
+            raise UsageError(f"{location} has {others} among its parts. Move that away, or start its name with _.")
     raise UsageError(
         f"{location} is not Parquet, ORC, CSV or JSON Lines. Give a table in one of those, or a DataFrame."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import queue
+import signal
 import sys
 import threading
 import time
@@ -81,7 +82,7 @@ class _ParallelRuns:
             while any(thread.is_alive() for thread in threads):
                 self._ask_to_stop()
                 time.sleep(_POLL_SECONDS)
-        return self._errors
+        return [KeyboardInterrupt()] if self._signals.first == signal.SIGINT else self._errors
 
     def _start_thread(self, index: int) -> threading.Thread:
         """Start a thread that trains runs. It is a daemon, so that a second Ctrl-C need not wait for it."""

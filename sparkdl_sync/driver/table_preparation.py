@@ -14,6 +14,7 @@ from sparkdl_sync.driver.given_tables import GetExecutors
 from sparkdl_sync.driver.preparation import folders_read_by, updating
 from sparkdl_sync.driver.table_copies import GivenData, copy_table, open_both
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.sources.partitions import Batches
 from sparkdl_sync.sources.table import is_spark_frame
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.replacing import require_outside
@@ -57,12 +58,18 @@ def update_table(config: RunConfig, given: GivenData, target: Location, executor
             was = "without" if given.val_data is not None else "with"
             raise UsageError(f"{target} was prepared {was} val_data. Update it in the same way.")
         table, val_table = open_both(config, given, old.schema.sources, executors)
+        removes = not (given_tables.is_frame(given.data) or given_tables.is_frame(given.val_data))
+        if not (removes or val_table or any(table.partitions.select(table.names[:1]).results(_has_rows))):
+            return None
         if old.holdout and old.holdout.column:
             table, val_table = chosen_split.sides(table, old.holdout)
         scattered = functools.partial(given_tables.with_paths_scattered, schema=old.schema, executors=executors)
         both = (scattered(table), val_table and scattered(val_table))
         read = functools.partial(given_tables.partitions_of, executors=executors)
-        removes = not (given_tables.is_frame(given.data) or given_tables.is_frame(given.val_data))
         return table_updates.change_of(target, old, both, stage.dataset, read, removes=removes)
 
     return updating(target, change)
+
+
+def _has_rows(batches: Batches) -> bool:
+    return any(map(len, batches))

@@ -11,6 +11,7 @@ from sparkdl_sync.config.resolve import validate
 from sparkdl_sync.config.schema import RunConfig, flatten
 from sparkdl_sync.console import say
 from sparkdl_sync.dataset import versions
+from sparkdl_sync.dataset.manifest import read_manifest
 from sparkdl_sync.driver import gate, given_tables
 from sparkdl_sync.driver.announcement import announce
 from sparkdl_sync.driver.attempts import Driver
@@ -52,6 +53,7 @@ def train(
     started = time.monotonic()
     folder = RunFolder(run)
     plan = plan_training(config, dataset, run, workers, min_workers, parts)
+    _say_version(plan)
     config = plan.config
     recipe = plan.recipe
     definition = plan.definition
@@ -88,6 +90,14 @@ def train(
                 model_card.say_carried(folder.model, card.carried_columns(card.schema))
                 return
     say(f"{run} is already finished; nothing to do.")
+
+
+def _say_version(plan: TrainingPlan) -> None:
+    if not plan.manifest.foreign and (newest := read_manifest(plan.dataset).version) != plan.manifest.version:
+        say(
+            f"This run keeps version {plan.manifest.version} of {plan.dataset}, which it began on. "
+            f"For version {newest}, give a new run folder."
+        )
 
 
 def _spec_of(plan: TrainingPlan, parts: OwnParts | None) -> TaskSpec:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _PREPROCESSING = {"size", "centre_crop", "crop_fraction", "interpolation", "mean", "std"}
 _ROWS_TRIED = 4
+_SHAPE = ("width", "depth", "members", "embedding")
 
 
 def has_checkpoint(run: RunFolder) -> bool:
@@ -56,6 +57,11 @@ def find(config: RunConfig) -> StartWeights:
     card = model_card.read_card(folder)
     if card.architecture not in (config.model, CUSTOM):
         raise UsageError(f"init_from={place} is not a {config.model}. Set model={card.architecture}.")
+    for key in _SHAPE if card.tabular else ():
+        if (theirs := getattr(card.tabular, key)) != getattr(config.tabular, key):
+            raise UsageError(
+                f"init_from={place} has tabular.{key}={theirs}, and its weights fit no other. Leave that out."
+            )
     return StartWeights(folder / model_files.WEIGHTS, card.outputs.classes or card.schema.classes)
 
 

@@ -48,6 +48,7 @@ def task_spec(
     spec = replace(TaskSpec.of(manifest, parts), files=files, keeps_former_defaults=keeps_former_defaults)
     spec = recipe.tried(config, init_from.continued(config, spec, run), dataset, manifest)
     _require_measured(config, spec, manifest.splits["val"].rows)
+    _require_no_lost_class(config, dataset, manifest)
     goals_of(config, spec).check()
     if config.balance and not keeps_former_defaults:
         spec = balanced(spec, dataset, manifest)
@@ -71,6 +72,19 @@ def _require_measured(config: RunConfig, spec: TaskSpec, val_rows: int) -> None:
         if 4 * val_rows * len(spec.classes) > _MOST_PROBABILITY_BYTES:
             size = f"{val_rows:,} rows and {len(spec.classes):,} classes"
             raise UsageError(f"{name} over {size} would take over 1 GB. Use f1.")
+
+
+def _require_no_lost_class(config: RunConfig, dataset: Location, manifest: Manifest) -> None:
+    """Of two classes, some metrics are about the positive one. A third with no rows would make them means."""
+    empty = manifest.empty_classes
+    if manifest.version == 1 or not empty or len(manifest.classes) - len(empty) != 2:
+        return
+    for name, setting in config.named_metrics.items():
+        if metric_names.short_name(name) in (*metric_names.OF_THE_POSITIVE_CLASS, "average_precision"):
+            raise UsageError(
+                f"{setting} would be a mean over the classes, because {dataset} still has the class {empty[0]}, "
+                "with no rows. Prepare it anew with --overwrite."
+            )
 
 
 def _why_unmeasured(name: str, spec: TaskSpec) -> str:

@@ -7,7 +7,7 @@ import importlib.util
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sparkdl_sync.errors import UsageError
@@ -62,7 +62,7 @@ class TensorBoardCopy:
             self._writer.add_scalar(name, value, step, when)
         self._writer.flush()
 
-    def end(self, state: str) -> None:
+    def end(self, status: Mapping[str, Any]) -> None:
         self._writer.close()
         Receipt(self._logs, _LOG).record(lambda path: path.endswith(self._suffix))
 
@@ -74,7 +74,7 @@ def to_tensorboard(folder: RunFolder, logs: Location) -> None:
 
 def _copy_whole(folder: RunFolder, copy: TensorBoardCopy | MlflowCopy) -> None:
     copy.add(read_events(folder.events_file))
-    copy.end(folder.status()["state"])
+    copy.end(folder.status())
 
 
 def _has_no_other_logs(logs: Location, run: RunFolder) -> bool:
@@ -106,7 +106,7 @@ def mlflow_client(uri: str | None) -> Any:
         return MlflowClient(uri)
     except (MlflowException, ImportError) as error:
         advice = "Give a server's http:// address, or a database such as sqlite:///mlflow.db."
-        raise UsageError(f"MLflow cannot use its address. {advice}\nMLflow says: {error}") from None
+        raise UsageError(f"MLflow cannot use its address. {advice} MLflow says: {error}") from None
 
 
 class MlflowCopy:
@@ -141,8 +141,12 @@ class MlflowCopy:
         while some := list(itertools.islice(metrics, 1000)):
             self._client.log_batch(self._key, metrics=some)
 
-    def end(self, state: str) -> None:
-        if ending := {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}.get(state):
+    def end(self, status: Mapping[str, Any]) -> None:
+        """MLflow shows a metric's last value, and the exported weights may be earlier ones."""
+        for name, value in status["metrics"].items() if status["model_step"] is not None else ():
+            if status["step"] > self._last.get(exported := _for_mlflow(f"exported_{name}"), 0):
+                self._client.log_metric(self._key, exported, value, step=status["step"])
+        if ending := {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}.get(status["state"]):
             self._client.set_terminated(self._key, ending)
 
 

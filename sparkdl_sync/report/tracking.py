@@ -54,7 +54,8 @@ def following(folder: RunFolder, config: RunConfig, recorder: Recorder) -> Itera
         for follower in followers:
             follower.thread.join(max(0, deadline - time.monotonic()))
             if recorder.has_begun and not follower.is_complete:
-                say(f"{follower.name} lacks part of this run. Add it with: sparkdl-sync report --{follower.name}")
+                command = f"sparkdl-sync report {folder.root} --{follower.name} PLACE"
+                say(f"{follower.name} lacks part of this run. Add it with: {command}")
 
 
 class _Follower:
@@ -107,5 +108,5 @@ class _Follower:
                 (file,) = logs.list()
                 (stored / "events.out.tfevents.0.sparkdl-sync").write((logs / file.name).read())
                 uploaded_at = time.monotonic()
-        copy.end(self._recorder.status["state"])
+        copy.end(self._recorder.status)
         self.is_complete = True

@@ -37,7 +37,12 @@ class Listed(NamedTuple):
 class Below:
     runs: list[Listed] = field(default_factory=list)  # the last to have begun comes first
     datasets: list[Location] = field(default_factory=list)
-    searches: list[Location] = field(default_factory=list)
+    searches: dict[Location, str | None] = field(default_factory=dict)  # each with the name of its winner
+
+    def has_lost(self, run: Listed) -> bool:
+        """Tell whether a run is a search's trial, and not its winner."""
+        root = run.folder.root
+        return self.searches.get(root.parent, root.name) != root.name
 
 
 def below(folder: Location) -> Below:
@@ -55,7 +60,9 @@ def below(folder: Location) -> Below:
                 found.datasets.append(place)
                 return []
             if SEARCH in entries:
-                found.searches.append(place)
+                with contextlib.suppress(UsageError, ValueError, KeyError, TypeError):  # It may be another program's.
+                    content = (place / SEARCH).read_json()
+                    found.searches[place] = content["definition"] and content["best"]
             return [place / name for name, entry in entries.items() if entry.is_dir and not name.startswith(".")]
         return []
 
@@ -89,11 +96,14 @@ def latest(folder: Location, ended_by: float = math.inf) -> Location | None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give the folder that holds the runs.")
     found = below(folder)
-    winners = {search: (search / SEARCH).read_json().get("best") for search in found.searches}
     for run in found.runs:
         root = run.folder.root
         has_passed = run.status["model_step"] is not None and run.status["error_kind"] != RequirementError.kind
-        is_chosen = winners.get(root.parent, root.name) == root.name
-        if has_passed and is_chosen and run.status["updated"] <= ended_by and model_files.has_model(run.folder.model):
+        if (
+            has_passed
+            and not found.has_lost(run)
+            and run.status["updated"] <= ended_by
+            and model_files.has_model(run.folder.model)
+        ):
             return root
     return None

@@ -42,6 +42,9 @@ _PARTS = 20
 _MOST_ROWS = 200_000
 # A model that is just as good fails once in so many comparisons.
 _FALSE_ALARMS = 0.01
+# A model that was only a little above chance shows wrong labels by how much accuracy it loses.
+_LEAST_FALL = 0.15
+_ERRORS_OF_A_FALL = 4
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Rival:
     config: RunConfig
     spec: TaskSpec
     had_learned: bool  # on its own validation rows
+    accuracy: float  # likewise, or 0
 
 
 class Verdict(NamedTuple):
@@ -84,11 +88,13 @@ def compare(training: Training, recipe: Recipe, weights: dict[str, Tensor], riva
     parts = [numbers, *np.array_split(numbers, max(2, min(_PARTS, len(numbers) // 2)))]
     parts = [part for part in parts if np.isin(part, known).any()]
     measured = [(ours.measure(part), theirs.measure(np.intersect1d(part, known))) for part in parts]
-    if rival.had_learned and standing_of(rival.spec.outputs, measured[0][1]).chance:
+    fall = rival.accuracy - measured[0][1].metrics.get("top1", 1)
+    has_fallen = fall > max(_LEAST_FALL, _ERRORS_OF_A_FALL * 0.5 / math.sqrt(len(known)))
+    if (rival.had_learned or has_fallen) and standing_of(rival.spec.outputs, measured[0][1]).chance:
         return Verdict(
             False,
             f"{rival.path} had learned, and is no better than chance on these validation rows, so their labels are in "
-            "doubt. If they are right, train once without require.no_worse_than",
+            "doubt. Mend them, or if they are right leave require.no_worse_than out once. Use a new run folder",
         )
     if len(known) < len(numbers):
         # It is wrong on every row of a class that it lacks, and its loss there would be infinite.
@@ -104,7 +110,8 @@ def compare(training: Training, recipe: Recipe, weights: dict[str, Tensor], riva
         metric = _shared_metric(goal, training.spec.outputs, rival.spec.outputs)
         our_unit, their_unit = (_unit(metric, spec.outputs) for spec in (training.spec, rival.spec))
         values = [[new.metrics[metric.name] * our_unit, old.metrics[metric.name] * their_unit] for new, old in measured]
-        if not (verdict := verdict_of(values, metric, rival.path, len(numbers))).is_tie:
+        shown = metric if our_unit == 1 else metric._replace(name=f"{metric.name}, in the label's units,")
+        if not (verdict := verdict_of(values, shown, rival.path, len(numbers))).is_tie:
             break
     return verdict
 

@@ -27,7 +27,7 @@ def sentences(recipe, settings, transform=None, **known):
         ("custom", {"image.size": 64}, {"transform": abs}, "your transform prepares the images"),
         ("custom", {"image.size": 64}, {"is_table": True}, "the data has no images"),
         ("custom", {"data.task": "regression"}, {}, "your model's outputs decide that"),
-        ("tabular", {"text.max_tokens": 8}, {}, "the recipe is not finetune-text"),
+        ("tabular", {"text.max_tokens": 8}, {}, "the recipe is neither finetune-text nor"),
         ("finetune-text", {"data.categories": "shop"}, {}, "the recipe is not tabular"),
         ("finetune", {"image.plain_epochs": 1}, {}, "the features are computed only once"),
         ("small-images", {"compression_rank": 2}, {}, "compression is not powersgd"),

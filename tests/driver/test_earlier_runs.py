@@ -202,3 +202,37 @@ def test_clean_keeps_the_version_that_a_stopped_run_elsewhere_needs(tmp_path):
     assert list(retired.rglob("*.parquet")) == []
     assert main(["inspect", data.path, "--verify"]) == 0
     assert update(300).version == 4
+
+
+def test_labels_that_turn_a_modest_model_wrong_fail_the_gate(tmp_path):
+    def noisy(seed):
+        frame = rows(seed, 4000)
+        return frame.assign(y=np.where(frame.amount + np.random.default_rng(seed).normal(0, 3, 4000) > -1, "a", "b"))
+
+    night(tmp_path, "1", noisy(0))
+    with pytest.raises(sds.RequirementError, match="labels are in doubt"):
+        night(tmp_path, "2", noisy(1).replace({"y": {"a": "b", "b": "a"}}))
+
+
+def test_last_nights_weights_are_not_put_into_a_model_of_another_shape(tmp_path):
+    night(tmp_path, "1", rows(0), max_steps=1, patience="none")
+    with pytest.raises(sds.UsageError, match=r"has tabular\.depth=2"):
+        night(tmp_path, "2", rows(1), tabular={"depth": 1})
+
+
+def test_a_mended_typo_leaves_no_class_that_would_change_what_recall_means(tmp_path, capsys):
+    def update(name, first_label):
+        frame = rows(0).drop(columns="amount")
+        frame.loc[0, "y"] = first_label
+        frame.to_csv(tmp_path / "rows.csv", index=False)
+        return sds.prepare(tmp_path / "rows.csv", tmp_path / name, label="y", update=True)
+
+    assert [update("later", label).classes[2:] for label in ("low", "lwo", "low")] == [[], ["lwo"], []]
+    run = sds.fit("tabular", data=tmp_path / "later", run=tmp_path / "1", max_steps=1)
+    assert run.status["positive"] is not None
+    update("later", "high")
+    sds.fit("tabular", data=tmp_path / "later", run=tmp_path / "1", max_steps=1)
+    assert "This run keeps version 3" in capsys.readouterr().err
+    assert [update("first", label).classes for label in ("hihg", "low")] == [["high", "hihg", "low"]] * 2
+    with pytest.raises(sds.UsageError, match="still has the class hihg"):
+        sds.fit("tabular", data=tmp_path / "first", run=tmp_path / "2", require={"val_recall": 0.5})

@@ -39,7 +39,8 @@ def test_mlflow_gets_any_name_once_and_finds_a_run_beyond_its_first_page(exact_r
     for run in [*runs, *runs]:
         trackers.to_mlflow(run, client)
     copies = search([client.get_experiment_by_name("sparkdl-sync").experiment_id])
-    assert [copy.data.metrics for copy in copies] == [{"recall_at_10": 0.25, "recall_23_10": 0.5}] * 2
+    logged = [{name: value for name, value in copy.data.metrics.items() if "exported" not in name} for copy in copies]
+    assert logged == [{"recall_at_10": 0.25, "recall_23_10": 0.5}] * 2
     assert len(client.get_metric_history(copies[0].info.run_id, "recall_at_10")) == 1
 
 

@@ -34,6 +34,7 @@ def test_mlflow_has_each_step_once_across_resumes(tmp_path, monkeypatch):
     logged = [(each.step, each.value) for each in client.get_metric_history(copy.info.run_id, "train_loss")]
     assert sorted(logged) == list(zip(run.history.step, run.history.train_loss, strict=True))
     assert (copy.info.status, copy.data.params["epochs"]) == ("FINISHED", "3")
+    assert copy.data.metrics["exported_val_loss"] == run.metrics["val_loss"]
 
 
 def test_a_tracker_that_never_answers_neither_fails_nor_holds_a_run(tmp_path, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -84,7 +85,7 @@ def _time_column(name: str, profile: Profile) -> Column:
     if profile[Trait.TIME]:
         return TimeColumn(**names, dates=profile.time_spelling())
     if not profile.are_numbers:
-        held = f"holds {shown(profile.words[0])}" if profile.words else "has no values"
+        held = f"holds {shown(profile.words[0])}" if profile.words else "has neither"
         raise UsageError(f"split.time needs dates such as 2024-01-31, or numbers, and the column {name} {held}.")
     return NumberColumn(**names, is_ranked=True, spelling=profile.number_spelling())
 
@@ -113,6 +114,10 @@ def _by_time(cells: Partitions, column: Column, fraction: float) -> Holdout:
     if len(set(ends)) < 2:
         raise UsageError(f"split.time needs two different times or more, and {column.source} has one at most.")
     least, most = min(ends), max(ends)
+    if all(re.fullmatch(r"[1-5]?\d\.(19|20)\d\d", f"{end:.4f}") and end == round(end, 4) for end in ends):
+        raise UsageError(
+            f"{column.source} has values such as {most:.4f}, which are out of order as numbers. Give dates."
+        )
 
     def spans_of(batches: Batches) -> Iterator[pa.Table]:
         for times in (_times(column, batch.column(0)) for batch in batches):

@@ -92,6 +92,7 @@ def change_of(
     schema = old.schema.changed(label=Schema.of_images(names).label)
     manifest = replace(old, schema=schema, class_names=None if readable == names else readable, skipped=len(skipped))
     own_files = {image_index.NAME: image_index.encoded([*staying, *remembered, *entries])}
+    (dataset / SKIPPED).remove()
     preparation.write_lines(dataset / SKIPPED, ({"id": name, "reason": reason} for name, reason in skipped))
     by_split = {name: own for name in splits if (own := assemble.split_of(written, name, len(names))).rows}
     return new_versions.Change(manifest, by_split, retired, len(entries) - len(rewritten), len(gone), own_files)

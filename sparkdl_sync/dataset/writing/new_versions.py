@@ -78,6 +78,8 @@ def commit(dataset: Location, old: Manifest, change: Change, staged: Location, c
     rows = ", ".join(f"{split.rows:,} {name}" for name, split in new.splits.items())
     classes = [name for name in new.classes if name not in old.classes]
     more = f" New classes: {some(classes)}." if classes else ""
+    if emptied := [name for name in new.empty_classes if name not in old.empty_classes]:
+        more += f" Classes that keep their numbers and now have no rows: {some(emptied)}."
     changed = f"adds {count(change.added, 'row')} and removes {change.removed:,}"
     say(f"Version {new.version} of {dataset} {changed}: {rows}.{more}")
     return new
@@ -144,7 +146,23 @@ def _successor(dataset: Location, old: Manifest, change: Change) -> Manifest:
     fingerprint = hashlib.sha256(json.dumps([old.fingerprint, content]).encode()).hexdigest()
     added = Segment(fingerprint=fingerprint, files={name: len(split.files) for name, split in change.written.items()})
     segments = (*_kept_segments(old, change.retired), added)
-    return replace(change.manifest, fingerprint=fingerprint, splits=splits, segments=segments, version=old.version + 1)
+    new = replace(change.manifest, fingerprint=fingerprint, splits=splits, segments=segments, version=old.version + 1)
+    return _without_last_classes(new) if old.classes[-1:] != old.empty_classes[-1:] else new
+
+
+def _without_last_classes(manifest: Manifest) -> Manifest:
+    """Drop the classes at the end that have lost their rows, as a mended typo has. No other class gets a new number."""
+    kept = len(manifest.classes)
+    while kept > 2 and manifest.classes[kept - 1] in manifest.empty_classes:
+        kept -= 1
+    if kept == len(manifest.classes) or manifest.schema.label is None:
+        return manifest
+    return replace(
+        manifest,
+        schema=manifest.schema.changed(label=manifest.schema.label.changed(classes=tuple(manifest.classes[:kept]))),
+        class_names=manifest.class_names and manifest.class_names[:kept],
+        splits={name: split.changed(class_rows=split.class_rows[:kept]) for name, split in manifest.splits.items()},
+    )
 
 
 def _kept_segments(old: Manifest, retired: Collection[tuple[str, str]]) -> list[Segment]:

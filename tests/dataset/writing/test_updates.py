@@ -257,3 +257,16 @@ def test_an_image_that_validated_never_trains_even_if_the_source_moves_it(tmp_pa
     assert sds.prepare(source, tmp_path / "data", update=True).splits == {"train": 18, "val": 5}
     away.rename(source / "train/bee/back.png")
     assert sds.prepare(source, tmp_path / "data", update=True).splits == {"train": 18, "val": 6}
+
+
+def test_an_empty_dataframe_is_nothing_new_and_a_stray_file_is_named(tmp_path):
+    frame = pd.DataFrame({"x": np.linspace(0, 1, 100), "month": [10.2022, 9.2023] * 50})
+    data = sds.prepare(frame, tmp_path / "data", features="x")
+    assert sds.prepare(frame[:0], data, update=True) == data
+    (tmp_path / "parts").mkdir()
+    frame.to_csv(tmp_path / "parts/a.csv")
+    (tmp_path / "parts/README.md").write_text("Sales")
+    with pytest.raises(sds.UsageError, match=r"has README\.md among its parts"):
+        sds.prepare(tmp_path / "parts", data, update=True)
+    with pytest.raises(sds.UsageError, match="out of order as numbers"):
+        sds.prepare(frame, tmp_path / "other", features="x", split={"time": "month"})
