@@ -30,6 +30,11 @@ def loaded_model(kind: Any, source: str, **options: Any) -> Any:
     return kind.from_pretrained(source, trust_remote_code=False, **options)
 
 
+def heeds_longest_row(config: Any) -> bool:
+    """Tell whether a model encodes positions by its longest row, so that rows cannot share a pass."""
+    return "longrope" in config.to_json_string()
+
+
 @contextlib.contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hold back the notes of `transformers`, and its progress bars unless a terminal shows them."""

@@ -17,6 +17,12 @@ ARCHITECTURES = {
     # It caps its logits, and every other layer sees only a window.
     "gemma2": _GROUPED | {"sliding_window": 6, "final_logit_softcapping": 2.0},
     "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    # It encodes positions otherwise once a row is longer than 20.
+    "phi3": {
+        "intermediate_size": 48,
+        "original_max_position_embeddings": 20,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+    },
     # It has a recurrent state, so its rows cannot lie end to end.
     "mamba": {"state_size": 4},
 }
@@ -50,7 +56,9 @@ def tiny_model(folder, kind="llama", template=CHATML, **changes):
     config = transformers.AutoConfig.for_model(
         kind, initializer_range=0.2, **_SIZES | ARCHITECTURES[kind] | ids | changes
     )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.generation_config.update(do_sample=True, repetition_penalty=1.3)  # as many real ones have
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

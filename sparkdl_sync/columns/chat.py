@@ -47,7 +47,7 @@ class ChatColumn(_Words):
         problems = {}
         for row, cell in enumerate((given if is_listed else given.cast(pa.string())).to_pylist()):
             try:
-                texts.append(json.dumps(_messages(cell), ensure_ascii=False, sort_keys=True, default=str))
+                texts.append(json.dumps(_messages(cell), ensure_ascii=False, default=str))
             except ValueError as fault:
                 texts.append("[]")
                 problems[row] = f"{self.source} {fault}"
@@ -79,7 +79,10 @@ def _messages(cell: Any) -> list[Message]:
         try:
             cell = json.loads(cell)
         except (ValueError, RecursionError):
-            raise ValueError("has messages that are not valid JSON") from None
+            raise ValueError("has messages that are not valid JSON, such as json.dumps writes") from None
+    elif any(_has_typed_arguments(message) for message in map(_message, cell)):
+        # One schema for all rows has changed their order and their types.
+        raise ValueError("has the arguments of tools as fields, and needs each conversation as a text of JSON")
     return list(map(_message, cell))
 
 
@@ -87,11 +90,17 @@ def _message(given: Any) -> Message:
     """Arrow gives a map as pairs, and a struct with a null for each field that only other rows have."""
     is_map = isinstance(given, list) and all(isinstance(pair, tuple) for pair in given)
     fields = dict(given) if is_map or isinstance(given, dict) else {}
-    message = {key: value for key, value in fields.items() if value is not None}
+    message = {key: fields[key] for key in sorted(fields) if fields[key] is not None}
     if "tool_calls" in message:
         message.setdefault("content", "")
     if "role" not in message or not isinstance(message.get("content"), str):
-        raise ValueError("has a message that lacks a role, or a text as its content")
+        raise ValueError("has a message that lacks a role, or one plain text as its content")
     if message["role"] not in _ROLES:
         raise ValueError(f"has the role {shown(str(message['role']))}, which is none of {', '.join(_ROLES)}")
     return message
+
+
+def _has_typed_arguments(message: Message) -> bool:
+    calls = message.get("tool_calls", [])
+    functions = [call.get("function") or call for call in calls if isinstance(call, dict)]
+    return any(isinstance(each, dict) and isinstance(each.get("arguments"), (dict, list)) for each in functions)

@@ -52,6 +52,10 @@ def rendered(tokenizer: Any, messages: Sequence[Message], *, as_prompt: bool) ->
     return text
 
 
+def _is_scored(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight") not in (0, "0"))
+
+
 class Template:
     def __init__(self, chat: bytes, tokenizer: bytes) -> None:
         self.facts = ChatFile.model_validate_json(chat)
@@ -83,9 +87,9 @@ class Template:
             turns = [len(messages)]
             messages = [*messages, {"role": "assistant", "content": response}]
         else:
-            turns = [number for number, message in enumerate(messages) if number and message["role"] == "assistant"]
+            turns = [number for number, message in enumerate(messages) if number and _is_scored(message)]
         if not turns:
-            raise TemplateError("no message has the role assistant, so there is nothing to score")
+            raise TemplateError("no message is a response of the assistant, so there is nothing to score")
         texts: list[tuple[str, list[range]]] = []  # each with the characters of its responses
         for turn in turns:
             text, start = self._up_to_end_token(messages[: turn + 1])
@@ -101,6 +105,10 @@ class Template:
         text = rendered(self.tokenizer, messages, as_prompt=False)
         if not text.startswith(prompt):
             raise TemplateError("the chat template does not write a response after the prompt that it writes for it")
+        if messages[-1].get("tool_calls"):
+            plain = {key: value for key, value in messages[-1].items() if key != "tool_calls"}
+            if rendered(self.tokenizer, [*messages[:-1], plain], as_prompt=False) == text:
+                raise TemplateError("the chat template leaves tool_calls out")
         end = text.rfind(self.facts.end_token, len(prompt))
         return text.rstrip() if end < 0 else text[:end] + self.facts.end_token, len(prompt)
 

@@ -13,7 +13,7 @@ import torch
 from sparkdl_sync.columns.chat_template import TemplateError, template_of
 from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.extras import quiet_transformers
+from sparkdl_sync.extras import heeds_longest_row, quiet_transformers
 from sparkdl_sync.formats.model_card import USUAL_NEW_TOKENS, Exported
 from sparkdl_sync.serving.export import build_model
 from sparkdl_sync.text import storable
@@ -33,6 +33,7 @@ class Generator:
         self._template = template_of(exported.files)
         self._new_tokens = exported.card.max_new_tokens or USUAL_NEW_TOKENS
         self._model: Any = build_model(exported).to(device)
+        self._rows_at_once = 1 if heeds_longest_row(self._model.config) else _ROWS_AT_ONCE
 
     def __call__(self, cells: Cells, inputs: Schema | None = None) -> pa.Table:
         return pa.Table.from_batches(list(self.predict([cells], inputs)), self._card.results)
@@ -75,7 +76,7 @@ class Generator:
         longest_first = sorted(prompts, key=lambda row: -len(prompts[row]))
         for room, alike in itertools.groupby(longest_first, lambda row: self._room(prompts[row])):
             for row in alike:
-                size = min(_ROWS_AT_ONCE, _TOKENS_AT_ONCE // (len(prompts[row]) + room))
+                size = min(self._rows_at_once, _TOKENS_AT_ONCE // (len(prompts[row]) + room))
                 yield [row, *itertools.islice(alike, max(0, size - 1))]  # noqa: B031
 
     def _responses(self, prompts: list[list[int]]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -116,6 +117,10 @@ def from_pandas(frame: pd.DataFrame) -> Table:
 
 def _from_series(series: pd.Series) -> pa.Array:
     if series.dtype == object:
+        if any(map(_is_conversation, series.dropna()[:1])):  # Arrow would give all rows' messages one schema.
+            series = series.map(
+                lambda cell: cell if isinstance(cell, str) else json.dumps(cell, default=_listed), na_action="ignore"
+            )
         series = series.map(_plain_cell) if any(map(_is_tensor, series.dropna()[:1])) else series
     try:
         values = pa.array(series, from_pandas=True)
@@ -124,6 +129,14 @@ def _from_series(series: pd.Series) -> pa.Array:
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
     return values.cast(pa.string()) if arrays.is_text(values.type) else values
+
+
+def _is_conversation(cell: Any) -> bool:
+    return isinstance(cell, (list, tuple)) and any(isinstance(each, dict) and "role" in each for each in cell)
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _is_tensor(cell: Any) -> bool:

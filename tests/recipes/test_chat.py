@@ -1,9 +1,11 @@
 """`finetune-chat`, against plain transformers on padded batches."""
 
+import itertools
 import json
 
 import pandas as pd
 import peft
+import pyarrow.json
 import pytest
 import torch
 import transformers
@@ -16,7 +18,7 @@ from sparkdl_sync.recipes.chat import packing, pretrained, step
 from sparkdl_sync.storage import locate
 from tests import chats
 from tests.chats import greedy, questions, tiny_model
-from tests.support import weights_of
+from tests.support import stored_rows, weights_of
 
 pytestmark = pytest.mark.usefixtures("without_spark")
 CAUSAL = transformers.AutoModelForCausalLM
@@ -40,6 +42,11 @@ def conversation(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
+def calling(**arguments):
+    call = {"type": "function", "function": {"name": "find", "arguments": arguments}}
+    return [*conversation("Where?"), {"role": "assistant", "tool_calls": [call]}]
+
+
 def padded_loss(model, conversations):
     """The library's own loss, with labels that are put together piece by piece."""
     encode = chats.tiny_tokenizer().encode
@@ -60,7 +67,7 @@ def padded_loss(model, conversations):
     return model(input_ids=padded(rows, 0), attention_mask=mask, labels=padded(labels, -100), use_cache=False).loss
 
 
-@pytest.mark.parametrize("kind", chats.ARCHITECTURES)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "qwen3_moe", "mamba"])
 def test_a_step_equals_the_plain_padded_computation(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(step, "_LOGITS_AT_ONCE", 310 * 5)
     folder = tiny_model(tmp_path / "model", kind)
@@ -113,7 +120,7 @@ def test_an_exact_run_depends_neither_on_workers_nor_on_a_resume_nor_on_recomput
     assert weights_of(tmp_path / "other") == weights_of(tmp_path / "one")
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("llama", {"rank": 8}), ("gpt2", {}), ("gpt2", {"rank": 8})])
+@pytest.mark.parametrize(("kind", "lora"), [("llama", {"rank": 8}), ("phi3", {}), ("gpt2", {"rank": 8})])
 def test_a_rows_text_is_what_transformers_gives_for_it_alone_from_the_export(kind, lora, tmp_path):
     folder = tiny_model(tmp_path / "model", kind)
     run = fit(folder, questions(100), tmp_path / "run", epochs=6, lr=0.01, lora=lora)
@@ -126,7 +133,7 @@ def test_a_rows_text_is_what_transformers_gives_for_it_alone_from_the_export(kin
     exports |= {run.export(tmp_path / "adapter", "adapter"): peft.AutoPeftModelForCausalLM} if lora else {}
     for out, kind_of_model in exports.items():
         model, tokenizer = kind_of_model.from_pretrained(out), transformers.AutoTokenizer.from_pretrained(out)
-        model.generation_config.eos_token_id = transformers.GenerationConfig.from_pretrained(out).eos_token_id
+        model.generation_config.update(**transformers.GenerationConfig.from_pretrained(out).to_diff_dict())
         rooms = [12] * 9 + [
             96 - len(tokenizer.encode(f"<|start|>user\n{'é' * n}<|end|>\n<|start|>assistant\n")) for n in (40, 42)
         ]
@@ -173,6 +180,22 @@ def test_a_row_means_the_same_as_a_prompt_as_messages_and_as_json_in_a_csv(llama
     assert list(run.generate(pd.DataFrame({"messages": messages}), max_new_tokens=4).generated) == list(texts)
 
 
+def test_a_tools_arguments_are_learnt_as_they_were_written_or_refused(tmp_path):
+    calls = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}"
+    model = tiny_model(tmp_path / "model", template=chats.CHATML.replace("{{ m.content }}", calls))
+    skipped = [*conversation("Hi"), {"role": "assistant", "content": "No", "weight": 0}]
+    table = pd.DataFrame({"messages": [calling(zone="é", id=3), skipped + calling(id="x7", n=2.5)]})
+    run = fit(model, table, tmp_path / "run", val_data=table)
+    template = template_of(run._exported.files)
+    stored = [json.loads(row["messages"]) for row in stored_rows(next(tmp_path.glob("run/.data/table-*")), "train")]
+    examples = [example for messages in stored for example in template.examples(messages, None, 96)]
+    learnt = {template.text(list(itertools.compress(ids, is_scored))) for ids, is_scored, _ in examples}
+    assert learnt == {'{"zone": "é", "id": 3}', '{"id": "x7", "n": 2.5}'}
+    table[:1].to_json(tmp_path / "typed.jsonl", orient="records", lines=True)
+    with pytest.raises(sds.UsageError, match="as a text of JSON"):
+        fit(model, pyarrow.json.read_json(tmp_path / "typed.jsonl").to_pandas(), tmp_path / "other")
+
+
 def test_it_shows_a_masked_example_and_counts_what_is_cut_or_left_out(llama, tmp_path, capsys):
     table = pd.DataFrame({"prompt": [f"{n} cat" for n in range(40)], "response": "meow"})
     table.loc[:2, "response"] = "meow" + " moo" * 60
@@ -199,6 +222,8 @@ def test_it_shows_a_masked_example_and_counts_what_is_cut_or_left_out(llama, tmp
         ({"text": {"max_tokens": 5}}, "no response starts within 5 tokens"),
         ({"lora": {"rank": 2, "layers": ["query"]}}, "lora.layers names query"),
         ({"lora": {"alpha": 2}}, "lora.rank is not set"),
+        ({"data": questions(30).assign(tools="[]")}, "The column tools"),
+        ({"data": pd.DataFrame({"messages": [calling(id=3)]})}, "leaves tool_calls out"),
         ({"compile": True}, "inputs of one shape"),
     ],
 )

@@ -35,7 +35,7 @@ def build(files: Mapping[str, bytes]) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False).float()
     # The pretrained model's settings for sampling are left behind, so that the export too is greedy by default.
     model.generation_config = transformers.GenerationConfig(
-        eos_token_id=list(chat.stop_ids), pad_token_id=chat.stop_ids[0]
+        eos_token_id=list(chat.stop_ids), pad_token_id=chat.stop_ids[0], do_sample=False, repetition_penalty=1.0
     )
     model.name_or_path = chat.model  # An adapter names its base by this.
     return _with_adapters(model, Lora.model_validate_json(files[ADAPTER])) if ADAPTER in files else model
@@ -46,7 +46,9 @@ def for_training(files: Mapping[str, bytes], *, recomputes: bool) -> nn.Module:
     with quiet_transformers():
         attend_by_row(plain(model))
     if recomputes:
-        plain(model).gradient_checkpointing_enable({"use_reentrant": False})
+        # The library has renamed this method.
+        enable = getattr(plain(model), "activation_checkpointing_enable", None)
+        (enable or plain(model).gradient_checkpointing_enable)({"use_reentrant": False})
     built: nn.Module = model
     return built
 

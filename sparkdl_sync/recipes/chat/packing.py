@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.extras import required
+from sparkdl_sync.extras import heeds_longest_row, required
 
 _BY_ROW = "sparkdl_sync_by_row"
 
@@ -58,6 +58,8 @@ def _rounding(values: Tensor) -> float:
 
 def keeps_rows_apart(model: Any) -> bool:
     """Tell whether a row that follows another is as it is alone. In a recurrent or a convolutional layer it is not."""
+    if heeds_longest_row(model.config):
+        return False
     was_training = model.training
     model.eval()
     table = model.get_input_embeddings()

@@ -68,6 +68,8 @@ class ChatRecipe(Recipe):
     def features(self, config: RunConfig, selection: Selection) -> Features:
         if selection.weight:
             raise UsageError("finetune-chat weighs every token alike. Leave the rows' weights out.")
+        if selection.table.has("tools"):
+            raise UsageError("The column tools would not reach the model. Put them in a system message, and drop it.")
         source = rows.chat_column(selection.table, list(map(column_of, selection.sources.values())))
         profiles = {name: Profile(selection.table.field(name).type) for name in (source, selection.label) if name}
         return Features("single", [ChatColumn(**names_of("messages", source, 0), file=TOKENIZER)], profiles)

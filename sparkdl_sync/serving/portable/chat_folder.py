@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,10 @@ def write(exported: Exported, cells: Cells, folder: Path, *, as_adapter: bool) -
     with quiet_transformers():
         template.tokenizer.save_pretrained(folder)
         if as_adapter:
-            model.save_pretrained(folder, save_embedding_layers=False)
-            model.generation_config.save_pretrained(folder)
-            loaded = required("peft").PeftModel.from_pretrained(model.unload(), folder)
-            remarks.append(f"It needs its base, {exported.card.architecture}.")
+            base = exported.card.architecture
+            base = os.path.abspath(base) if os.path.isdir(base) else base
+            loaded = _with_saved_adapter(model, base, folder)
+            remarks.append(f"It needs its base, {base}.")
         else:
             (merged(model) if ADAPTER in exported.files else model).save_pretrained(folder)
             del model
@@ -51,3 +52,14 @@ def write(exported: Exported, cells: Cells, folder: Path, *, as_adapter: bool) -
             raise UsageError("transformers loads this tokenizer otherwise than it was stored. Use run.model.")
     got = (loaded.eval()(input_ids=prompt).logits[0, -1] for prompt in prompts)
     return Written(max(map(checked_difference, got, expected)), remarks)
+
+
+def _with_saved_adapter(model: Any, base: str, folder: Path) -> Any:
+    """Save the adapter, and load it again. A base in a local folder is read from there, since it may have changed."""
+    model.active_peft_config.base_model_name_or_path = base
+    model.save_pretrained(folder, save_embedding_layers=False)
+    model.generation_config.save_pretrained(folder)
+    (folder / "README.md").unlink(missing_ok=True)  # peft leaves an empty form.
+    is_local = os.path.isdir(base)
+    plain = loaded_model(transformers.AutoModelForCausalLM, base, dtype=torch.float32) if is_local else model.unload()
+    return required("peft").PeftModel.from_pretrained(plain, folder)

@@ -55,7 +55,8 @@ def checked_difference(theirs: Any, ours: Any) -> float:
     if not difference <= _TOLERANCE * max(1, np.abs(expected).max()):
         raise DifferenceError(
             f"The export differs from the run by {difference:.2g}, so nothing was written. "
-            "A model that draws random numbers in evaluation mode, or branches on its inputs, can cause that."
+            "A model that draws random numbers in evaluation mode or branches on its inputs can cause that, "
+            "and so can an adapter's base that has changed."
         )
     return difference
 
