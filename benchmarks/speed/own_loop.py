@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import io
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -29,6 +32,7 @@ from deploy.environments import other_python
 from sparkdl_sync.cluster.launch.supervisor import KEEP_MEMORY
 
 COLUMNS = [f"c{number}" for number in range(64)]
+MOST_SECONDS = 20
 # Gives the batches of so many epochs.
 Batches = Callable[[], Iterable[torch.Tensor]]
 
@@ -48,7 +52,7 @@ class Work(NamedTuple):
 
 
 PHOTOS = Work("photographs", 3200, 32, 1)
-TABLE = Work("table", 200_000, 1024, 2)
+TABLE = Work("table", 200_000, 1024, 5)
 
 
 def ours(work: Work, folder: Path) -> list[Batches]:
@@ -110,13 +114,15 @@ def streaming(work: Work, folder: Path) -> list[Batches]:
         with MDSWriter(out=str(shards), columns={"x": kind, "label": "int"}) as writer:
             for value, label in zip(values, rows.label, strict=True):
                 writer.write({"x": value, "label": label})
-    data = Dataset(local=str(shards), shuffle=True, batch_size=work.batch)
+    # A dataset that has been read in this process hangs in a forked one, so each setting has its own copy.
+    copies = {workers: shutil.copytree(shards, tempfile.mkdtemp(dir=folder), dirs_exist_ok=True) for workers in (2, 0)}
 
     def batches(workers: int) -> Iterator[torch.Tensor]:
+        data = Dataset(local=copies[workers], shuffle=True, batch_size=work.batch)
         loader = DataLoader[Any](data, work.batch, num_workers=workers, persistent_workers=bool(workers))
         return (inputs for _ in range(work.epochs) for inputs, _label in loader)
 
-    return [functools.partial(batches, workers) for workers in (0, 2)]
+    return [functools.partial(batches, workers) for workers in copies]
 
 
 @contextlib.contextmanager
@@ -150,11 +156,17 @@ def main() -> None:
     rates = []
     for batches in globals()[library](work, Path(folder)):
         started = time.perf_counter()
-        rows = sum(len(batch) for batch in batches())
+        rows = 0
+        for batch in batches():
+            rows += len(batch)
+            if time.perf_counter() - started > MOST_SECONDS:
+                break
+        else:
+            assert rows == work.rows * work.epochs, rows
         rates.append(rows / (time.perf_counter() - started))
-        assert rows == work.rows * work.epochs, rows
     print(max(rates))
 
 
 if __name__ == "__main__":
-    main()
+    # Petastorm's processes find a function only by its module's own name.
+    importlib.import_module("benchmarks.speed.own_loop").main()
