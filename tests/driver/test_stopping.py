@@ -87,7 +87,7 @@ def test_a_sweep_uses_room_that_comes_late_and_ctrl_c_checkpoints_each_run_that_
     rows, error = sweep(
         grid, locate(dataset), locate(tmp_path), 1, 2, lambda _: contextlib.nullcontext(Elastic(1, "cpu"))
     )
-    assert ([row.states for row in rows], error.exit_code) == ([["stopped"], ["stopped"], ["waiting"]], 75)
+    assert ([row.states for row in rows], type(error)) == ([["stopped"], ["stopped"], ["waiting"]], KeyboardInterrupt)
     for run in runs:
         assert (run / "checkpoints" / f"step-{status_of(run)['step']:09d}.json").exists()
 

@@ -110,7 +110,7 @@ def _restated_command(options: Namespace) -> tuple[Program, Needs]:
         arguments.workers = options.workers
     needs = command.needs(arguments, options.dry_run)
     files = []
-    if "recipe" in arguments and options.deploy_mode == "cluster" and _is_local_file(arguments.recipe):
+    if getattr(arguments, "recipe", None) and options.deploy_mode == "cluster" and _is_local_file(arguments.recipe):
         files.append(arguments.recipe)
         arguments.recipe = f"./{os.path.basename(arguments.recipe)}"
     return Program(f"{options.words[0]}.py", to_words(arguments), files), needs
