@@ -16,6 +16,7 @@ from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.spelling import shown
 
 Message = dict[str, Any]
+MESSAGES = "messages"  # the feature's name
 USUAL_COLUMNS = ("messages", "prompt")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _JSON_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
@@ -68,6 +69,18 @@ class ResponseColumn(_Words):
         texts = given.cast(pa.string()).fill_null("")
         blank = [row for row, text in enumerate(texts.to_pylist()) if not text.strip()]
         return Reading(texts, dict.fromkeys(blank, f"{self.source} is null"))
+
+
+def conversations(rows: Rows) -> list[tuple[list[Message], str | None]]:
+    """Give each stored row's messages, and its response if that is a column of its own."""
+    messages = list(map(json.loads, rows[MESSAGES].to_pylist()))
+    responses = rows["label"].to_pylist() if "label" in rows else [None] * len(messages)
+    return list(zip(messages, responses, strict=True))
+
+
+def asked(messages: list[Message]) -> list[Message]:
+    """Leave out a last response, which is the one to be written."""
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
 
 
 def _messages(cell: Any) -> list[Message]:

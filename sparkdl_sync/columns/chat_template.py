@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any, NamedTuple
 
-from sparkdl_sync.columns.chat import Message
+from sparkdl_sync.columns.chat import Message, asked
 from sparkdl_sync.console import one_line
 from sparkdl_sync.extras import required
 from sparkdl_sync.record import Record
@@ -67,10 +67,13 @@ class Template:
             **self.facts.special_tokens,
         )
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """Give the tokens from which the model goes on. A last response is the one to be written, and is left out."""
-        asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        return list(self._encoded(rendered(self.tokenizer, asked, as_prompt=True)).ids)
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """Give the tokens from which the model goes on."""
+        return list(self._encoded(rendered(self.tokenizer, asked(messages), as_prompt=True)).ids)
+
+    def limit(self, max_tokens: int) -> int:
+        """Give the tokens after which a conversation is cut."""
+        return min(max_tokens, self.facts.positions or max_tokens)
 
     def text(self, ids: Sequence[int], *, with_special_tokens: bool = False) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=not with_special_tokens))
@@ -80,7 +83,7 @@ class Template:
 
         Responses share an example, unless the template writes a turn otherwise once later ones follow it.
         """
-        limit = min(max_tokens, self.facts.positions or max_tokens)
+        limit = self.limit(max_tokens)
         if response is not None:
             if messages[-1]["role"] == "assistant":
                 raise TemplateError("the messages end with a response, and the label is another")

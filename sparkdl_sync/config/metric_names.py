@@ -5,6 +5,8 @@ from __future__ import annotations
 # These are computed on request, over the whole split.
 OF_THE_POSITIVE_CLASS = ("f1", "precision", "recall")
 OF_RANKING = ("auc", "average_precision")
+# With two classes, each of these is about the positive one.
+OF_ONE_OF_TWO = (*OF_THE_POSITIVE_CLASS, "average_precision")
 OF_COUNTS = (*OF_THE_POSITIVE_CLASS, "min_recall")
 OF_CLASSES = (*OF_RANKING, *OF_COUNTS)
 # A regression always has these.

@@ -80,7 +80,7 @@ def _require_no_lost_class(config: RunConfig, dataset: Location, manifest: Manif
     if manifest.version == 1 or not empty or len(manifest.classes) - len(empty) != 2:
         return
     for name, setting in config.named_metrics.items():
-        if metric_names.short_name(name) in (*metric_names.OF_THE_POSITIVE_CLASS, "average_precision"):
+        if metric_names.short_name(name) in metric_names.OF_ONE_OF_TWO:
             raise UsageError(
                 f"{setting} would be a mean over the classes, because {dataset} still has the class {empty[0]}, "
                 "with no rows. Prepare it anew with --overwrite."

@@ -49,8 +49,10 @@ class Generator:
     def _results(self, conversations: list[str], problems: dict[int, str]) -> pa.RecordBatch:
         prompts: dict[int, list[int]] = {}
         for row, stored in enumerate(conversations):
+            if row in problems:
+                continue
             try:
-                prompts |= {} if row in problems else {row: self._prompt(stored)}
+                prompts[row] = self._prompt(stored)
             except TemplateError as error:
                 problems[row] = str(error)
         texts: dict[int, str] = {}

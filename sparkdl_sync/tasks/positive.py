@@ -65,7 +65,7 @@ def _value(name: str) -> str:
 def _refuse_to_decide_by(config: RunConfig, one: str, other: str) -> None:
     """Beside another code, a 1 that most rows have may well mean "normal". No model is chosen or passed on a guess."""
     for name in (config.best_metric, *config.require.bounds()):
-        if name and metric_names.short_name(name) in (*metric_names.OF_THE_POSITIVE_CLASS, "average_precision"):
+        if name and metric_names.short_name(name) in metric_names.OF_ONE_OF_TWO:
             raise UsageError(
                 f"{config.named_metrics[name]} may be about the class {one} or the class {other}. "
                 f"Set positive={other} or positive={one}."

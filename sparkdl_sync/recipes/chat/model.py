@@ -37,7 +37,6 @@ def build(files: Mapping[str, bytes]) -> Any:
     model.generation_config = transformers.GenerationConfig(
         eos_token_id=list(chat.stop_ids), pad_token_id=chat.stop_ids[0], do_sample=False, repetition_penalty=1.0
     )
-    model.name_or_path = chat.model  # An adapter names its base by this.
     return _with_adapters(model, Lora.model_validate_json(files[ADAPTER])) if ADAPTER in files else model
 
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from sparkdl_sync.columns.chat import ChatColumn, ResponseColumn
+from sparkdl_sync.columns.chat import MESSAGES, ChatColumn, ResponseColumn, conversations
 from sparkdl_sync.columns.chat_template import CHAT, TOKENIZER, ChatFile, template_of
 from sparkdl_sync.columns.column import Column
 from sparkdl_sync.columns.declared import column_of
 from sparkdl_sync.columns.profile import Profile
-from sparkdl_sync.columns.schema import LABEL, Schema, names_of, names_of_label
+from sparkdl_sync.columns.schema import Schema, names_of, names_of_label
 from sparkdl_sync.config.idle import Reasons
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import count
@@ -72,7 +71,7 @@ class ChatRecipe(Recipe):
             raise UsageError("The column tools would not reach the model. Put them in a system message, and drop it.")
         source = rows.chat_column(selection.table, list(map(column_of, selection.sources.values())))
         profiles = {name: Profile(selection.table.field(name).type) for name in (source, selection.label) if name}
-        return Features("single", [ChatColumn(**names_of("messages", source, 0), file=TOKENIZER)], profiles)
+        return Features("single", [ChatColumn(**names_of(MESSAGES, source, 0), file=TOKENIZER)], profiles)
 
     def label(self, config: RunConfig, source: str, profile: Profile) -> Column:
         return ResponseColumn(**names_of_label(source))
@@ -127,10 +126,7 @@ class ChatRecipe(Recipe):
         names = training.spec.schema.arrow_schema().names
         first = SplitReader(training.dataset, training.manifest, "train", names).rows_at([0])
         template = template_of(training.spec.files)
-        response = first[LABEL][0].as_py() if LABEL in first else None
-        example, *_ = template.examples(
-            json.loads(first[names[0]][0].as_py()), response, training.config.text.max_tokens
-        )
+        example, *_ = template.examples(*conversations(first)[0], training.config.text.max_tokens)
         yield f"It learns what stands in double brackets: {rows.masked(template, example)}"
         yield f"It validates on {count(training.manifest.splits['val'].rows, 'row')}."
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from sparkdl_sync.columns.chat import USUAL_COLUMNS
+from sparkdl_sync.columns.chat import USUAL_COLUMNS, Message, conversations
 from sparkdl_sync.columns.chat_template import Example, Template, TemplateError, template_of
-from sparkdl_sync.columns.schema import LABEL, Schema
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.console import count, one_line, say, some
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.sources.partitions import Batches
@@ -44,11 +43,9 @@ def check(table: Table, schema: Schema, files: Mapping[str, bytes], max_tokens: 
         counts: Counter[str] = Counter()
         for batch in batches:
             rows, problems = schema.read(binding(batch))
-            responses = rows[LABEL].to_pylist() if schema.label else itertools.repeat(None)
-            pairs = zip(rows[schema.features[0].stored].to_pylist(), responses, strict=False)
-            for row, (stored, response) in enumerate(pairs):
+            for row, (messages, response) in enumerate(conversations(rows)):
                 if row not in problems and len(counts) < _MOST_FAULTS:
-                    counts.update(_findings(template, stored, response, max_tokens))
+                    counts.update(_findings(template, messages, response, max_tokens))
         return counts
 
     counts = table.partitions.select(binding.selected).reduced(tally, lambda parts: sum(parts, Counter()))
@@ -58,7 +55,7 @@ def check(table: Table, schema: Schema, files: Mapping[str, bytes], max_tokens: 
         if times == rows and not schema.label and "nothing to score" in fault:
             fix = "Name the column of the responses with data.label_column, or with label= in Python."
         raise UsageError(f"In {times:,} of {count(rows, 'row')} of {schema.features[0].source}, {fault}. {fix}")
-    limit = min(max_tokens, template_of(files).facts.positions or max_tokens)
+    limit = template_of(files).limit(max_tokens)
     remedy = "Raise text.max_tokens." if limit == max_tokens else "The model takes no more."
     if 2 * unscored > rows:
         raise UsageError(
@@ -69,9 +66,9 @@ def check(table: Table, schema: Schema, files: Mapping[str, bytes], max_tokens: 
         say(f"{cut:,} of {count(rows, 'row')} are cut at {limit:,} tokens.{lost} {remedy}")
 
 
-def _findings(template: Template, stored: str, response: str | None, max_tokens: int) -> list[str]:
+def _findings(template: Template, messages: list[Message], response: str | None, max_tokens: int) -> list[str]:
     try:
-        examples = template.examples(json.loads(stored), response, max_tokens)
+        examples = template.examples(messages, response, max_tokens)
     except TemplateError as error:
         return [_ROWS, str(error)]
     holds = {

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sparkdl_sync.columns.chat import conversations
 from sparkdl_sync.columns.chat_template import Example, Template
 from sparkdl_sync.columns.encoder import Encoder, Rows
-from sparkdl_sync.columns.schema import LABEL, Schema
+from sparkdl_sync.columns.schema import Schema
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.task import Loss, Step
 from sparkdl_sync.recipes.chat import packing
@@ -48,9 +47,8 @@ class PackingEncoder(Encoder):
         return {name: torch.tensor(own, dtype=torch.int64) for name, own in numbers.items()} | {"lengths": lengths}
 
     def _examples(self, rows: Rows) -> Iterator[Example]:
-        responses = rows[LABEL].to_pylist() if LABEL in self.columns else itertools.repeat(None)
-        for stored, response in zip(rows[self.columns[0]].to_pylist(), responses, strict=False):
-            yield from self._template.examples(json.loads(stored), response, self._max_tokens)
+        for messages, response in conversations(rows):
+            yield from self._template.examples(messages, response, self._max_tokens)
 
 
 class ChatStep(Step):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from sparkdl_sync.columns.chat import asked
 from sparkdl_sync.columns.chat_template import rendered, template_of
 from sparkdl_sync.columns.column import Cells
 from sparkdl_sync.errors import UsageError
@@ -46,8 +47,7 @@ def write(exported: Exported, cells: Cells, folder: Path, *, as_adapter: bool) -
             loaded = loaded_model(transformers.AutoModelForCausalLM, str(folder))
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
     for messages in conversations:
-        asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        text = rendered(tokenizer, asked, as_prompt=True)
+        text = rendered(tokenizer, asked(messages), as_prompt=True)
         if tokenizer.encode(text, add_special_tokens=False) != template.prompt(messages):
             raise UsageError("transformers loads this tokenizer otherwise than it was stored. Use run.model.")
     got = (loaded.eval()(input_ids=prompt).logits[0, -1] for prompt in prompts)
