@@ -124,6 +124,7 @@ class Loader:
 
     def _use(self, manifest: Manifest) -> None:
         require_files(self._dataset, manifest)
+        versions.note_loader(self._dataset, manifest)
         self._manifest = manifest
         self._geometry = Geometry.of(self._config, manifest.splits[self._split].rows)
         self._opened: tuple[encoders.Loader, Feed] | None = None

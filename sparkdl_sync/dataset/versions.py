@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from sparkdl_sync.dataset.manifest import VERSIONS, Manifest, is_dataset, read_manifest
 from sparkdl_sync.storage import Location, locate, receipts
 
+_OF_A_LOADER = ".loader"
+
 
 def kept(dataset: Location) -> Iterator[Manifest]:
     """Yield the numbered manifests, newest first."""
@@ -36,3 +38,17 @@ def readers(dataset: Location) -> list[Location]:
     """List the runs that have left word."""
     folder = dataset / receipts.READERS
     return [locate((folder / entry.name).read_json()["run"]) for entry in folder.list() if entry.name.endswith(".json")]
+
+
+def note_loader(dataset: Location, manifest: Manifest) -> None:
+    """Leave word that a user's own loop reads a version. Nothing tells when that loop will no longer resume."""
+    note = dataset / receipts.READERS / f"{manifest.fingerprint}{_OF_A_LOADER}"
+    with contextlib.suppress(OSError):  # The dataset may be another user's.
+        if not manifest.foreign and not note.exists():
+            note.write(b"")
+
+
+def read_by_loaders(dataset: Location) -> set[str]:
+    """Give the fingerprints of the versions that loaders have left word of."""
+    names = (entry.name for entry in (dataset / receipts.READERS).list())
+    return {name.removesuffix(_OF_A_LOADER) for name in names if name.endswith(_OF_A_LOADER)}

@@ -64,7 +64,7 @@ def clean(folder: Location, keep: int, *, dry_run: bool) -> dict[Location, int]:
     for dataset in found.datasets:
         readers = (run for place in versions.readers(dataset) for run in listing.below(place).runs)
         wanted = needs.fingerprints | _needs_of(run.folder for run in readers if not _is_over(run)).fingerprints
-        free(_held_dataset(dataset), _of_dataset(dataset, keep, wanted))
+        free(_held_dataset(dataset), _of_dataset(dataset, keep, wanted | versions.read_by_loaders(dataset)))
     return freed
 
 

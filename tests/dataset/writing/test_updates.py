@@ -270,3 +270,16 @@ def test_an_empty_dataframe_is_nothing_new_and_a_stray_file_is_named(tmp_path):
         sds.prepare(tmp_path / "parts", data, update=True)
     with pytest.raises(sds.UsageError, match="out of order as numbers"):
         sds.prepare(frame, tmp_path / "other", features="x", split={"time": "month"})
+
+
+def test_clean_keeps_the_version_that_a_loader_may_resume_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    data = update_csv(rows_between(0, 300), tmp_path)
+    loader = sds.Loader(data, 64)
+    state = loader.state_dict()
+    labels = [batch["label"].tolist() for batch in loader]
+    update_csv(rows_between(20, 500), tmp_path)
+    assert main(["clean", data.path, "--keep", "1"]) == 0
+    resumed = sds.Loader(data, 64)
+    resumed.load_state_dict(state)
+    assert [batch["label"].tolist() for batch in resumed] == labels
