@@ -29,6 +29,7 @@ BENCHMARKS = {
     "train-resnet50": "training:resnet50",
     "train-text": "text:contest",
     "train-chat": "chat:contest",
+    "sharded": "sharded:contest",
     "first-step": "preparing:first_step",
     "wide": "preparing:wide",
     "hogwild": "hogwild:contest",

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch._C._distributed_c10d import Store as Store
 from torch.nn.utils import parametrize
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # Each of these works on a list of tensors, and is one kernel on a GPU.
 foreach_add = torch._foreach_add
@@ -22,11 +23,61 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_sqrt_ = torch._foreach_sqrt_
 foreach_sub_ = torch._foreach_sub_
+# These are for inference, and leave autocast to the operations that they call.
+_AUTOCAST_WITHIN = (
+    torch.ops.aten._transformer_encoder_layer_fwd.default,
+    torch.ops.aten._native_multi_head_attention.default,
+)
 
 
-def norms(tensors: list[Tensor]) -> Tensor:
+def norms(tensors: list[Tensor], dtype: torch.dtype | None = None) -> Tensor:
     """Give the Euclidean norm of each tensor, in one vector."""
-    return torch.stack(torch._foreach_norm(tensors))
+    return torch.stack(torch._foreach_norm(tensors, dtype=dtype))
+
+
+class Dispatching(Tensor):
+    """A tensor whose operations, beneath autograd and autocast, go to its `dispatch`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def without_memory(cls, like: Tensor, device: torch.device) -> Self:
+        made: Any = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+        return made  # type: ignore[no-any-return]
+
+    @classmethod
+    def dispatch(cls, operation: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch.overrides.enable_reentrant_dispatch() if func in _AUTOCAST_WITHIN else contextlib.nullcontext():
+            return cls.dispatch(func, args, kwargs or {})
+
+
+def undrawn_matrices() -> contextlib.AbstractContextManager[Any]:
+    """Within the block, matrices are not filled at random. They stay as they were allocated, in untouched pages."""
+    return _UndrawnMatrices()  # type: ignore[no-untyped-call]
+
+
+class _UndrawnMatrices(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_draw = func in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+        return args[0] if is_draw and args[0].ndim > 1 else func(*args, **kwargs or {})
+
+
+def written_by(operation: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Tensor]:
+    """List the tensors that a dispatched operation changes in place."""
+    if not operation._schema.is_mutable:
+        return []
+    declared = operation._schema.arguments
+    given = dict(zip((each.name for each in declared), arguments, strict=False)) | dict(options)
+    return tensors_in([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
+
+
+def function_of(node: Any) -> type:
+    """Give the autograd function that made a node of a graph."""
+    return node._forward_cls  # type: ignore[no-any-return]
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:

@@ -33,7 +33,7 @@ def in_this_process(request):
             mock.patch.dict(os.environ),
             kept_randomness(),
         ):
-            yield SimpleNamespace(workers=1, restarts=False, is_alive=lambda: True, room=lambda: 1)
+            yield SimpleNamespace(workers=1, restarts=False, is_alive=lambda: True, room=lambda: 1, memory=None)
     finally:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(False)
@@ -57,6 +57,6 @@ def _run_gang(launcher, job, on_message, paths, monitoring):
             on_message(decode(encode(message)))
 
     on_message(cleared())
-    placement = SimpleNamespace(cores=1, cuda=False)
+    placement = SimpleNamespace(cores=1, cuda=False, rank_info=SimpleNamespace(local_size=1))
     result = unpack(pack(job)).execute(placement, send)
     return [results.load(results.dump(result, as_json=True), 0, as_json=True)]

@@ -7,9 +7,11 @@ import torch
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.collective import Alone
+from sparkdl_sync.engine.sharding.choice import chosen_shards, footprint_of
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.worker import Worker
+from sparkdl_sync.schedule.footprint import Memory
 from sparkdl_sync.schedule.shares import Deal
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -29,6 +31,11 @@ class Noting(Alone):
         return super().start_sum(tensor, name)
 
 
+def as_set(config, worker):
+    """Shard as the settings say, on a worker that has room for anything."""
+    return lambda model: chosen_shards(footprint_of(model, config), Memory(2**20, is_gpu=False), worker)
+
+
 class Steps:
     """An epoch has 22 samples, so by default its third step ends on a short micro-batch."""
 
@@ -38,9 +45,12 @@ class Steps:
         self.geometry = Geometry.of(config, 22).grown(growth)
         task = task(config, TaskSpec.for_images("abc"), processor.device)
         task = dataclasses.replace(task, micro_batches_in_a_pass=1)  # as on a GPU
-        self.state = TrainState(config, task, processor)
         self.collective = collective or Noting(self.log)
         worker = Worker(processor, self.collective, send=lambda notice: self.notices.append(notice.text))
+        shards_for = (
+            None if config.shard == "auto" else as_set(config, dataclasses.replace(worker, send=lambda _: None))
+        )
+        self.state = TrainState(config, task, processor, shards_for)
         self.stepper = Stepper(config, task, self.state, worker)
 
     def take(self, count, rate=0.05):

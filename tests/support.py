@@ -96,6 +96,11 @@ def weights_of(run):
     return (locate(run) / "model" / "model.safetensors").sha256()
 
 
+def write_checkpoint(checkpoints, step, content, values, keep):
+    digest = checkpoints.tensors_file(step).write_pieces(lambda: [content])
+    return checkpoints.commit(step, [digest], values, keep)
+
+
 def copied(folder, location):
     def copy(file):
         (location / str(file.relative_to(folder))).write(file.read_bytes())

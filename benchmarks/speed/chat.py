@@ -24,7 +24,7 @@ import torch
 import transformers
 
 import sparkdl_sync as sds
-from benchmarks.speed.contest import Contest, shared_table, spark
+from benchmarks.speed.contest import Contest, peak_mb, shared_table, spark
 from deploy.environments import other_python
 from sparkdl_sync.cluster.launch.supervisor import KEEP_MEMORY
 from sparkdl_sync.runs.events import read_events
@@ -65,10 +65,6 @@ def _held_out_loss(model: Any) -> float:
     return float(torch.cat(losses).mean())
 
 
-def _peak_mb(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
-
-
 def ours(details: dict[str, Any]) -> float:
     train, val = _rows()
     peaks = {}
@@ -78,7 +74,7 @@ def ours(details: dict[str, Any]) -> float:
         while not wait([fitting], 0.5).done:
             with contextlib.suppress(OSError, IndexError, ValueError, sds.UsageError):
                 status = sds.load(run).status
-                peak = max(_peak_mb(worker["pid"]) for worker in status["workers"])
+                peak = max(peak_mb(worker["pid"]) for worker in status["workers"])
                 peaks["MB in training" if status["step"] < ROWS // BATCH else "MB"] = peak
         details["ours"] = peaks | {"loss": _held_out_loss(fitting.result().model)}
         times = {event["kind"]: event["time"] for event in read_events(locate(run) / "events.jsonl")}
@@ -126,7 +122,7 @@ def _train_with_trl(name: str, out: str) -> None:
     started = time.perf_counter()
     trainer = SFTTrainer(MODEL, settings, train_dataset=Dataset.from_list(_turns(_rows()[0])))
     trainer.train()
-    facts = {"seconds": time.perf_counter() - started, "MB": _peak_mb(os.getpid())}
+    facts = {"seconds": time.perf_counter() - started, "MB": peak_mb(os.getpid())}
     trainer.save_model()
     Path(out, f"{settings.process_index}.json").write_text(json.dumps(facts))
 

@@ -134,7 +134,9 @@ class SearchCall:
     def request(self) -> Request:
         """The gangs of all the trials that may train at once."""
         slots = self.workers * min(self.parallel or 2, WINDOW, self.trials)
-        return Request(slots, slots, self.config.device, memory_need(recipe_of(self.config), self.config))
+        recipe = recipe_of(self.config)
+        footprint = recipe.footprint(self.config, {}, None)
+        return Request(slots, slots, self.config.device, memory_need(recipe, self.config), footprint=footprint)
 
     def number_of(self, run: Run) -> int:
         return int(run.path.rpartition("-")[2])

@@ -74,6 +74,7 @@ def _rules(config: RunConfig, known: Circumstances) -> Iterator[_Rule]:
         not config.can_measure_noise,
         "measuring the noise takes two micro-batches in a step, and neither PowerSGD nor local steps",
     )
+    yield _Rule("cuda_graph", config.shard == "all", "shard=all fetches weights during a pass")
     yield _Rule(("budget.gpu_hours", "cuda_graph"), config.device == "cpu", "device is cpu")
 
 

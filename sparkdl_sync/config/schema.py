@@ -72,6 +72,8 @@ PLACEMENT = frozenset(
     {
         "backend",
         "device",
+        "shard",
+        "device_memory_mb",
         "cuda_graph",
         "activation_checkpointing",
         "max_steps",
@@ -322,6 +324,8 @@ class RunConfig(Section):
 
     backend: Backend = "auto"
     device: Device = "auto"
+    shard: Literal["auto", "none", "optimizer", "all"] = "auto"
+    device_memory_mb: Count | None = None
     cuda_graph: bool = True
     activation_checkpointing: bool = False
     max_steps: Count | None = None
@@ -405,6 +409,17 @@ class RunConfig(Section):
             named[self.best_metric] = f"best={self.best}"
         return named | {name: f"require.{name}" for name in self.require.bounds()}
 
+    def obstacle_to_sharding(self, level: str) -> str | None:
+        """Name a setting that does not go with a level of sharding, if there is one."""
+        obstacles = {
+            "compression=powersgd": self.compression == "powersgd",
+            "local_steps": self.local_steps > 1,
+            "compression=float16": level == "all" and self.compression == "float16",
+            "compile=true": level == "all" and self.compile,
+            "require.no_worse_than": level == "all" and self.require.no_worse_than,
+        }
+        return next(filter(obstacles.get, obstacles), None)
+
     def result_settings(self) -> dict[str, Any]:
         """The settings that define the result, by dotted name."""
         return flatten(self.model_dump(mode="json", exclude=set(PLACEMENT)))
@@ -480,6 +495,8 @@ class RunConfig(Section):
             raise ValueError(f"finetune.mode, mixup and model={CUSTOM} do not go with domain={self.domain}.")
 
     def _check_exchange(self) -> None:
+        if self.shard in ("optimizer", "all") and (obstacle := self.obstacle_to_sharding(self.shard)):
+            raise ValueError(f"shard={self.shard} does not go with {obstacle}; leave one of them out.")
         if self.ema and self.local_steps > 1:
             raise ValueError("ema needs the same weights on all workers; leave out local_steps and updates=hogwild.")
         if self.updates == "hogwild" and (self.exact or self.compression != "none" or self.growth.enabled):

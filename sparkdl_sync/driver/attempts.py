@@ -261,7 +261,7 @@ class _Attempt:
         self._on_findings = on_findings
         self._driver = driver
         self._launcher = launcher
-        self._job = driver.job
+        self._job = replace(driver.job, memory=launcher.memory)
         unit = f"{self._job.manifest.schema.unit}s"
         self._times: dict[int, dict[str, float | str]] = {}
         self._times_recorded_at = time.monotonic()
@@ -313,6 +313,8 @@ class _Attempt:
             case messages.StepTaken():
                 self._has_stepped = True
                 driver.has_trained = True
+            case messages.Sharded():
+                self._launcher.fewest = message.fewest_workers
             case messages.Validated():
                 driver.show_warnings()
             case messages.CheckpointWritten() if message.step < driver.recorder.status["total_steps"]:

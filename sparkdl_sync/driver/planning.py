@@ -7,7 +7,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sparkdl_sync.arithmetic import ceil_div
@@ -25,6 +25,7 @@ from sparkdl_sync.recipes.registry import recipe_of
 from sparkdl_sync.recipes.task_spec import task_spec
 from sparkdl_sync.report.terminal import show_output
 from sparkdl_sync.runs.messages import Message, WorkerJoined
+from sparkdl_sync.schedule.footprint import USUAL_GPU_MB, Memory, gigabytes
 from sparkdl_sync.schedule.forecast import PAYLOAD, Forecast, Model, Network, Speeds
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -56,13 +57,17 @@ class Given:
 
 def prepare_timing(config: RunConfig, dataset: Location | None, workers: int | None) -> tuple[TimingJob, Request]:
     """Give the job that measures a recipe's speeds, and the gang to ask for. This needs no Spark."""
+    from sparkdl_sync.worker.timing import footprint
+
     if dataset is None:
         raise UsageError("Give --data to measure on; or state --images-per-second, and --samples in place of --data.")
     dataset, manifest = open_dataset(dataset, config.data)
     recipe = recipe_of(config)
     config = completed_config(recipe, config, manifest)
-    job = TimingJob(config, dataset, manifest, task_spec(recipe, config, dataset, manifest), recipe)
-    return job, Request(workers, 2, config.device, memory_need(recipe, config, manifest, config.lane_count))
+    spec = task_spec(recipe, config, dataset, manifest)
+    job = TimingJob(config, dataset, manifest, spec, recipe, footprint(recipe, config, spec))
+    memory_mb = memory_need(recipe, config, manifest, config.lane_count)
+    return job, Request(workers, 2, config.device, memory_mb, footprint=recipe.footprint(config, spec.files, None))
 
 
 def request_for_timing(config: RunConfig, data: Location | None, workers: int | None) -> Request:
@@ -70,7 +75,8 @@ def request_for_timing(config: RunConfig, data: Location | None, workers: int | 
     if data is None or not is_read_as_table(config, data):
         return prepare_timing(config, data, workers)[1]
     require_table(data)
-    return Request(workers, 2, config.device, memory_need(recipe_of(config), config))
+    recipe = recipe_of(config)
+    return Request(workers, 2, config.device, memory_need(recipe, config), footprint=recipe.footprint(config, {}, None))
 
 
 @contextlib.contextmanager
@@ -98,16 +104,14 @@ def model_of(
     if not recipe.can_be_planned:
         raise UsageError("plan is for recipes that train a whole built-in or timm model. Try finetune.mode=full.")
     if dataset is None and given.compute and given.samples:
-        spec = recipe.spec_without_data()
-        return Model(config, given.samples, 0, _stated(config, given, spec), _network(given, None, _WORKERS_A_HOST))
+        return _stated(config, given, recipe.spec_without_data(), given.samples, 0)
     job, request = prepare_timing(config, dataset, workers)
     config = job.config
     splits = job.manifest.splits
     train_rows = given.samples or splits["train"].rows
     val_rows = splits["val"].rows
     if given.compute:
-        speeds = _stated(config, given, job.spec)
-        return Model(config, train_rows, val_rows, speeds, _network(given, None, _WORKERS_A_HOST))
+        return _stated(config, given, job.spec, train_rows, val_rows)
     with gangs(request) as launcher:
         say(f"Timing a few steps on {count(launcher.workers, 'worker')}.")
         started = time.monotonic()
@@ -118,23 +122,32 @@ def model_of(
             if isinstance(message, WorkerJoined):
                 joined.append(time.monotonic() - started)
 
-        results = run_gang(launcher, job, on_message, [job.dataset])
+        results = run_gang(launcher, replace(job, memory=launcher.memory), on_message, [job.dataset])
+    memory = Memory(*results[0]["memory"])
+    if "speeds" not in results[0]:
+        raise UsageError(
+            f"The model is too large to time on one worker of {gigabytes(memory.mb)}. {job.footprint.remedy(memory)} "
+            "For a forecast, state what a worker trains with --images-per-second."
+        )
     slowest = max(results, key=lambda result: result["speeds"]["compute"])
     load = {"load": config.micro_batch / given.load} if given.load else {}
     speeds = Speeds(**slowest["speeds"] | load, start=max(joined))
-    return Model(config, train_rows, val_rows, speeds, _network(given, slowest, len(results)))
+    return Model(config, train_rows, val_rows, speeds, _network(given, slowest, len(results)), job.footprint, memory)
 
 
-def _stated(config: RunConfig, given: Given, spec: TaskSpec) -> Speeds:
+def _stated(config: RunConfig, given: Given, spec: TaskSpec, train_rows: int, val_rows: int) -> Model:
     """Work out a worker's speeds from the user's figures. The exchanges are spread over the backward pass."""
-    from sparkdl_sync.worker.timing import message_sizes
+    from sparkdl_sync.worker.timing import footprint, message_sizes
 
     assert given.compute
     sizes = message_sizes(recipe_of(config), config, spec)
     compute = config.micro_batch / given.compute
     messages = [(_BACKWARD * (1 - number / len(sizes)), size) for number, size in enumerate(sizes, 1)]
     load = config.micro_batch / given.load if given.load else 0
-    return Speeds(compute, load, compute * (1 - _BACKWARD), messages)
+    speeds = Speeds(compute, load, compute * (1 - _BACKWARD), messages)
+    memory = Memory(config.device_memory_mb or USUAL_GPU_MB, is_gpu=config.device != "cpu")
+    network = _network(given, None, _WORKERS_A_HOST)
+    return Model(config, train_rows, val_rows, speeds, network, footprint(recipe_of(config), config, spec), memory)
 
 
 def _network(given: Given, measured: dict[str, Any] | None, workers: int) -> Network:
@@ -173,6 +186,7 @@ def facts(model: Model, price: float | None, deadline: float | None, budget: flo
         "bytes_per_step": sum(size for _, size in speeds.messages),
         "network_gbit": model.network.bits_a_second / 1e9,
         "workers_per_host": model.network.workers_a_host,
+        "device_memory_mb": model.memory.mb,
         "forecasts": list(map(row, model.table())),
         "recommended": chosen and row(chosen),
     }

@@ -12,7 +12,7 @@ from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.provision import archive, environment
 from sparkdl_sync.cluster.spark import application_master, hadoop_overrides, preflight, security, yarn
 from sparkdl_sync.cluster.spark.installation import java, site_settings, spark_release
-from sparkdl_sync.cluster.spark.resources import MEMORY_MARGIN, STAND_INS, Executor, Settings, is_on, task_cores
+from sparkdl_sync.cluster.spark.resources import STAND_INS, Executor, Settings, is_on
 from sparkdl_sync.cluster.yarn import follow, keytabs, spark_submit
 from sparkdl_sync.cluster.yarn.sizing import JobSize, built_in_profiles, read_profile, sized, with_cores_that_fit
 from sparkdl_sync.driver import work_folder
@@ -98,9 +98,10 @@ def plan(submission: Submission, *, check: bool) -> spark_submit.SparkSubmit:
     has_usual_cores = submission.profile in built_in_profiles() and not size.cores_per_worker
     if check and has_gpus and has_usual_cores and yarn.is_checked(known):
         size = with_cores_that_fit(profile, size, yarn.read_capacity(preflight.job_hadoop_settings(known)))
-    cores = task_cores({**sized(profile, size, 0), **submission.settings})
-    need = request.memory_mb(cores, has_gpus and real_gpus and request.device != "cpu") if request else 0
-    own = {**_FIXED, **sized(profile, size, round(need * MEMORY_MARGIN)), **submission.settings}
+    cuda = has_gpus and real_gpus and request is not None and request.device != "cpu"
+    unsized = {**site, **sized(profile, size, 0), **submission.settings}
+    need = preflight.memory_to_ask_for(unsized, request, cuda=cuda) if request else 0
+    own = {**_FIXED, **sized(profile, size, need), **submission.settings}
     own.setdefault("spark.executor.maxNumFailures", str(max(20, 4 * int(own["spark.executor.instances"]))))
     if not has_gpus:
         # A site may ask for GPUs by default.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.config.resolve import validate
@@ -22,6 +23,7 @@ from sparkdl_sync.driver.training_plan import (
     is_finished,
     memory_need,
     plan_training,
+    with_footprint,
 )
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import model_card
@@ -69,6 +71,9 @@ def train(
         for notice in identity.notices(folder, definition):
             say(notice)
     if not finished:
+        request = plan.request
+        if request.footprint and spec.obstacle_to_sharding:
+            request = with_footprint(request, replace(request.footprint, obstacle=spec.obstacle_to_sharding))
         rival = gate.rival_of(config, spec, plan.manifest.schema, folder)
         fetch_weights(plan)
         versions.note_reader(plan.dataset, plan.manifest, run)
@@ -85,7 +90,7 @@ def train(
                         config, plan.dataset, plan.manifest, spec, folder, plan.start_weights, recipe, checkpoint, rival
                     )
                     announce(job, plan.geometry, workers, given)
-                    Driver(job, plan.geometry, definition, held, started).run(gangs, plan.request)
+                    Driver(job, plan.geometry, definition, held, started).run(gangs, request)
                 card = model_card.read_card(folder.model)
                 model_card.say_carried(folder.model, card.carried_columns(card.schema))
                 return
@@ -143,9 +148,11 @@ def request_for_table(
     gate.earlier_run(config, folder)
     tracking.require_packages(config)
     recipe = recipe_of(config)
-    if fetch and recipe.files:
-        with folder.writing():
-            recipe.fetch_files(config, folder.data)
-            if weights := recipe.start_weights(config, folder):
-                recipe.fetch_weights(config, weights)
-    return Request(workers, config.lane_count, config.device, memory_need(recipe, config), min_workers)
+    request = Request(workers, config.lane_count, config.device, memory_need(recipe, config), min_workers)
+    if not (fetch and recipe.files):
+        return with_footprint(request, recipe.footprint(config, {}, None))
+    with folder.writing():
+        request = with_footprint(request, recipe.footprint(config, recipe.fetch_files(config, folder.data), None))
+        if weights := recipe.start_weights(config, folder):
+            recipe.fetch_weights(config, weights)
+    return request

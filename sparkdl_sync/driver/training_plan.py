@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkdl_sync.arithmetic import ceil_div
@@ -18,7 +18,7 @@ from sparkdl_sync.dataset.opening import open_dataset
 from sparkdl_sync.driver import gate, own_copies
 from sparkdl_sync.driver.gangs import check_request
 from sparkdl_sync.errors import RequirementError, UsageError
-from sparkdl_sync.formats import model_files
+from sparkdl_sync.formats import encoding_files, model_files
 from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.recipes import init_from
 from sparkdl_sync.recipes.recipe import Recipe
@@ -30,6 +30,7 @@ from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.goals import Goals
 from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.schedule import memory
+from sparkdl_sync.schedule.footprint import Footprint, Memory
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import OwnParts
@@ -92,7 +93,18 @@ def plan_training(
     # The fewer the workers, the more row groups each holds.
     memory_mb = memory_need(recipe, config, manifest, min_workers or 1)
     request = Request(workers, geometry.lanes, config.device, memory_mb, min_workers)
+    if not finished:
+        files = encoding_files.read(manifest.encoding_root(root), recipe.files) if recipe.takes(manifest.schema) else {}
+        request = with_footprint(request, recipe.footprint(config, files, parts))
     return TrainingPlan(folder, recipe, config, root, manifest, geometry, request, finished, definition, weights)
+
+
+def with_footprint(request: Request, footprint: Footprint | None) -> Request:
+    """Add a model's size to a request. One that cannot be sharded as asked, or fit in a stated memory, is refused."""
+    if footprint and footprint.levels and (stated := footprint.config.device_memory_mb):
+        memory = Memory(stated, is_gpu=request.device != "cpu")
+        footprint.level(memory, request.least or request.workers or request.most)
+    return replace(request, footprint=footprint)
 
 
 def memory_need(

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, Function
+
+from sparkdl_sync.torch_private import function_of
 
 # A compiled block is a function in Python too, but one that only runs its kernels.
 _COMPILED = "CompiledFunctionBackward"
+
+
+class WithoutPasses(Function):
+    """An autograd function that is known to run no backward pass that reaches a parameter."""
 
 
 def reached_once(loss: Tensor) -> set[Tensor]:
@@ -21,7 +27,7 @@ def reached_once(loss: Tensor) -> set[Tensor]:
     while waiting:
         node = waiting.pop()
         if isinstance(node, BackwardCFunction):
-            if node.name() != _COMPILED:
+            if node.name() != _COMPILED and not issubclass(function_of(node), WithoutPasses):
                 return set()
         elif hasattr(node, "variable"):
             leaves.add(node.variable)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from sparkdl_sync.engine.buffers import unchanged_buffers
+from sparkdl_sync.engine.deferred import held
 from sparkdl_sync.engine.frozen import ChangingWeights
 from sparkdl_sync.torch_private import foreach_lerp_, hooks_of
 
@@ -21,12 +21,12 @@ _ROUNDS = 64
 
 
 class Averaged:
-    """A copy of a model that shares its frozen parameters. The buffers in `unbounded` are copied, not averaged."""
+    """Its model is a `twin` of the trained one. The buffers in `unbounded` are copied, not averaged."""
 
-    def __init__(self, trained: nn.Module, unbounded: Container[str], *, may_set_apart: bool) -> None:
+    def __init__(self, trained: nn.Module, twin: nn.Module, unbounded: Container[str], *, may_set_apart: bool) -> None:
         self._trained = trained
         self._unbounded = unbounded
-        self.model = copy.deepcopy(trained, {id(p): p for p in trained.parameters() if not p.requires_grad})
+        self.model = twin
         self.changing = ChangingWeights(self.model, may_set_apart=may_set_apart)
         self._total = 0.0  # of the steps' shares, which tends to 1
 
@@ -35,7 +35,8 @@ class Averaged:
         """Take in the weights after a step. Dividing by the total keeps the untrained weights out of the average."""
         self._total = decay * self._total + 1 - decay
         named = zip(self.model.parameters(), self._trained.parameters(), strict=True)
-        pairs: list[tuple[Any, Any]] = [(own, given) for own, given in named if own is not given]
+        pairs: list[tuple[Any, Any]] = [(held(own), held(given)) for own, given in named if own is not given]
+        pairs = [(own, given) for own, given in pairs if own is not None]
         buffers = dict(self._trained.named_buffers())
         for name, own in self.model.named_buffers():
             given = buffers[name]
@@ -43,7 +44,8 @@ class Averaged:
                 pairs.append((own, given))
             else:
                 own.data = given.clone()
-        foreach_lerp_([own for own, _ in pairs], [given for _, given in pairs], (1 - decay) / self._total)
+        if pairs:
+            foreach_lerp_([own for own, _ in pairs], [given for _, given in pairs], (1 - decay) / self._total)
 
     def state_dict(self) -> dict[str, Any]:
         """Give the averages, and the total of their shares."""
@@ -53,7 +55,7 @@ class Averaged:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take what `state_dict` gave."""
         for name, buffer in self.model.named_buffers():
-            buffer.data = state["buffers"][name].to(buffer.device)
+            buffer.data = state["buffers"][name].to(buffer.device, copy=True)
         self.changing.load_state_dict(state["weights"])
         self._total = state["total"]
 

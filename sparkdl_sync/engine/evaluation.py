@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from sparkdl_sync.engine.buffers import unchanged_buffers
 from sparkdl_sync.engine.comm import exact
-from sparkdl_sync.engine.comm.collective import sum_together
+from sparkdl_sync.engine.comm.collective import gathered, sum_together
 from sparkdl_sync.engine.feed import Batches
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.engine.task import Measurement, Metric, Task
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.runs.messages import Evaluating
 from sparkdl_sync.schedule import draws
-from sparkdl_sync.schedule.order import evaluation_share
+from sparkdl_sync.schedule.order import MicroBatch, evaluation_share
 
 _REPORT_SECONDS = 0.5
 # A split is in random order, so its first rows are a sample.
@@ -52,6 +52,7 @@ def evaluate(
     batch_size: int,
     worker: Worker,
     between_batches: Callable[[], None] = lambda: None,
+    rounds: Callable[[Sequence[MicroBatch]], Iterator[MicroBatch]] = iter,
 ) -> Evaluation:
     """Measure this worker's part of a split, and combine it with the others' parts."""
     collective = worker.collective
@@ -60,7 +61,7 @@ def evaluate(
     done = 0
     reported = time.monotonic()
     model.eval()
-    for planned, batch in zip(share, feed.batches(share), strict=True):
+    for planned, batch in zip(rounds(share), feed.batches(share), strict=True):
         first = int(planned.samples[0])
         with contextlib.ExitStack() as stack, torch.no_grad(), worker.processor.autocast():
             if not task.is_static:
@@ -81,18 +82,11 @@ def evaluate(
 
 
 def _from_every_worker(worker: Worker, own: Tensor) -> list[Tensor]:
-    """Gather tensors of any shape and type, without the empty ones. Each worker fills in its own, so a sum gathers."""
-    collective = worker.collective
+    """Gather tensors of any shape and type, without the empty ones."""
     content = safetensors.torch.save({"own": own.detach().cpu().contiguous()})
-    sizes = torch.zeros(collective.size, dtype=torch.int64, device=worker.processor.device)
-    sizes[collective.rank] = len(content)
-    collective.start_sum(sizes, "sizes of states").wait()
-    joined = sizes.new_zeros(int(sizes.sum()), dtype=torch.int32)
-    pieces = joined.split(sizes.tolist())
-    pieces[collective.rank].copy_(torch.frombuffer(bytearray(content), dtype=torch.uint8))
-    collective.start_sum(joined, "states").wait()
-    gathered = (safetensors.torch.load(piece.byte().cpu().numpy().tobytes())["own"] for piece in pieces)
-    return [tensor.to(own.device) for tensor in gathered if tensor.numel()] or [own]
+    contents = gathered(worker.collective, content, worker.processor.device, "states")
+    tensors = (safetensors.torch.load(each)["own"] for each in contents)
+    return [tensor.to(own.device) for tensor in tensors if tensor.numel()] or [own]
 
 
 class _Tally:
@@ -140,12 +134,12 @@ class _Tally:
 
     def _gathered(self, names: Sequence[str], rows: int, receives: bool) -> dict[str, Tensor]:
         """Give the split's first rows, on the CPU, to the one worker that receives them."""
-        gathered = {}
+        kept = {}
         for name in names:
             pieces = [piece.cpu() for piece in self._pieces(name, rows) if receives]
             if receives:
-                gathered[name] = torch.cat(pieces)
-        return gathered
+                kept[name] = torch.cat(pieces)
+        return kept
 
     def _pieces(self, name: str, rows: int) -> Iterator[Tensor]:
         """Each worker fills in its own rows, so a sum gathers. float32 carries whole numbers up to 2**24."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from sparkdl_sync.engine import nests
+from sparkdl_sync.engine.deferred import held
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -33,10 +33,14 @@ class ChangingWeights:
         self._checksums = {name: _checksum(tensor) for name, tensor in named.items() if tensor in frozen}
 
     def frozen(self) -> dict[str, Tensor]:
-        """Copy the parameters that are set apart. One that has several names is given once."""
+        """Give this worker's parameters that are set apart. One that has several names is given once."""
         named = self._model.state_dict(keep_vars=True)
         first_names = {named[name]: name for name in reversed(self._checksums)}
-        return {name: nests.snapshot(tensor) for tensor, name in first_names.items()}
+        return {name: own for tensor, name in first_names.items() if (own := held(tensor)) is not None}
+
+    def held_names(self) -> list[str]:
+        """Name the tensors of the model's state dict that this worker keeps."""
+        return [name for name, tensor in self._model.state_dict().items() if held(tensor) is not None]
 
     def state_dict(self) -> dict[str, Tensor]:
         """Give all but the parameters that are set apart and still unchanged."""
@@ -52,6 +56,8 @@ class ChangingWeights:
 
 
 def _checksum(tensor: Tensor) -> int:
-    """Add up a tensor's bits as whole numbers, on its own device."""
+    """Add up a tensor's bits as whole numbers, on its own device. Another worker's tensor has 0."""
+    if (own := held(tensor)) is None:
+        return 0
     word = _WORDS[min(tensor.element_size(), 8)]
-    return int(tensor.detach().reshape(-1).view(word).sum(dtype=word))
+    return int(own.detach().reshape(-1).view(word).sum(dtype=word))

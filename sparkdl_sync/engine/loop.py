@@ -75,7 +75,7 @@ class Trainer:
         self._journal = Journal(
             state.progress, self._geometry.samples, config.micro_batch, self._report, task.step.logged
         )
-        self._writer = CheckpointWriter(checkpoints, config.checkpoint, worker)
+        self._writer = CheckpointWriter(checkpoints, config.checkpoint, state, worker)
         self._evaluation: Evaluation | None = None
 
     def run(self) -> Evaluation:
@@ -200,12 +200,15 @@ class Trainer:
         return is_due or step.ends_epoch or step.number == self._last_step
 
     def _close_step(self, *, ends_epoch: bool) -> None:
-        """Validate and checkpoint as is due. A run that was paused while validating does it on resuming."""
+        """Validate and checkpoint as is due. A run that was paused while validating does it on resuming.
+
+        A sharded run comes here only when a checkpoint has been asked for.
+        """
         step = self._progress.step
         if step and (ends_epoch or step == self._last_step) and self._progress.validated_step != step:
             self._validate(ends_epoch=ends_epoch)
             self._checkpoint()
-        elif self._writer.is_due(step) and step > self._first_step:
+        elif step > self._first_step and (self._state.shards.is_divided or self._writer.is_due(step)):
             self._checkpoint()
 
     def _validate(self, *, ends_epoch: bool) -> None:
@@ -243,28 +246,37 @@ class Trainer:
             self._worker.heartbeat.count_batch()
 
         self._worker.processor.seed(draws.stream_seed("derived buffers"))
-        derive_again(model, self._state.model, self._task.derived_buffers, one_pass)
+        with self._state.shards.lending():
+            derive_again(model, self._state.model, self._task.derived_buffers, one_pass)
 
     def _evaluate(self, *, may_pause: bool) -> Evaluation:
+        shards = self._state.shards
+
         def between_batches() -> None:
-            if may_pause and self._worker.heartbeat.pause_wanted:
+            if may_pause and self._worker.heartbeat.pause_wanted and not shards.is_divided:
                 self._pause()
 
         size = self._config.micro_batch * self._task.micro_batches_in_a_pass
         return evaluate(
-            self._task, self._state.result.model, self._feeds.validation, size, self._worker, between_batches
+            self._task,
+            self._state.result.model,
+            self._feeds.validation,
+            size,
+            self._worker,
+            between_batches,
+            shards.rounds,
         )
 
     def _pause(self) -> NoReturn:
-        """Checkpoint and stop. Rank 0 needs nothing from the others, which the driver ends."""
+        """Checkpoint and stop. The driver ends the other workers. If they hold shards, those are written already."""
         self._checkpoint()
         self._writer.wait()
         raise RunStoppedError(f"Paused after step {self._progress.step}.")
 
     def _checkpoint(self) -> None:
-        if self._worker.is_first:
+        if self._worker.is_first or self._state.shards.is_divided:
             self._journal.flush()
-            self._writer.save(self._state, self._stepper.gather_seconds)
+            self._writer.save(self._stepper.gather_seconds)
 
     def _report(self, message: Message) -> None:
         if self._worker.is_first:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.engine.autograd_graph import reached_once
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.buffers import RunningBuffers
-from sparkdl_sync.engine.comm.buckets import GradientBuckets, OnComplete
+from sparkdl_sync.engine.comm.buckets import GradientBuckets, OnComplete, norm_of
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.task import Task
@@ -80,7 +79,8 @@ class EagerPass:
             self.sums.rows.add_(rows / batch_size)
             self.sums.weight.add_((rows if weight is None else weight) / batch_size)
         scaled = self._state.scaler.scale(loss)
-        with _adding_squares(scaled, model.parameters() if measure_noise else (), self.sums.squared_norms):
+        measured = model.parameters() if measure_noise else ()
+        with _adding_squares(scaled, measured, self.sums.squared_norms, self._state.shards.lent):
             self._buckets.backward(scaled, on_complete)
         # The backward pass may need the buffers as the forward pass left them.
         if self._buffers.size:
@@ -94,18 +94,26 @@ class EagerPass:
 
 
 @contextlib.contextmanager
-def _adding_squares(loss: Tensor, parameters: Iterable[nn.Parameter], total: Tensor) -> Iterator[None]:
-    """Add to `total` the squared norm of the gradient of a loss, whose backward pass runs within the block."""
+def _adding_squares(
+    loss: Tensor, parameters: Iterable[nn.Parameter], total: Tensor, lent: Container[Tensor]
+) -> Iterator[None]:
+    """Add to `total` the squared norm of the gradient of a loss, whose backward pass runs within the block.
+
+    There is no room to add up the parts of a `lent` parameter's gradient, so each part counts by itself.
+    """
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     come_whole = reached_once(loss) if trained else set()
     unfinished: dict[nn.Parameter, Tensor] = {}  # the sums so far of gradients that may come in parts
     held: list[Tensor] = []
     held_bytes = 0
+    measured: list[Tensor] = []
 
     def arrive(parameter: nn.Parameter, gradient: Tensor | None) -> None:
         if gradient is None:  # An autograd function may give none.
             return
-        if parameter in come_whole:
+        if parameter in lent:
+            measured.append(norms([gradient]))  # It is about to be changed on its way to its owner.
+        elif parameter in come_whole:
             hold(gradient)
         elif (earlier := unfinished.get(parameter)) is None:
             unfinished[parameter] = gradient
@@ -123,7 +131,7 @@ def _adding_squares(loss: Tensor, parameters: Iterable[nn.Parameter], total: Ten
     def add_held() -> None:
         nonlocal held_bytes
         if held:
-            total.add_(torch.square(norms(held)).sum())
+            measured.append(norms(held))
         held.clear()
         held_bytes = 0
 
@@ -134,3 +142,5 @@ def _adding_squares(loss: Tensor, parameters: Iterable[nn.Parameter], total: Ten
     for gradient in unfinished.values():
         hold(gradient)
     add_held()
+    if measured:
+        total.add_(norm_of(measured).square())

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparkdl_sync.engine.deferred import Deferred, held, real
+
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -23,7 +25,7 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 def pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
-    """Describe a value in JSON's types, and add copies of its tensors to `tensors`, with names from `path`."""
+    """Describe a value in JSON's types, and add the tensors that this worker keeps to `tensors`, named from `path`."""
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
         kind = "numpy array" if isinstance(value, np.ndarray) else "numpy number"
         return {kind: pack(torch.from_numpy(np.array(value)), path, tensors)}
@@ -32,7 +34,8 @@ def pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         while path in tensors:  # The keys 0 and "0" give the same path.
             path += "'"
-        tensors[path] = snapshot(value)
+        if (own := held(value)) is not None:
+            tensors[path] = own.detach()
         return {"tensor": path, "on_cpu": value.is_cpu}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
@@ -48,18 +51,20 @@ def pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def unpack(described: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
-    """Rebuild what `pack` described. A tensor that was not on the CPU goes to `device`."""
+    """Rebuild what `pack` described. A tensor that was not on the CPU goes to `device`. A deferred one stays so."""
 
     def inner(part: Any) -> Any:
         return unpack(part, tensors, device)
 
     match described:
         case {"tensor": name, "on_cpu": on_cpu}:
-            return tensors[name].to("cpu" if on_cpu else device, copy=True)
+            stored = tensors[name]
+            target = torch.device("cpu") if on_cpu else device
+            return stored.bound_for(target) if isinstance(stored, Deferred) else stored.to(target, copy=True)
         case {"numpy array": tensor}:
-            return inner(tensor).numpy()
+            return real(inner(tensor)).numpy()
         case {"numpy number": tensor}:
-            return inner(tensor).numpy()[()]
+            return real(inner(tensor)).numpy()[()]
         case {"dtype": name}:
             return getattr(torch, name)
         case {"dict": pairs}:
@@ -73,3 +78,15 @@ def unpack(described: Any, tensors: Mapping[str, Tensor], device: torch.device) 
             return _COLLECTIONS[kind](map(inner, items))
         case _:
             return described
+
+
+def merged(first: Any, second: Any) -> Any:
+    """Join two workers' descriptions of one value, whose dicts may each have entries that the other lacks."""
+    match first, second:
+        case {"dict": ours}, {"dict": theirs}:
+            pairs = {repr(key): [key, item] for key, item in ours}
+            for key, item in theirs:
+                pairs[repr(key)] = [key, merged(pairs[repr(key)][1], item) if repr(key) in pairs else item]
+            return {"dict": list(pairs.values())}
+        case _:
+            return first

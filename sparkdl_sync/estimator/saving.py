@@ -14,6 +14,7 @@ from sparkdl_sync.formats.migrations.versions import read_versioned
 from sparkdl_sync.serving.export import read_exported
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.storage.default_file_system import on_default_file_system
+from sparkdl_sync.storage.filesystem import Content
 from sparkdl_sync.storage.receipts import Receipt
 from sparkdl_sync.storage.replacing import Output, remove_own, require_replaceable
 
@@ -71,9 +72,10 @@ class Writer(MLWriter):
         plain = {name: value for name, value in given.items() if _is_plain(value)}
         exported = getattr(stage, "exported", None)
         objects = exported.objects if exported else {name: value for name, value in given.items() if name not in plain}
-        files = {model_files.OBJECTS: stored_objects.dumps(objects)} if objects else {}
+        files: dict[str, Content] = {model_files.OBJECTS: stored_objects.dumps(objects)} if objects else {}
         if exported:
-            files[model_files.WEIGHTS] = exported.weights
+            weights = exported.weights  # A very large model may be read from the very folder that is replaced.
+            files[model_files.WEIGHTS] = weights if isinstance(weights, bytes) else list(weights)
         access = folder.chosen_access()
         if replaces:
             remove_own(place, _STAGE_PATH.fullmatch)

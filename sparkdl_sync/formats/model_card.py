@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -154,12 +154,26 @@ class ModelCard:
 
 
 @dataclasses.dataclass(frozen=True)
+class WeightsFile:
+    """Stands for the bytes of weights that are too large to hold beside the model that they are loaded into."""
+
+    file: Location
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self.file.chunks()
+
+
+@dataclasses.dataclass(frozen=True)
 class Exported:
     """A model as a plain value, which can travel to executors and outlive its run."""
 
     recipe: Recipe
     card: ModelCard
-    weights: bytes = field(repr=False)
+    weights: bytes | WeightsFile = field(repr=False)
     # For a user's own: its "model", untrained, and its "transform".
     objects: dict[str, Any] = field(default_factory=dict, repr=False)
     # Its vocabularies and tokenizers, by their names in the folder `encoding`.
@@ -167,9 +181,10 @@ class Exported:
 
     @functools.cached_property
     def key(self) -> str:
-        return hashlib.sha256(
-            _json().dump_json(self.card) + repr(vars(self.recipe)).encode() + self.weights
-        ).hexdigest()
+        digest = hashlib.sha256(_json().dump_json(self.card) + repr(vars(self.recipe)).encode())
+        if isinstance(self.weights, bytes):  # The card has the digest of a file.
+            digest.update(self.weights)
+        return digest.hexdigest()
 
 
 def scored_columns(schema: Schema, call: ModelCall, *, has_transform: bool) -> Schema:

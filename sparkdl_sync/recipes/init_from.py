@@ -49,7 +49,7 @@ def find(config: RunConfig) -> StartWeights:
             raise UsageError(f"init_from={place} is neither a run nor a .safetensors file. Give one of those.")
         origin = origins.at(place)
         return StartWeights(
-            place, origin.classes if origin else None, frozen=Checkpoints(place.parent).frozen_of(place)
+            place, origin.classes if origin else None, parts=Checkpoints(place.parent).files_with(place)
         )
     folder = model_folder(place)
     if not model_files.has_model(folder):

@@ -27,6 +27,7 @@ from sparkdl_sync.recipes.selection import Selection
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.start_weights import StartWeights
+from sparkdl_sync.schedule.footprint import Footprint
 from sparkdl_sync.sources.table import Table
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
@@ -133,8 +134,12 @@ class Recipe:
         return Definition()
 
     def model_mb(self, config: RunConfig, *, cuda: bool) -> float:
-        """Estimate the host memory that the model needs in training, beyond what a small one does."""
+        """Estimate the host memory that a worker needs beyond what a small model does, and any `footprint`."""
         return 0
+
+    def footprint(self, config: RunConfig, files: Mapping[str, bytes], parts: OwnParts | None) -> Footprint | None:
+        """Measure a model that may be too large for a worker. `files` are any encoding files that are at hand."""
+        return None
 
     # Its schema, and what it fetches. Executors may have no internet, so the driver fetches.
 
@@ -242,7 +247,7 @@ class Recipe:
         return Setup(task, dataset_feeds(training.dataset, training.manifest, task, training.config, worker.processor))
 
     def initialise(self, model: nn.Module, training: Training, worker: Worker) -> None:
-        """Load the weights that a new run starts from. Only the first worker does."""
+        """Load the weights that a new run starts from. The first worker does, or with shard=all each for its own."""
         if training.start_weights:
             init_from.load(model, training, worker, head="")
 

@@ -1,11 +1,12 @@
-"""The checkpoint folder. A checkpoint is a file of tensors and a JSON marker, which is written last."""
+"""A checkpoint is a file of tensors from each writer, and a JSON marker, which is written last."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,9 @@ from sparkdl_sync.formats.migrations import checkpoints as markers
 from sparkdl_sync.storage import Location
 from sparkdl_sync.storage.filesystem import completed_name
 
-_FILE = re.compile(r"step-(?P<step>\d{9}|[1-9]\d{9,})\.(?P<extension>json|safetensors)")
+_FILE = re.compile(r"step-(?P<step>\d{9}|[1-9]\d{9,})\.(?P<extension>json|(part-\d+\.)?safetensors)")
 _FROZEN = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
+_FILES_CHECKED_AT_ONCE = 8
 
 
 def is_own(name: str) -> bool:
@@ -34,20 +36,32 @@ class Tensors:
         """Tell whether the file is there and undamaged."""
         return self.file.exists() and self.file.sha256() == self.sha256
 
+    @property
+    def size(self) -> int:
+        info = self.file.info()
+        return info.size if info else 0
+
     def read(self) -> bytes:
         """Read a file that was found whole."""
         data = self.file.read()
-        if hashlib.sha256(data).hexdigest() != self.sha256:
-            raise WorkerLostError(f"{self.file} was damaged after the driver had checked it.", crashed=True)
+        self._compare(hashlib.sha256(data).hexdigest())
         return data
+
+    def check(self) -> None:
+        """Raise unless a file that was found whole still is."""
+        self._compare(self.file.sha256())
+
+    def _compare(self, digest: str) -> None:
+        if digest != self.sha256:
+            raise WorkerLostError(f"{self.file} was damaged after the driver had checked it.", crashed=True)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    tensors: Tensors
+    tensors: Sequence[Tensors]
     values: dict[str, Any]
-    frozen: Tensors | None = None  # the parameters that all of a run's checkpoints share
+    frozen: Sequence[Tensors] = ()  # the parameters that all of a run's checkpoints share
 
     @property
     def growth(self) -> list[list[int]]:
@@ -63,28 +77,29 @@ class Checkpoints:
         matches = (_FILE.fullmatch(file.name) for file in self.folder.list() if not file.is_dir)
         return sorted(int(match["step"]) for match in matches if match and match["extension"] == "json")
 
-    def write_frozen(self, tensors: bytes) -> str:
-        """Write the parameters that checkpoints leave out, and give the digest by which those name them."""
-        digest = hashlib.sha256(tensors).hexdigest()
-        self._frozen(digest).file.write(tensors)
-        return digest
+    def tensors_file(self, step: int, part: int = 0) -> Location:
+        return self._file(step, f"part-{part}.safetensors" if part else "safetensors")
 
-    def frozen_of(self, tensors: Location) -> Location | None:
-        """Give the file that completes a checkpoint's tensors, if there is one."""
+    def write_frozen(self, make: Callable[[], Iterable[bytes]]) -> str:
+        """Write parameters that checkpoints leave out, and give the digest by which those name them."""
+        digest = hashlib.sha256()
+        for piece in make():
+            digest.update(piece)
+        return self._frozen(digest.hexdigest()).file.write_pieces(make)
+
+    def files_with(self, tensors: Location) -> list[Location]:
+        """Give all the files of the checkpoint that a file belongs to, or else that file."""
         match = _FILE.fullmatch(tensors.name)
         has_marker = match and int(match["step"]) in self.steps()
         marker = self._marker(int(match["step"])) if match and has_marker else None
-        return self._frozen(marker["frozen"]).file if marker and "frozen" in marker else None
+        return [each.file for files in self._listed(marker) for each in files] if marker else [tensors]
 
-    def write(
-        self, step: int, tensors: bytes, values: dict[str, Any], keep: int, frozen: str | None = None
+    def commit(
+        self, step: int, digests: Sequence[str], values: dict[str, Any], keep: int, frozen: Sequence[str] = ()
     ) -> int | None:
-        """Write a checkpoint, keep only the newest `keep` and the best, and give the best one's step."""
-        self._file(step, "safetensors").write(tensors)
-        digest = hashlib.sha256(tensors).hexdigest()
-        marker = {"format_version": markers.VERSION, "step": step, "sha256": digest, "values": values}
-        if frozen:
-            marker["frozen"] = frozen
+        """Mark a checkpoint as written, keep only the newest `keep` and the best, and give the best one's step."""
+        marker = {"format_version": markers.VERSION, "step": step, "values": values}
+        marker |= {"tensors": list(digests), "frozen": list(frozen)}
         self._file(step, "json").write_json(marker | {"marker_sha256": _seal(marker)})
         # Later steps can only be damaged ones that a resume passed over; they must not crowd out good ones.
         steps = [known for known in self.steps() if known <= step]
@@ -93,11 +108,11 @@ class Checkpoints:
         self._prune(step, kept={best, *steps[-keep:]}, frozen=frozen)
         return best
 
-    def _prune(self, newest: int, kept: set[int | None], frozen: str | None) -> None:
+    def _prune(self, newest: int, kept: set[int | None], frozen: Sequence[str]) -> None:
         """Delete the other checkpoints up to a step, and writes that were cut short. A user's files stay."""
         # Sorted names put a marker before its tensors, so no marker outlives them.
         for file in self.folder.list():
-            is_in_use = frozen and file.name == self._frozen(frozen).file.name
+            is_in_use = file.name in (self._frozen(digest).file.name for digest in frozen)
             if _FROZEN.fullmatch(completed_name(file.name)) and not file.is_dir and not is_in_use:
                 (self.folder / file.name).remove()
             match = _FILE.fullmatch(completed_name(file.name))
@@ -120,11 +135,15 @@ class Checkpoints:
         marker = self._marker(step)
         if marker is None:
             return None
-        tensors = Tensors(self._file(step, "safetensors"), marker["sha256"])
-        frozen = self._frozen(marker["frozen"]) if "frozen" in marker else None
-        if not tensors.is_whole() or (frozen and not frozen.is_whole()):
-            return None
-        return Checkpoint(step, tensors, markers.values_of(marker, tensors.file), frozen)
+        tensors, frozen = self._listed(marker)
+        with ThreadPoolExecutor(_FILES_CHECKED_AT_ONCE) as pool:
+            if not all(pool.map(Tensors.is_whole, [*tensors, *frozen])):
+                return None
+        return Checkpoint(step, tensors, markers.values_of(marker, tensors[0].file), frozen)
+
+    def _listed(self, marker: dict[str, Any]) -> tuple[list[Tensors], list[Tensors]]:
+        parts = [Tensors(self.tensors_file(marker["step"], part), each) for part, each in enumerate(marker["tensors"])]
+        return parts, list(map(self._frozen, marker["frozen"]))
 
     def _frozen(self, digest: str) -> Tensors:
         return Tensors(self.folder / f"frozen-{digest[:16]}.safetensors", digest)

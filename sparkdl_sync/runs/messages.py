@@ -155,6 +155,12 @@ class Notice(Message):
     once: bool = False
 
 
+class Sharded(Message):
+    """The gang has chosen how to shard. A smaller one than `fewest_workers` would not hold the state."""
+
+    fewest_workers: int
+
+
 class Evaluating(Message):
     """About so many samples of an evaluation are done."""
 

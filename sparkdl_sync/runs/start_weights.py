@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sparkdl_sync.config.schema import RunConfig
@@ -20,7 +21,7 @@ class StartWeights:
     file: Location
     classes: tuple[str, ...] | None  # None where they are not known
     source: Location | None = None  # what `file` is yet to be copied from, unless that is the hub
-    frozen: Location | None = None  # the parameters that `file` leaves out, if it is a checkpoint's
+    parts: Sequence[Location] = ()  # all the files of the checkpoint, if `file` is one of them
 
 
 def pretrained_copy(config: RunConfig, run: RunFolder) -> Location:

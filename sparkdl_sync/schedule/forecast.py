@@ -9,6 +9,7 @@ from statistics import NormalDist
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.config.schema import RunConfig
+from sparkdl_sync.schedule.footprint import Footprint, Memory
 
 MOST_WORKERS = 1024
 # Of an Ethernet frame of 1,538 bytes with its gap, TCP carries 1,448.
@@ -60,6 +61,9 @@ class Forecast:
     seconds: float
     efficiency: float
     bottleneck: str
+    shard: str
+    state_mb: float  # of weights, gradients and optimizer, on each worker
+    fits: bool
 
     @property
     def worker_hours(self) -> float:
@@ -76,6 +80,8 @@ class Model:
     val_samples: int
     speeds: Speeds
     network: Network
+    footprint: Footprint
+    memory: Memory
 
     def table(self) -> list[Forecast]:
         """Forecast each power of two of workers, and the most that the recipe's batch can use."""
@@ -88,11 +94,15 @@ class Model:
         parts = self._step(batch, workers)
         seconds = self._seconds(batch, workers)
         alone = self._seconds(batch, 1)
+        level = self._level(workers)
+        state_mb = self.footprint.state_mb(level, workers, is_gpu=self.memory.is_gpu)
         # Computing is the work itself. Anything else is named once it takes a fifth of a step.
         loss = max(parts.keys() - {"compute"}, key=lambda name: parts[name])
         bottleneck = loss if parts[loss] > sum(parts.values()) / 5 else "compute"
         total = seconds + self.speeds.start
-        return Forecast(workers, batch, sum(parts.values()), total, alone / workers / seconds, bottleneck)
+        efficiency = alone / workers / seconds
+        fits = state_mb <= self.memory.mb
+        return Forecast(workers, batch, sum(parts.values()), total, efficiency, bottleneck, level, state_mb, fits)
 
     def recommend(self, deadline: float | None, worker_hours: float | None) -> Forecast | None:
         """Choose a number of workers for the recipe's own batch size, or None if none keeps the limits.
@@ -102,12 +112,17 @@ class Model:
         fitting = [
             forecast
             for forecast in map(self.forecast, range(1, min(self._lanes, MOST_WORKERS) + 1))
-            if forecast.seconds <= (deadline or math.inf) and forecast.worker_hours <= (worker_hours or math.inf)
+            if forecast.fits
+            and forecast.seconds <= (deadline or math.inf)
+            and forecast.worker_hours <= (worker_hours or math.inf)
         ]
         if deadline:
             return min(fitting, key=lambda forecast: forecast.worker_hours, default=None)
-        fitting = [forecast for forecast in fitting if worker_hours or forecast.efficiency >= _GOOD_EFFICIENCY]
-        return min(fitting, key=lambda forecast: forecast.seconds, default=None)
+        efficient = [forecast for forecast in fitting if worker_hours or forecast.efficiency >= _GOOD_EFFICIENCY]
+        return min(efficient or fitting[:1], key=lambda forecast: forecast.seconds, default=None)
+
+    def _level(self, workers: int) -> str:
+        return self.footprint.best_level(self.memory, workers)
 
     @property
     def _lanes(self) -> int:
@@ -135,9 +150,21 @@ class Model:
         return {
             "compute": turns * speeds.compute + speeds.update,
             "loading": turns * loading,
-            "exchange": self._exposed(workers),
+            "exchange": self._exchange(workers, turns),
             "stragglers": slowest * speeds.deviation * math.sqrt(turns),
         }
+
+    def _exchange(self, workers: int, turns: int) -> float:
+        """A broadcast sends half of what a sum does. Nothing that sharding adds is taken to overlap with computing."""
+        trained = sum(self.footprint.trained)
+        match self._level(workers):
+            case "all":
+                # In each turn the weights are broadcast twice, and their gradients summed.
+                weights = trained + sum(self.footprint.frozen)
+                return turns * self.network.seconds(weights + trained * (1 + self.config.exact), workers)
+            case "optimizer":
+                return self._exposed(workers) + self.network.seconds(trained // 2, workers)
+        return self._exposed(workers)
 
     def _exposed(self, workers: int) -> float:
         """Give how long the exchange goes on after the last backward pass."""

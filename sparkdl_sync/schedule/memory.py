@@ -12,9 +12,12 @@ from sparkdl_sync.schedule.order import window_bytes
 # Python with torch and a model's weights, gradients and momentum. CUDA's libraries add to that.
 _BASE_MB = 1024
 _BASE_CUDA_MB = 3072
+SMALL_STATE_MB = 400  # the model's part of those
 # Resident memory, which YARN adds up over processes even where they share it, as the decoders mostly do.
 _READER_MB = 500
 _DECODER_MB = 350
+# A GPU's state up to this size is copied to its host, so that training goes on while a checkpoint is written.
+MOST_COPIED_MB = 4096
 # What is assumed of a user's own loop.
 OWN_LOOP_MB = 4096
 

@@ -5,21 +5,23 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.columns.encoder import Loading
 from sparkdl_sync.config.schema import TABM, RunConfig
+from sparkdl_sync.engine import tensor_files
 from sparkdl_sync.engine.state import RunProgress
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files, model_card, model_files
-from sparkdl_sync.formats.model_card import Exported, ModelCard
+from sparkdl_sync.formats.model_card import Exported, ModelCard, WeightsFile
 from sparkdl_sync.recipes.preprocessing import preprocessing_of
 from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.recipes.registry import recipe_named
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import TaskSpec
+
+MOST_BYTES_HELD = 2**31
 
 
 def export_model(
@@ -31,8 +33,7 @@ def export_model(
     progress: RunProgress,
 ) -> None:
     """Write a model's files. The card comes last, and so marks a whole export."""
-    content = safetensors.torch.save(weights)
-    (folder / model_files.WEIGHTS).write(content)
+    digest = tensor_files.write(folder / model_files.WEIGHTS, weights)
     for name, source in recipe.source_files(config).items():
         (folder / name).write(source)
     encoding_files.write(folder, spec.files)
@@ -46,7 +47,7 @@ def export_model(
         preprocessing=preprocessing_of(spec.schema, config.image, has_transform=transforms.evaluation is not None),
         tabular=config.tabular if config.model == TABM else None,
         files=encoding_files.digests(spec.files),
-        weights=hashlib.sha256(content).hexdigest(),
+        weights=digest,
         step=progress.step,
         metrics=progress.metrics,
         loss_use=spec.loss_use,
@@ -63,25 +64,42 @@ def read_exported(folder: Location, objects: dict[str, Any] | None = None) -> Ex
     recipe = recipe_named(card.kind)
     files = encoding_files.read_checked(folder, card.files)
     objects = recipe.read_objects(folder, card, files, objects)
-    weights = (folder / model_files.WEIGHTS).read()
-    if card.weights not in (None, hashlib.sha256(weights).hexdigest()):
+    return Exported(recipe, card, read_weights(folder, card), objects, files)
+
+
+def read_weights(folder: Location, card: ModelCard) -> bytes | WeightsFile:
+    """Read the weights of a card, unless they are very large."""
+    file = folder / model_files.WEIGHTS
+    if card.weights and (info := file.info()) and info.size > MOST_BYTES_HELD:
+        return WeightsFile(file, info.size)
+    content = file.read()
+    _require_weights_of(card, file, hashlib.sha256(content).hexdigest())
+    return content
+
+
+def _require_weights_of(card: ModelCard, file: Location, digest: str) -> None:
+    if card.weights not in (None, digest):
         raise UsageError(
-            f"{folder / model_files.WEIGHTS} is damaged, or is newer than the {model_files.CARD} beside it. "
-            "Delete it and repeat the train command, which exports it again."
+            f"{file} is damaged, or is newer than the {model_files.CARD} that was read. If the run has trained on, "
+            "load it again. Otherwise delete the file and repeat the train command, which exports it again."
         )
-    return Exported(recipe, card, weights, objects, files)
 
 
 def build_model(exported: Exported) -> nn.Module:
     """Rebuild an exported model, on the CPU and in evaluation mode."""
     model = exported.recipe.stored_model(exported)
+    stored = exported.weights
     try:
-        model.load_state_dict(safetensors.torch.load(exported.weights))
-    except (safetensors.SafetensorError, RuntimeError) as error:
+        model.load_state_dict(
+            tensor_files.parsed(stored) if isinstance(stored, bytes) else tensor_files.read(stored.file)
+        )
+    except (tensor_files.DamagedError, RuntimeError) as error:
         raise UsageError(
             f"{model_files.WEIGHTS} is damaged, or is not this model's ({' '.join(str(error).split())[:200]}). "
             "If damaged, delete it and repeat the train command, which exports it again."
         ) from None
+    if isinstance(stored, WeightsFile):
+        _require_weights_of(exported.card, stored.file, stored.file.sha256())
     return model.eval()
 
 

@@ -10,7 +10,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, BinaryIO
@@ -128,6 +128,22 @@ class Location:
             with_retries(self, write)
         else:
             write()
+
+    def write_pieces(self, make: Callable[[], Iterable[bytes]]) -> str:
+        """Write a stream that can be made again, as a retry needs, and give its digest."""
+
+        def attempt() -> str:
+            digest = hashlib.sha256()
+
+            def hashed() -> Iterator[bytes]:
+                for piece in make():
+                    digest.update(piece)
+                    yield piece
+
+            self.write(hashed())
+            return digest.hexdigest()
+
+        return with_retries(self, attempt)
 
     def _write(self, content: Content, exclusive: bool, private: bool) -> None:
         access = (self.chosen_access() or PRIVATE_FILE) if private else self.access()

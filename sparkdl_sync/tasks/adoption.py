@@ -6,13 +6,14 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.columns.column import Column
 from sparkdl_sync.console import some
+from sparkdl_sync.engine import tensor_files
+from sparkdl_sync.engine.deferred import Deferred
 from sparkdl_sync.engine.randomness import kept_randomness
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.start_weights import StartWeights
@@ -63,7 +64,8 @@ def adopt(
 
     rows = old_rows(spec.schema.label, classes, old or ())
     kept = [name for name, row in zip(classes, rows, strict=True) if row is not None]
-    if not head:
+    # A worker cannot run a model by itself while others own some of its weights.
+    if not head and not any(isinstance(tensor, Deferred) for tensor in own.values()):
         own = copy.deepcopy(own)  # Loading writes into these tensors.
         model.load_state_dict(body)
         head = _head_by_behaviour(model, width, apply) if apply and classes and not spec.call.fault else {}
@@ -95,18 +97,16 @@ def old_rows(label: Column | None, classes: Sequence[str], old: Sequence[str]) -
 
 
 def _read(weights: StartWeights, model: nn.Module) -> dict[str, Tensor]:
-    try:
-        stored = safetensors.torch.load(weights.file.read())
-    except safetensors.SafetensorError as error:
-        raise UsageError(f"{weights.file} is damaged ({error}). Give init_from other weights.") from None
-    given = {name.removeprefix("model/"): tensor for name, tensor in stored.items()}
-    if weights.frozen:
-        frozen = safetensors.torch.load(weights.frozen.read())
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        # A parameter with several names is stored under one.
-        shared = {id(parameters[name]): tensor for name, tensor in frozen.items() if name in parameters}
-        given = {name: shared[id(each)] for name, each in parameters.items() if id(each) in shared} | given
-    return given
+    given: dict[str, Tensor] = {}
+    for file in weights.parts or [weights.file]:
+        try:
+            given |= {name.removeprefix("model/"): tensor for name, tensor in tensor_files.read(file).items()}
+        except tensor_files.DamagedError as error:
+            raise UsageError(f"{file} is damaged ({error}). Give init_from other weights.") from None
+    # A frozen parameter with several names is stored under one.
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    shared = {id(parameters[name]): tensor for name, tensor in given.items() if name in parameters}
+    return {name: shared[id(each)] for name, each in parameters.items() if id(each) in shared} | given
 
 
 def _grown(tensor: Tensor, like: Tensor, grown: Growth) -> Tensor:

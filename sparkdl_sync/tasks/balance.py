@@ -54,7 +54,7 @@ def start_at_shares(model: nn.Module, spec: TaskSpec, known_classes: Collection[
         if name.endswith("bias") and parameter.requires_grad and parameter.shape[-1:] == shifts.shape
     ]
     if biases:
-        biases[-1].data += shifts.to(biases[-1])
+        biases[-1].detach().add_(shifts.to(biases[-1]))
 
 
 def _shares(class_rows: Sequence[int]) -> tuple[float, ...]:

@@ -70,6 +70,7 @@ class TaskSpec:
     warnings: Sequence[str] = ()
     label_map: Sequence[int] = ()  # for each of the dataset's classes, its index among the model's own
     one_pass_reason: str | None = None  # why a step cannot be split into micro-batches
+    obstacle_to_sharding: str | None = None  # in the optimizer
     training: Computation = field(default_factory=Computation)  # what the parts compute in training
     scoring: Computation | None = None  # and in scoring
 

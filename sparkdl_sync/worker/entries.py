@@ -21,6 +21,8 @@ from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.engine.heartbeat import Heartbeat
 from sparkdl_sync.engine.loop import Trainer
+from sparkdl_sync.engine.sharding.choice import chosen_shards, footprint_of
+from sparkdl_sync.engine.sharding.shards import Shards
 from sparkdl_sync.engine.state import TrainState, start_alike
 from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.errors import SparkdlError
@@ -38,6 +40,7 @@ from sparkdl_sync.tasks.balance import start_at_shares
 from sparkdl_sync.tasks.measured import goals_of
 from sparkdl_sync.tasks.standing import standing_of
 from sparkdl_sync.torch_private import before_each_process_group
+from sparkdl_sync.worker.host_memory import host_memory
 from sparkdl_sync.worker.jobs import DoctorJob, EvaluationJob, FunctionJob, TrainingJob
 
 
@@ -50,20 +53,26 @@ def train(job: TrainingJob, placement: Placement, send: Send) -> dict[str, Any]:
         retrying(job.config.recovery.storage_seconds, functools.partial(_notify, send)),
     ):
         try:
-            outcome = _train(job, worker)
+            outcome = _train(job, worker, placement)
         except OSError as error:
             raise job.run.explain(error) from error
         send(heartbeat.beat())
         return outcome
 
 
-def _train(job: TrainingJob, worker: Worker) -> dict[str, Any]:
+def _train(job: TrainingJob, worker: Worker, placement: Placement) -> dict[str, Any]:
     """The model is exported unless it has collapsed or misses a requirement. An earlier one then stays as it is."""
     config = job.config
     task, feeds, exported_weights = job.recipe.set_up(job, worker)
-    state = TrainState(config, task, worker.processor)
-    if worker.is_first and not job.checkpoint:
-        job.recipe.initialise(state.model, job, worker)
+
+    def shards_for(model: torch.nn.Module) -> Shards:
+        memory = job.memory or host_memory(placement.rank_info.local_size)
+        return chosen_shards(footprint_of(model, config, job.spec.obstacle_to_sharding), memory, worker)
+
+    state = TrainState(config, task, worker.processor, shards_for)
+    if (worker.is_first or state.shards.lends_weights) and not job.checkpoint:
+        with worker.heartbeat.checkpointing():
+            job.recipe.initialise(state.model, job, worker)
         if config.starts_at_shares and job.spec.class_rows:
             known = job.start_weights.classes if job.start_weights else ()
             start_at_shares(state.model, job.spec, job.spec.classes if known is None else known)
@@ -82,8 +91,8 @@ def _train(job: TrainingJob, worker: Worker) -> dict[str, Any]:
             worker.notify(f"It is no worse: {verdict.text}.")
     shortfall = verdict.text if verdict and not verdict.has_passed else None
 
-    if worker.is_first:
-        with worker.heartbeat.checkpointing():
+    with state.shards.lending(), worker.heartbeat.checkpointing():
+        if worker.is_first:
             worker.send(WriteRequest())
             unmet = goals_of(config, job.spec).unmet(state.progress.metrics)
             has_passed = not (standing.has_collapsed or unmet or shortfall)

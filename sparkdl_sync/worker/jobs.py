@@ -17,6 +17,7 @@ from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.recipes.recipe import Recipe, Training
 from sparkdl_sync.runs.checkpoints import Checkpoint
 from sparkdl_sync.runs.messages import Send
+from sparkdl_sync.schedule.footprint import Footprint, Memory
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.worker.importing import garbage_collection_paused
@@ -53,6 +54,7 @@ class TrainingJob(Training, Job):
     recipe: Recipe
     checkpoint: Checkpoint | None
     rival: Rival | None = None
+    memory: Memory | None = None  # as a launcher has it
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class TimingJob(Job):
     manifest: Manifest
     spec: TaskSpec
     recipe: Recipe
+    footprint: Footprint
+    memory: Memory | None = None
 
 
 @dataclass(frozen=True)

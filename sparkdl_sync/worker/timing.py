@@ -21,6 +21,7 @@ from sparkdl_sync.engine.comm.placement import Placement
 from sparkdl_sync.engine.device import Processor
 from sparkdl_sync.engine.feed import Feed
 from sparkdl_sync.engine.heartbeat import Heartbeat
+from sparkdl_sync.engine.sharding.choice import footprint_of, memory_of
 from sparkdl_sync.engine.state import TrainState
 from sparkdl_sync.engine.step import Stepper
 from sparkdl_sync.engine.task import Task
@@ -28,9 +29,11 @@ from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.runs.messages import Send
 from sparkdl_sync.schedule import order
+from sparkdl_sync.schedule.footprint import Footprint
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.tasks.spec import TaskSpec
 from sparkdl_sync.worker.entries import in_gang
+from sparkdl_sync.worker.host_memory import host_memory
 from sparkdl_sync.worker.jobs import TimingJob
 
 _SECONDS = 1.5
@@ -66,6 +69,8 @@ class _LoneWorker:
 
 def message_sizes(recipe: Recipe, config: RunConfig, spec: TaskSpec) -> list[int]:
     """Give the bytes of each of a step's exchanges, from a step with no micro-batch."""
+    if large := recipe.footprint(config, spec.files, None):
+        return [*reversed(large.trained), large.common_trained]
     processor = Processor(torch.device("cpu"), torch.float32, loader_threads=1)
     task = recipe.task(config, spec, processor.device)
     alone = _LoneWorker(config.model_copy(update={"compile": False}), task, processor)
@@ -73,16 +78,30 @@ def message_sizes(recipe: Recipe, config: RunConfig, spec: TaskSpec) -> list[int
     return [size for _, size in alone.collective.sent]
 
 
+def footprint(recipe: Recipe, config: RunConfig, spec: TaskSpec) -> Footprint:
+    """Measure a recipe's model. One that may be large is not made."""
+    known = recipe.footprint(config, spec.files, None)
+    return known or footprint_of(recipe.task(config, spec, torch.device("cpu")).make_model(), config)
+
+
 def measure(job: TimingJob, placement: Placement, send: Send) -> dict[str, Any]:
-    """Time this worker and its gang's network."""
+    """Time this worker and its gang's network. A model that would have to be sharded is not timed."""
     with in_gang(job.config, job.recipe, placement, send, Heartbeat()) as worker:
         processor = worker.processor
         task = job.recipe.task(job.config, job.spec, processor.device)
+        memory = memory_of(job.config, job.memory or host_memory(placement.rank_info.local_size), worker)
+        if job.footprint.state_mb("none", 1, is_gpu=memory.is_gpu) > memory.mb:
+            return {"memory": list(memory)}
         exchange = _exchange(worker.collective, processor.device)
         batch, load = _loading(job, task, processor)
         speeds = _computing(job.config, task, processor, batch) | {"load": load, "loads_on_the_side": placement.cuda}
         worker.collective.start_sum(torch.zeros(1, device=processor.device), "all done").wait()
-    return {"speeds": speeds, "hosts": len(placement.rank_info.leaders), "cuda": placement.cuda} | exchange
+    return {
+        "speeds": speeds,
+        "memory": list(memory),
+        "hosts": len(placement.rank_info.leaders),
+        "cuda": placement.cuda,
+    } | exchange
 
 
 def _computing(config: RunConfig, task: Task, processor: Processor, batch: Batch) -> dict[str, Any]:

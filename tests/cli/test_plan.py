@@ -30,3 +30,13 @@ def test_a_slow_network_is_named_and_an_impossible_deadline_is_said(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert next(line for line in lines if line.startswith("256 ")).endswith("exchange")
     assert lines[-1] == "At batch_size=8192, no number of workers meets the deadline."
+
+
+def test_it_says_how_each_size_would_shard_and_recommends_one_that_fits(capsys):
+    """ResNet-50 with momentum has 293 MB of state."""
+    assert main(["plan", *PAPER[:1], "device_memory_mb=200", *PAPER[1:], "--network", "1gbit", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    one, *_, most = facts["forecasts"]
+    assert (one["shard"], round(one["state_mb"]), one["fits"]) == ("none", round(12 * 25_557_032 / 2**20), False)
+    assert (most["shard"], most["fits"], most["bottleneck"]) == ("all", True, "exchange")
+    assert facts["recommended"]["state_mb"] <= 200

@@ -77,7 +77,7 @@ def test_a_diverging_run_stops_and_names_the_step(dataset, tmp_path):
     assert status_of(tmp_path)["attempts"] == 1
     assert not (tmp_path / "model").exists()
     kept = Checkpoints(locate(tmp_path / "checkpoints")).newest(print)
-    assert all(tensor.isfinite().all() for tensor in safetensors.torch.load(kept.tensors.read()).values())
+    assert all(tensor.isfinite().all() for tensor in safetensors.torch.load(kept.tensors[0].read()).values())
 
 
 def test_a_collapse_is_told_in_the_output_the_status_and_the_report(dataset, tmp_path, capfd):

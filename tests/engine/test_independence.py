@@ -44,6 +44,14 @@ def test_a_run_continued_mid_epoch_on_other_workers_ends_the_same(dataset, exact
     assert (run.metrics, run.status["attempts"]) == (exact_run.metrics, 2)
 
 
+def test_a_run_that_is_sharded_and_continued_on_other_workers_ends_the_same(
+    dataset, exact_settings, exact_run, tmp_path
+):
+    train_locally(dataset, tmp_path, 2, max_steps=8, shard="optimizer", **exact_settings)
+    run = train_locally(dataset, tmp_path, 3, shard="all", **exact_settings)
+    assert (weights_of(run), run.metrics) == (weights_of(exact_run), exact_run.metrics)
+
+
 def test_a_compressed_run_that_is_continued_on_other_workers_ends_the_same(
     dataset, exact_settings, exact_run, tmp_path
 ):

@@ -37,3 +37,8 @@ def test_an_exact_run_of_adapters_resumes_to_identical_weights(train):
         return weights_of(train(run, exact=True, best=None, max_steps=steps, **{"lora.rank": 4}))
 
     assert weights("resumed", 2) != weights("resumed", 4) == weights("whole", 4)
+
+
+def test_a_sharded_run_in_bfloat16_has_the_weights_of_a_whole_one(train):
+    settings = {"exact": True, "precision": "bfloat16", "max_steps": 3, "activation_checkpointing": True}
+    assert weights_of(train("sharded", shard="all", **settings)) == weights_of(train("whole", **settings))

@@ -52,3 +52,11 @@ def test_an_exact_run_on_two_ranks_equals_that_on_one(dataset, exact_settings, t
     one, two = (train_locally(dataset, tmp_path / str(workers), workers, **settings) for workers in (1, 2))
     assert weights_of(one) == weights_of(two)
     assert two.metrics["val_top1"] > 0.9
+
+
+def test_an_exact_run_that_is_sharded_equals_a_whole_one(dataset, exact_settings, tmp_path, device, backend):
+    settings = exact_settings | {"device": device, "backend": backend, "ema": 0.9, "clip_norm": 1, "max_steps": 6}
+    settings["exchange"] = {"shared_memory": False}
+    train_locally(dataset, tmp_path / "sharded", 2, shard="optimizer", **settings | {"max_steps": 3})
+    sharded = train_locally(dataset, tmp_path / "sharded", 2, shard="all", **settings)
+    assert weights_of(sharded) == weights_of(train_locally(dataset, tmp_path / "whole", 1, **settings))

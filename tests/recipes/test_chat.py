@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import sparkdl_sync as sds
 from sparkdl_sync.columns.chat_template import template_of
 from sparkdl_sync.recipes.chat import packing, pretrained, step
+from sparkdl_sync.serving import export
 from sparkdl_sync.storage import locate
 from tests import chats
 from tests.chats import greedy, questions, tiny_model
@@ -112,12 +113,44 @@ def test_each_response_is_scored_once_with_its_end_token_after_the_prompt_that_g
 
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 4, "dropout": 0.1}], ids=["full", "lora"])
-def test_an_exact_run_depends_neither_on_workers_nor_on_a_resume_nor_on_recomputing(llama, lora, tmp_path):
+def test_an_exact_run_depends_neither_on_workers_nor_on_a_resume_nor_on_recomputing_or_sharding(llama, lora, tmp_path):
     settings = {"exact": True, "epochs": 2, "lora": lora}
     fit(llama, questions(70), tmp_path / "one", **settings)
-    fit(llama, questions(70), tmp_path / "other", workers=3, max_steps=3, **settings)
-    fit(llama, questions(70), tmp_path / "other", workers=2, activation_checkpointing=True, **settings)
+    fit(llama, questions(70), tmp_path / "other", workers=3, max_steps=3, shard="all", **settings)
+    fit(llama, questions(70), tmp_path / "other", workers=2, max_steps=5, **settings)
+    fit(llama, questions(70), tmp_path / "other", workers=2, activation_checkpointing=True, shard="all", **settings)
     assert weights_of(tmp_path / "other") == weights_of(tmp_path / "one")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "qwen3_moe", "mamba"])
+def test_other_architectures_end_the_same_sharded_in_bfloat16(kind, tmp_path):
+    model = tiny_model(tmp_path / "model", kind)
+    settings = {"exact": True, "precision": "bfloat16", "max_steps": 2}
+    fit(model, questions(40), tmp_path / "whole", **settings)
+    fit(model, questions(40), tmp_path / "sharded", workers=2, shard="all", **settings)
+    assert weights_of(tmp_path / "sharded") == weights_of(tmp_path / "whole")
+
+
+def test_a_model_of_seven_billion_is_refused_from_its_config_with_the_gpus_that_it_needs(llama, tmp_path):
+    """It has no weights to fetch. 16 bytes for each parameter make 100 GB."""
+    tiny_tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    tiny_tokenizer.save_pretrained(tmp_path / "large")
+    transformers.LlamaConfig().save_pretrained(tmp_path / "large")
+    with pytest.raises(sds.UsageError, match=r"take 100 GB on each, .* It needs 4 workers of that size"):
+        fit(str(tmp_path / "large"), questions(40), tmp_path / "run", device_memory_mb=40 * 1024)
+
+
+def test_weights_that_are_too_large_to_hold_are_read_from_their_file(llama, tmp_path, monkeypatch):
+    prompts = questions(3)
+    expected = list(fit(llama, questions(40), tmp_path).generate(prompts, max_new_tokens=3).generated)
+    monkeypatch.setattr(export, "MOST_BYTES_HELD", 0)
+    run = sds.load(tmp_path)
+    assert not isinstance(run._exported.weights, bytes)
+    assert list(run.generate(prompts, max_new_tokens=3).generated) == expected
+    weights = tmp_path / "model/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(sds.UsageError, match="is damaged"):
+        _ = run.model
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("llama", {"rank": 8}), ("phi3", {}), ("gpt2", {"rank": 8})])

@@ -8,20 +8,21 @@ from hypothesis import strategies as st
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import Location, locate
+from tests.support import write_checkpoint
 
 
 @pytest.fixture
 def checkpoints(tmp_path):
     checkpoints = Checkpoints(locate(tmp_path))
     for step in (5, 10, 15):
-        checkpoints.write(step, b"tensors %d" % step, {"step": step}, keep=2)
+        write_checkpoint(checkpoints, step, b"tensors %d" % step, {"step": step}, keep=2)
     return checkpoints
 
 
 def test_only_the_newest_are_kept(checkpoints, tmp_path):
     assert checkpoints.steps() == [10, 15]
     assert len(list(tmp_path.iterdir())) == 4
-    assert checkpoints.newest(print).tensors.read() == b"tensors 15"
+    assert checkpoints.newest(print).tensors[0].read() == b"tensors 15"
 
 
 @pytest.mark.parametrize("extension", ["json", "safetensors"])
@@ -61,7 +62,7 @@ def test_the_last_few_and_the_best_are_kept(tmp_path_factory, scores, keep):
     for step, score in enumerate(scores):
         if score is not None:
             validated, last = step, [score / 10, -1]
-        best = checkpoints.write(step, b"", {"validated_step": validated, "score": last}, keep)
+        best = write_checkpoint(checkpoints, step, b"", {"validated_step": validated, "score": last}, keep)
     measured = [score for score in scores if score is not None]
     assert best == (scores.index(max(measured)) if measured else None)
     assert set(checkpoints.steps()) == {*range(len(scores))[-keep:], best} - {None}

@@ -6,13 +6,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparkdl_sync.config.resolve import resolve
+from sparkdl_sync.schedule.footprint import Footprint, Memory
 from sparkdl_sync.schedule.forecast import Model, Network, Speeds
 
 
 @functools.cache
 def model(load=0.0):
     config = resolve("imagenet-1h", {"epochs": 1, "batch_size": 1024})
-    return Model(config, 10_240, 0, Speeds(0.1, load, 0.03, [(0, 10**7)]), Network(1e9, 0, 1, 1e18))
+    return Model(
+        config,
+        10_240,
+        0,
+        Speeds(0.1, load, 0.03, [(0, 10**7)]),
+        Network(1e9, 0, 1, 1e18),
+        Footprint(config, (10**7,)),
+        Memory(1024, is_gpu=True),
+    )
 
 
 def test_a_step_takes_its_turns_and_a_rings_time():

@@ -7,6 +7,7 @@ from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import locate
 from sparkdl_sync.storage.local import LocalFileSystem
 from sparkdl_sync.storage.retries import retrying
+from tests.support import write_checkpoint
 
 
 @pytest.fixture
@@ -31,8 +32,8 @@ def failing(monkeypatch):
 def test_checkpoints_are_written_and_found_through_passing_errors(failing, tmp_path):
     calls = [failing(name, 2) for name in ("write", "list", "open", "info")]
     with retrying(30, print):
-        Checkpoints(locate(tmp_path)).write(5, b"tensors", {}, keep=1)
-        assert Checkpoints(locate(tmp_path)).newest(print).tensors.read() == b"tensors"
+        write_checkpoint(Checkpoints(locate(tmp_path)), 5, b"tensors", {}, keep=1)
+        assert Checkpoints(locate(tmp_path)).newest(print).tensors[0].read() == b"tensors"
     assert all(len(made) > 2 for made in calls)
 
 

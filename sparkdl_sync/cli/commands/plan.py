@@ -11,6 +11,7 @@ from sparkdl_sync.cli.options import amount, at_least
 from sparkdl_sync.cli.output import aligned, print_result
 from sparkdl_sync.config.resolve import parse_pairs, resolve
 from sparkdl_sync.console import count
+from sparkdl_sync.schedule.footprint import gigabytes
 from sparkdl_sync.storage import locate
 
 _ADVICE = {
@@ -85,12 +86,14 @@ def _speeds(facts: Mapping[str, Any], unit: str) -> str:
     return (
         f"A worker trains {_rounded(facts['images_per_second'])} {unit} a second{loading}, and exchanges "
         f"{_rounded(facts['bytes_per_step'] / 1e6)} MB in a step. A host has "
-        f"{count(facts['workers_per_host'], 'worker')} and {facts['network_gbit']:.3g} Gbit/s."
+        f"{count(facts['workers_per_host'], 'worker')} of {gigabytes(facts['device_memory_mb'])} "
+        f"and {facts['network_gbit']:.3g} Gbit/s."
     )
 
 
 def _table(facts: Mapping[str, Any], arguments: Namespace) -> str:
-    table = [["workers", "batch", "time", "efficiency", "GPU-hours", "cost" if arguments.price else "", "bottleneck"]]
+    cost = "cost" if arguments.price else ""
+    table = [["workers", "batch", "shard", "state", "time", "efficiency", "GPU-hours", cost, "bottleneck"]]
     footnote = ""
     for row in facts["forecasts"]:
         batch = f"{row['batch_size']:,}"
@@ -99,7 +102,8 @@ def _table(facts: Mapping[str, Any], arguments: Namespace) -> str:
             footnote = "\n* So many workers need a larger batch than the recipe's, which changes the result."
         speed = [_duration(row["seconds"]), f"{row['efficiency']:.0%}"]
         costs = [_rounded(row["gpu_hours"]), _rounded(row["cost"])]
-        table.append([f"{row['workers']:,}", batch, *speed, *costs, row["bottleneck"]])
+        outcome = [*speed, *costs, row["bottleneck"]] if row["fits"] else ["", "", "", "", "does not fit"]
+        table.append([f"{row['workers']:,}", batch, row["shard"], gigabytes(row["state_mb"]), *outcome])
     return aligned(table) + footnote
 
 
@@ -107,7 +111,8 @@ def _recommendation(facts: Mapping[str, Any], arguments: Namespace) -> str:
     chosen = facts["recommended"]
     if not chosen:
         limits = " and ".join(f"the {name}" for name in ("deadline", "budget") if getattr(arguments, name))
-        return f"At batch_size={facts['batch_size']}, no number of workers meets {limits}."
+        wish = f"meets {limits}" if limits else "holds the model"
+        return f"At batch_size={facts['batch_size']}, no number of workers {wish}."
     cost = f", for {_rounded(chosen['cost'])}" if chosen["cost"] else ""
     return (
         f"Use {count(chosen['workers'], 'worker')}: {_duration(chosen['seconds'])} at {chosen['efficiency']:.0%} "

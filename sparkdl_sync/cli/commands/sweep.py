@@ -76,7 +76,7 @@ def needs(arguments: Namespace, dry_run: bool) -> Needs:
         for member in members:
             fetch_weights(member.plan)
     total = workers * min(arguments.parallel or _PARALLEL_ON_YARN, len(members))
-    largest = max((member.plan.request for member in members), key=lambda request: request.memory_mb(1, False))
+    largest = max((member.plan.request for member in members), key=lambda request: request.wanted_mb(1, cuda=False))
     return Needs(replace(largest, workers=total, most=total))
 
 

@@ -96,10 +96,10 @@ class Gathering(Launcher):
     def regroup(self) -> None:
         """The wait comes with the next launch, since only tasks make the cluster give executors."""
         self.workers = self._most
-        self._least = min(self._request.least or 1, self._most)
+        self._least = min(self.least(self._request), self._most)
 
     def leave_out(self, executor: str, *, must_have_room: bool) -> bool:
-        if must_have_room and self.workers <= (self._request.least or 1):
+        if must_have_room and self.workers <= self.least(self._request):
             return False
         self._left_out.add(executor)
         return True

@@ -12,6 +12,7 @@ from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.cluster.launch.roll_call import RollCall
 from sparkdl_sync.cluster.launch.supervisor import GangSpec, TaskResources
 from sparkdl_sync.runs.traffic import Site
+from sparkdl_sync.schedule.footprint import Footprint, Memory
 from sparkdl_sync.schedule.ranks import assign_ranks
 
 # How long a gang that has its least number waits for the rest, and how often a wait is mentioned.
@@ -37,7 +38,7 @@ class Request:
     workers: int | None
     most: int
     device: str
-    # A worker's host memory, given its cores and whether it uses a GPU.
+    # A worker's host memory, given its cores and whether it uses a GPU. The `footprint` comes on top.
     memory_mb: Callable[[int, bool], int] = lambda cores, cuda: 0
     # With None, the first gang must be whole, and a later one may be a single worker.
     least: int | None = None
@@ -51,6 +52,13 @@ class Request:
     gpus: int | None = None
     # Where its need is not known, the memory that a worker is given if executors can be sized for it.
     usual_mb: int = 0
+    # Of a model that may be large.
+    footprint: Footprint | None = None
+
+    def wanted_mb(self, cores: int, *, cuda: bool) -> int:
+        """Give the host memory to ask for. A worker on CPUs may do with less, by sharding more."""
+        of_model = self.footprint.host_mb(self.least or self.workers or 1, cuda=cuda) if self.footprint else 0
+        return self.memory_mb(cores, cuda) + of_model
 
 
 class StandingBackError(Exception):
@@ -68,6 +76,8 @@ class Launcher(Protocol):
     site: Site
     restarts: bool  # whether asking for another launcher helps once this one is dead
     wait_seconds: float  # how long its tasks may wait for slots that other jobs hold
+    memory: Memory | None = None  # each worker's on its host, where the cluster enforces a limit
+    fewest: int = 1  # A smaller gang would not hold the model.
 
     def launch(self, spec: GangSpec) -> Mapping[int, str | None]:
         """Run `supervise` in every task, block until all have ended, and give what it returned, by rank."""
@@ -86,6 +96,10 @@ class Launcher(Protocol):
     def room(self) -> int:
         """Count the workers that could run now, up to the number that is wanted."""
         return self.workers
+
+    def least(self, request: Request) -> int:
+        """Count the workers with which a later gang may start."""
+        return max(request.least or 1, self.fewest)
 
     def regroup(self) -> None:
         """Wait for room for the least number of workers, and set `workers` to what there is room for."""

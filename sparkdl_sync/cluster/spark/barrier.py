@@ -59,7 +59,7 @@ class BarrierLauncher(SparkLauncher):
         # The cluster replaces a lost executor by itself, so only those that are still there count.
         self._left_out.request(replacements=len(executors_now(self._context, self._left_out.ids)))
         self.workers = wait_for_slots(
-            self._context, self._request.least or 1, self._most, self._request.on_wait, unusable=self._left_out.slots
+            self._context, self.least(self._request), self._most, self._request.on_wait, unusable=self._left_out.slots
         )
         self._idle_slots = self._left_out.slots()
 
@@ -68,7 +68,7 @@ class BarrierLauncher(SparkLauncher):
             room = slots_now(self._context) - self._left_out.slots(executor)
         except (Py4JError, ConnectionError):
             return False
-        if must_have_room and room < (self._request.least or 1):
+        if must_have_room and room < self.least(self._request):
             return False
         self._left_out.ids.add(executor)
         return True

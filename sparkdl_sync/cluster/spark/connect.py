@@ -62,6 +62,7 @@ class ConnectLauncher(Launcher):
             self.site = replace(self.site, spark="unknown")
         self.wait_seconds = wait_seconds(settings)
         self._session = session
+        self.memory = preflight.worker_memory(settings, request)
         self._cuda = computes_on_gpus(settings, request.device)
         self._tag = ""
 

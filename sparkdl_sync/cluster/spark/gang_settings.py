@@ -6,12 +6,11 @@ from pyspark.resource import ExecutorResourceRequests, ResourceProfile, Resource
 
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.spark import yarn
-from sparkdl_sync.cluster.spark.preflight import job_hadoop_settings
+from sparkdl_sync.cluster.spark.preflight import job_hadoop_settings, memory_to_ask_for
 from sparkdl_sync.cluster.spark.resources import (
     DISCOVERY,
     DISCOVERY_SCRIPT,
     EXECUTOR_GPUS,
-    MEMORY_MARGIN,
     TASK_GPUS,
     Executor,
     Settings,
@@ -36,10 +35,11 @@ def for_gang(settings: Settings, request: Request) -> dict[str, str]:
         own |= _with_gpus(settings, request.gpus)
     if is_dynamic(own) and own["spark.master"] == "yarn":
         executor = Executor.of(own)
-        need = request.memory_mb(task_cores(own), computes_on_gpus(own, request.device))
+        cuda = computes_on_gpus(own, request.device)
+        need = request.wanted_mb(task_cores(own), cuda=cuda)
         if executor.tasks * max(need, request.usual_mb) > executor.overhead_mb:
-            given = executor.tasks * max(need * MEMORY_MARGIN, request.usual_mb)
-            own["spark.executor.memoryOverhead"] = f"{round(given)}m"
+            given = executor.tasks * max(memory_to_ask_for(own, request, cuda=cuda), request.usual_mb)
+            own["spark.executor.memoryOverhead"] = f"{given}m"
     return own
 
 

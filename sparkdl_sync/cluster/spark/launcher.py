@@ -13,6 +13,7 @@ from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.cluster.launch.launcher import Launcher, Request
 from sparkdl_sync.cluster.launch.supervisor import TaskResources
 from sparkdl_sync.cluster.spark.job_errors import explain_gang
+from sparkdl_sync.cluster.spark.preflight import worker_memory
 from sparkdl_sync.cluster.spark.private import collect_bytes, is_running
 from sparkdl_sync.cluster.spark.resources import TASK_GPUS, Settings, computes_on_gpus, is_local, number, wait_seconds
 from sparkdl_sync.cluster.spark.security import site_of
@@ -37,6 +38,7 @@ class SparkLauncher(Launcher):
         self.site = site_of(settings, context.version)
         self.restarts = is_own(context)
         self.wait_seconds = wait_seconds(settings)
+        self.memory = worker_memory(settings, request)
         self._cuda = computes_on_gpus(settings, request.device)
         if not local and not self._cuda and number(settings, TASK_GPUS, 0):
             reason = "device=cpu" if request.device == "cpu" else "this cluster's GPUs are stand-ins"

@@ -11,6 +11,7 @@ from sparkdl_sync.cluster.spark import hadoop_overrides, yarn
 from sparkdl_sync.cluster.spark.resources import (
     DISCOVERY,
     EXECUTOR_GPUS,
+    MEMORY_MARGIN,
     TASK_GPUS,
     Executor,
     Settings,
@@ -23,6 +24,8 @@ from sparkdl_sync.cluster.spark.resources import (
 from sparkdl_sync.console import count, say
 from sparkdl_sync.engine.comm import network
 from sparkdl_sync.errors import UsageError
+from sparkdl_sync.schedule.footprint import Memory
+from sparkdl_sync.schedule.memory import SMALL_STATE_MB
 from sparkdl_sync.storage.hadoop_settings import hadoop_settings
 
 _INSTANCES = "spark.executor.instances"
@@ -132,14 +135,46 @@ def _sizes(settings: Settings, request: Request) -> Iterator[str]:
             f"{workers} workers must run at once, and the job's executors have {count(_slots(settings), 'slot')}. "
             f"Set spark.executor.instances={ceil_div(workers, executor.tasks)} (--num-executors)."
         )
-    each = request.memory_mb(task_cores(settings), computes_on_gpus(settings, request.device))
+    cuda = computes_on_gpus(settings, request.device)
+    each = request.wanted_mb(task_cores(settings), cuda=cuda)
     together = min(executor.tasks, planned_workers(settings, request))
+    memory = worker_memory(settings, request)
+    if memory and request.footprint and not cuda and memory.roomy_mb > 0 and each > memory.mb:
+        try:
+            request.footprint.level(memory, workers, is_roomy=True)
+            return
+        except UsageError as error:
+            yield str(error)
     if executor.overhead_mb < each * together:
         yield (
             f"A worker needs about {each:,} MB outside the JVM, and an executor has {executor.overhead_mb:,} MB for "
             f"{count(together, 'worker')}, so YARN would kill it. Use --memory-per-worker {ceil_div(each, 1024)}g "
             f"(spark.executor.memoryOverhead={ceil_div(each * together, 1024)}g)."
         )
+
+
+def worker_memory(settings: Settings, request: Request) -> Memory | None:
+    """Give what YARN lets a worker take outside the JVM."""
+    executor = Executor.of(settings)
+    if settings["spark.master"] != "yarn" or not executor.tasks:
+        return None
+    own_mb = executor.overhead_mb // min(executor.tasks, planned_workers(settings, request))
+    reserved_mb = request.memory_mb(task_cores(settings), False) - SMALL_STATE_MB
+    return Memory(own_mb, is_gpu=False, reserved_mb=reserved_mb if request.footprint else None)
+
+
+def memory_to_ask_for(settings: Settings, request: Request, *, cuda: bool) -> int:
+    """Give a worker's memory with a margin. For a model that can be sharded, that is no more than YARN gives."""
+    cores = task_cores(settings)
+    wanted = request.wanted_mb(cores, cuda=cuda)
+    may_do_with_less = not cuda and wanted > request.memory_mb(cores, cuda) and yarn.is_checked(settings)
+    capacity = yarn.read_capacity(job_hadoop_settings(settings)) if may_do_with_less else None
+    most = math.inf
+    if capacity and capacity.nodes:
+        executor = Executor.of(settings)
+        container = min(max(node.memory_mb for node in capacity.nodes), capacity.container_memory_mb or math.inf)
+        most = (container - executor.heap_mb) // max(1, executor.tasks)
+    return round(min(wanted * MEMORY_MARGIN, most))
 
 
 def _slots(settings: Settings) -> int:

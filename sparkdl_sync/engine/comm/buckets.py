@@ -15,9 +15,13 @@ from sparkdl_sync.engine.autograd_graph import reached_once
 from sparkdl_sync.engine.comm import exact as exact_sums
 from sparkdl_sync.engine.comm.collective import Background, Collective, Pending
 from sparkdl_sync.engine.comm.compression import Bucket, Compressor
+from sparkdl_sync.engine.deferred import in_memory_order
 from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.torch_private import norms
 
 _ALIGNMENT = 16
+# A CPU copies a tensor to take its norm in float64, so that is done in pieces of this length.
+_PIECE = 2**18
 # It is told, during a backward pass, that the first so many buckets have all their gradients.
 OnComplete = Callable[[int], None]
 
@@ -25,6 +29,21 @@ OnComplete = Callable[[int], None]
 def aligned(length: int) -> int:
     """Round a number of elements up, so that whatever follows them in a flat tensor suits vectorised kernels."""
     return ceil_div(length, _ALIGNMENT) * _ALIGNMENT
+
+
+def in_pieces(gradient: Tensor) -> list[Tensor]:
+    return list(in_memory_order(gradient).split(_PIECE))
+
+
+def piece_norms(pieces: list[Tensor]) -> Tensor:
+    """In float64, workers with other numbers of threads get norms that round to the same float32."""
+    return norms(pieces, torch.float64)
+
+
+def norm_of(norms_of_parts: list[Tensor]) -> Tensor:
+    """Give the norm of a whole. Sorting makes it independent of who measured which part, and when."""
+    whole: Tensor = torch.linalg.vector_norm(torch.cat(norms_of_parts).sort().values)
+    return whole
 
 
 class GradientBuckets:
@@ -75,9 +94,14 @@ class GradientBuckets:
         self._buckets = [
             Bucket(f"bucket.{number}", sums[span], {}, sums[end : span.stop]) for number, span in enumerate(self._spans)
         ]
+        self.pieces: list[Tensor] = []  # of each parameter's gradient
+        self._arrived_in_pass: set[int] = set()
         for number, ((name, parameter), (bucket, offset)) in enumerate(zip(trained.items(), places, strict=True)):
             parameter.grad = self._flat[offset:].as_strided(parameter.shape, parameter.stride())
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, name, bucket, number))
+            if exact and track_use:
+                parameter.register_hook(functools.partial(self._arriving, number, offset, parameter.numel()))
+            self.pieces += in_pieces(parameter.grad)
             rows = max(1, len(parameter)) if parameter.ndim else 1
             self._buckets[bucket].matrices[name] = sums[offset : offset + parameter.numel()].view(rows, -1)
         self._views = [(parameter, parameter.grad) for parameter in trained.values()] if track_use else []
@@ -102,6 +126,7 @@ class GradientBuckets:
         """Add one micro-batch's gradients. The last bucket never counts as complete, because it holds `extras`."""
         self._on_complete = on_complete if len(self._buckets) > 1 else None
         self._expected = reached_once(loss) if self._on_complete else set()
+        self._arrived_in_pass.clear()
         self._awaited = [len(bucket.matrices) for bucket in self._buckets]
         try:
             # The hooks then run in this thread, which alone may end a CUDA graph's capture.
@@ -135,6 +160,11 @@ class GradientBuckets:
                 if not uses:
                     parameter.grad = None
 
+    def _arriving(self, number: int, offset: int, length: int, gradient: Tensor) -> None:
+        """A reentrant checkpoint gives a gradient in parts. Each is rounded by itself, as on its way to an owner."""
+        if number in self._arrived_in_pass:
+            self._fold(slice(offset, offset + length))
+
     def _arrived(self, name: str, bucket: int, number: int, parameter: Tensor) -> None:
         if bucket < self._complete:
             raise SparkdlError(
@@ -142,6 +172,7 @@ class GradientBuckets:
                 "backward(). Set exchange.bucket_mb above the model's size, so that no sum begins early."
             )
         self._used.add(number)
+        self._arrived_in_pass.add(number)
         if parameter not in self._expected:
             # It comes from a pass within the pass, so no count of gradients says when a bucket is complete.
             self._on_complete = None
@@ -168,5 +199,8 @@ class GradientBuckets:
 
     def _fold(self, span: slice) -> None:
         if self._exact is not None:
-            self._exact[span].add_(exact_sums.to_units_(self._flat[span], self._units))
+            # A CPU would first copy all of the span into float64.
+            length = len(self._flat) if self._flat.is_cuda else _PIECE
+            for total, part in zip(self._exact[span].split(length), self._flat[span].split(length), strict=True):
+                total.add_(exact_sums.to_units_(part, self._units))
             self._flat[span].zero_()

@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sparkdl_sync.arithmetic import ceil_div
+
 
 class Pending(Protocol):
     def wait(self) -> object: ...
@@ -27,8 +29,16 @@ class Collective(Protocol):
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
         """Begin to sum a tensor over the workers, in place. Every worker starts sums in the same order."""
 
+    def start_sum_for(self, tensor: Tensor, name: str, root: int) -> Pending:
+        """Begin a sum that only one worker needs. The others' tensors may be spoilt."""
+        return self.start_sum(tensor, name)
+
+    def start_broadcast(self, tensor: Tensor, name: str, root: int) -> Pending:
+        """Begin to overwrite a tensor with one worker's."""
+
     def broadcast(self, tensor: Tensor, name: str) -> None:
         """Overwrite a tensor with rank 0's."""
+        self.start_broadcast(tensor, name, 0).wait()
 
     def close(self) -> None: ...
 
@@ -55,8 +65,8 @@ class Alone(Collective):
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
         return Done()
 
-    def broadcast(self, tensor: Tensor, name: str) -> None:
-        """The tensor is rank 0's already."""
+    def start_broadcast(self, tensor: Tensor, name: str, root: int) -> Pending:
+        return Done()
 
     def close(self) -> None:
         """Nothing was opened."""
@@ -69,6 +79,21 @@ def sum_together(tensors: list[Tensor], collective: Collective, name: str) -> No
         collective.start_sum(packed, name).wait()
         for tensor, total in zip(tensors, packed.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view(tensor.shape))
+
+
+def gathered(collective: Collective, content: bytes, device: torch.device, name: str) -> list[bytes]:
+    """Give every worker's bytes, by rank. Each fills in its own, so a sum gathers."""
+    if collective.size == 1:
+        return [content]
+    sizes = torch.zeros(collective.size, dtype=torch.int64, device=device)
+    sizes[collective.rank] = len(content)
+    collective.start_sum(sizes, f"sizes of {name}").wait()
+    words = [ceil_div(size, 4) for size in sizes.tolist()]  # Horovod sums no bytes.
+    joined = torch.zeros(sum(words), dtype=torch.int32, device=device)
+    pieces = [piece.view(torch.uint8)[:size] for piece, size in zip(joined.split(words), sizes.tolist(), strict=True)]
+    pieces[collective.rank].copy_(torch.frombuffer(bytearray(content), dtype=torch.uint8))
+    collective.start_sum(joined, name).wait()
+    return [piece.cpu().numpy().tobytes() for piece in pieces]
 
 
 @dataclass(frozen=True)

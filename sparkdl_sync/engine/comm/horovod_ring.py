@@ -71,7 +71,7 @@ class HorovodRing(Ring):
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(EXCHANGE_SECONDS))
         if not placement.cuda:
             # The background thread negotiates every cycle, on the same cores that compute. With one
-            # leader, the ring carries nothing but the starting state.
+            # leader, the ring carries nothing.
             os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if len(leaders) == 1 else "5")
         self._leaders = hvd.ProcessSet(list(leaders)) if len(leaders) > 1 else None
         hvd.init(process_sets=[self._leaders] if self._leaders is not None else [])
@@ -84,9 +84,10 @@ class HorovodRing(Ring):
     def start_leaders_sum(self, tensor: Tensor, name: str) -> Pending:
         return _Handle(hvd.allreduce_async_(tensor, name=name, op=hvd.Sum, process_set=self._leaders), "cpu")
 
-    def broadcast(self, tensor: Tensor, name: str) -> None:
-        if self.size > 1:
-            _Handle(hvd.broadcast_async_(tensor, root_rank=0, name=name), tensor.device.type).wait()
+    def start_broadcast(self, tensor: Tensor, name: str, root: int) -> Pending:
+        if self.size == 1:
+            return Done()
+        return _Handle(hvd.broadcast_async_(tensor, root_rank=root, name=name), tensor.device.type)
 
     def close(self) -> None:
         hvd.shutdown()

@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sparkdl_sync.arithmetic import ceil_div
-from sparkdl_sync.engine.comm.collective import Background, Pending, Ring
+from sparkdl_sync.engine.comm.collective import Background, Collective, Done, Pending, Ring
 from sparkdl_sync.engine.comm.placement import Placement
 
 # A tensor that is not in shared memory passes through it in pieces of this size.
@@ -58,28 +58,42 @@ class Neighbours:
         """Make one tensor of float32 that all the workers have."""
         return torch.frombuffer(_shared_memory(self.rank, self._links, 4 * length), dtype=torch.float32)
 
-    def sum(self, tensor: Tensor, *, for_all: bool) -> None:
-        """Sum a tensor over the host. The result is left with all the workers, or else with the first alone."""
-        for first, *others in self._own_chunks(tensor):
+    def sum(self, tensor: Tensor, root: int | None = None) -> None:
+        """Sum a tensor over the host. The result is left with the `root` alone, or else with all the workers."""
+        for rows in self._own_chunks(tensor, is_wanted=root in (None, self.rank)):
+            total, *others = (rows[((root or 0) + ahead) % self.size] for ahead in range(self.size))
             for other in others:
-                first += other
-            for other in others if for_all else ():
-                other[:] = first
+                total += other
+            for other in others if root is None else ():
+                other[:] = total
 
-    def share(self, tensor: Tensor) -> None:
-        """Overwrite a tensor with the first worker's."""
-        for first, *others in self._own_chunks(tensor):
-            for other in others:
-                other[:] = first
+    def share(self, tensor: Tensor, root: int = 0) -> None:
+        """Overwrite a tensor with one worker's."""
+        if self._rows(tensor) is not None:
+            for rows in self._own_chunks(tensor, is_wanted=True):
+                for back in range(1, self.size):
+                    rows[root - back] = rows[root]
+            return
+        stage = self._blocks[0].view(-1).numpy()
+        for piece in tensor.view(-1).view(torch.uint8).split(len(stage)):
+            # Another worker may still be copying an earlier result out.
+            self.barrier()
+            if self.rank == root:
+                stage[: len(piece)] = piece.numpy()
+            self.barrier()
+            if self.rank != root:
+                piece.numpy()[:] = stage[: len(piece)]
+        self.barrier()
 
-    def _own_chunks(self, tensor: Tensor) -> Iterator[NDArray[Any]]:
+    def _own_chunks(self, tensor: Tensor, *, is_wanted: bool) -> Iterator[NDArray[Any]]:
         """This worker's part, with a row for each worker's copy. Nobody else touches it meanwhile."""
         tensor = tensor.view(-1)
         if (rows := self._rows(tensor)) is None:
             stage = self._stage.view(tensor.dtype)
             for piece in tensor.split(len(stage)) if len(tensor) else ():
-                yield from self._own_chunks(stage[: len(piece)].copy_(piece))
-                piece.copy_(stage[: len(piece)])
+                yield from self._own_chunks(stage[: len(piece)].copy_(piece), is_wanted=is_wanted)
+                if is_wanted:
+                    piece.copy_(stage[: len(piece)])
             return
         # numpy's calls cost less than torch's, and never start threads.
         part = rows.tensor_split(self.size, 1)[self.rank].numpy()
@@ -178,7 +192,7 @@ def _shared_memory(rank: int, links: list[socket.socket], size: int) -> mmap.mma
         os.close(descriptor)
 
 
-class ThreePhase:
+class ThreePhase(Collective):
     """Sums within each host, then over a ring of the hosts' first workers, and shares the result back."""
 
     def __init__(self, ring: Ring, neighbours: Neighbours) -> None:
@@ -202,10 +216,19 @@ class ThreePhase:
 
     def wait(self) -> None:
         while self._put_off:
-            self.neighbours.sum(self._put_off.popleft(), for_all=True)
+            self.neighbours.sum(self._put_off.popleft())
 
-    def broadcast(self, tensor: Tensor, name: str) -> None:
-        self._ring.broadcast(tensor, name)
+    def start_sum_for(self, tensor: Tensor, name: str, root: int) -> Pending:
+        if self.neighbours.size < self.size:
+            return self.start_sum(tensor, name)
+        self.neighbours.sum(tensor, root)
+        return Done()
+
+    def start_broadcast(self, tensor: Tensor, name: str, root: int) -> Pending:
+        if self.neighbours.size < self.size:
+            return self._ring.start_broadcast(tensor, name, root)
+        self.neighbours.share(tensor, root)
+        return Done()
 
     def close(self) -> None:
         self._ring.close()
@@ -214,7 +237,7 @@ class ThreePhase:
     def _across_hosts(self, tensor: Tensor, name: str) -> None:
         neighbours = self.neighbours
         if neighbours.size > 1:
-            neighbours.sum(tensor, for_all=False)
+            neighbours.sum(tensor, root=0)
         if neighbours.rank == 0:
             self._ring.start_leaders_sum(tensor, name).wait()
         if neighbours.size > 1:

@@ -58,8 +58,11 @@ class TorchGroup(Ring):
     def start_leaders_sum(self, tensor: Tensor, name: str) -> Pending:
         return dist.all_reduce(tensor, group=self._leaders, async_op=True) or Done()
 
-    def broadcast(self, tensor: Tensor, name: str) -> None:
-        dist.broadcast(tensor, src=0)
+    def start_sum_for(self, tensor: Tensor, name: str, root: int) -> Pending:
+        return dist.reduce(tensor, dst=root, async_op=True) or Done()
+
+    def start_broadcast(self, tensor: Tensor, name: str, root: int) -> Pending:
+        return dist.broadcast(tensor, src=root, async_op=True) or Done()
 
     def close(self) -> None:
         if dist.is_initialized():

@@ -1,4 +1,4 @@
-"""A checkpoint's marker. Version 1 had no score, and did not describe its tensors."""
+"""A checkpoint's marker. Version 1 had no score, and did not describe its tensors. Version 2 had no parts."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 from sparkdl_sync.formats.migrations.versions import Content, read_versioned
 from sparkdl_sync.storage import Location
 
-VERSION = 2
+VERSION = 3
 
 
 def read(file: Location) -> Content:
     """Read a marker, without opening its tensors."""
-    return read_versioned(file, VERSION, {1: _with_score})
+    return read_versioned(file, VERSION, {1: _with_score, 2: _with_lists})
 
 
 def values_of(marker: Content, tensors: Location) -> Content:
@@ -43,6 +43,10 @@ def _with_score(marker: Content) -> Content:
     metrics = marker["values"]["metrics"]
     score = [sign * metrics[name] for name, sign in (("val_top1", 1), ("val_loss", -1)) if name in metrics]
     return marker | {"values": marker["values"] | {"score": score, "epoch_logged": {}}}
+
+
+def _with_lists(marker: Content) -> Content:
+    return marker | {"tensors": [marker["sha256"]], "frozen": [marker["frozen"]] if "frozen" in marker else []}
 
 
 def _optimizer(entries: Content, weights: list[str]) -> Content:

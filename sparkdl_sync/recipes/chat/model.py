@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
 from sparkdl_sync.columns.chat_template import CHAT, ChatFile
 from sparkdl_sync.config.schema import Lora
 from sparkdl_sync.console import one_line
+from sparkdl_sync.engine import tensor_files
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import quiet_transformers, required
 from sparkdl_sync.formats.encoding_files import ADAPTER, TRANSFORMER
 from sparkdl_sync.recipes.chat.packing import attend_by_row
 from sparkdl_sync.storage import Location
+from sparkdl_sync.torch_private import undrawn_matrices
 
 _NOT_OF_THE_ARCHITECTURE = {"dtype", "torch_dtype", "attn_implementation", "auto_map"}
 
 
-def build(files: Mapping[str, bytes]) -> Any:
-    """Make a model with new weights, in float32. A stored config names only a class of the library."""
+def build(files: Mapping[str, bytes], *, is_blank: bool = False) -> Any:
+    """Make a model with new weights, in float32. A stored config names only a class of the library.
+
+    The matrices of a blank one, but for its adapters, take no memory until they are loaded.
+    """
     transformers = required("transformers")
     chat = ChatFile.model_validate_json(files[CHAT])
     described = {
         key: value for key, value in json.loads(files[TRANSFORMER]).items() if key not in _NOT_OF_THE_ARCHITECTURE
     }
-    with quiet_transformers():
+    with quiet_transformers(), undrawn_matrices() if is_blank else contextlib.nullcontext():
         config = transformers.AutoConfig.for_model(**described)
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False).float()
     # The pretrained model's settings for sampling are left behind, so that the export too is greedy by default.
@@ -40,8 +45,8 @@ def build(files: Mapping[str, bytes]) -> Any:
     return _with_adapters(model, Lora.model_validate_json(files[ADAPTER])) if ADAPTER in files else model
 
 
-def for_training(files: Mapping[str, bytes], *, recomputes: bool) -> nn.Module:
-    model = build(files)
+def for_training(files: Mapping[str, bytes], *, recomputes: bool, is_blank: bool = False) -> nn.Module:
+    model = build(files, is_blank=is_blank)
     with quiet_transformers():
         attend_by_row(plain(model))
     if recomputes:
@@ -84,7 +89,7 @@ def load_pretrained(model: nn.Module, file: Location) -> None:
     """Give a new model its pretrained weights. Any adapters stay as they were drawn."""
     own = {name.replace(".base_layer.", "."): tensor for name, tensor in plain(model).state_dict().items()}
     try:
-        for name, tensor in safetensors.torch.load(file.read()).items():
+        for name, tensor in tensor_files.read(file).items():
             own[name].copy_(tensor)
-    except (safetensors.SafetensorError, RuntimeError, KeyError) as error:
+    except (tensor_files.DamagedError, RuntimeError, KeyError) as error:
         raise UsageError(f"{file} is damaged ({one_line(str(error))}). Delete it, and it is fetched again.") from None

@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import safetensors.torch
-
 from sparkdl_sync.columns.chat_template import CHAT, TOKENIZER, ChatFile, TemplateError, rendered
 from sparkdl_sync.console import say
+from sparkdl_sync.engine import tensor_files
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import loaded_model, required
 from sparkdl_sync.formats.encoding_files import TRANSFORMER
@@ -101,4 +100,4 @@ def fetch_weights(name: str, target: Location) -> None:
     require_whole(name, found["missing_keys"])
     require_output_layer(name, model)
     first_names = {tensor: key for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    target.write(safetensors.torch.save({key: tensor.detach().contiguous() for tensor, key in first_names.items()}))
+    tensor_files.write(target, {key: tensor for tensor, key in first_names.items()})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -19,16 +21,18 @@ from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.reader import SplitReader
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.encoding_files import ADAPTER, TRANSFORMER
+from sparkdl_sync.formats.model_card import Exported
 from sparkdl_sync.recipes import init_from, origins
 from sparkdl_sync.recipes.chat import rows
 from sparkdl_sync.recipes.features import Features
-from sparkdl_sync.recipes.recipe import Architecture, Recipe, Training
+from sparkdl_sync.recipes.recipe import Architecture, Recipe, Setup, Training
 from sparkdl_sync.recipes.selection import Selection
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.start_weights import StartWeights, pretrained_copy
+from sparkdl_sync.schedule.footprint import Footprint
 from sparkdl_sync.sources.table import Table
 from sparkdl_sync.storage import Location, locate
-from sparkdl_sync.tasks.spec import TaskSpec
+from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 
 if TYPE_CHECKING:
     import torch
@@ -37,8 +41,9 @@ if TYPE_CHECKING:
     from sparkdl_sync.engine.task import Task
     from sparkdl_sync.engine.worker import Worker
 
-# The default model, with its moments, its best weights, a checkpoint in flight and a forward pass.
-_MODEL_MB = 10240
+# The library, and on CPUs a pass of the default model over long rows.
+_LIBRARY_MB = 1024
+_PASS_MB = 3072
 _RATE = 1e-4
 _RATE_OF_ADAPTERS = 1e-3
 
@@ -62,7 +67,18 @@ class ChatRecipe(Recipe):
         return {**super().idle_settings(config, spec), **reasons, **without_adapters}
 
     def model_mb(self, config: RunConfig, *, cuda: bool) -> float:
-        return _MODEL_MB
+        return _LIBRARY_MB + (0 if cuda else _PASS_MB)
+
+    def footprint(self, config: RunConfig, files: Mapping[str, bytes], parts: OwnParts | None) -> Footprint:
+        import torch
+
+        from sparkdl_sync.engine.sharding.choice import footprint_of
+        from sparkdl_sync.recipes.chat.model import build
+
+        with tempfile.TemporaryDirectory() as folder:
+            files = files or self.fetch_files(config, locate(folder))
+        with torch.device("meta"):
+            return footprint_of(build({**files, **_adapter_file(config)}), config)
 
     def features(self, config: RunConfig, selection: Selection) -> Features:
         if selection.weight:
@@ -106,18 +122,11 @@ class ChatRecipe(Recipe):
             pretrained.fetch_weights(config.model, weights.file)
 
     def tried(self, config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manifest) -> TaskSpec:
-        import torch
-
-        from sparkdl_sync.recipes.chat.model import build
-
         if (prepared_for := ChatFile.model_validate_json(spec.files[CHAT]).model) != config.model:
             raise UsageError(f"{dataset} was prepared for model={prepared_for}. Give that, or prepare it anew.")
         if config.compile:
             raise UsageError("compile=true needs inputs of one shape, and conversations differ. Leave it out.")
-        files = {**spec.files, **_adapter_file(config)}
-        with torch.device("meta"):
-            build(files)
-        return replace(spec, files=files)
+        return replace(spec, files={**spec.files, **_adapter_file(config)})
 
     def title(self, config: RunConfig) -> str:
         return f"adapters of rank {config.lora.rank} for {config.model}" if config.lora.rank else config.model
@@ -136,6 +145,12 @@ class ChatRecipe(Recipe):
         model: nn.Module = build(spec.files)
         return model
 
+    def stored_model(self, exported: Exported) -> nn.Module:
+        from sparkdl_sync.recipes.chat.model import build
+
+        model: nn.Module = build(exported.files, is_blank=True)
+        return model
+
     def task(self, config: RunConfig, spec: TaskSpec, device: torch.device, label_map: Sequence[int] = ()) -> Task:
         from sparkdl_sync.dataset.loader import Loader
         from sparkdl_sync.engine.optim import built_in
@@ -150,10 +165,20 @@ class ChatRecipe(Recipe):
             step=ChatStep(config.label_smoothing),
         )
 
+    def set_up(self, training: Training, worker: Worker) -> Setup:
+        from sparkdl_sync.recipes.chat.model import for_training
+
+        setup = super().set_up(training, worker)
+        recomputes = training.config.activation_checkpointing
+        blank = functools.partial(for_training, training.spec.files, recomputes=recomputes, is_blank=True)
+        return setup._replace(task=replace(setup.task, make_model=blank))
+
     def initialise(self, model: nn.Module, training: Training, worker: Worker) -> None:
         from sparkdl_sync.recipes.chat.model import load_pretrained
 
-        if training.start_weights and not training.config.init_from:
+        if not training.start_weights:
+            raise UsageError("The run's checkpoints have all been lost. Repeat the command, and it starts anew.")
+        if not training.config.init_from:
             load_pretrained(model, training.start_weights.file)
         else:
             super().initialise(model, training, worker)

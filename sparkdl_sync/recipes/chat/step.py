@@ -13,6 +13,7 @@ from sparkdl_sync.columns.chat import conversations
 from sparkdl_sync.columns.chat_template import Example, Template
 from sparkdl_sync.columns.encoder import Encoder, Rows
 from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.engine.autograd_graph import WithoutPasses
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.task import Loss, Step
 from sparkdl_sync.recipes.chat import packing
@@ -97,7 +98,7 @@ class ChatStep(Step):
         return outputs[0], torch.cat([each.last_hidden_state[0] for each in outputs])
 
 
-class _InChunks(torch.autograd.Function):
+class _InChunks(WithoutPasses):
     """Takes each chunk's gradient as soon as its loss, so that logits are neither kept nor computed again."""
 
     @staticmethod

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
-
-import safetensors.torch
 import torch
 from torch import nn
 
+from sparkdl_sync.engine import tensor_files
+from sparkdl_sync.engine.sharding.shards import with_parameters
 from sparkdl_sync.storage import Location
 
 LARGE_BYTES = 64 * 2**20
@@ -19,24 +18,35 @@ def is_large(model: nn.Module) -> bool:
 
 
 def hollowed(model: nn.Module) -> nn.Module:
-    """Copy a large model with zeros for parameters, which take no room until the model is copied again."""
+    """Copy a large model with zeros for parameters, which take no room."""
     if not is_large(model):
         return model
-    zeros = {}
-    for parameter in _plain_parameters(model).values():
-        zeros[id(parameter)] = nn.Parameter(parameter.new_zeros(()).expand(parameter.shape), parameter.requires_grad)
-    return copy.deepcopy(model, zeros)
+    plain = _plain_parameters(model).values()
+    zeros = {each: nn.Parameter(each.new_zeros(()).expand(each.shape), each.requires_grad) for each in plain}
+    return with_parameters(model, zeros)
+
+
+def with_room(model: nn.Module) -> nn.Module:
+    """Copy a model. A hollowed one gets parameters that take memory only once they are loaded."""
+    hollow = [each for each in model.parameters() if _is_hollow(each)]
+    return with_parameters(
+        model, {each: nn.Parameter(each.new_empty(each.shape), each.requires_grad) for each in hollow}
+    )
+
+
+def _is_hollow(parameter: nn.Parameter) -> bool:
+    return type(parameter) is nn.Parameter and parameter.numel() > 1 and not any(parameter.stride())
 
 
 def save_parameters(model: nn.Module, file: Location) -> None:
     """Write what `hollowed` leaves out."""
-    file.write(safetensors.torch.save({name: each.detach().clone() for name, each in _plain_parameters(model).items()}))
+    tensor_files.write(file, _plain_parameters(model))
 
 
 @torch.no_grad()
 def load_parameters(model: nn.Module, file: Location) -> None:
     """Fill in a copy of a hollowed model."""
-    for name, values in safetensors.torch.load(file.read()).items():
+    for name, values in tensor_files.read(file).items():
         model.get_parameter(name).copy_(values)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import re
 import uuid
@@ -30,6 +29,7 @@ from sparkdl_sync.recipes.recipe import Architecture, Forward, Recipe, Setup, Tr
 from sparkdl_sync.recipes.selection import Selection
 from sparkdl_sync.runs.definition import Definition
 from sparkdl_sync.runs.folder import RunFolder
+from sparkdl_sync.schedule.footprint import Footprint
 from sparkdl_sync.sources import image_columns
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
@@ -87,6 +87,11 @@ class CustomRecipe(Recipe):
 
     def model_mb(self, config: RunConfig, *, cuda: bool) -> float:
         return activation_mb(config, cuda=cuda)
+
+    def footprint(self, config: RunConfig, files: Mapping[str, bytes], parts: OwnParts | None) -> Footprint | None:
+        from sparkdl_sync.engine.sharding.choice import footprint_of
+
+        return footprint_of(parts.model, config) if parts else None
 
     def features(self, config: RunConfig, selection: Selection) -> Features:
         if isinstance(selection.features, Mapping):
@@ -149,7 +154,9 @@ class CustomRecipe(Recipe):
                 file.remove()
 
     def make_model(self, architecture: Architecture, spec: TaskSpec) -> nn.Module:
-        return copy.deepcopy(_parts(spec).model)
+        from sparkdl_sync.recipes.custom.large_models import with_room
+
+        return with_room(_parts(spec).model)
 
     def forward(self, spec: TaskSpec) -> Forward:
         from sparkdl_sync.recipes.custom.forward import apply_model
@@ -224,8 +231,9 @@ class CustomRecipe(Recipe):
 
     def stored_model(self, exported: Exported) -> nn.Module:
         """It can be had without its transform."""
-        model: nn.Module = copy.deepcopy(exported.objects["model"])
-        return model
+        from sparkdl_sync.recipes.custom.large_models import with_room
+
+        return with_room(exported.objects["model"])
 
 
 def _parts(spec: TaskSpec) -> OwnParts:

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
+from sparkdl_sync.engine import tensor_files
 from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import Location
 
 
@@ -42,10 +44,7 @@ def preprocessing(config: RunConfig) -> dict[str, Any]:
 
 def fetch(model: str, file: Location | None, target: Location) -> None:
     """Keep the weights of a file, or else of the hub, where every worker can read them."""
-    weights = read_weights(model, file)
-    target.write(
-        safetensors.torch.save({name: tensor.detach().contiguous().clone() for name, tensor in weights.items()})
-    )
+    tensor_files.write(target, read_weights(model, file))
 
 
 def read_weights(model: str, file: Location | None) -> dict[str, Tensor]:
@@ -67,6 +66,8 @@ def _from_hub(name: str) -> dict[str, Tensor]:
 def _from_file(file: Location) -> dict[str, Tensor]:
     if not file.exists() or file.is_dir():
         raise UsageError(f"finetune.weights={file} is not a file.{file.suggestion()}")
+    if len(parts := Checkpoints(file.parent).files_with(file)) > 1:
+        return {name: tensor for part in parts for name, tensor in tensor_files.read(part).items()}
     data = file.read()
     loaded: Any
     try:

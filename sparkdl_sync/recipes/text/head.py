@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.console import some
+from sparkdl_sync.engine.deferred import held
 from sparkdl_sync.formats.encoding_files import TRANSFORMER
 from sparkdl_sync.formats.outputs import numbered
 from sparkdl_sync.tasks.spec import TaskSpec
@@ -30,11 +31,13 @@ def load(model: nn.Module, weights: Mapping[str, Tensor], spec: TaskSpec) -> str
     if not rows:
         return f"The model's head is for {some(names)}, which the label lacks, so it gets a new one."
     for part, drawn in layer.state_dict().items():
-        theirs = head[f"{name}.{part}"]
+        theirs = head.pop(f"{name}.{part}")
+        if (own := held(drawn)) is None:
+            continue
         if spec.outputs.means and spec.outputs.deviations:
             means, deviations = map(theirs.new_tensor, (spec.outputs.means, spec.outputs.deviations))
             theirs = (theirs - means) / deviations if part == "bias" else theirs / deviations[:, None]
-        merged = drawn.cpu().clone()
+        merged = own.cpu().clone()
         merged[list(rows)] = theirs[list(rows.values())]
         head[f"{name}.{part}"] = merged
     model.load_state_dict(head, strict=False)

@@ -6,10 +6,10 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from sparkdl_sync.engine import tensor_files
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import required
 from sparkdl_sync.recipes.text.packing import can_pack, heeds_padding, packing
@@ -62,9 +62,9 @@ def pooling_of(architecture: bytes) -> Pooling | None:
 def load_encoder(model: Any, file: Location) -> dict[str, Tensor]:
     """Give a new model its pretrained encoder, and return all the weights. The head stays as it was drawn."""
     try:
-        weights = safetensors.torch.load(file.read())
+        weights = tensor_files.read(file)
         model.base_model.load_state_dict(weights, strict=False)
-    except (safetensors.SafetensorError, RuntimeError) as error:
+    except (tensor_files.DamagedError, RuntimeError) as error:
         raise UsageError(f"{file} is damaged ({str(error)[:200]}). Delete it, and it is fetched again.") from None
     return weights
 

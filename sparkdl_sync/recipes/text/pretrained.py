@@ -15,10 +15,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from sparkdl_sync.console import say, some
+from sparkdl_sync.engine import tensor_files
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import loaded_model, quiet_transformers, required
 from sparkdl_sync.recipes.text import head, sentence_files
@@ -167,8 +167,8 @@ def fetch_weights(name: str, target: Location) -> None:
         # The library draws what the files lack, such as a pooler. Those must follow from the run's seed instead.
         if key not in found["missing_keys"]:
             stored = key.removeprefix(encoder) if key.startswith(encoder) else head.PREFIX + key
-            given[stored] = value.detach().float().contiguous().clone()
-    target.write(safetensors.torch.save(given))
+            given[stored] = value.float()
+    tensor_files.write(target, given)
 
 
 def require_whole(name: str, missing: Iterable[str]) -> None:
@@ -203,7 +203,7 @@ def _local_copy(folder: Location, copy: Path) -> str:
     for entry in folder.list():
         place = folder / entry.name
         if not entry.is_dir:
-            (copy / entry.name).write_bytes(place.read())
+            locate(copy / entry.name).write(place.chunks())
         elif re.match(r"\d+_", entry.name):  # A step of sentence-transformers, such as 1_Pooling.
             (copy / entry.name).mkdir()
             _local_copy(place, copy / entry.name)

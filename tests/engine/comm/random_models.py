@@ -20,6 +20,7 @@ from sparkdl_sync.recipes.custom.modes import given_in_eval
 from sparkdl_sync.schedule.shares import Deal
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.worker.entries import joined, tune_horovod
+from tests.steps import as_set
 
 WIDTH, MICRO, BATCH, STEPS, RATE = 4, 8, 32, 2, 0.1
 # PowerSGD sends matrices this small whole, from its own thread.
@@ -114,21 +115,25 @@ def by_plain_torch(seed):
     return flat(model.parameters()), torch.stack(squares).mean().item()
 
 
-def by_the_engine(seed, way, collective):
+def by_the_engine(seed, way, collective, shard="none", more=()):
     """Give what `by_plain_torch` does. The norm is None where a way of summing does not measure it."""
     settings = {"batch_size": BATCH, "micro_batch": MICRO, "lr.base": RATE, "noise_every": 1}
-    config = resolve("custom", settings | {"exchange.bucket_mb": 150 / 2**20} | WAYS[way])
+    config = resolve("custom", settings | {"exchange.bucket_mb": 150 / 2**20, "shard": shard} | WAYS[way] | dict(more))
     model = RandomModel(seed)
     kept = given_in_eval(model, is_lightning=False)
     task = Task(lambda: model.eval(), sgd, Loader(), SquaredError(), kept_in_eval=kept)
     processor = Processor(torch.device("cpu"), torch.float32, 1)
-    stepper = Stepper(config, task, TrainState(config, task, processor), Worker(processor, collective))
+    worker = Worker(processor, collective)
+    state = TrainState(config, task, processor, as_set(config, worker))
+    stepper = Stepper(config, task, state, worker)
     geometry = Geometry.of(config, STEPS * BATCH)
     numbers = []
     for step in geometry.steps(0, STEPS):
         share = Deal.even(geometry.lanes, collective.size).share(step.micro_batches, collective.rank)
         numbers.append(stepper.take(step, share, map(micro_batch, share), RATE)[0].numbers.tolist())
-    return flat(model.parameters()).tolist(), numbers[0][1] if config.can_measure_noise else None
+    with state.shards.lending():
+        weights = flat(state.model.parameters()).tolist()
+    return weights, numbers[0][1] if config.can_measure_noise else None
 
 
 def in_a_gang(argument, placement, send):
@@ -136,4 +141,4 @@ def in_a_gang(argument, placement, send):
     torch.set_num_threads(1)
     tune_horovod()
     with joined(placement, backend, send, shared_memory=shared_memory) as collective:
-        return type(collective).__name__, [by_the_engine(seed, way, collective) for seed, way in cases]
+        return type(collective).__name__, [by_the_engine(*case[:2], collective, *case[2:]) for case in cases]

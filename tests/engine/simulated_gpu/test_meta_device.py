@@ -55,6 +55,24 @@ def test_a_step_of_resnet50_with_the_noise_scale_adds_few_kernels_to_its_passes(
     assert ours.total() - 2 * plain.total() <= BUDGET, ours - plain - plain
 
 
+@pytest.mark.parametrize("shard", ["optimizer", "all"])
+def test_a_sharded_step_keeps_its_state_on_the_device_and_makes_the_host_wait_once(shard, monkeypatch):
+    """It reads whether a checkpoint is asked for. Reading any other value fails on this device."""
+    settings = {"shard": shard, "optimizer.name": "lamb", "clip_norm": 1, "ema": 0.9, "noise_every": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "all", lambda _: True)
+        steps = Steps(META, settings)
+    monkeypatch.setattr(Processor, "autocast", contextlib.nullcontext)
+    waits = []
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "__bool__", lambda tensor: bool(waits.append(tensor.device.type)))
+        steps.take(2)
+    assert waits == ["meta"] * 2
+    saved = steps.state.save().tensors
+    assert sum(name.endswith("exp_avg") for name in saved) == len(list(steps.state.model.parameters()))
+    assert {tensor.device.type for tensor in saved.values()} == {"meta"}
+
+
 @pytest.mark.parametrize(
     "optimizer",
     [torch.optim.Adafactor, torch.optim.AdamW, torch.optim.NAdam, functools.partial(torch.optim.Adam, fused=True)],

@@ -33,8 +33,11 @@ def test_one_copy_of_the_gradients_leaves_a_host_of_two_workers(network, backend
         assert 1 <= (network.bytes_sent(host) - earlier) / (4 * FLOATS) < 1.05
 
 
-def test_hosts_with_unequal_workers_train_the_same_weights(network, dataset, exact_settings, exact_run, tmp_path):
-    config = resolve("small-images", exact_settings | {"device": "cpu", "exchange.bucket_mb": 0.05})
+@pytest.mark.parametrize("shard", ["none", "all"])
+def test_hosts_with_unequal_workers_train_the_same_weights(
+    network, dataset, exact_settings, exact_run, tmp_path, shard
+):
+    config = resolve("small-images", exact_settings | {"device": "cpu", "exchange.bucket_mb": 0.05, "shard": shard})
     with network.on(1):
         launcher = SpreadLauncher(network, [2, 3, 3])
         train(config, locate(dataset), locate(tmp_path), 3, lambda _: contextlib.nullcontext(launcher))

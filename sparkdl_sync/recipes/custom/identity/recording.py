@@ -84,6 +84,23 @@ def folded(tensors: Iterable[Tensor]) -> Tensor:
     return total
 
 
+def folded_gradient(model: nn.Module, total: Tensor) -> Tensor:
+    """Fold each parameter's gradient as it comes, so that the driver never holds a whole one."""
+    parts = [folded([])]
+
+    def take(parameter: Tensor) -> None:
+        parts.append(folded([] if parameter.grad is None else [parameter.grad]))
+        parameter.grad = None
+
+    model.zero_grad()
+    with contextlib.ExitStack() as hooks:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(take))
+        total.backward()
+    return torch.stack(parts).sum(0)
+
+
 def _once(
     model: nn.Module, parts: Mapping[str, Any], computations: Iterable[Compute]
 ) -> tuple[dict[str, tuple[float, ...]], Watch]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparkdl_sync.formats.computation import Computation, digest
 from sparkdl_sync.recipes.custom.identity.plain_values import text_of
-from sparkdl_sync.recipes.custom.identity.recording import recorded, with_fixed_weights
+from sparkdl_sync.recipes.custom.identity.recording import folded_gradient, recorded, with_fixed_weights
 from sparkdl_sync.recipes.custom.trial.optimizer import Rehearsal
 from sparkdl_sync.recipes.custom.trial.probe import Probe, metric_values
 from sparkdl_sync.tasks.outputs import main_output
@@ -29,7 +29,8 @@ _TOLERANCES = {
 
 
 def training_computation(probe: Probe, given: OwnParts) -> Computation:
-    """The probe is left with the fixed weights."""
+    """The probe's own copy of the model is let go first, and it is left with the given one."""
+    probe.note(own=replace(probe.parts, model=given.model))
     probe.note(own=replace(probe.parts, model=with_fixed_weights(given.model)))
     parts = probe.parts
     model = parts.model
@@ -42,9 +43,8 @@ def training_computation(probe: Probe, given: OwnParts) -> Computation:
             total, weight, _ = probe.task.step(probe.model(training=True), batch)
             yield "the loss", [total]
             yield "the loss's weight", [torch.as_tensor(batch.size if weight is None else weight)]
-            model.zero_grad()
-            total.backward()
-        yield "the gradient", [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+            gradient = folded_gradient(model, total)
+        yield "the gradient", [gradient]
 
     def validate() -> Results:
         batch = probe.task.finish(probe.some(probe.sample), training=False)
@@ -66,6 +66,7 @@ def training_computation(probe: Probe, given: OwnParts) -> Computation:
     named = {name: getattr(parts, name) for name in ("loss", "step", "optimizer", "transform", "val_transform")}
     named |= {f"the metric {name}": metric for name, metric in parts.metrics.items()}
     computation = recorded(model, named, train, validate, update, tolerances=_TOLERANCES)
+    probe.note(own=replace(parts, model=given.model))
     outputs = probe.spec.outputs
     meaning = {
         "what the model gives": f"{outputs.kind} as {outputs.form}",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -70,6 +71,34 @@ def optimizer_findings(parts: OwnParts) -> Iterator[Finding]:
         )
 
 
+def obstacle_to_sharding(parts: OwnParts) -> str | None:
+    """Name a user's optimizer unless it updates each tensor by itself, which lets owners divide its work."""
+    if (optimizer := parts.optimizer_for(parts.model)) is None or type(optimizer).__module__.startswith("torch.optim."):
+        return None
+    with contextlib.suppress(Exception), kept_randomness(), warnings.catch_warnings(action="ignore"):
+        if parts.optimizer and _works_in_halves(parts.model, parts.optimizer):
+            return None
+    return f"the optimizer {type(optimizer).__name__}, which is not seen to update each tensor by itself"
+
+
+def _works_in_halves(model: nn.Module, make: Callable[..., Any]) -> bool:
+    whole = Rehearsal(model, make)
+    whole.take(range(2 * _STEPS))
+    names = list(whole.parameters)
+    for own in (names[::2], names[1::2]):
+        half = Rehearsal(model, make)
+        others = {half.parameters[name] for name in names if name not in own}
+        half.take(range(2 * _STEPS), without=others)
+        if any(map(half.optimizer.state.get, others)) or half.optimizer.state_dict().keys() != {
+            "state",
+            "param_groups",
+        }:
+            return False
+        if not all(torch.equal(half.parameters[name], whole.parameters[name]) for name in own):
+            return False
+    return True
+
+
 class Rehearsal:
     """An optimizer on small parameters that stand for a model's."""
 
@@ -85,13 +114,15 @@ class Rehearsal:
         self._rates = self._current_rates()
         self.sets_own_rate = False
 
-    def take(self, steps: range) -> None:
+    def take(self, steps: range, without: Container[nn.Parameter] = frozenset()) -> None:
         for step in steps:
             seed_generators(step)
             for parameter in self.parameters.values():
                 parameter.grad = torch.randn_like(parameter) if parameter.requires_grad else None
                 if parameter.grad is not None and isinstance(self.optimizer, torch.optim.SparseAdam):
                     parameter.grad = parameter.grad.to_sparse(1)
+                if parameter in without:
+                    parameter.grad = None
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate
             self.optimizer.step()

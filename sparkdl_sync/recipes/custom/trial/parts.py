@@ -21,7 +21,7 @@ from sparkdl_sync.recipes.custom.trial.derived_buffers import derived_buffers
 from sparkdl_sync.recipes.custom.trial.identity import training_computation
 from sparkdl_sync.recipes.custom.trial.loss import LossProbe
 from sparkdl_sync.recipes.custom.trial.merging import merged_rows
-from sparkdl_sync.recipes.custom.trial.optimizer import optimizer_findings
+from sparkdl_sync.recipes.custom.trial.optimizer import obstacle_to_sharding, optimizer_findings
 from sparkdl_sync.recipes.custom.trial.probe import Finding, Probe, alignment_warnings, attempt
 from sparkdl_sync.recipes.custom.trial.scoring import note_single_rows, scoring_findings
 from sparkdl_sync.recipes.custom.trial.state import state_findings
@@ -76,6 +76,7 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
         derived_buffers=derived,
         merged_rows=merged,
         step_use=replace(probe.spec.step_use, micro_batches_in_a_batch=micro_batches),
+        obstacle_to_sharding=obstacle_to_sharding(parts),
         training=training,
         scoring=scoring,
     )

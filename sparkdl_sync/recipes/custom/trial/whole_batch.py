@@ -14,7 +14,7 @@ from sparkdl_sync.console import some
 from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.randomness import seed_generators
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.recipes.custom.identity.recording import folded, rounding_of
+from sparkdl_sync.recipes.custom.identity.recording import folded, folded_gradient, rounding_of
 from sparkdl_sync.recipes.custom.trial.crossings import Crossings
 from sparkdl_sync.recipes.custom.trial.probe import Fault, Finding, Probe, next_draws
 from sparkdl_sync.recipes.custom.trial.steady import steady
@@ -183,13 +183,9 @@ def _passed(probe: Probe, batch: Batch) -> _Pass:
     untouched = next_draws()
     seed_generators(0)
     with steady(probe.model(training=True)) as model:
-        model.zero_grad()
         with Crossings(batch.size) as crossings:
             total, weight, _ = step(model, batch)
-        if total.requires_grad:
-            total.backward()
+        gradient = folded_gradient(model, total) if total.requires_grad else folded([])
     divisor = batch.size if weight is None else float(weight)
-    gradient = folded(parameter.grad for parameter in model.parameters() if parameter.grad is not None)
-    model.zero_grad()
     draws = next_draws() != untouched
     return _Pass(gradient / (divisor or 1), batch.size, divisor, crossings.has_pairs, crossings.slip, draws)
