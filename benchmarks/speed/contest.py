@@ -90,8 +90,8 @@ def require_namespaces() -> None:
         raise SystemExit("This benchmark makes network namespaces, so it needs root and iproute2.")
 
 
-def peak_mb(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
+def peak_mb(pid: int, field: str = "VmHWM") -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) // 1024
 
 
 def rate(count: int, work: Callable[[], object]) -> float:

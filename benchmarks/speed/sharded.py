@@ -1,7 +1,7 @@
 """Rows a second for a perceptron with 4 GB of state under AdamW, on four workers.
 
 `details` has the peak memory of each side's largest worker, from its start to its end. Ours includes a checkpoint, a
-resume and the export. Our sharded workers are capped by the kernel at 45% of what an unsharded one takes.
+resume and the export. The kernel caps each sharded worker's data, by RLIMIT_DATA, at 45% of an unsharded one's.
 """
 
 from __future__ import annotations
@@ -68,10 +68,11 @@ class _Watched(LocalLauncher):
     def __init__(self, workers: int, cap_mb: int | None) -> None:
         super().__init__(workers, "cpu")
         self._cap_mb = cap_mb
-        self.peak_mb = 0
+        self.peaks = {"MB": 0, "MB of data": 0}
 
     def start_process(self, channel: int, stacks: int, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        process = start_interpreter(channel, stacks, environment)
+        # Arrow's own allocator reserves a gigabyte that it does not touch, and the cap would count that.
+        process = start_interpreter(channel, stacks, {**environment, "ARROW_DEFAULT_MEMORY_POOL": "system"})
         if self._cap_mb:
             resource.prlimit(process.pid, resource.RLIMIT_DATA, (self._cap_mb * 2**20,) * 2)
         threading.Thread(target=self._watch, args=[process.pid], daemon=True).start()
@@ -80,13 +81,14 @@ class _Watched(LocalLauncher):
     def _watch(self, pid: int) -> None:
         with contextlib.suppress(OSError, IndexError):
             while True:
-                self.peak_mb = max(self.peak_mb, peak_mb(pid))
+                now = {"MB": peak_mb(pid), "MB of data": peak_mb(pid, "VmData")}
+                self.peaks = {name: max(value, self.peaks[name]) for name, value in now.items()}
                 time.sleep(0.05)
 
 
 def ours(dataset: Location, details: dict[str, Any], name: str, workers: int, steps: int) -> float:
     """`shard` is left at auto, and so follows the cap."""
-    launcher = _Watched(workers, int(CAP * details["unsharded"]["MB"]) if workers > 1 else None)
+    launcher = _Watched(workers, int(CAP * details["unsharded"]["MB of data"]) if workers > 1 else None)
     settings: dict[str, Any] = {
         "batch_size": WORKERS * MICRO,
         "micro_batch": MICRO,
@@ -104,7 +106,7 @@ def ours(dataset: Location, details: dict[str, Any], name: str, workers: int, st
             del parts
             speeds.append(steps_a_second(Path(folder), 1, steps))
         assert sds.load(folder).status["step"] == steps + 1
-    details[name] = {"MB": launcher.peak_mb}
+    details[name] = launcher.peaks
     details["driver"] = {"MB": peak_mb(os.getpid())}
     return speeds[0] * WORKERS * MICRO
 

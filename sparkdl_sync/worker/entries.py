@@ -40,7 +40,7 @@ from sparkdl_sync.tasks.balance import start_at_shares
 from sparkdl_sync.tasks.measured import goals_of
 from sparkdl_sync.tasks.standing import standing_of
 from sparkdl_sync.torch_private import before_each_process_group
-from sparkdl_sync.worker.host_memory import host_memory
+from sparkdl_sync.worker.host_memory import give_back_large_tensors, host_memory
 from sparkdl_sync.worker.jobs import DoctorJob, EvaluationJob, FunctionJob, TrainingJob
 
 
@@ -69,6 +69,7 @@ def _train(job: TrainingJob, worker: Worker, placement: Placement) -> dict[str, 
         memory = job.memory or host_memory(placement.rank_info.local_size)
         return chosen_shards(footprint_of(model, config, job.spec.obstacle_to_sharding), memory, worker)
 
+    give_back_large_tensors(True)
     state = TrainState(config, task, worker.processor, shards_for)
     if (worker.is_first or state.shards.lends_weights) and not job.checkpoint:
         with worker.heartbeat.checkpointing():
@@ -77,6 +78,7 @@ def _train(job: TrainingJob, worker: Worker, placement: Placement) -> dict[str, 
             known = job.start_weights.classes if job.start_weights else ()
             start_at_shares(state.model, job.spec, job.spec.classes if known is None else known)
     start_alike(state, job.checkpoint, worker)
+    give_back_large_tensors(state.shards.lends_weights)
     judge = functools.partial(standing_of, job.spec.outputs)
     trainer = Trainer(config, task, state, feeds, job.run.checkpoints, worker, judge)
     validation = trainer.run()

@@ -52,7 +52,8 @@ class Weight(Source):
             )
 
     def blank(self) -> Tensor:
-        return torch.empty_like(self.master, device=self._meetings.device)
+        like = self.master
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=self._meetings.device)
 
 
 class Meetings:
