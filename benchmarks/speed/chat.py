@@ -24,7 +24,7 @@ import torch
 import transformers
 
 import sparkdl_sync as sds
-from benchmarks.speed.contest import Contest, peak_mb, shared_table, spark
+from benchmarks.speed.contest import Contest, peak_mb, spark
 from deploy.environments import other_python
 from sparkdl_sync.cluster.launch.supervisor import KEEP_MEMORY
 from sparkdl_sync.runs.events import read_events
@@ -41,7 +41,12 @@ PEERS: dict[str, dict[str, Any]] = {
 
 
 def _rows() -> tuple[pd.DataFrame, pd.DataFrame]:
-    table = pd.read_json(shared_table("instructions.jsonl"), lines=True).sample(frac=1, random_state=0)
+    if "SEED_TASKS" not in os.environ:
+        raise SystemExit("Set SEED_TASKS to the file data/seed_tasks.jsonl of github.com/yizhongw/self-instruct.")
+    tasks = pd.read_json(os.environ["SEED_TASKS"], lines=True).sample(frac=1, random_state=0)
+    examples = tasks.instances.str[0]
+    prompts = (tasks.instruction + "\n\n" + examples.str["input"]).str.strip()
+    table = pd.DataFrame({"prompt": prompts, "response": examples.str["output"]})
     table = table[(table.prompt + table.response).str.len() < 1500]  # Neither side then cuts a row.
     return table[:ROWS], table[ROWS:]
 

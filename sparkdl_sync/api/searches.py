@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -130,7 +131,7 @@ class SearchCall:
                 fitting.changed({name: value}).unbuilt(first)
         return cls(fitting, config, space, out, trials, parallel, workers)
 
-    @property
+    @functools.cached_property
     def request(self) -> Request:
         """The gangs of all the trials that may train at once."""
         slots = self.workers * min(self.parallel or 2, WINDOW, self.trials)

@@ -45,6 +45,8 @@ from sparkdl_sync.worker.jobs import TrainingJob
 
 # The workers' times are stored this often, and at the end of each attempt.
 _TIMES_SECONDS = 600
+# A gang that is to stop gets the time to write its state at this speed.
+_SLOW_MB_A_SECOND = 20
 
 
 class Driver:
@@ -271,6 +273,7 @@ class _Attempt:
         self._gpus = 0
         self._has_stepped = False
         self._stop_asked_at: float | None = None
+        self._grace_seconds: float = GRACE_SECONDS
         self.is_growing = False
 
     def run(self) -> dict[str, Any]:
@@ -315,6 +318,7 @@ class _Attempt:
                 driver.has_trained = True
             case messages.Sharded():
                 self._launcher.fewest = message.fewest_workers
+                self._grace_seconds = GRACE_SECONDS + message.own_mb / _SLOW_MB_A_SECOND
             case messages.Validated():
                 driver.show_warnings()
             case messages.CheckpointWritten() if message.step < driver.recorder.status["total_steps"]:
@@ -369,6 +373,6 @@ class _Attempt:
         elif reason and self._stop_asked_at is None:
             self._stop_asked_at = time.monotonic()
             say(f"{reason} Writing a checkpoint before stopping.")
-        elif self._stop_asked_at is not None and time.monotonic() - self._stop_asked_at > GRACE_SECONDS:
+        elif self._stop_asked_at is not None and time.monotonic() - self._stop_asked_at > self._grace_seconds:
             raise RunStoppedError(reason)
         return bool(reason) or self.is_growing

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import re
@@ -13,7 +14,8 @@ from typing import Any
 from sparkdl_sync.errors import UsageError, WorkerLostError
 from sparkdl_sync.formats.migrations import checkpoints as markers
 from sparkdl_sync.storage import Location
-from sparkdl_sync.storage.filesystem import completed_name
+from sparkdl_sync.storage.filesystem import Info, completed_name
+from sparkdl_sync.storage.receipts import LARGE_BYTES
 
 _FILE = re.compile(r"step-(?P<step>\d{9}|[1-9]\d{9,})\.(?P<extension>json|(part-\d+\.)?safetensors)")
 _FROZEN = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
@@ -25,6 +27,12 @@ def is_own(name: str) -> bool:
     return bool(_FILE.fullmatch(name) or _FROZEN.fullmatch(name))
 
 
+@functools.lru_cache(1024)
+def _digest_once(file: Location, info: Info) -> str:
+    """A command looks for its checkpoint several times. A worker checks each file again as it reads it."""
+    return file.sha256()
+
+
 @dataclass(frozen=True)
 class Tensors:
     """A file of tensors, and the digest that it must have."""
@@ -34,7 +42,9 @@ class Tensors:
 
     def is_whole(self) -> bool:
         """Tell whether the file is there and undamaged."""
-        return self.file.exists() and self.file.sha256() == self.sha256
+        if (info := self.file.info()) is None:
+            return False
+        return (_digest_once(self.file, info) if info.size > LARGE_BYTES else self.file.sha256()) == self.sha256
 
     @property
     def size(self) -> int:

@@ -159,6 +159,7 @@ class Sharded(Message):
     """The gang has chosen how to shard. A smaller one than `fewest_workers` would not hold the state."""
 
     fewest_workers: int
+    own_mb: float  # of the state, on each worker
 
 
 class Evaluating(Message):

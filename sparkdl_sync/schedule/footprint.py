@@ -32,6 +32,7 @@ class Memory(NamedTuple):
     mb: int
     is_gpu: bool
     reserved_mb: int | None = None  # for all but the state
+    is_share: bool = False  # of a machine, so that more workers there would each have less
 
     @property
     def roomy_mb(self) -> float:
@@ -156,7 +157,8 @@ class Footprint:
         changes += ["shard=auto"] if config.shard not in ("auto", automatic.best_level(memory, workers)) else []
         if workers > config.largest_batch // config.micro_batch:
             changes.append(f"batch_size={workers * config.micro_batch}")
-        return f"It needs {count(workers, 'worker')} of that size: set {' and '.join(changes)}."
+        where = ", on more machines" if memory.is_share else ""
+        return f"It needs {count(workers, 'worker')} of that size{where}: set {' and '.join(changes)}."
 
 
 def gigabytes(mb: float) -> str:

@@ -64,11 +64,15 @@ def adopt(
 
     rows = old_rows(spec.schema.label, classes, old or ())
     kept = [name for name, row in zip(classes, rows, strict=True) if row is not None]
-    # A worker cannot run a model by itself while others own some of its weights.
-    if not head and not any(isinstance(tensor, Deferred) for tensor in own.values()):
+    if not head and apply and classes and not spec.call.fault:
+        if any(isinstance(tensor, Deferred) for tensor in own.values()):
+            raise UsageError(
+                "The classes have changed, and with shard=all the layer that gives them cannot be looked for. "
+                "Keep the classes' names, or take the first step with shard=optimizer and max_steps=1."
+            )
         own = copy.deepcopy(own)  # Loading writes into these tensors.
         model.load_state_dict(body)
-        head = _head_by_behaviour(model, width, apply) if apply and classes and not spec.call.fault else {}
+        head = _head_by_behaviour(model, width, apply)
     if not head and any(old_row not in (None, row) for row, old_row in enumerate(rows)):
         raise UsageError(
             f"The classes were {some(old or ())}, and are now {some(classes)}. No one layer of the model gives its "

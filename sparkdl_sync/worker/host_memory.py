@@ -25,7 +25,8 @@ def host_memory(workers_on_host: int) -> Memory:
     """Give an equal share of the machine or of its container, within this process's own limit."""
     share = min([psutil.virtual_memory().total, *_container_limits()]) // workers_on_host
     own_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
-    return Memory((share if own_limit == resource.RLIM_INFINITY else min(share, own_limit)) // 2**20, is_gpu=False)
+    least = share if own_limit == resource.RLIM_INFINITY else min(share, own_limit)
+    return Memory(least // 2**20, is_gpu=False, is_share=least == share)
 
 
 def give_back_large_tensors(is_on: bool) -> None:

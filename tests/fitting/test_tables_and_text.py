@@ -21,7 +21,7 @@ from tests.support import shared_data, weights_of
 pytestmark = pytest.mark.usefixtures("without_spark")
 
 
-def trained_twice(recipe, frame, folder, monkeypatch, **options):
+def trained_twice(recipe, frame, folder, monkeypatch, shard="auto", **options):
     """Train on one worker; and, from the rows in another order, on two of which one is killed. Give the first run."""
     options |= {"exact": True, "checkpoint.every_steps": 3}
     whole = sds.fit(recipe, data=frame, run=folder / "whole", workers=1, **options)
@@ -33,7 +33,7 @@ def trained_twice(recipe, frame, folder, monkeypatch, **options):
             os.kill(self.status["workers"][1]["pid"], signal.SIGKILL)
 
     monkeypatch.setattr(Recorder, "record", record_and_kill)
-    killed = sds.fit(recipe, data=frame[::-1], run=folder / "killed", workers=2, **options)
+    killed = sds.fit(recipe, data=frame[::-1], run=folder / "killed", workers=2, shard=shard, **options)
     assert killed.status["attempts"] == 2
     assert weights_of(killed) == weights_of(whole)
     return whole
@@ -43,7 +43,7 @@ def test_tabular(tmp_path, monkeypatch):
     loans = pd.read_csv(shared_data("tables") / "credit.csv")
     train, val = loans.query("Price % 4 == 0"), loans.query("Price % 8 == 1")
     options = {"val_data": val, "label": "Status", "epochs": 3, "batch_size": 128}
-    run = trained_twice("tabular", train, tmp_path, monkeypatch, **options)
+    run = trained_twice("tabular", train, tmp_path, monkeypatch, "all", **options)
     scored = run.transform(val)
     auc = roc_auc_score(scored.Status == "good", np.stack(scored.probability)[:, 1])
     assert 0.75 < run.metrics["val_auc"] == pytest.approx(auc, abs=1e-4)
@@ -85,7 +85,7 @@ def test_text(tmp_path, monkeypatch):
     rows = [(f"a {'very ' * (n % 7)}{['bad', 'good'][n % 2]} film {n}", ["no", "yes"][n % 2]) for n in range(200)]
     frame = pd.DataFrame([*rows, (None, "no")], columns=["review", "label"])
     options = {"model": folder, "val_data": frame, "epochs": 6, "lr": 0.02}
-    run = trained_twice("finetune-text", frame, tmp_path, monkeypatch, **options)
+    run = trained_twice("finetune-text", frame, tmp_path, monkeypatch, "all", **options)
 
     shutil.rmtree(folder)
     assert sds.fit("finetune-text", data=frame, run=run, exact=True, **options).metrics == run.metrics

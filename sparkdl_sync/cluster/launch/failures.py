@@ -43,7 +43,7 @@ _TWO_DEVICES = "Expected all tensors to be on the same device"
 
 _MORE_HOST_MEMORY = (
     "Raise --memory-per-worker (spark.executor.memoryOverhead), or lower loader.memory_mb or loader.prefetch_mb, "
-    "or on CPUs start a run with a smaller micro_batch."
+    "or on CPUs set shard=all or start a run with a smaller micro_batch."
 )
 _CHECK_NCCL = (
     "Look at NCCL's warnings in the workers' output; NCCL_DEBUG=INFO gives more. The usual causes are GPUs on one "
@@ -52,7 +52,7 @@ _CHECK_NCCL = (
     "On a cluster, set a variable with --conf spark.executorEnv.NAME=VALUE."
 )
 _LESS_GPU_MEMORY = (
-    "First try cuda_graph=false, which frees some and does not change the result. A smaller micro_batch or "
+    "First try cuda_graph=false or, for a large model, shard=all. Neither changes the result. A smaller micro_batch or "
     "image.size frees more, and batch_size can stay. Either defines another result, and so needs a new run folder; "
     "init_from can carry the weights over."
 )

@@ -20,7 +20,7 @@ from sparkdl_sync.errors import SparkdlError
 from sparkdl_sync.torch_private import norms
 
 _ALIGNMENT = 16
-# A CPU copies a tensor to take its norm in float64, so that is done in pieces of this length.
+# A CPU copies a tensor to compute with it in float64, so that is done in pieces of this length.
 _PIECE = 2**18
 # It is told, during a backward pass, that the first so many buckets have all their gradients.
 OnComplete = Callable[[int], None]
@@ -31,8 +31,10 @@ def aligned(length: int) -> int:
     return ceil_div(length, _ALIGNMENT) * _ALIGNMENT
 
 
-def in_pieces(gradient: Tensor) -> list[Tensor]:
-    return list(in_memory_order(gradient).split(_PIECE))
+def in_pieces(gradient: Tensor, device: torch.device | None = None) -> list[Tensor]:
+    """Cut a gradient as suits a device, which by default is its own."""
+    flat = in_memory_order(gradient)
+    return list(flat.split(_PIECE)) if (device or flat.device).type == "cpu" else [flat]
 
 
 def piece_norms(pieces: list[Tensor]) -> Tensor:
@@ -199,8 +201,6 @@ class GradientBuckets:
 
     def _fold(self, span: slice) -> None:
         if self._exact is not None:
-            # A CPU would first copy all of the span into float64.
-            length = len(self._flat) if self._flat.is_cuda else _PIECE
-            for total, part in zip(self._exact[span].split(length), self._flat[span].split(length), strict=True):
+            for total, part in zip(in_pieces(self._exact[span]), in_pieces(self._flat[span]), strict=True):
                 total.add_(exact_sums.to_units_(part, self._units))
             self._flat[span].zero_()

@@ -52,7 +52,8 @@ def chosen_shards(footprint: Footprint, of_host: Memory, worker: Worker) -> Shar
     memory = memory_of(config, of_host, worker)
     level = footprint.level(memory, workers)
     if worker.is_first:
-        worker.send(Sharded(footprint.fewest_workers(memory) or workers))
+        own_mb = footprint.state_mb(level, workers, is_gpu=memory.is_gpu)
+        worker.send(Sharded(footprint.fewest_workers(memory) or workers, own_mb))
         if level != "none":
             worker.notify(footprint.announcement(level, memory, workers))
     if level == "all":

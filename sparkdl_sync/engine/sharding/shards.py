@@ -232,7 +232,7 @@ class AllShards(_Owned):
 
     def norms(self) -> list[Tensor]:
         """Each worker fills in its own, so a sum gathers."""
-        counts = [len(in_pieces(weight.master)) for weight in self._trained]
+        counts = [len(in_pieces(weight.master, self._meetings.device)) for weight in self._trained]
         norms = torch.zeros(sum(counts), dtype=torch.float64, device=self._meetings.device)
         for weight, own in zip(self._trained, norms.split(counts) if counts else (), strict=True):
             if weight.master.grad is not None:

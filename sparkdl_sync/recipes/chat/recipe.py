@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,14 +70,17 @@ class ChatRecipe(Recipe):
     def model_mb(self, config: RunConfig, *, cuda: bool) -> float:
         return _LIBRARY_MB + (0 if cuda else _PASS_MB)
 
-    def footprint(self, config: RunConfig, files: Mapping[str, bytes], parts: OwnParts | None) -> Footprint:
+    def footprint(self, config: RunConfig, files: Mapping[str, bytes], parts: OwnParts | None) -> Footprint | None:
         import torch
 
         from sparkdl_sync.engine.sharding.choice import footprint_of
         from sparkdl_sync.recipes.chat.model import build
 
-        with tempfile.TemporaryDirectory() as folder:
+        # A driver without internet may get the files later, from its dataset.
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(UsageError):
             files = files or self.fetch_files(config, locate(folder))
+        if not files:
+            return None
         with torch.device("meta"):
             return footprint_of(build({**files, **_adapter_file(config)}), config)
 

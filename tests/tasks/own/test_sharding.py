@@ -7,6 +7,7 @@ import os
 import signal
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -21,6 +22,7 @@ from sparkdl_sync.schedule.noise import NoiseScale
 from sparkdl_sync.storage import locate
 from tests.forking import ForkedLauncher
 from tests.support import plain_processes, weights_of
+from tests.tables import write_frame
 
 EVERYTHING = {"ema": 0.9, "clip_norm": 0.3, "optimizer": "muon", "best": "loss", "lr": 0.02}
 
@@ -196,6 +198,18 @@ def test_frozen_weights_are_stored_once_by_their_owners_and_init_from_finds_all_
 def test_a_run_that_starts_from_another_and_at_the_classes_shares(fit, on, tmp_path):
     options = {"init_from": fit(Awkward, "first").path, "balance": True, "seed": 1}
     assert_alike(on(2, Awkward, shard="all", **options), fit(Awkward, "whole", **options))
+
+
+def test_renamed_classes_need_the_whole_model_for_the_first_step(fit, tmp_path):
+    def named(*names):
+        frame = pd.DataFrame({"x": torch.randn(16, 3).tolist(), "y": 8 * names})
+        return write_frame(tmp_path / names[1], frame, features=["x"], label="y")
+
+    options = {"init_from": fit(Awkward, "first", named("a", "b")).path, "data": named("a", "c")}
+    with pytest.raises(UsageError, match="take the first step with shard=optimizer and max_steps=1"):
+        fit(Awkward, shard="all", **options)
+    fit(Awkward, shard="optimizer", max_steps=1, **options)
+    assert weights_of(fit(Awkward, shard="all", **options)) == weights_of(fit(Awkward, "whole", **options))
 
 
 def wide():
