@@ -128,6 +128,10 @@ def test_a_dataset_and_a_run_on_another_store_give_the_local_weights(folder, dat
     assert weights_of(run) == weights_of(exact_run)
     assert run.history.equals(exact_run.history)
 
+    for leg in ({"max_steps": 2}, {}):
+        sharded = train_locally(folder / "data", folder / "sharded", 1, **exact_settings | leg, shard="all")
+    assert weights_of(sharded) == weights_of(exact_run)
+
 
 def test_events_are_all_read_whether_or_not_their_driver_lived_to_merge_them(folder):
     steps, file = [{"kind": "step", "step": step} for step in range(1, 14)], folder / "events.jsonl"

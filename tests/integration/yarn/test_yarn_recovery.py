@@ -26,11 +26,12 @@ def reports_in(home):
     return "".join((folder / entry.name).read().decode() for entry in folder.list() if entry.name.endswith(".json"))
 
 
+@pytest.mark.parametrize("shard", ["none", pytest.param("all", marks=pytest.mark.cluster)])
 def test_a_run_survives_its_container_the_namenode_and_its_driver_and_stops_with_a_checkpoint(
-    cluster, home, archive, dataset, hdfs_dataset, tmp_path
+    cluster, home, archive, dataset, hdfs_dataset, tmp_path, shard
 ):
-    run, settings = home / "survivor", ENDLESS | {"device": "auto", "recovery.stall_seconds": 12}
-    where = ["--data", hdfs_dataset, "--run", run, "--workers", 2]
+    run, settings = home / f"survivor-{shard}", ENDLESS | {"device": "auto", "recovery.stall_seconds": 12}
+    where = ["--data", hdfs_dataset, "--run", run, "--workers", 2, f"shard={shard}"]
 
     with submitted("--deploy-mode", "cluster", "train", "small-images", *where, *words_of(settings)) as job:
         status = steps_again(job, run, 0)
