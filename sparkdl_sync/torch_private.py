@@ -94,11 +94,6 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
-def members_of(module: nn.Module) -> dict[str, Any]:
-    """Give a module's own children, parameters and buffers, with those that are shared or None."""
-    return {**module._modules, **module._parameters, **module._buffers}
-
-
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """Give the hooks of a module's forward and backward passes."""
     kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)

@@ -16,7 +16,6 @@ import torch
 
 from sparkdl_sync.arithmetic import ceil_div
 from sparkdl_sync.cluster.launch.hardware import host_cores
-from sparkdl_sync.columns.category import CategoryColumn
 from sparkdl_sync.columns.encoder import Loading, Transforms
 from sparkdl_sync.columns.number_label import NumberLabel
 from sparkdl_sync.columns.schema import LABEL, Schema
@@ -153,8 +152,7 @@ class Loader:
     def vocabulary(self) -> dict[str, list[Any]]:
         """The values of each categorical feature, by index. Index 0 is for the unseen and null, and holds None."""
         schema = self._manifest.schema
-        files = encoding_files.read(self._manifest.encoding_root(self._dataset), schema.files)
-        return {each.name: each.vocabulary(files) for each in schema.features if isinstance(each, CategoryColumn)}
+        return schema.vocabularies(encoding_files.read(self._manifest.encoding_root(self._dataset), schema.files))
 
     def state_dict(self) -> dict[str, Any]:
         """Give the number of steps that were yielded, with what they were steps of."""

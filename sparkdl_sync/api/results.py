@@ -75,11 +75,8 @@ class Run(os.PathLike[str]):
     @functools.cached_property
     def vocabulary(self) -> dict[str, list[Any]]:
         """The values of each categorical feature, by index. Index 0 is for the unseen and null, and holds None."""
-        from sparkdl_sync.columns.category import CategoryColumn
-
         card = self._card()
-        files = encoding_files.read_checked(self._folder.model, card.files)
-        return {each.name: each.vocabulary(files) for each in card.schema.features if isinstance(each, CategoryColumn)}
+        return card.schema.vocabularies(encoding_files.read_checked(self._folder.model, card.files))
 
     @functools.cached_property
     def model(self) -> nn.Module:

@@ -6,14 +6,13 @@ import json
 import re
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from sparkdl_sync.columns import arrays
-from sparkdl_sync.columns.column import Cells, Column, Reading, text_bytes
+from sparkdl_sync.columns.column import Cells, Reading
 from sparkdl_sync.columns.encoder import Rows
 from sparkdl_sync.columns.spelling import shown
+from sparkdl_sync.columns.text import StringColumn
 
 Message = dict[str, Any]
 MESSAGES = "messages"  # the feature's name
@@ -22,15 +21,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _JSON_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
 
 
-class _Words(Column):
-    def fields(self) -> list[pa.Field]:
-        return [pa.field(self.stored, pa.string())]
-
-    def row_bytes(self, staged: pa.Array) -> NDArray[np.int64]:
-        return text_bytes(staged) + 4
-
-
-class ChatColumn(_Words):
+class ChatColumn(StringColumn):
     """A cell is a list of messages, which a CSV file has as JSON. Any other text is one message from the user."""
 
     kind: str = "chat"
@@ -58,7 +49,7 @@ class ChatColumn(_Words):
         return {self.stored: self.read({self.source: pa.array(f"Count to {row}." for row in range(rows))}).values}
 
 
-class ResponseColumn(_Words):
+class ResponseColumn(StringColumn):
     """What the assistant answers. A word such as None is an answer like any other."""
 
     kind: str = "response"

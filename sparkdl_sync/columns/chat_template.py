@@ -8,13 +8,12 @@ from datetime import date
 from typing import Any, NamedTuple
 
 from sparkdl_sync.columns.chat import Message, asked
+from sparkdl_sync.columns.text import TOKENIZER
 from sparkdl_sync.console import one_line
 from sparkdl_sync.extras import required
 from sparkdl_sync.record import Record
 
-# Its encoding files.
-CHAT = "chat.json"
-TOKENIZER = "tokenizer-0.json"
+CHAT = "chat.json"  # an encoding file, beside the tokenizer's
 # Some templates write today's date, on which a result must not depend.
 _TODAY = date(2025, 1, 1)
 _MOST_CHARACTERS_IN_A_TOKEN = 64

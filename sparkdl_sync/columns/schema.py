@@ -6,11 +6,12 @@ import keyword
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 
 from sparkdl_sync.columns.arrays import Problems
+from sparkdl_sync.columns.category import CategoryColumn
 from sparkdl_sync.columns.classes import ClassColumn
 from sparkdl_sync.columns.column import Cells, Column, Names
 from sparkdl_sync.columns.encoder import Rows
@@ -119,6 +120,10 @@ class Schema(Record):
         remaining = iter(sources)
         features = [feature.with_sources(list(islice(remaining, len(feature.sources)))) for feature in self.features]
         return self.changed(features=tuple(features))
+
+    def vocabularies(self, files: Mapping[str, bytes]) -> dict[str, list[Any]]:
+        """Give the values of each categorical feature, by index."""
+        return {each.name: each.vocabulary(files) for each in self.features if isinstance(each, CategoryColumn)}
 
     def arrow_schema(self) -> pa.Schema:
         """Give the schema of a dataset's files."""

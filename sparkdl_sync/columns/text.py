@@ -24,6 +24,7 @@ from sparkdl_sync.extras import required
 if TYPE_CHECKING:
     from torch import Tensor
 
+TOKENIZER = "tokenizer-0.json"  # the encoding file of the first feature
 _INPUTS = ("input_ids", "attention_mask")
 _USUAL_CHARACTERS_IN_A_TOKEN = 6
 
@@ -47,13 +48,20 @@ class Text(Declared):
         return TextColumn(**names, file=f"tokenizer-{number}.json")
 
 
-class TextColumn(Column):
-    """A null is an empty text."""
-
-    kind: str = "text"
+class StringColumn(Column):
+    """It stores one string for each row."""
 
     def fields(self) -> list[pa.Field]:
         return [pa.field(self.stored, pa.string())]
+
+    def row_bytes(self, staged: pa.Array) -> NDArray[np.int64]:
+        return text_bytes(staged) + 4
+
+
+class TextColumn(StringColumn):
+    """A null is an empty text."""
+
+    kind: str = "text"
 
     def read(self, cells: Cells) -> Reading:
         given = cells[self.source]
@@ -67,9 +75,6 @@ class TextColumn(Column):
         long = texts.filter(pa.array(text_bytes(texts) > encoder.limit // 2)).to_pylist()
         cut = sum(bool(encoder.tokens(text).overflowing) for text in long)
         return {(self.source, f"cut at {encoder.limit} tokens"): cut}
-
-    def row_bytes(self, staged: pa.Array) -> NDArray[np.int64]:
-        return text_bytes(staged) + 4
 
     def following(self, old: Self, inheritance: Inheritance) -> tuple[Self, dict[str, bytes]]:
         """The tokens are the earlier model's, and only where a text is cut may change."""

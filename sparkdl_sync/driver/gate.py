@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sparkdl_sync.columns.chat_template import TOKENIZER
 from sparkdl_sync.columns.schema import Schema
+from sparkdl_sync.columns.text import TOKENIZER
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import some
 from sparkdl_sync.errors import UsageError

@@ -6,7 +6,7 @@ import safetensors.torch
 from torch import nn
 
 from sparkdl_sync.columns.schema import Schema, names_of
-from sparkdl_sync.columns.text import TextColumn
+from sparkdl_sync.columns.text import TOKENIZER, TextColumn
 from sparkdl_sync.config.resolve import resolve
 from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
@@ -20,7 +20,7 @@ from sparkdl_sync.recipes.text import pretrained as text_models
 from sparkdl_sync.recipes.text.columns import text_column
 from sparkdl_sync.recipes.text.model import config_of
 from sparkdl_sync.recipes.text.pooled import Pooling
-from sparkdl_sync.recipes.text.recipe import TOKENIZER, TextRecipe
+from sparkdl_sync.recipes.text.recipe import TextRecipe
 from sparkdl_sync.sources.table import Table
 from sparkdl_sync.storage import locate
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from sparkdl_sync.columns.chat_template import CHAT, TOKENIZER, ChatFile, TemplateError, rendered
+from sparkdl_sync.columns.chat_template import CHAT, ChatFile, TemplateError, rendered
+from sparkdl_sync.columns.text import TOKENIZER
 from sparkdl_sync.console import say
 from sparkdl_sync.engine import tensor_files
 from sparkdl_sync.errors import UsageError

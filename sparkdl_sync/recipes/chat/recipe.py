@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sparkdl_sync.columns.chat import MESSAGES, ChatColumn, ResponseColumn, conversations
-from sparkdl_sync.columns.chat_template import CHAT, TOKENIZER, ChatFile, template_of
+from sparkdl_sync.columns.chat_template import CHAT, ChatFile, template_of
 from sparkdl_sync.columns.column import Column
 from sparkdl_sync.columns.declared import column_of
 from sparkdl_sync.columns.profile import Profile
 from sparkdl_sync.columns.schema import Schema, names_of, names_of_label
+from sparkdl_sync.columns.text import TOKENIZER
 from sparkdl_sync.config.idle import Reasons
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import count

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparkdl_sync.columns.declared import column_of
 from sparkdl_sync.columns.schema import Schema
-from sparkdl_sync.columns.text import Text
+from sparkdl_sync.columns.text import TOKENIZER, Text
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.formats.encoding_files import TRANSFORMER
 from sparkdl_sync.recipes import init_from
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from sparkdl_sync.engine.worker import Worker
     from sparkdl_sync.recipes.text.model import Batching
 
-TOKENIZER = "tokenizer-0.json"
 # An encoder of the size of BERT, with its moments, its best weights, a checkpoint in flight and a forward pass.
 _MODEL_MB = 4096
 
