@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.comm import exact
 from sparkdl_sync.engine.comm.collective import Pending
 from sparkdl_sync.engine.deferred import Deferred, Source, in_memory_order
@@ -59,19 +60,20 @@ class Weight(Source):
 class Meetings:
     """Weights travel in groups of neighbours, of about `group_bytes`."""
 
-    def __init__(self, worker: Worker, group_bytes: float, *, is_exact: bool) -> None:
+    def __init__(self, worker: Worker, group_bytes: float, config: RunConfig) -> None:
         self.device = worker.processor.device
         self.are_open = False
         self._collective = worker.collective
         self._heartbeat = worker.heartbeat
         self._group_bytes = group_bytes
-        self._is_exact = is_exact
+        self._config = config
         self._weights: list[Weight] = []
         self._groups: list[list[Weight]] = []
         self._borrowed: dict[int, dict[Weight, Tensor]] = {}  # by group, the latest last
         self._recent = (-1, -1)  # the last two groups that were used
         self._followers: dict[tuple[int, int], int] = {}  # the group that has come after each such pair
         self._gradients: dict[Weight, Tensor] = {}  # that are yet to leave
+        self._offered: set[Weight] = set()  # in this pass
         self._in_flight: list[tuple[Pending, Callable[[], None]]] = []
         self._arriving: set[int] = set()
 
@@ -128,6 +130,12 @@ class Meetings:
         if (gradient := parameter.grad) is None:
             return
         parameter.grad = None
+        if weight in self._offered and self._config.growth.enabled:
+            raise UsageError(
+                f"batch_size=auto measures whole gradients, and that of {weight.name} comes in parts, which shard=all "
+                "has no room to add up. Give its checkpoints use_reentrant=False, or set a batch_size."
+            )
+        self._offered.add(weight)
         if weight in self._gradients or sum(each.nbytes for each in self._gradients.values()) >= self._group_bytes:
             self._meet([], is_busy=True)
         self._gradients[weight] = (
@@ -136,6 +144,7 @@ class Meetings:
 
     def _end_round(self, *, has_more: bool) -> None:
         self._borrowed.clear()
+        self._offered.clear()
         self._recent = (-1, -1)
         while True:
             is_any_busy, has_any_more = self._meet([], is_busy=False, has_more=has_more)
@@ -174,7 +183,7 @@ class Meetings:
 
     def _start_sum(self, weight: Weight) -> None:
         gradient = self._gradients.pop(weight) if weight in self._gradients else weight.blank().zero_()
-        if self._is_exact:
+        if self._config.exact:
             gradient = exact.to_units_(gradient).double()
 
         def keep() -> None:

@@ -190,7 +190,7 @@ class AllShards(_Owned):
         named = shardable(model)
         owners = self._dealt(list(named.values()))
         size = min(self._config.exchange.bucket_mb * 2**20, sum(each.nbytes for each in owners) / _LEAST_GROUPS)
-        self._meetings = Meetings(self._worker, size, is_exact=self._config.exact)
+        self._meetings = Meetings(self._worker, size, self._config)
         weights = {each: self._weight(name, each, owners[each]) for name, each in named.items()}
         self._meetings.add(list(weights.values()))
         self._lent = {weight.parameter: weight for weight in weights.values()}

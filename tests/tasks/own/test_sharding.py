@@ -274,6 +274,12 @@ def test_a_small_sparse_table_stays_whole_beside_sharded_layers(fit, on):
     assert_alike(on(2, PartlySparse, shard="all", clip_norm=0.1), fit(PartlySparse, "whole", clip_norm=0.1))
 
 
+class Twice(MostlyFrozen):
+    def forward(self, x):
+        hidden = self[0](x).requires_grad_()
+        return sum(checkpoint(self[4], hidden * scale, use_reentrant=True) for scale in (1, 2))
+
+
 def following(model, batch):
     model[0].weight.data.mul_(0.99)
     return model(batch["x"]).square().sum(1)
@@ -287,6 +293,7 @@ def following(model, batch):
         (Awkward, {"compile": True}, "compile=true"),
         (Awkward, {"optimizer": lambda p: Normalised(p, 0.1)}, "the optimizer Normalised"),
         (Sparse, {}, "sparse=True"),
+        (Twice, {"batch_size": "auto"}, "that of 4.weight comes in parts"),
         (MostlyFrozen, {"step": following, "allow": ["state", "micro_batch_loss"]}, "writes to 0.weight"),
     ],
 )
