@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -39,10 +40,10 @@ def configured(
     micro = settings.get("micro_batch", 0)
     if is_chosen_for_them and micro > USUAL_MICRO_BATCH and micro % USUAL_MICRO_BATCH:
         say(f"Using micro_batch={micro}, because batch_size is not a multiple of {USUAL_MICRO_BATCH}.")
-    built = trial.built(
-        model, resolve(CUSTOM, settings).seed, sizes, refuses_hooks=not identity.keeps_former_defaults(folder)
-    )
-    parts = trial.checked_words(OwnParts(built, has_micro_batch=not is_chosen_for_them, **given))
+    original = trial.made(model, resolve(CUSTOM, settings).seed, sizes)
+    own = trial.own_copy(original, refuses_hooks=not identity.keeps_former_defaults(folder))
+    parts = OwnParts(own, has_micro_batch=not is_chosen_for_them, original=weakref.ref(original), **given)
+    parts = trial.checked_words(parts)
     parts = _with_modes(_with_lightning(parts, folder), folder)
     if parts.step:
         _check_step(parts, settings)

@@ -183,7 +183,7 @@ def load(
     if model is None:
         return Run(run)
     from sparkdl_sync.recipes.custom.large_models import hollowed
-    from sparkdl_sync.recipes.custom.trial import built, takes_sizes
+    from sparkdl_sync.recipes.custom.trial import made, own_copy, takes_sizes
 
     sizes = Run(run)._card().schema.sizes if takes_sizes(model) else {}
-    return Run(run, {"model": hollowed(built(model, 0, sizes)), "transform": transform})
+    return Run(run, {"model": hollowed(own_copy(made(model, 0, sizes))), "transform": transform})

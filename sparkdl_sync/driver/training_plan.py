@@ -30,7 +30,7 @@ from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.goals import Goals
 from sparkdl_sync.runs.start_weights import StartWeights
 from sparkdl_sync.schedule import memory
-from sparkdl_sync.schedule.footprint import Footprint, Memory
+from sparkdl_sync.schedule.footprint import Footprint
 from sparkdl_sync.schedule.steps import Geometry
 from sparkdl_sync.storage import Location, locate
 from sparkdl_sync.tasks.spec import OwnParts
@@ -100,11 +100,10 @@ def plan_training(
 
 
 def with_footprint(request: Request, footprint: Footprint | None) -> Request:
-    """Add a model's size to a request. One that cannot be sharded as asked, or fit in a stated memory, is refused."""
-    if footprint and footprint.levels and (stated := footprint.config.device_memory_mb):
-        memory = Memory(stated, is_gpu=request.device != "cpu")
-        footprint.level(memory, request.least or request.workers or request.most)
-    return replace(request, footprint=footprint)
+    """Add a model's size to a request, and check it for a GPU, if there may be one. A CPU would keep more."""
+    request = replace(request, footprint=footprint)
+    request.require_fit(cuda=request.device != "cpu")
+    return request
 
 
 def memory_need(

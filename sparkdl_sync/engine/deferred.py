@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sparkdl_sync.errors import UsageError
@@ -20,7 +21,11 @@ class Source(ABC):
     """Where a deferred tensor's values are."""
 
     name: str
-    held: Tensor | None = None  # the values, if this process keeps them
+
+    @property
+    def held(self) -> Tensor | None:
+        """The values, if this process keeps them."""
+        return None
 
     @abstractmethod
     def read(self) -> Tensor: ...
@@ -45,6 +50,25 @@ class Deferred(Dispatching):
         tensor.source = source
         tensor.steps = steps
         return tensor
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """torch's own setter would change the wrapper, and leave the source as it is."""
+        is_itself = isinstance(values, Deferred) and values.source is self.source
+        if not (is_itself and (values.dtype, values.stride()) == (self.dtype, self.stride())):
+            self.detach().copy_(values)
+
+    def numpy(self, *, force: bool = False) -> NDArray[Any]:
+        values = real(self).numpy(force=force)
+        values.flags.writeable = False  # A change would not reach the source.
+        return values
+
+    def tolist(self) -> Any:
+        return real(self).tolist()
 
     def bound_for(self, device: torch.device) -> Deferred:
         """Give a tensor whose values go to a device when they are read."""

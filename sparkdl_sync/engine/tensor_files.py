@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sparkdl_sync.arithmetic import ceil_div
-from sparkdl_sync.engine.deferred import Deferred, Source, real
+from sparkdl_sync.engine.deferred import Deferred, Source, in_memory_order, real
 from sparkdl_sync.storage import Location
 
 # Up to this size a file is read in one request, and a state is copied rather than written from where it lies.
@@ -59,7 +59,7 @@ def pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes]:
     text = text.ljust(ceil_div(len(text), 8) * 8)
     yield len(text).to_bytes(8, "little") + text
     for name in filter(lambda name: tensors[name].numel(), names):
-        for piece in real(tensors[name]).detach().contiguous().view(-1).view(torch.uint8).split(_PIECE_BYTES):
+        for piece in in_memory_order(real(tensors[name]).contiguous()).view(torch.uint8).split(_PIECE_BYTES):
             yield piece.cpu().numpy().tobytes()
 
 

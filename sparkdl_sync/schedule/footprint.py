@@ -121,10 +121,11 @@ class Footprint:
         level = self.best_level(memory, workers)
         if (need := self.state_mb(level, workers, is_gpu=memory.is_gpu)) > (memory.roomy_mb if is_roomy else memory.mb):
             besides = f", of which it needs {gigabytes(memory.reserved_mb)} besides" if memory.reserved_mb else ""
+            how = f"shard={level}{', which needs least' if self.config.shard == 'auto' else ''}"
             raise UsageError(
-                f"The model does not fit. On {count(workers, 'worker')} with shard={level}, its weights, gradients and "
-                f"optimizer take {gigabytes(need)} on each, and a worker has {gigabytes(memory.mb)}"
-                f"{' on its GPU' if memory.is_gpu else ''}{besides}. {self.remedy(memory)}"
+                f"The model does not fit. On {count(workers, 'worker')} with {how}, its weights, gradients and "
+                f"optimizer take {gigabytes(need)} on each, and a worker has {gigabytes(memory.mb)}{besides}. "
+                f"{self.remedy(memory)}"
             )
         return level
 
@@ -141,15 +142,16 @@ class Footprint:
     def announcement(self, level: str, memory: Memory, workers: int) -> str:
         whole, own = (self.state_mb(each, workers, is_gpu=memory.is_gpu) for each in ("none", level))
         return (
-            f"Using shard={level}: {count(workers, 'worker')} divide {_SHARED_OUT[level]}. Each keeps up to "
-            f"{gigabytes(own)} in place of {gigabytes(whole)}, and has {gigabytes(memory.mb)}."
+            f"Using shard={level}, to divide {_SHARED_OUT[level]} among {count(workers, 'worker')}. "
+            f"Each keeps up to {gigabytes(own)} in place of {gigabytes(whole)}, and has {gigabytes(memory.mb)}."
         )
 
     def remedy(self, memory: Memory) -> str:
         """Say how many workers of a size the state needs."""
         config = self.config
         automatic = replace(self, config=config.model_copy(update={"shard": "auto"}))
-        workers = automatic.fewest_workers(memory, is_roomy=True) or automatic.fewest_workers(memory)
+        fewest = automatic.fewest_workers(memory)
+        workers = automatic.fewest_workers(memory, is_roomy=True) or fewest
         if workers is None:
             reason = f"It cannot be sharded further with {self.obstacle_to('all')}" if self.obstacle_to("all") else ""
             return f"{reason or 'No number of workers is enough'}. Give each more memory, or train less of the model."
@@ -158,7 +160,9 @@ class Footprint:
         if workers > config.largest_batch // config.micro_batch:
             changes.append(f"batch_size={workers * config.micro_batch}")
         where = ", on more machines" if memory.is_share else ""
-        return f"It needs {count(workers, 'worker')} of that size{where}: set {' and '.join(changes)}."
+        may_do_with_fewer = fewest != workers and memory.reserved_mb is None
+        tight = f" The state alone fits on {fewest}, with little room to compute." if may_do_with_fewer else ""
+        return f"It needs {count(workers, 'worker')} of that size{where}: set {' and '.join(changes)}.{tight}"
 
 
 def gigabytes(mb: float) -> str:

@@ -116,6 +116,7 @@ class Model:
             and forecast.seconds <= (deadline or math.inf)
             and forecast.worker_hours <= (worker_hours or math.inf)
         ]
+        fitting = [forecast for forecast in fitting if forecast.state_mb <= self.memory.roomy_mb] or fitting
         if deadline:
             return min(fitting, key=lambda forecast: forecast.worker_hours, default=None)
         efficient = [forecast for forecast in fitting if worker_hours or forecast.efficiency >= _GOOD_EFFICIENCY]

@@ -33,6 +33,11 @@ class OwnParts:
     outputs: Form | None = None  # what the model gives, where the user says
     allow: Collection[str] = ()  # the names of the trial's findings that are meant
     has_micro_batch: bool = False  # whether the user chose the size of a pass
+    # A weak reference to the module of which `model` is a copy. It does not travel.
+    original: Callable[[], nn.Module | None] | None = field(default=None, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"original": None}
 
     def optimizer_for(self, model: nn.Module) -> Any:
         """Make the user's optimizer, or give None if there is none."""

@@ -45,3 +45,12 @@ def test_yarn_is_not_asked_for_workers_among_whom_the_state_does_not_fit(workers
     settings = {"spark.master": "yarn", "spark.executor.instances": "8", "spark.executor.memoryOverhead": "3g"}
     found = preflight.problems(settings, {}, request)
     assert problem in found[0] if problem else not found
+
+
+def test_a_stated_memory_is_checked_for_cpus_once_the_job_is_known_to_have_no_gpu():
+    """The best weights are a fifth copy on a CPU, and are on the host of a GPU."""
+    config = resolve("custom", {"optimizer.name": "adamw", "best": "loss", "device_memory_mb": 4500})
+    request = Request(1, 8, "auto", footprint=Footprint(config, (2**24,) * 64))
+    request.require_fit(cuda=True)
+    with pytest.raises(UsageError, match="take 5 GB on each"):
+        preflight.check({"spark.master": "spark://localhost:7077"}, request)

@@ -60,6 +60,11 @@ class Request:
         of_model = self.footprint.host_mb(self.least or self.workers or 1, cuda=cuda) if self.footprint else 0
         return self.memory_mb(cores, cuda) + of_model
 
+    def require_fit(self, *, cuda: bool) -> None:
+        """Refuse a model that cannot be sharded as asked, or does not fit in the memory that the user has stated."""
+        if self.footprint and self.footprint.levels and (stated := self.footprint.config.device_memory_mb):
+            self.footprint.level(Memory(stated, cuda), self.least or self.workers or self.most)
+
 
 class StandingBackError(Exception):
     """A gang that could not fill has let its tasks go, and is to be launched again."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from sparkdl_sync.arithmetic import ceil_div
+from sparkdl_sync.cluster.launch import hardware
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.spark import hadoop_overrides, yarn
 from sparkdl_sync.cluster.spark.resources import (
@@ -36,7 +37,10 @@ _USUAL_WORKERS = 2
 def check(settings: Settings, request: Request | None) -> None:
     """Raise every problem at once. `request` is None for a job with no gang, which needs just one executor."""
     network.parse_ports(settings.get(network.PORTS))
-    if is_local(settings.get("spark.master")):
+    is_here = is_local(settings.get("spark.master"))
+    if request and not computes_on_gpus(settings, request.device) and not (is_here and hardware.host_gpus()):
+        request.require_fit(cuda=False)
+    if is_here:
         return
     hadoop = job_hadoop_settings(settings)
     found = problems(settings, hadoop, request)

@@ -59,7 +59,9 @@ def build(
 def _inner_matrices(model: nn.Module, ends_in_layer: bool) -> set[Tensor]:
     """Give the weights of the linear and convolutional layers, but for the last. Embeddings are not among them."""
     layers = [layer for layer in model.modules() if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))]
-    return {layer.weight for layer in (layers[:-1] if ends_in_layer else layers)}
+    inner = layers[:-1] if ends_in_layer else layers
+    # A parametrized layer would compute its `weight`.
+    return {each for layer in inner for name, each in layer.named_parameters(recurse=False) if name == "weight"}
 
 
 class _Fused(LightOptimizer, ABC):

@@ -38,12 +38,16 @@ class Weight(Source):
         self._meetings = meetings
         device = meetings.device
         self.master = nn.Parameter(given.detach().to(device if is_own else "meta"), given.requires_grad)
-        self.held = self.master.detach() if is_own else None
+        self._is_own = is_own
         self.parameter = nn.Parameter(Deferred.of(self, given, device), given.requires_grad)
         self.total: Tensor | None = None  # of its gradients so far, with the owner
 
+    @property
+    def held(self) -> Tensor | None:
+        return self.master.detach() if self._is_own else None
+
     def read(self) -> Tensor:
-        return self.held if self.held is not None and not self._meetings.are_open else self._meetings.borrow(self)
+        return self.master.detach() if self._is_own and not self._meetings.are_open else self._meetings.borrow(self)
 
     def check_write(self) -> None:
         if self._meetings.are_open:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.engine.comm import exact
 from sparkdl_sync.engine.comm.buckets import in_pieces, piece_norms
+from sparkdl_sync.engine.copying import copied
 from sparkdl_sync.engine.deferred import in_memory_order
 from sparkdl_sync.engine.optim.lazy_rows import sparse_tables
 from sparkdl_sync.engine.sharding.meetings import Meetings, Weight
@@ -43,11 +44,6 @@ def shardable(model: nn.Module) -> dict[str, nn.Parameter]:
     }
 
 
-def with_parameters(model: nn.Module, replacements: Mapping[Any, Tensor]) -> nn.Module:
-    """Copy a model, with other tensors in place of some of its parameters."""
-    return copy.deepcopy(model, {id(old): new for old, new in replacements.items()})
-
-
 class Shards:
     """With `shard=none`, every worker keeps all the state."""
 
@@ -63,7 +59,7 @@ class Shards:
 
     def twin(self, model: nn.Module) -> nn.Module:
         """Copy the placed model. The copy shares the frozen parameters, and has zeros for the others."""
-        return with_parameters(model, self._twins(model))
+        return copied(model, self._twins(model))
 
     def _twins(self, model: nn.Module) -> dict[Tensor, Tensor]:
         plain = [each for each in model.parameters() if each not in self.lent]
@@ -149,7 +145,12 @@ class _Owned(Shards):
             scaler.unscale_(SimpleNamespace(param_groups=[*optimizer.param_groups, {"params": [witness]}]))
             if not whole.isfinite():
                 return
+        layouts = {master: torch.empty_like(master, device="meta") for master in self._owners}
         optimizer.step()
+        # An optimizer may assign to `data`, and weights travel in the order of their memory.
+        for master, layout in layouts.items():
+            if master.stride() != layout.stride():
+                master.data = torch.empty_like(layout, device=master.device).copy_(master.detach())
 
 
 class OptimizerShards(_Owned):
@@ -196,7 +197,7 @@ class AllShards(_Owned):
         self._lent = {weight.parameter: weight for weight in weights.values()}
         self._trained = [weight for weight in weights.values() if weight.master.requires_grad]
         self._owners = {weight.master: weight.owner for weight in weights.values()}
-        return super().placed(with_parameters(model, {each: weight.parameter for each, weight in weights.items()}))
+        return super().placed(copied(model, {each: weight.parameter for each, weight in weights.items()}))
 
     def _weight(self, name: str, given: Tensor, owner: int) -> Weight:
         return Weight(self._meetings, name, given, owner, is_own=owner == self._rank)
@@ -213,7 +214,7 @@ class AllShards(_Owned):
 
     def new_optimizer(self, make: Callable[[nn.Module], Any], model: nn.Module) -> Any:
         masters = dict(zip(model.parameters(), self.masters(model).values(), strict=True))
-        return super().new_optimizer(make, with_parameters(model, masters | {each: each for each in model.buffers()}))
+        return super().new_optimizer(make, copied(model, masters | {each: each for each in model.buffers()}))
 
     def rounds(self, passes: Sequence[T]) -> Iterator[T]:
         return self._meetings.rounds(passes)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from sparkdl_sync.engine import tensor_files
-from sparkdl_sync.engine.sharding.shards import with_parameters
+from sparkdl_sync.engine.copying import copied
 from sparkdl_sync.storage import Location
 
 LARGE_BYTES = 64 * 2**20
@@ -21,17 +21,15 @@ def hollowed(model: nn.Module) -> nn.Module:
     """Copy a large model with zeros for parameters, which take no room."""
     if not is_large(model):
         return model
-    plain = _plain_parameters(model).values()
+    plain = [each for each in _plain_parameters(model).values() if each.numel() > 1]
     zeros = {each: nn.Parameter(each.new_zeros(()).expand(each.shape), each.requires_grad) for each in plain}
-    return with_parameters(model, zeros)
+    return copied(model, zeros)
 
 
 def with_room(model: nn.Module) -> nn.Module:
     """Copy a model. A hollowed one gets parameters that take memory only once they are loaded."""
     hollow = [each for each in model.parameters() if _is_hollow(each)]
-    return with_parameters(
-        model, {each: nn.Parameter(each.new_empty(each.shape), each.requires_grad) for each in hollow}
-    )
+    return copied(model, {each: nn.Parameter(each.new_empty(each.shape), each.requires_grad) for each in hollow})
 
 
 def _is_hollow(parameter: nn.Parameter) -> bool:

@@ -221,7 +221,7 @@ def wide():
 def test_auto_takes_the_least_that_fits_and_says_so(on, tmp_path, capsys, memory, level):
     on(4, wide, device_memory_mb=memory, max_steps=1)
     said = capsys.readouterr().err
-    assert f"Using shard={level}: 4 workers divide" in said if level else "shard" not in said.replace(str(tmp_path), "")
+    assert f"Using shard={level}, to divide" in said if level else "shard" not in said.replace(str(tmp_path), "")
     assert len(list(tmp_path.glob("run/checkpoints/*.safetensors"))) == (4 if level else 1)
 
 
@@ -247,9 +247,51 @@ class Signed(torch.optim.SGD):
         super().step()
 
 
+class Assigning(torch.optim.Optimizer):
+    """It pulls each tensor towards its start, and gives it new memory in the usual layout."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["start"] = parameter.detach().clone()
+
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            if each.grad is not None:
+                change = each.grad + each.data - self.state[each]["start"]
+                each.data = (each.data - self.param_groups[0]["lr"] * change).contiguous()
+
+
+class Transposed(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 2))
+        self[1].weight.data = self[1].weight.data.T
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "all"])
+def test_an_optimizer_may_assign_new_tensors(fit, on, shard):
+    options = {"optimizer": lambda p: Assigning(p, 0.1), "ema": 0.5, "best": "loss"}
+    sharded, whole = on(2, Transposed, shard=shard, **options), fit(Transposed, "whole", **options)
+    torch.testing.assert_close(sharded.model.state_dict(), whole.model.state_dict())
+
+
 def test_an_optimizer_of_ones_own_that_treats_tensors_apart_is_sharded(fit, on):
     options = {"optimizer": lambda p: Signed(p, 0.01, momentum=0.9)}
     assert_alike(on(2, Awkward, shard="all", **options), fit(Awkward, "whole", **options))
+
+
+class Reading(nn.Sequential):
+    def __init__(self):
+        norms = nn.utils.parametrizations
+        super().__init__(norms.weight_norm(nn.Linear(3, 4)), norms.spectral_norm(nn.Linear(4, 4)), nn.Linear(4, 2))
+
+    def forward(self, x):
+        weight = self[2].weight
+        return super().forward(x) * (1 + sum(weight[0].tolist()) * float(weight.detach().numpy().max()))
+
+
+def test_muon_takes_computed_weights_and_a_pass_may_read_weights_as_numbers(fit, on):
+    assert_alike(on(2, Reading, shard="all", optimizer="muon"), fit(Reading, "whole", optimizer="muon"))
 
 
 class Sparse(nn.Module):
@@ -280,6 +322,11 @@ class Twice(MostlyFrozen):
         return sum(checkpoint(self[4], hidden * scale, use_reentrant=True) for scale in (1, 2))
 
 
+def assigning(model, batch):
+    model[0].weight.data = model[0].weight.data * 0.99
+    return model(batch["x"]).square().sum(1)
+
+
 def following(model, batch):
     model[0].weight.data.mul_(0.99)
     return model(batch["x"]).square().sum(1)
@@ -293,6 +340,7 @@ def following(model, batch):
         (Awkward, {"compile": True}, "compile=true"),
         (Awkward, {"optimizer": lambda p: Normalised(p, 0.1)}, "the optimizer Normalised"),
         (Sparse, {}, "sparse=True"),
+        (MostlyFrozen, {"step": assigning, "allow": ["state", "micro_batch_loss"]}, "writes to 0.weight"),
         (Twice, {"batch_size": "auto"}, "that of 4.weight comes in parts"),
         (MostlyFrozen, {"step": following, "allow": ["state", "micro_batch_loss"]}, "writes to 0.weight"),
     ],

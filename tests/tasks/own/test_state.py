@@ -117,6 +117,26 @@ class Clamping(nn.Linear):
         return super().forward(x)
 
 
+class MaxNorm(nn.Linear):
+    """A second pass changes nothing more, but a worker without a micro-batch would miss the first."""
+
+    def forward(self, x):
+        self.weight.data = self.weight.data.clamp(-0.25, 0.25)
+        return super().forward(x)
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones_like(self.weight).tril()
+        return super().forward(x)
+
+
+def test_a_mask_on_a_weight_is_no_state(fit):
+    on_five = fit(Masked(3, 2), batch_size=20, workers=5, gangs=plain_processes)
+    torch.manual_seed(0)
+    assert weights_of(on_five) == weights_of(fit(Masked(3, 2), "alone", batch_size=20))
+
+
 class Forgetful(torch.optim.SGD):
     steps = 0
 
@@ -131,6 +151,7 @@ class Forgetful(torch.optim.SGD):
     [
         (Counting, {}, "Every pass changes model.calls"),
         (Clamping, {}, "writes to the parameter weight"),
+        (MaxNorm, {}, "writes to the parameter weight"),
         (nn.Linear, {"optimizer": Forgetful}, "Forgetful has state that its state_dict() leaves out"),
     ],
 )

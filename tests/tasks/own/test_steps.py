@@ -261,3 +261,21 @@ def test_another_step_is_another_run(fit):
     fit(model, step=denoise, max_steps=1)
     with pytest.raises(sds.UsageError, match="the code of step"):
         fit(model, step=lambda model, batch: model(batch["x"]).square())
+
+
+class Padded(nn.Module):
+    """In evaluation, torch gives its layers nested tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 4, batch_first=True), 1)
+        self.last = nn.Linear(2, 2)
+
+    def forward(self, x):
+        is_padding = torch.arange(3) > (x[:, :1] > 0)
+        return self.last(self.encoder(torch.stack([x, -x], 2), src_key_padding_mask=is_padding)[:, 0])
+
+
+def test_a_step_may_use_torchs_encoder_with_padding(fit):
+    run = fit(Padded, step=lambda model, batch: functional.cross_entropy(model(batch["x"]), batch["label"].long()))
+    assert run.status["state"] == "succeeded"

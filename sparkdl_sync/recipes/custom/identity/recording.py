@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 import warnings
 import zlib
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.engine.buffers import unchanged_buffers
+from sparkdl_sync.engine.copying import copied
 from sparkdl_sync.engine.randomness import kept_randomness, seed_generators
 from sparkdl_sync.formats.computation import Computation, Result
 from sparkdl_sync.recipes.custom.identity.plain_values import has_values
@@ -41,10 +41,8 @@ def with_fixed_weights(model: nn.Module) -> nn.Module:
             values = (
                 _fixed(name, tensor.shape).to(tensor.dtype) if tensor.is_floating_point() else torch.ones_like(tensor)
             )
-            fixed[id(tensor)] = (
-                nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
-            )
-    return copy.deepcopy(model, fixed)
+            fixed[tensor] = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+    return copied(model, fixed)
 
 
 def recorded(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from sparkdl_sync.engine.buffers import unchanged_buffers
+from sparkdl_sync.engine.copying import copied
 from sparkdl_sync.recipes.custom.trial.probe import Probe, attempt
 from sparkdl_sync.recipes.custom.trial.state import is_torchs
 
@@ -40,7 +40,7 @@ def derived_buffers(probe: Probe) -> tuple[str, ...]:
 
 def _disturbed(model: nn.Module) -> nn.Module:
     """Copy a model, and scale each trained weight by a factor of its own."""
-    other = copy.deepcopy(model, {id(each): each for each in model.parameters() if not each.requires_grad})
+    other = copied(model, {each: each for each in model.parameters() if not each.requires_grad})
     generator = torch.Generator().manual_seed(0)
     for parameter in other.parameters():
         if parameter.requires_grad:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,25 +11,25 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from sparkdl_sync.console import some
+from sparkdl_sync.engine.copying import copied
 from sparkdl_sync.engine.randomness import kept_randomness, seed_generators
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.schedule import draws
 from sparkdl_sync.torch_private import blank_parametrized, has_gradient_hooks
 
 
-def built(
-    model: nn.Module | Callable[..., nn.Module],
-    seed: int,
-    sizes: Mapping[str, int] | None = None,
-    *,
-    refuses_hooks: bool = False,
-) -> nn.Module:
-    """Copy a module, or call a factory, whose first weights then follow from the seed."""
+def made(model: nn.Module | Callable[..., nn.Module], seed: int, sizes: Mapping[str, int] | None = None) -> nn.Module:
+    """Give a module, or call a factory, whose first weights then follow from the seed."""
     with kept_randomness():
         seed_generators(draws.stream_seed(seed, "weights"))
         given = model if isinstance(model, nn.Module) else _called(model, sizes or {})
     if not isinstance(given, nn.Module):
         raise UsageError(f"The model's factory returned a {type(given).__name__}, not a torch.nn.Module.")
+    return given
+
+
+def own_copy(given: nn.Module, *, refuses_hooks: bool = False) -> nn.Module:
+    """Copy a user's module, and refuse one that cannot be trained or stored."""
     if refuses_hooks and (hooked := [name for name, each in given.named_parameters() if has_gradient_hooks(each)]):
         raise UsageError(
             f"The parameter {some(hooked)} has a hook on its gradient, which no copy of the model keeps. Do that in "
@@ -80,8 +79,8 @@ def _called(factory: Callable[..., nn.Module], sizes: Mapping[str, int]) -> nn.M
 def _copied(module: nn.Module) -> nn.Module:
     """deepcopy refuses a tensor that was computed from parameters, as hooks such as the older weight_norm keep."""
     attributes = (value for layer in module.modules() for value in vars(layer).values())
-    detached = {id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
-    return copy.deepcopy(module, detached)
+    detached = {x: x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    return copied(module, detached)
 
 
 def _turn_off_hub_kernels(layer: Any) -> None:

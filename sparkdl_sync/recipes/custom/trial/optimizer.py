@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from sparkdl_sync.engine import nests
+from sparkdl_sync.engine.copying import copy_attributes
 from sparkdl_sync.engine.optim.optimizer_state import OptimizerState
 from sparkdl_sync.engine.randomness import kept_randomness, seed_generators
 from sparkdl_sync.errors import UsageError
@@ -78,7 +79,10 @@ def obstacle_to_sharding(parts: OwnParts) -> str | None:
     with contextlib.suppress(Exception), kept_randomness(), warnings.catch_warnings(action="ignore"):
         if parts.optimizer and _works_in_halves(parts.model, parts.optimizer):
             return None
-    return f"the optimizer {type(optimizer).__name__}, which is not seen to update each tensor by itself"
+    return (
+        f"the optimizer {type(optimizer).__name__}, which would have to update each tensor by itself, "
+        "pass over those whose grad is None, and draw no random numbers"
+    )
 
 
 def _works_in_halves(model: nn.Module, make: Callable[..., Any]) -> bool:
@@ -88,6 +92,8 @@ def _works_in_halves(model: nn.Module, make: Callable[..., Any]) -> bool:
     for own in (names[::2], names[1::2]):
         half = Rehearsal(model, make)
         others = {half.parameters[name] for name in names if name not in own}
+        for parameter in others:
+            half.optimizer.state.pop(parameter, None)
         half.take(range(2 * _STEPS), without=others)
         if any(map(half.optimizer.state.get, others)) or half.optimizer.state_dict().keys() != {
             "state",
@@ -110,6 +116,8 @@ class Rehearsal:
             name: nn.Parameter(torch.randn([min(length, _LONGEST) for length in real.shape]), real.requires_grad)
             for name, real in model.named_parameters()
         }
+        for name, real in model.named_parameters():
+            copy_attributes(real, self.parameters[name])
         self.optimizer = make(iter(self.parameters.values()))
         self._rates = self._current_rates()
         self.sets_own_rate = False

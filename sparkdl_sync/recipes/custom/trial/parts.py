@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import one_line
 from sparkdl_sync.dataset.manifest import Manifest
+from sparkdl_sync.engine.copying import copied
 from sparkdl_sync.engine.randomness import kept_randomness
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.computation import Computation
@@ -22,6 +24,7 @@ from sparkdl_sync.recipes.custom.trial.identity import training_computation
 from sparkdl_sync.recipes.custom.trial.loss import LossProbe
 from sparkdl_sync.recipes.custom.trial.merging import merged_rows
 from sparkdl_sync.recipes.custom.trial.optimizer import obstacle_to_sharding, optimizer_findings
+from sparkdl_sync.recipes.custom.trial.original import original_findings
 from sparkdl_sync.recipes.custom.trial.probe import Finding, Probe, alignment_warnings, attempt
 from sparkdl_sync.recipes.custom.trial.scoring import note_single_rows, scoring_findings
 from sparkdl_sync.recipes.custom.trial.state import state_findings
@@ -57,8 +60,10 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
     with kept_randomness(), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* is not logged|Using a target size")
         probe.first_pass()
-        probe.note(own=replace(parts, model=copy.deepcopy(parts.model), loss=copy.deepcopy(parts.loss)))
-        said = list(_warnings(probe.spec, _findings(probe)))
+        original = parts.original() if parts.original else None
+        watched = {} if original is None else {id(each): each for each in original.parameters()}
+        probe.note(own=replace(parts, model=copied(parts.model), loss=copy.deepcopy(parts.loss, watched)))
+        said = list(_warnings(probe.spec, _findings(probe, original)))
         derived = derived_buffers(probe) if config.ema else ()
         # A step, and what was warned of or allowed, may depend on the size of a batch.
         may_merge = config.may_merge and not (said or parts.allow or parts.step or probe.spec.one_pass_reason)
@@ -82,8 +87,10 @@ def tried(config: RunConfig, spec: TaskSpec, dataset: Location, manifest: Manife
     )
 
 
-def _findings(probe: Probe) -> Iterator[Finding]:
+def _findings(probe: Probe, original: nn.Module | None) -> Iterator[Finding]:
     yield from probe.examine()
+    if original is not None:
+        yield from original_findings(probe, original)
     yield from attempt("The step fails" if probe.parts.step else "Training fails", lambda: _state_findings(probe))
     yield from scoring_findings(probe)
     yield from optimizer_findings(probe.parts)

@@ -95,7 +95,9 @@ def _preparing_in_the_step(probe: Probe) -> Iterator[Finding]:
         return list(seen)
 
     def note(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
-        seen.extend((layer, each.to_dense().flatten().clone()) for each in tensors_in(arguments)[:1])
+        seen.extend(
+            (layer, each.to_dense().flatten().clone()) for each in tensors_in(arguments)[:1] if not each.is_nested
+        )
 
     step = probe.plain_task().step
     with contextlib.ExitStack() as hooks:

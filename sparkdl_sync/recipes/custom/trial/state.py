@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from sparkdl_sync.console import some
 from sparkdl_sync.engine.buffers import unchanged_buffers
+from sparkdl_sync.engine.deferred import in_memory_order
 from sparkdl_sync.recipes.custom.trial.probe import Fault, Finding
 from sparkdl_sync.tasks.spec import OwnParts
 
@@ -39,14 +41,14 @@ def state_findings(parts: OwnParts, training_loss: Callable[[], Tensor]) -> Iter
 
     written = _changed(parameters, _digests(model.named_parameters()))
     written += [f"{name}.weight" for name, layer in model.named_modules() if _renormalises(layer)]
-    if written:
+    evolving = _changed(attributes, _digests(_attributes(parts)))
+    if written := written or _constrained(model, training_loss):
         yield Fault(
             f"The forward pass writes to the parameter {some(list(dict.fromkeys(written)))}, and that is not shared "
-            f"between workers. {_DEPENDS} Keep such state in a buffer, and leave max_norm out of embeddings.",
+            f"between workers. {_DEPENDS} Keep such state in a buffer, and constrain a weight by torch's parametrize.",
             _STATE,
         )
     is_repeated = torch.allclose(first_loss, second_loss, rtol=1e-5, atol=0, equal_nan=True)
-    evolving = _changed(attributes, _digests(_attributes(parts)))
     # A list that only grows is a log, unless the loss shows otherwise.
     if counters := [name for name in evolving if not (is_repeated and isinstance(attributes.get(name), list))]:
         yield Fault(
@@ -70,6 +72,21 @@ def state_findings(parts: OwnParts, training_loss: Callable[[], Tensor]) -> Iter
             f"Training changes the buffer {some(own)}. Each step applies the mean of its micro-batches' changes, "
             "so a count or a sum grows by one micro-batch's share."
         )
+
+
+def _constrained(model: nn.Module, training_loss: Callable[[], Tensor]) -> list[str]:
+    """Name the weights that a pass would clamp or rescale, once a step has moved them. A mask leaves its zeros be."""
+    named = model.named_parameters()
+    trained = {name: each for name, each in named if each.requires_grad and not nn.parameter.is_lazy(each)}
+    for parameter in trained.values():
+        parameter.mul_(-2)
+    before = _digests(iter(trained.items()))
+    with contextlib.suppress(Exception), unchanged_buffers(model):  # It may not bear such weights.
+        training_loss()
+    written = _changed(before, _digests(iter(trained.items())))
+    for parameter in trained.values():
+        parameter.div_(-2)
+    return written
 
 
 def _renormalises(layer: nn.Module) -> bool:
@@ -104,7 +121,7 @@ def _digests(named: Iterator[tuple[str, Any]]) -> dict[str, Any]:
 def _digest(value: Any, depth: int) -> Any:
     """Reduce a value to something small that changes when it does. Objects of other kinds count as unchanging."""
     if isinstance(value, Tensor) and value.layout == torch.strided and not nn.parameter.is_lazy(value):
-        return value.shape, zlib.crc32(value.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return value.shape, zlib.crc32(in_memory_order(value.contiguous()).view(torch.uint8).numpy().data)
     if isinstance(value, (np.ndarray, np.generic)):
         return zlib.crc32(value.tobytes())
     if isinstance(value, (bool, int, float, str)):
