@@ -23,8 +23,9 @@ def copied(model: nn.Module, replacements: Mapping[Any, Tensor] | None = None) -
     functions = [each for each in _functions_in(attributes) if own & set(map(id, _held_by(each)))]
     memo |= {id(function): _with_new_cells(function, own) for function in functions}
     result = copy.deepcopy(model, memo)
+    copies = {key: memo[key] for key in own & memo.keys()}
     for function in functions:
-        _rebind(function, memo[id(function)], {key: memo[key] for key in own & memo.keys()})
+        _rebind(function, memo[id(function)], copies)
     for parameter in model.parameters():
         if id(parameter) in memo:
             copy_attributes(parameter, memo[id(parameter)], memo)

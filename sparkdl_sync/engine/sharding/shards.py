@@ -145,12 +145,12 @@ class _Owned(Shards):
             scaler.unscale_(SimpleNamespace(param_groups=[*optimizer.param_groups, {"params": [witness]}]))
             if not whole.isfinite():
                 return
-        layouts = {master: torch.empty_like(master, device="meta") for master in self._owners}
+        strides = {master: master.stride() for master in self._owners}
         optimizer.step()
         # An optimizer may assign to `data`, and weights travel in the order of their memory.
-        for master, layout in layouts.items():
-            if master.stride() != layout.stride():
-                master.data = torch.empty_like(layout, device=master.device).copy_(master.detach())
+        for master, stride in strides.items():
+            if master.stride() != stride:
+                master.data = master.new_empty_strided(master.shape, stride).copy_(master.detach())
 
 
 class OptimizerShards(_Owned):
