@@ -20,7 +20,8 @@ _OF_ENCODING = rf"{encoding_files.FOLDER}/({encoding_files.NAME})?"
 DATASET_PATH = re.compile(
     rf"_manifest\.json|_skipped\.jsonl|_duplicates\.jsonl|{re.escape(receipts.NAME)}|{_OF_ENCODING}"
     r"|_retired/|(_retired/)?(train|val|test)/(part-(v\d+-)?\d{5,}\.parquet|_common_metadata|_metadata)?"
-    rf"|_versions/(\d+/(_manifest\.json|source\.parquet|{_OF_ENCODING})?)?|{re.escape(receipts.READERS)}/(\w+\.json)?"
+    rf"|_versions/(\d+/(_manifest\.json|source\.parquet|{_OF_ENCODING})?)?"
+    rf"|{re.escape(receipts.READERS)}/(\w+\.(json|loader))?"
 )
 DATASET = Output("a dataset", kind="dataset", marker=MANIFEST)
 

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+import sparkdl_sync as sds
 from sparkdl_sync.dataset.writing.staging import require_free, staged
 from sparkdl_sync.errors import RunBusyError, UsageError
 from sparkdl_sync.storage import locate
@@ -36,3 +37,12 @@ def test_a_second_prepare_leaves_the_first_ones_work_alone(dataset, tmp_path):
         with pytest.raises(RunBusyError, match="Another prepare"), staged(locate(tmp_path / "data"), overwrite=False):
             pass
     assert (tmp_path / "data" / "_manifest.json").exists()
+
+
+def test_a_dataset_that_a_loader_has_read_is_overwritten_without_a_trace(dataset, tmp_path):
+    place = shutil.copytree(dataset, tmp_path / "data")
+    for _ in range(2):
+        next(iter(sds.Loader(place, 8)))
+        with staged(locate(place), overwrite=True) as stage:
+            shutil.copytree(dataset, stage.dataset.path)
+        assert not (tmp_path / ".data.partial").exists()
