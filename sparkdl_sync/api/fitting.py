@@ -228,9 +228,16 @@ def _split_metrics(metrics: Any) -> tuple[dict[str, Callable[..., Any]], list[st
     """Tell a user's functions, by name, from the names of built-in metrics."""
     if isinstance(metrics, Mapping):
         return dict(metrics), []
-    listed = [metrics] if isinstance(metrics, str) else list(metrics or ())
-    names = [metric for metric in listed if isinstance(metric, str)]
-    return {metric.__name__: metric for metric in listed if not isinstance(metric, str)}, names
+    listed = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics or ())
+    functions: dict[str, Callable[..., Any]] = {}
+    for metric in listed:
+        if isinstance(metric, str):
+            continue
+        name = getattr(metric, "__name__", None)
+        if name is None or functions.setdefault(name, metric) is not metric:
+            fault = f"Two metrics are called {name}" if name else f"A metric ({type(metric).__name__}) has no name"
+            raise UsageError(f'{fault}. Name your metrics in a dict, as in metrics={{"top1": first, "top5": second}}.')
+    return functions, [metric for metric in listed if isinstance(metric, str)]
 
 
 def _spelt_out(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The positive class, the direction of a metric, collapses, and which model the metrics describe."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -214,3 +215,27 @@ def test_an_extension_that_fails_leaves_the_model_with_its_own_metrics(fit, exte
     older = {key: value for key, value in status.items() if key not in ("model_step", "latest_metrics", "positive")}
     (Path(run) / "status.json").write_text(json.dumps(older | {"metrics": status["latest_metrics"]}))
     assert sds.load(run).metrics == metrics
+
+
+def share_above(least):
+    def share(outputs, labels):
+        return (labels > least).float().mean()
+
+    return share
+
+
+@pytest.mark.parametrize(
+    ("metrics", "fault"),
+    [
+        ([share_above(-1), share_above(0)], "Two metrics are called share"),
+        ([functools.partial(share_above(0))], r"\(partial\) has no name"),
+        ([nn.L1Loss()], r"\(L1Loss\) has no name"),
+    ],
+)
+def test_listed_metrics_without_names_of_their_own_are_refused(fit, metrics, fault):
+    with pytest.raises(sds.UsageError, match=f"{fault}. Name your metrics in a dict"):
+        fit(IS_RARE, metrics=metrics)
+
+
+def test_one_metric_needs_no_list(fit):
+    assert fit(IS_RARE, metrics=share_above(0)).metrics["val_share"] == pytest.approx(IS_RARE.mean())
