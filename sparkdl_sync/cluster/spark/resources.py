@@ -18,7 +18,7 @@ DISCOVERY = "spark.executor.resource.gpu.discoveryScript"
 DISCOVERY_SCRIPT = "discover-gpus.sh"
 # A worker is given this much more memory than it is estimated to need.
 MEMORY_MARGIN = 1.25
-_MB = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
+_MB = {"b": 1 / 1024**2, "k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def number(settings: Settings, name: str, default: float) -> float:
 
 def megabytes(size: str) -> int:
     """Read a size of memory, such as 8g. A bare number is in megabytes, as it is to Spark."""
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?\s*", size.lower())
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?b?|(b))?\s*", size.lower())
     if match is None:
         raise UsageError(f"'{size}' is not a size of memory. Write it like 8g or 512m.")
-    return int(float(match[1]) * _MB[match[2] or "m"])
+    return int(float(match[1]) * _MB[match[2] or match[3] or "m"])

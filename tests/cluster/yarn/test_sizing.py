@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sparkdl_sync.cluster.launch.launcher import Request
 from sparkdl_sync.cluster.spark import preflight
 from sparkdl_sync.cluster.spark.installation import encode_properties, read_properties
-from sparkdl_sync.cluster.spark.resources import Executor
+from sparkdl_sync.cluster.spark.resources import Executor, megabytes
 from sparkdl_sync.cluster.spark.yarn import Amount, Capacity
 from sparkdl_sync.cluster.yarn.sizing import JobSize, built_in_profiles, read_profile, sized, with_cores_that_fit
 from sparkdl_sync.cluster.yarn.spark_submit import with_discovery
@@ -82,3 +82,8 @@ def test_the_administrators_files_allow_every_profiles_containers(profile):
     executor = Executor.of(sized(read_profile(profile), JobSize(8), 0))
     assert executor.cores <= int(site["yarn.scheduler.maximum-allocation-vcores"])
     assert executor.memory_mb <= int(site["yarn.scheduler.maximum-allocation-mb"])
+
+
+@pytest.mark.parametrize("size", ["4096", "4096m", "4g", "4GB", "4GiB", "4194304k", "4294967296b"])
+def test_a_size_of_memory_is_read_in_any_of_sparks_units(size):
+    assert megabytes(size) == 4096
