@@ -83,7 +83,7 @@ class Embedder:
         returned, layers = self._with_calls(inputs, lambda module: isinstance(module, _LAYERS))
         last = layers[-1] if layers else None
         if self._outputs is None:
-            return f"{_INPUT}{last}"
+            return _input_of(last)
         if isinstance(returned, Mapping) and any(name in returned for name in _NAMES_OF_EMBEDDINGS):
             return ""
         main = main_output(returned)
@@ -97,9 +97,7 @@ class Embedder:
                 f"The model applies {some(sorted(set(encoders)) or [str(last)])} to several inputs, so a row has no "
                 "single embedding. Name a layer with layer=, or apply that part of run.model yourself."
             )
-        if last is None:
-            raise UsageError("The model has no linear or convolutional layer. Name the layer whose output you want.")
-        inner = encoders[0] if encoders else f"{_INPUT}{last}"
+        inner = encoders[0] if encoders else _input_of(last)
         if are_scores or self._outputs.are_explained:
             return inner
         raise UsageError(
@@ -139,6 +137,12 @@ def _vector(output: Any) -> Tensor:
     """Give the tensor that is called an embedding, or else the main one."""
     names = [name for name in _NAMES_OF_EMBEDDINGS if isinstance(output, Mapping) and name in output]
     return main_output(output[names[0]] if names else output)
+
+
+def _input_of(last: str | None) -> str:
+    if last is None:
+        raise UsageError("The model has no linear or convolutional layer. Name the layer whose output you want.")
+    return f"{_INPUT}{last}"
 
 
 def _attention_mask(inputs: Any) -> Tensor | None:

@@ -68,6 +68,12 @@ def test_it_learns_and_a_loaded_run_scores_rows(trained):
     assert trained.metrics["val_mse"] < 0.1 * table["rating"].var()
 
 
+def test_a_model_with_no_last_layer_gives_the_embedding_that_is_named(trained):
+    with pytest.raises(sds.SparkdlError, match=r"no linear or convolutional layer\. Name the layer"):
+        trained.transform(ratings()[:3], output="embedding")
+    assert np.stack(trained.transform(ratings()[:3], output="embedding", layer="users")["embedding"]).shape == (3, 8)
+
+
 def test_a_run_that_is_resumed_on_two_workers_ends_with_the_same_weights(trained, tmp_path, capsys):
     fit(tmp_path / "run", exact=True, max_steps=50)
     resumed = fit(tmp_path / "run", exact=True, workers=2)
