@@ -99,6 +99,11 @@ class RunStoppedError(SparkdlError):
     exit_code = 75
 
 
+def first_line(error: BaseException) -> str:
+    """Give the start of an exception's message, or its type if it has none."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Give a sentence that suggests the closest choice, with a leading space, or an empty string."""
     close = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from sparkdl_sync.errors import UsageError
+from sparkdl_sync.errors import UsageError, first_line
 from sparkdl_sync.text import decode_text
 
 MAX_BYTES = 64 * 1024
@@ -37,7 +37,7 @@ def parse(raw: bytes | str, name: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{name}{line}: {error.problem}. Correct the YAML there.") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"{name} is not YAML text: {str(error).splitlines()[0]}.") from None
+        raise UsageError(f"{name} is not YAML text: {first_line(error)}.") from None
 
 
 def _check_shape(text: str, name: str) -> None:

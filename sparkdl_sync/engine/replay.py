@@ -19,7 +19,7 @@ from sparkdl_sync.engine.batch import Batch
 from sparkdl_sync.engine.comm.buckets import OnComplete
 from sparkdl_sync.engine.micro_batch import EagerPass, Sums
 from sparkdl_sync.engine.worker import Worker
-from sparkdl_sync.errors import SparkdlError
+from sparkdl_sync.errors import SparkdlError, first_line
 
 # In these, cuDNN chooses its kernels and the compiler does its work. Neither may happen during a capture.
 _WARM_UP_PASSES = 3
@@ -108,7 +108,7 @@ class Replayer:
         self._graph = None
         self._inputs = []
         self._has_failed = True
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+        reason = first_line(error).partition(". ")[0].rstrip(".")
         self._say(
             f"Training without a CUDA graph, which is slower and learns the same: {reason}. "
             "Set cuda_graph=false to skip the attempt."

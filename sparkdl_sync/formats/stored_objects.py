@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from sparkdl_sync.errors import UsageError
+from sparkdl_sync.errors import UsageError, first_line
 from sparkdl_sync.formats import admission, library_objects
 from sparkdl_sync.formats.migrations.objects import RENAMED
 
@@ -40,7 +40,7 @@ def dumps(objects: dict[str, Any]) -> bytes:
     except Exception as error:
         raise UsageError(
             f"One of {', '.join(key for key, value in objects.items() if value is not None)} cannot be stored without "
-            f"storing code ({str(error).splitlines()[0][:200]}). Use modules, and functions that are defined with def "
+            f"storing code ({first_line(error)[:200]}). Use modules, and functions that are defined with def "
             "at the top of a file or a cell."
         ) from None
     return buffer.getvalue()

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from sparkdl_sync.errors import UsageError
+from sparkdl_sync.errors import UsageError, first_line
 from sparkdl_sync.sources.index.file import File
 from sparkdl_sync.sources.index.tree import Listing
 from sparkdl_sync.sources.table_formats import DELTA, through_spark
@@ -57,7 +57,7 @@ def read_snapshot(tree: Listing) -> Snapshot:
             table = deltalake.DeltaTable(folder)
             actions = pa.table(table.get_add_actions())
         except (deltalake.exceptions.DeltaError, OSError) as error:
-            reason = str(error).strip().partition("\n")[0]  # Rust's backtrace may follow.
+            reason = first_line(error)  # Rust's backtrace may follow.
             raise _unreadable(root, f"deltalake cannot read its log ({reason[:300]})") from None
         _require_plain_files(root, table, actions)
         if not actions.num_rows:

@@ -9,7 +9,7 @@ from sparkdl_sync.console import some
 from sparkdl_sync.dataset.manifest import Manifest
 from sparkdl_sync.dataset.writing import preparation
 from sparkdl_sync.dataset.writing.staging import Stage
-from sparkdl_sync.errors import UsageError
+from sparkdl_sync.errors import UsageError, first_line
 from sparkdl_sync.formats.migrations import manifests
 from sparkdl_sync.sources import layouts
 from sparkdl_sync.sources.index import archives
@@ -47,7 +47,7 @@ def change_in(source: Location, hints: Hints, manifest: Manifest, work: Location
     try:
         fresh = preparation.write_dataset(tree, found, stage, options_of(manifest), mapper)
     except UsageError as error:
-        return f"it can no longer be prepared ({str(error).splitlines()[0].rstrip(':.')})"
+        return f"it can no longer be prepared ({first_line(error).rstrip(':.')})"
     return None if fresh.fingerprint == manifest.fingerprint else "some of its images, names or labels differ"
 
 

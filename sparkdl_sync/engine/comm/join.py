@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from sparkdl_sync.engine.comm.collective import Collective, Ring
 from sparkdl_sync.engine.comm.neighbours import ThreePhase, meet
 from sparkdl_sync.engine.comm.placement import Placement
-from sparkdl_sync.errors import UsageError
+from sparkdl_sync.errors import UsageError, first_line
 from sparkdl_sync.runs.traffic import ALLOW_UNENCRYPTED, Protection
 
 
@@ -97,5 +97,5 @@ def _horovod_obstacle(placement: Placement) -> str | None:
 
         nccl = horovod_ring.has_nccl()
     except Exception as error:  # A build for another torch fails in several ways.
-        return f"Horovod does not load with this torch ({str(error).splitlines()[0]})"
+        return f"Horovod does not load with this torch ({first_line(error)})"
     return "Horovod was built without NCCL" if placement.cuda and not nccl else None

@@ -13,7 +13,7 @@ from torch import Tensor
 from sparkdl_sync.config.schema import RunConfig
 from sparkdl_sync.console import say
 from sparkdl_sync.engine import tensor_files
-from sparkdl_sync.errors import UsageError, did_you_mean
+from sparkdl_sync.errors import UsageError, did_you_mean, first_line
 from sparkdl_sync.runs.checkpoints import Checkpoints
 from sparkdl_sync.storage import Location
 
@@ -58,7 +58,7 @@ def _from_hub(name: str) -> dict[str, Tensor]:
         return dict(timm.create_model(name, pretrained=True).state_dict())
     except Exception as error:  # The hub's client raises many types.
         raise UsageError(
-            f"Could not fetch the weights of {name}: {str(error).strip().splitlines()[0]}\n"
+            f"Could not fetch the weights of {name}: {first_line(error)}\n"
             "Download them on a machine that reaches Hugging Face, and set finetune.weights=FILE."
         ) from None
 
