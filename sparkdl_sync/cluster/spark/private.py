@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from py4j.protocol import Py4JError
 from pyspark import RDD, SparkConf, SparkContext
@@ -132,9 +132,10 @@ def join_submitted_jvm() -> None:
     SparkContext._ensure_initialized()
 
 
-def start_jvm(conf: SparkConf) -> None:
+def start_jvm(conf: SparkConf, log: IO[bytes]) -> None:
     """Start a JVM in a session of its own, where it is spared a signal to our group while we checkpoint."""
-    SparkContext._ensure_initialized(gateway=launch_gateway(conf, {"start_new_session": True}))
+    options = {"start_new_session": True, "stdout": log, "stderr": log}
+    SparkContext._ensure_initialized(gateway=launch_gateway(conf, options))
 
 
 def end_jvm() -> None:

@@ -166,9 +166,8 @@ def _start(settings: Settings, variables: Settings, log: IO[bytes], check: Check
         with _environment(variables):
             if not private.has_jvm():
                 home = home_for(Release.parse(pyspark.__version__), settings["spark.master"])
-                # The JVM inherits our output, and so writes its noise to the log for good.
-                with variables_set({"SPARK_HOME": str(home)}), _output_to(log):
-                    private.start_jvm(SparkConf().setAll(list(settings.items())))
+                with variables_set({"SPARK_HOME": str(home)}):
+                    private.start_jvm(SparkConf().setAll(list(settings.items())), log)
             conf = SparkConf().setAll([*settings.items(), *secrets.items()])
             # pip's Spark, in the place of the site's, must see the same storage.
             for name, value in hadoop_overrides.among(site_settings_if_any()).items():
@@ -200,19 +199,3 @@ def _is_not_from_py4j(record: logging.LogRecord) -> bool:
 def _environment(defaults: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
     """Give a block within which those of the variables that are unset are set."""
     return variables_set({name: value for name, value in defaults.items() if name not in os.environ})
-
-
-@contextlib.contextmanager
-def _output_to(file: IO[bytes]) -> Iterator[None]:
-    """Within the block, send this process's standard output and error to a file."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    try:
-        for descriptor in saved:
-            os.dup2(file.fileno(), descriptor)
-        yield
-    finally:
-        for descriptor, copy in saved.items():
-            os.dup2(copy, descriptor)
-            os.close(copy)
