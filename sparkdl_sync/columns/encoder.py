@@ -81,6 +81,10 @@ class Encoder:
         """Give the first stage, for a split of this size. It runs in several threads, and gives inputs on the CPU."""
         return lambda planned, rows: self.collate(rows)
 
+    def loaded(self, rows: Rows, samples: NDArray[np.int64], *, training: bool = False) -> Any:
+        """Do the first stage once, outside any epoch. The rows' numbers in `samples` key their augmentation."""
+        return self.loader(0, training=training)(MicroBatch(0, 0, 0, samples, ()), rows)
+
     def decoding(self, *, training: bool) -> Decoding | None:
         """Give the first stage in a form that other processes can run, if it has one."""
         return None

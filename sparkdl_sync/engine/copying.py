@@ -16,8 +16,11 @@ _TORCHS_MARK = "_is_param"
 
 def copied(model: nn.Module, replacements: Mapping[Any, Tensor] | None = None) -> nn.Module:
     """Copy a model, with other tensors in place of some of its own."""
-    memo: dict[int, Any] = {id(old): new for old, new in (replacements or {}).items()}
     attributes = [value for layer in model.modules() for value in vars(layer).values()]
+    # deepcopy refuses a tensor that was computed from parameters, as hooks such as the older weight_norm keep.
+    computed = [each for each in attributes if isinstance(each, Tensor) and not each.is_leaf]
+    memo: dict[int, Any] = {id(each): each.detach().clone() for each in computed}
+    memo |= {id(old): new for old, new in (replacements or {}).items()}
     changing = [each for each in attributes if isinstance(each, (Tensor, list, dict))]
     own = set(map(id, [*model.modules(), *model.parameters(), *model.buffers(), *changing]))
     functions = [each for each in _functions_in(attributes) if own & set(map(id, _held_by(each)))]

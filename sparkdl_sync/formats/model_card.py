@@ -82,6 +82,18 @@ class Preprocessing(Record):
     mean: tuple[float, float, float] | None = None
     std: tuple[float, float, float] | None = None
 
+    @classmethod
+    def of(cls, schema: Schema, settings: Image, *, has_transform: bool) -> Preprocessing:
+        if schema.image is None:
+            return cls(transform=has_transform)
+        return cls(
+            transform=has_transform,
+            exif_orientation=schema.image.exif_orientation,
+            centre_crop_fraction=settings.centre_fraction if settings.centre_crop else None,
+            size=settings.size or settings.shape[0],
+            **settings.model_dump(include={"interpolation", "mean", "std"}),
+        )
+
     def image_settings(self) -> Image:
         same = self.model_dump(include={"size", "interpolation", "mean", "std"}, exclude_none=True)
         fraction = self.centre_crop_fraction

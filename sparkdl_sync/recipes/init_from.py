@@ -209,7 +209,6 @@ def _on_first_rows(training: Training, worker: Worker) -> Callable[[nn.Module], 
         from sparkdl_sync.dataset.loader import InputEncoder
         from sparkdl_sync.dataset.reader import SplitReader
         from sparkdl_sync.recipes.registry import recipe_of
-        from sparkdl_sync.schedule.order import MicroBatch
         from sparkdl_sync.torch_private import map_tensors
 
         spec = training.spec
@@ -218,7 +217,7 @@ def _on_first_rows(training: Training, worker: Worker) -> Callable[[nn.Module], 
         encoder = InputEncoder(spec.schema, spec.call, recipe.loading(spec, training.config.image, device))
         samples = np.arange(min(_ROWS_TRIED, training.manifest.splits["train"].group_rows[0]))
         rows = SplitReader(training.dataset, training.manifest, "train", encoder.columns).rows_at(samples.tolist())
-        loaded = encoder.loader(0, training=False)(MicroBatch(0, 0, 0, samples, ()), rows)
+        loaded = encoder.loaded(rows, samples)
         inputs = encoder.finish(map_tensors(lambda tensor: tensor.to(device), loaded), training=False)
         return recipe.forward(spec)(model, inputs)
 

@@ -13,7 +13,6 @@ from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files, model_card, model_files
 from sparkdl_sync.formats.migrations import runs
 from sparkdl_sync.formats.model_card import Exported, ModelCard, Preprocessing
-from sparkdl_sync.recipes.preprocessing import preprocessing_of
 from sparkdl_sync.record import Record
 from sparkdl_sync.runs.folder import RunFolder
 from sparkdl_sync.runs.start_weights import model_folder
@@ -67,7 +66,7 @@ def _unfinished(run: RunFolder) -> Origin | None:
     if origin is None:
         return None
     config = run.config()
-    preprocessing = preprocessing_of(origin.columns, config.image, has_transform=False)
+    preprocessing = Preprocessing.of(origin.columns, config.image, has_transform=False)
     return origin.changed(preprocessing=preprocessing, tabular=config.tabular if config.model == TABM else None)
 
 

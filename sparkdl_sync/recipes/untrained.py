@@ -12,10 +12,9 @@ from sparkdl_sync.console import say
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.extras import loaded_model, required
 from sparkdl_sync.formats.encoding_files import TRANSFORMER
-from sparkdl_sync.formats.model_card import Embedding, Exported, ModelCard
+from sparkdl_sync.formats.model_card import Embedding, Exported, ModelCard, Preprocessing
 from sparkdl_sync.recipes.images import pretrained as image_models
 from sparkdl_sync.recipes.images.recipe import ImageRecipe
-from sparkdl_sync.recipes.preprocessing import preprocessing_of
 from sparkdl_sync.recipes.text import pretrained as text_models
 from sparkdl_sync.recipes.text.columns import text_column
 from sparkdl_sync.recipes.text.model import config_of
@@ -67,7 +66,7 @@ def _of_images(name: str, weights: str | None) -> Exported:
         architecture=name,
         library="timm",
         schema=schema,
-        preprocessing=preprocessing_of(schema, settings, has_transform=False),
+        preprocessing=Preprocessing.of(schema, settings, has_transform=False),
         embedding=Embedding(layer=""),
     )
     return Exported(ImageRecipe(), card, _saved(model))

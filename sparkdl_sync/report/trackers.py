@@ -67,12 +67,8 @@ class TensorBoardCopy:
         Receipt(self._logs, _LOG).record(lambda path: path.endswith(self._suffix))
 
 
-def to_tensorboard(folder: RunFolder, logs: Location) -> None:
-    """Write a run's events in a folder from `log_folders`."""
-    _copy_whole(folder, TensorBoardCopy(folder, logs))
-
-
-def _copy_whole(folder: RunFolder, copy: TensorBoardCopy | MlflowCopy) -> None:
+def copy_whole(folder: RunFolder, copy: TensorBoardCopy | MlflowCopy) -> None:
+    """Give a tracker all that a run has recorded."""
     copy.add(read_events(folder.events_file))
     copy.end(folder.status())
 
@@ -148,11 +144,6 @@ class MlflowCopy:
                 self._client.log_metric(self._key, exported, value, step=status["step"])
         if ending := {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}.get(status["state"]):
             self._client.set_terminated(self._key, ending)
-
-
-def to_mlflow(folder: RunFolder, client: Any) -> None:
-    """Copy a run into MLflow."""
-    _copy_whole(folder, MlflowCopy(folder, client))
 
 
 def _for_mlflow(name: str) -> str:

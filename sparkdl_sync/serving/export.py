@@ -14,8 +14,7 @@ from sparkdl_sync.engine import tensor_files
 from sparkdl_sync.engine.state import RunProgress
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats import encoding_files, model_card, model_files
-from sparkdl_sync.formats.model_card import Exported, ModelCard, WeightsFile
-from sparkdl_sync.recipes.preprocessing import preprocessing_of
+from sparkdl_sync.formats.model_card import Exported, ModelCard, Preprocessing, WeightsFile
 from sparkdl_sync.recipes.recipe import Recipe
 from sparkdl_sync.recipes.registry import recipe_named
 from sparkdl_sync.storage import Location
@@ -44,7 +43,7 @@ def export_model(
         library=recipe.library,
         outputs=spec.outputs,
         schema=spec.schema,
-        preprocessing=preprocessing_of(spec.schema, config.image, has_transform=transforms.evaluation is not None),
+        preprocessing=Preprocessing.of(spec.schema, config.image, has_transform=transforms.evaluation is not None),
         tabular=config.tabular if config.model == TABM else None,
         files=encoding_files.digests(spec.files),
         weights=digest,

@@ -37,7 +37,7 @@ def test_mlflow_gets_any_name_once_and_finds_a_run_beyond_its_first_page(exact_r
     search = client.search_runs
     monkeypatch.setattr(client, "search_runs", lambda *given: search(*given, max_results=1))
     for run in [*runs, *runs]:
-        trackers.to_mlflow(run, client)
+        trackers.copy_whole(run, trackers.MlflowCopy(run, client))
     copies = search([client.get_experiment_by_name("sparkdl-sync").experiment_id])
     logged = [{name: value for name, value in copy.data.metrics.items() if "exported" not in name} for copy in copies]
     assert logged == [{"recall_at_10": 0.25, "recall_23_10": 0.5}] * 2

@@ -37,8 +37,8 @@ def execute(arguments: Namespace) -> None:
         out = locate(page.FILE_NAME)
     page.write(folders, out)
     for folder, place in logs:
-        trackers.to_tensorboard(folder, place)
+        trackers.copy_whole(folder, trackers.TensorBoardCopy(folder, place))
     if mlflow:
         for folder in folders:
-            trackers.to_mlflow(folder, mlflow)
+            trackers.copy_whole(folder, trackers.MlflowCopy(folder, mlflow))
     print_result(arguments, {"report": str(out)}, str(out))

@@ -200,7 +200,7 @@ class FeatureExtractor:
         """Give one row's label and any weight, for their shapes. A worker may have no row of its own."""
         encoder = self._task.loader.targets
         rows = SplitReader(self._dataset, self._manifest, name, encoder.columns).rows_at([0])
-        return tensors_in(encoder.loader(0, training=False)(MicroBatch(0, 0, 0, np.arange(1), ()), rows))
+        return tensors_in(encoder.loaded(rows, np.arange(1)))
 
     def _report(self, images: int) -> None:
         self._done += images * self._worker.collective.size

@@ -18,7 +18,6 @@ from sparkdl_sync.engine.worker import Worker
 from sparkdl_sync.recipes.recipe import Training
 from sparkdl_sync.recipes.tabular.columns import rank_count, ranks_by_source
 from sparkdl_sync.schedule import draws
-from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.torch_private import map_tensors
 
 # The work is that of the rows, times the square of the model's inputs.
@@ -36,8 +35,7 @@ def importance(model: nn.Module, task: Task, training: Training, worker: Worker)
         return {}
     samples = np.arange(min(_MOST_ROWS, _MOST_ROWS_TIMES_INPUTS // inputs)) % training.manifest.splits["val"].rows
     rows = SplitReader(training.dataset, training.manifest, "val", task.loader.columns).rows_at(samples.tolist())
-    planned = MicroBatch(0, 0, 0, samples, ())
-    loaded = [each.loader(0, training=False)(planned, rows) for each in (task.loader.inputs, task.loader.targets)]
+    loaded = [each.loaded(rows, samples) for each in (task.loader.inputs, task.loader.targets)]
     device = worker.processor.device
     batch = Batch(loaded[0], loaded[1], len(samples), 0).map(lambda tensor: tensor.to(device))
     batch = task.finish(batch, training=False)

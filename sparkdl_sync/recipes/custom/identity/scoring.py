@@ -19,7 +19,6 @@ from sparkdl_sync.formats.computation import Computation
 from sparkdl_sync.formats.model_card import ModelCall, ModelCard
 from sparkdl_sync.recipes.custom.forward import apply_model
 from sparkdl_sync.recipes.custom.identity.recording import recorded, with_fixed_weights
-from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.tasks.outputs import main_output
 
 _ROWS = 3
@@ -38,7 +37,7 @@ def scoring_computation(
     def score() -> Iterator[tuple[str, Iterable[Tensor]]]:
         encoder = InputEncoder(inputs, call, Loading(torch.device("cpu"), files, image, Transforms(None, transform)))
         rows = inputs.read(inputs.made_up(_ROWS))[0]
-        loaded = encoder.loader(0, training=False)(MicroBatch(0, 0, 0, np.arange(_ROWS), ()), rows)
+        loaded = encoder.loaded(rows, np.arange(_ROWS))
         with torch.no_grad():
             outputs = main_output(apply_model(call, fixed, encoder.finish(loaded, training=False)))
         yield "the outputs", [outputs]

@@ -35,7 +35,7 @@ def own_copy(given: nn.Module, *, refuses_hooks: bool = False) -> nn.Module:
             f"The parameter {some(hooked)} has a hook on its gradient, which no copy of the model keeps. Do that in "
             "forward instead: torch.where(is_trained, weight, weight.detach()) freezes a part of a weight."
         )
-    module = _copied(given)
+    module = copied(given)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise UsageError("The model has no parameter to train. Unfreeze at least one.")
     if odd := [name for name, p in module.named_parameters() if p.requires_grad and p.dtype != torch.float32]:
@@ -74,13 +74,6 @@ def _called(factory: Callable[..., nn.Module], sizes: Mapping[str, int]) -> nn.M
             f"The model's factory asks for sizes[{error}], and there are sizes for: {some(list(sizes)) or 'nothing'}. "
             "They go by the keys of a dict of features, for categories, text, whole numbers and sparse vectors."
         ) from None
-
-
-def _copied(module: nn.Module) -> nn.Module:
-    """deepcopy refuses a tensor that was computed from parameters, as hooks such as the older weight_norm keep."""
-    attributes = (value for layer in module.modules() for value in vars(layer).values())
-    detached = {x: x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
-    return copied(module, detached)
 
 
 def _turn_off_hub_kernels(layer: Any) -> None:

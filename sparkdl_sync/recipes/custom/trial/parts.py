@@ -17,7 +17,7 @@ from sparkdl_sync.engine.copying import copied
 from sparkdl_sync.engine.randomness import kept_randomness
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.formats.computation import Computation
-from sparkdl_sync.formats.model_card import scored_columns
+from sparkdl_sync.formats.model_card import Preprocessing, scored_columns
 from sparkdl_sync.recipes.custom.identity.scoring import scoring_computation
 from sparkdl_sync.recipes.custom.trial.derived_buffers import derived_buffers
 from sparkdl_sync.recipes.custom.trial.identity import training_computation
@@ -30,7 +30,6 @@ from sparkdl_sync.recipes.custom.trial.scoring import note_single_rows, scoring_
 from sparkdl_sync.recipes.custom.trial.state import state_findings
 from sparkdl_sync.recipes.custom.trial.step import StepProbe
 from sparkdl_sync.recipes.custom.trial.whole_batch import padding_faults, weighing_faults
-from sparkdl_sync.recipes.preprocessing import preprocessing_of
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
 
@@ -128,5 +127,5 @@ def _scoring(probe: Probe, parts: OwnParts) -> Computation | None:
         return None
     has_transform = parts.scoring_transform is not None
     inputs = scored_columns(spec.schema, spec.call, has_transform=has_transform)
-    image = preprocessing_of(spec.schema, probe.config.image, has_transform=has_transform).image_settings()
+    image = Preprocessing.of(spec.schema, probe.config.image, has_transform=has_transform).image_settings()
     return scoring_computation(inputs, spec.call, spec.files, image, parts.model, parts.scoring_transform)

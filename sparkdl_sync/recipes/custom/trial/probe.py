@@ -25,7 +25,6 @@ from sparkdl_sync.engine.task import Task
 from sparkdl_sync.errors import UsageError
 from sparkdl_sync.recipes.custom.loss import in_float32
 from sparkdl_sync.recipes.custom.recipe import CustomRecipe
-from sparkdl_sync.schedule.order import MicroBatch
 from sparkdl_sync.storage import Location
 from sparkdl_sync.tasks.outputs import math_of
 from sparkdl_sync.tasks.spec import OwnParts, TaskSpec
@@ -106,9 +105,8 @@ class Probe(ABC):
     def some(self, numbers: Sequence[int], *, training: bool = False) -> Batch:
         """Load some of the rows."""
         rows = taken(self._rows, numbers)
-        planned = MicroBatch(0, 0, 0, np.array(numbers), ())
-        inputs = self.task.loader.inputs.loader(0, training=training)(planned, rows)
-        targets = self.task.loader.targets.loader(0, training=training)(planned, rows)
+        inputs = self.task.loader.inputs.loaded(rows, np.array(numbers), training=training)
+        targets = self.task.loader.targets.loaded(rows, np.array(numbers), training=training)
         return Batch(inputs, targets, len(numbers), _SEED, self.number)
 
     def plain_batch(self, numbers: Sequence[int]) -> Batch:
