@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from sparkdl_sync.storage import Location
 from sparkdl_sync.text import storable
 
 NAME = "source.parquet"
+_GROUP_ROWS = 32_768
 
 
 class Entry(NamedTuple):
@@ -39,8 +41,15 @@ def entries_of(splits: assemble.Splits, written: Sequence[WrittenShard]) -> Iter
 
 
 def encoded(entries: Iterable[Entry]) -> bytes:
+    """Make the file a row group at a time. All entries at once would nearly double the driver's memory."""
+    numbers = {"size": pa.int64(), "stamp": pa.float64()}
+    schema = pa.schema([(name, numbers.get(name, pa.string())) for name in Entry._fields])
     content = io.BytesIO()
-    pq.write_table(pa.table(list(map(list, zip(*entries, strict=True))), Entry._fields), content, compression="zstd")
+    left = iter(entries)
+    with pq.ParquetWriter(content, schema, compression="zstd") as writer:
+        while group := list(itertools.islice(left, _GROUP_ROWS)):
+            columns = list(zip(*group, strict=True))
+            writer.write_table(pa.table(columns, schema=schema))
     return content.getvalue()
 
 
