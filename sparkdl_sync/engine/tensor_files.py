@@ -18,6 +18,8 @@ from sparkdl_sync.storage import Location
 
 # Up to this size a file is read in one request, and a state is copied rather than written from where it lies.
 SMALL_BYTES = 256 * 2**20
+# Up to this size tensors are not deferred. On the first deferred one, torch takes over half a second for imports.
+_PLAIN_BYTES = 64 * 2**20
 _PIECE_BYTES = 8 * 2**20
 _MOST_HEADER_BYTES = 100_000_000
 # In the order of a file's tensors, which keeps each one aligned.
@@ -69,14 +71,15 @@ def write(file: Location, tensors: Mapping[str, Tensor]) -> str:
 
 
 def read(file: Location) -> dict[str, Tensor]:
-    """Give a file's tensors, each of which is read when it is used."""
+    """Give a file's tensors. Each of a large file's is read when it is used."""
     info = file.info()
     return parsed(file.read()) if info is None or info.size <= SMALL_BYTES else _deferred(file.open)
 
 
 def parsed(content: bytes) -> dict[str, Tensor]:
     """Give the tensors of a file's bytes, as `read` does."""
-    return _deferred(functools.partial(io.BytesIO, content))
+    tensors = _deferred(functools.partial(io.BytesIO, content))
+    return tensors if len(content) > _PLAIN_BYTES else {name: real(tensor) for name, tensor in tensors.items()}
 
 
 def _deferred(opener: Callable[[], BinaryIO]) -> dict[str, Tensor]:
@@ -111,7 +114,7 @@ class _Stored(Source):
         return cls(name, like, opener, data.start + start)
 
     def read(self) -> Tensor:
-        tensor = torch.empty_like(self.like, device="cpu")
+        tensor = torch.empty(self.like.shape, dtype=self.like.dtype)
         with self.opener() as stream:
             stream.seek(self.start)
             for piece in tensor.view(-1).view(torch.uint8).split(_PIECE_BYTES) if tensor.numel() else ():

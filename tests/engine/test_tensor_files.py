@@ -1,6 +1,8 @@
 """Files of tensors against the safetensors library, and deferred tensors against plain ones."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -37,6 +39,17 @@ def test_a_large_file_is_read_in_pieces_and_any_layout_is_written(tmp_path, monk
     assert tensor_files.write(file, given) == file.sha256()
     torch.testing.assert_close(safetensors.torch.load(file.read()), given)
     torch.testing.assert_close({name: real(each) for name, each in tensor_files.read(file).items()}, given)
+
+
+def test_a_small_state_is_loaded_without_torchs_slow_imports():
+    script = """if True:
+        import sys, torch
+        from sparkdl_sync.engine import tensor_files
+        model = torch.nn.Linear(2, 2)
+        model.load_state_dict(tensor_files.parsed(b"".join(tensor_files.pieces(model.state_dict()))))
+        print("sympy" in sys.modules)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
 def test_a_file_that_is_cut_anywhere_is_damaged():

@@ -184,6 +184,15 @@ def test_a_checkpoint_that_lacks_a_part_is_passed_over(fit, on, tmp_path, capsys
     assert "step 5 in" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("shard", ["none", "all"])
+def test_a_large_state_is_resumed_one_tensor_at_a_time(fit, on, monkeypatch, capsys, shard):
+    on(2, Awkward, shard="all", ema=0.9, max_steps=5)
+    whole = fit(Awkward, "whole", ema=0.9)
+    monkeypatch.setattr(tensor_files, "SMALL_BYTES", 0)
+    assert weights_of(fit(Awkward, shard=shard, ema=0.9)) == weights_of(whole)
+    assert "checkpoint of step 5" in capsys.readouterr().err
+
+
 def test_frozen_weights_are_stored_once_by_their_owners_and_init_from_finds_all_parts(fit, on, tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_files, "SMALL_BYTES", 0)  # In this process, tensors are then read one by one.
     first = MostlyFrozen()
