@@ -114,7 +114,7 @@ class _Stored(Source):
         return cls(name, like, opener, data.start + start)
 
     def read(self) -> Tensor:
-        tensor = torch.empty(self.like.shape, dtype=self.like.dtype)
+        tensor = torch.empty(self.like.shape, dtype=self.like.dtype, device="cpu")
         with self.opener() as stream:
             stream.seek(self.start)
             for piece in tensor.view(-1).view(torch.uint8).split(_PIECE_BYTES) if tensor.numel() else ():

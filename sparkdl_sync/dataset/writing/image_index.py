@@ -41,7 +41,7 @@ def entries_of(splits: assemble.Splits, written: Sequence[WrittenShard]) -> Iter
 
 
 def encoded(entries: Iterable[Entry]) -> bytes:
-    """Make the file a row group at a time. All entries at once would nearly double the driver's memory."""
+    """Make the file a row group at a time, so that the driver need not hold all the entries at once."""
     numbers = {"size": pa.int64(), "stamp": pa.float64()}
     schema = pa.schema([(name, numbers.get(name, pa.string())) for name in Entry._fields])
     content = io.BytesIO()

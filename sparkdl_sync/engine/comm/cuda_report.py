@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from sparkdl_sync.errors import first_line
 from sparkdl_sync.torch_private import compiled_architectures
 
 
@@ -21,7 +22,7 @@ def report() -> dict[str, Any]:
     try:
         device = torch.cuda.get_device_properties(0)
     except Exception as error:  # Its class depends on the build and on the fault.
-        return build | {"error": str(error).strip().partition("\n")[0]}
+        return build | {"error": first_line(error)}
     return build | {"name": device.name, "capability": [device.major, device.minor]}
 
 
