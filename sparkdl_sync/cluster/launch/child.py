@@ -14,7 +14,7 @@ import traceback
 from typing import NoReturn
 
 from sparkdl_sync import worker
-from sparkdl_sync.cluster.launch import results
+from sparkdl_sync.cluster.launch import results, vitals
 from sparkdl_sync.cluster.launch.channel import Channel, unpack
 from sparkdl_sync.cluster.launch.control import Raised, Returned, Start, WriteAllowed
 from sparkdl_sync.errors import SparkdlError, WorkerLostError
@@ -24,10 +24,9 @@ from sparkdl_sync.worker.importing import garbage_collection_paused
 
 
 def main(channel_descriptor: int, stacks_descriptor: int) -> NoReturn:
-    """Run the job that arrives on the channel, and exit. On SIGUSR1, write every thread's stack to the other file."""
+    """Run the job that arrives on the channel, and exit. The other file is for this process's stack."""
     faulthandler.enable()
-    # This handler needs no GIL, so it works in a worker that is stuck.
-    faulthandler.register(signal.SIGUSR1, stacks_descriptor)
+    vitals.offer_stack(stacks_descriptor)
     _raise_file_limit()
     connection = socket.socket(fileno=channel_descriptor)
     connection.set_inheritable(False)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from sparkdl_sync.cluster.launch import control, failures, peer_access, preflight, results
+from sparkdl_sync.cluster.launch import control, failures, peer_access, preflight, results, vitals
 from sparkdl_sync.cluster.launch.channel import pack
 from sparkdl_sync.cluster.launch.hub import Hub
 from sparkdl_sync.cluster.launch.launcher import Launcher, StandingBackError
@@ -36,7 +36,7 @@ _CANCEL_SECONDS = 10.0
 _DIGEST_SECONDS = 120.0
 # How long the tasks get to report on their hosts, on top of the launcher's own wait for slots.
 _PREFLIGHT_SECONDS = JOIN_SECONDS
-_STACK_SECONDS = 2.0
+_STACK_SECONDS = vitals.STACK_SECONDS + 2
 _TICK_SECONDS = 0.2
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import faulthandler
 import os
+import platform
 import re
 import signal
 import time
@@ -14,11 +17,21 @@ from typing import IO
 import psutil
 
 SAMPLE_SECONDS = 0.5
+STACK_SECONDS = 5.0  # How long a worker gets to write its stack.
 _FROZEN_SECONDS = 2
+_POLL_SECONDS = 0.2
+# The system call that signals one thread. glibc has no function for it before 2.30.
+_TGKILL = {("Linux", "x86_64"): 234, ("Linux", "aarch64"): 131}
+
+
+def offer_stack(descriptor: int) -> None:
+    """Have this process write its stack to a file when `Vitals.stack` asks. That needs no GIL, so a stuck one can."""
+    # To read the frames of another thread while it runs can crash the process.
+    faulthandler.register(signal.SIGUSR1, descriptor, all_threads=False)
 
 
 class Vitals:
-    """Watches a worker's process, which writes its threads' stacks to `stacks` on SIGUSR1."""
+    """Watches a worker's process, which has called `offer_stack` with the file `stacks`."""
 
     def __init__(self, pid: int, stacks: IO[bytes]) -> None:
         self._process = psutil.Process(pid)
@@ -42,20 +55,27 @@ class Vitals:
 
     def stack(self) -> str:
         """Give the main thread's Python stack, innermost call first. A frozen worker is woken to give it."""
-        with contextlib.suppress(psutil.Error):
-            self._process.send_signal(signal.SIGUSR1)
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            _signal_main_thread(self._process.pid, signal.SIGUSR1)
             self._process.resume()
         text = b""
-        for _ in range(20):
-            time.sleep(0.05)
+        deadline = time.monotonic() + STACK_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
             earlier = text
             text = os.pread(self._stacks.fileno(), 2**20, 0)
             if text and text == earlier:
                 break
-        # faulthandler writes a paragraph for each thread, with a heading, and the main thread comes last.
-        main_thread = text.decode(errors="replace").strip().split("\n\n")[-1]
-        _, _, frames = main_thread.partition("\n")
+        _heading, _, frames = text.decode(errors="replace").rstrip().partition("\n")
         return frames
+
+
+def _signal_main_thread(pid: int, number: int) -> None:
+    """Signal a process's main thread. A signal to a stopped process would go to whichever thread wakes first."""
+    if tgkill := _TGKILL.get((platform.system(), platform.machine())):
+        ctypes.CDLL(None).syscall(tgkill, pid, pid, number)
+    else:
+        os.kill(pid, number)
 
 
 def _oom_kills() -> int:
