@@ -5,7 +5,7 @@ A model can learn such an id by heart, or know it again by the features, and wou
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -126,11 +126,20 @@ def announcement(column: str, otherwise: str) -> str:
 def held_out(keys: Hashes, labels: Iterable[object], fraction: float, seed: int) -> NDArray[np.bool_]:
     """Hold out a fraction of each class's groups. Rows with the same key are a group."""
     distinct, group_of = np.unique(keys, return_inverse=True)
-    classes = [""] * len(distinct)
-    # Groups that have several labels count as a class of their own, so that no class loses its last training row.
-    for group, label in sorted(set(zip(group_of.tolist(), map(str, labels), strict=True))):
-        classes[group] += f"{label}\0"
+    classes = _classes_of_groups(group_of, np.array(list(map(str, labels)), object), len(distinct))
     return np.array(shards.held_out(list(map(str, distinct.tolist())), classes, fraction, seed), bool)[group_of]
+
+
+def _classes_of_groups(group_of: NDArray[np.intp], labels: NDArray[np.object_], groups: int) -> list[str]:
+    """Give each group's label. Several labels are a class of their own, so that none loses its last training row."""
+    classes = np.empty(groups, object)
+    classes[group_of] = labels
+    further_labels = defaultdict(set)
+    for row in np.flatnonzero(classes[group_of] != labels):
+        further_labels[group_of[row]].add(labels[row])
+    for group, further in further_labels.items():
+        classes[group] = "\0".join(sorted({classes[group], *further}))
+    return list(classes)
 
 
 def rule_for(sample: Sample, fraction: float, seed: int, *, by_class: bool) -> Groups:
