@@ -141,9 +141,10 @@ class Footprint:
 
     def announcement(self, level: str, memory: Memory, workers: int) -> str:
         whole, own = (self.state_mb(each, workers, is_gpu=memory.is_gpu) for each in ("none", level))
+        in_vain = " That saves nothing: leave shard out." if own >= whole else ""
         return (
             f"Using shard={level}, to divide {_SHARED_OUT[level]} among {count(workers, 'worker')}. "
-            f"Each keeps up to {gigabytes(own)} in place of {gigabytes(whole)}, and has {gigabytes(memory.mb)}."
+            f"Each keeps up to {gigabytes(own)} in place of {gigabytes(whole)}, and has {gigabytes(memory.mb)}.{in_vain}"
         )
 
     def remedy(self, memory: Memory) -> str:

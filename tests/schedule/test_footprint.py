@@ -54,3 +54,10 @@ def test_a_stated_memory_is_checked_for_cpus_once_the_job_is_known_to_have_no_gp
     request.require_fit(cuda=True)
     with pytest.raises(UsageError, match="take 5 GB on each"):
         preflight.check({"spark.master": "spark://localhost:7077"}, request)
+
+
+@pytest.mark.parametrize(("frozen", "is_in_vain"), [((2**28, 2**20), True), ((2**22,) * 64, False)])
+def test_sharding_that_saves_nothing_says_so(frozen, is_in_vain):
+    """A tensor in use is whole on every worker, besides its owner's copy."""
+    said = Footprint(ADAMW, (2**20,), frozen=frozen).announcement("all", Memory(8000, is_gpu=True), 2)
+    assert ("saves nothing" in said) == is_in_vain
