@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from sparkdl_sync.errors import UsageError
-from sparkdl_sync.sources.csv_text import DELIMITERS, NO_DELIMITER, Row, Span, is_blank, split_rows
+from sparkdl_sync.sources.csv_text import DELIMITERS, NO_DELIMITER, Row, Span, has_space_between, is_blank, split_rows
 from sparkdl_sync.storage import Location
 
 _SAMPLE_LINES = 200
@@ -25,7 +25,6 @@ class Header(NamedTuple):
     line: int
     rows_above: int
     is_spaced: bool  # whether a space follows its delimiters
-    has_spaced_rows: bool  # whether they do in the rows: as in the header, or before a quote
 
     @property
     def names(self) -> list[str]:
@@ -65,9 +64,7 @@ def read_header(known_columns: Sequence[str], source: tuple[Location, str]) -> H
     next(split_rows(islice(Span(file).lines(encoding), line - 1, None), delimiter, file, first_line=line))
     titles = list(map(_title, cells))
     _refuse_duplicates(titles, file)
-    is_spaced = f"{delimiter} " in lines[line - 1]
-    has_spaced_quotes = any(re.search(f'(^|{re.escape(delimiter)}) +"', text) for text in lines)
-    return Header(delimiter, titles, line, number, is_spaced, is_spaced or has_spaced_quotes)
+    return Header(delimiter, titles, line, number, is_spaced=has_space_between(cells, lines[line - 1], delimiter))
 
 
 def _choose_header(samples: dict[str, list[Row]], known: set[str]) -> tuple[str, int]:

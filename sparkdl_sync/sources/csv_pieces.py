@@ -64,7 +64,7 @@ class Piece:
         above = max(self.header.line - self.span.first_line, 0)
         first_line = self.span.first_line + above
         lines = islice(self.span.lines(self.encoding), above, None)
-        spaced = self.header.has_spaced_rows
+        spaced = self.header.is_spaced
         rows = split_rows(lines, self.header.delimiter, self.span.file, first_line=first_line, spaced=spaced)
         return islice(rows, 1, None) if first_line == self.header.line else rows
 

@@ -126,8 +126,7 @@ def _follow_quotes(header: Header, span: Span) -> tuple[_Quotes, _Quotes]:
     def row_starts(opening: str) -> tuple[int | None, bool]:
         # A line after the span starts a row exactly if the span ends outside quotes.
         extended = chain([opening + lines[0]], lines[1:], [""])
-        spaced = header.has_spaced_rows
-        rows = split_rows(extended, header.delimiter, span.file, first_line=0, strict=False, spaced=spaced)
+        rows = split_rows(extended, header.delimiter, span.file, first_line=0, strict=False)
         starts = (line for line, _ in rows)
         first_two = list(islice(starts, 2))
         last = deque(chain(first_two, starts), maxlen=1)[0]

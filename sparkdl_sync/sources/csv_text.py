@@ -8,6 +8,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterable, Iterator
+from itertools import islice, tee
 from typing import NamedTuple
 
 from sparkdl_sync.errors import UsageError
@@ -80,20 +81,46 @@ def split_rows(
 ) -> Iterator[Row]:
     """Yield every row. An empty line has no cells. Only `strict` refuses faulty quotes.
 
-    If the text is `spaced`, the spaces before a cell are no part of it.
+    Spaces before an opening quote are no part of a cell. Nor are those before any cell, if the text is `spaced`.
     """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * _MAX_LINE_CHARACTERS))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=strict)
+    to_parse, as_written = tee(lines)
+    reader = csv.reader(to_parse, delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = first_line
     try:
         for cells in reader:
-            yield line, cells
-            line = first_line + reader.line_num
+            next_line = first_line + reader.line_num
+            text = "".join(islice(as_written, next_line - line))
+            yield line, cells if spaced else _with_leading_spaces(cells, text, delimiter)
+            line = next_line
     except csv.Error:
         raise UsageError(
             f"Line {line:,} of {name} is not valid CSV: a cell starts with a quote and does not end with one. "
             "Is a quote left open? Put quotes around the whole cell, and double those within it."
         ) from None
+
+
+def has_space_between(cells: list[str], text: str, delimiter: str) -> bool:
+    """Tell whether a space follows a delimiter in a row's text, other than within a quoted cell."""
+    pair = f"{delimiter} "
+    return pair in text and text.count(pair) > "\n".join(cells).count(pair)
+
+
+def _with_leading_spaces(cells: list[str], text: str, delimiter: str) -> list[str]:
+    """Give a row's unquoted cells their leading spaces back. Python's reader skips those of all cells, or of none."""
+    if not text.startswith(" ") and not has_space_between(cells, text, delimiter):
+        return cells
+    whole = []
+    start = 0
+    for cell in cells:
+        first = start
+        while text.startswith(" ", first):
+            first += 1
+        is_quoted = text.startswith('"', first)
+        whole.append(cell if is_quoted else text[start:first] + cell)
+        quotes = 2 + cell.count('"') if is_quoted else 0
+        start = first + len(cell) + quotes + len(delimiter)
+    return whole
 
 
 def is_blank(cells: Iterable[str]) -> bool:

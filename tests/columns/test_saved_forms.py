@@ -132,9 +132,17 @@ def test_a_file_that_contradicts_the_models_rule_has_no_cell_misread(trained_on,
 
 @pytest.mark.parametrize(
     ("text", "cells"),
-    [("id,y\n  7,a\n8,  b\n", [["  7", "8"], ["a", "  b"]]), ('id,y\n7, "a, b"\n8, c\n', [["7", "8"], ["a, b", "c"]])],
+    [
+        ("id,y\n  7,a\n8,  b\n", [["  7", "8"], ["a", "  b"]]),
+        ('id, y\n7, "a, b"\n8, c\n', [["7", "8"], ["a, b", "c"]]),
+        ('id,y\n7, "a, b"\n8, c\n', [["7", "8"], ["a, b", " c"]]),
+        ('id,y\n7,"She said, ""yes"""\n8,  c\n', [["7", "8"], ['She said, "yes"', "  c"]]),
+        ('"id, old",y\n7,a\n8,  c\n', [["7", "8"], ["a", "  c"]]),
+        ("id,y\n" + "7,a\n" * 300 + '8, "b"\n', [["7"] * 300 + ["8"], ["a"] * 300 + ["b"]]),
+    ],
+    ids=["indented", "a spaced header", "a spaced quote", "dialogue", "a comma in a title", "a late spaced quote"],
 )
-def test_spaces_before_a_cell_are_kept_unless_the_file_spaces_its_cells(text, cells, tmp_path):
+def test_spaces_before_an_unquoted_cell_are_kept_unless_the_header_has_them(text, cells, tmp_path):
     table = given_tables.open_table(written(tmp_path / "table.csv", text), ["y"], no_spark, keep_notes=True)
     assert list(table.partitions.table.to_pydict().values()) == cells
 

@@ -204,6 +204,14 @@ def test_what_pythons_writer_saves_is_read_back(rows, delimiter, quoting, piece_
     assert read(folder, saved(rows[:cut]), saved(rows[cut:]), **options) == expected
 
 
+@given(rows=st.lists(st.tuples(*[st.text('a ,;"', max_size=6)] * 2), min_size=1), delimiter=st.sampled_from(",;\t"))
+def test_no_cell_changes_the_spaces_of_another(rows, delimiter, tmp_path_factory):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("x", "n", "y"), *((x, "1", y) for x, y in rows)])
+    table = read(tmp_path_factory.getbasetemp(), text.getvalue(), known=["n"], keep_notes=True)
+    assert list(zip(table["x"], table["y"], strict=True)) == [(x or None, y or None) for x, y in rows]
+
+
 @given(body=st.text('a,,""\n\n\r ', max_size=30), piece_bytes=st.integers(1, 12), header=st.sampled_from(["x,n", "n"]))
 def test_any_text_gives_one_result_wherever_it_is_cut(body, piece_bytes, header, tmp_path_factory):
     def outcome(size):
