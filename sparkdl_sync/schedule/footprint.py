@@ -144,7 +144,8 @@ class Footprint:
         in_vain = " That saves nothing: leave shard out." if own >= whole else ""
         return (
             f"Using shard={level}, to divide {_SHARED_OUT[level]} among {count(workers, 'worker')}. "
-            f"Each keeps up to {gigabytes(own)} in place of {gigabytes(whole)}, and has {gigabytes(memory.mb)}.{in_vain}"
+            f"Each keeps up to {gigabytes(own)} in place of {gigabytes(whole)}, and has {gigabytes(memory.mb)}."
+            f"{in_vain}"
         )
 
     def remedy(self, memory: Memory) -> str:
